@@ -1,0 +1,3 @@
+from sgt_ray.cli import main
+
+main()

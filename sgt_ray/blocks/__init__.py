@@ -1,0 +1,1 @@
+"""The output format. Nothing here imports Ray or torch."""

@@ -1,0 +1,130 @@
+"""The manifest: what an output holds, and how it was made."""
+
+import json
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError, explaining_os_errors
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer.json"
+REJECTS = "rejects.jsonl"
+REPORT = "report.html"
+
+
+def block_name(split: str, number: int) -> str:
+    return f"{split}/block_{number:05}.npy"
+
+
+def index_name(block: str) -> str:
+    return block.removesuffix(".npy") + ".parquet"
+
+
+class Block(BaseModel):
+    name: str
+    tokens: int
+    documents: int
+    """Those that start in this block."""
+    sha256: str
+    index_sha256: str
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        return {self.name: self.sha256, index_name(self.name): self.index_sha256}
+
+
+class Split(BaseModel):
+    tokens: int
+    documents: int
+    last_document_cut: bool
+    blocks: list[Block]
+
+
+class Amount(BaseModel):
+    documents: int
+    tokens: int
+
+
+class SourceCounts(BaseModel):
+    shards: int
+    shards_read: int
+    read: Amount
+    """The documents that were tokenized."""
+    characters: int
+    skipped: dict[str, int]
+    """Rows and documents left out, by reason."""
+    available: Amount
+    """What was left for training after dedup and validation."""
+    used: Amount
+    validation: Amount
+    target_share: float
+    epochs: float
+    """Tokens used over tokens available, in the shards that were read."""
+    longest_document: int
+
+
+class Input(BaseModel):
+    source: str
+    shard: str
+    size: int
+    version: str
+    rows: int | None
+    """None if the source's quota did not need this shard."""
+
+
+class TokenizerIdentity(BaseModel):
+    name: str
+    sha256: str
+    vocab_size: int
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    recipe_id: str
+    """Covers the recipe's keys that decide the blocks."""
+    build_id: str
+    """Covers those and the input files."""
+    recipe: dict[str, Any]
+    tokenizer: TokenizerIdentity
+    dtype: str
+    eos_id: int
+    block_tokens: int
+    splits: dict[str, Split]
+    files: dict[str, str]
+    """The SHA-256 of each file that is no block or index."""
+    sources: dict[str, SourceCounts]
+    inputs: list[Input]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for split in self.splits.values() for block in split.blocks]
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        """The SHA-256 of every file but the manifest, by name."""
+        return {n: sha for block in self.blocks for n, sha in block.checksums.items()} | self.files
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.model_dump(), indent=1).encode() + b"\n"
+
+    @classmethod
+    def read(cls, output: str) -> Self:
+        url = f"{output}/{MANIFEST}"
+        with explaining_os_errors():
+            try:
+                fields = json.loads(storage.read(url))
+                if (version := fields["format_version"]) > FORMAT_VERSION:
+                    raise SgtError(f"{url} has format version {version}. Upgrade sgt-ray.")
+                return cls.model_validate(fields)
+            except (FileNotFoundError, NotADirectoryError):
+                raise SgtError(
+                    f"{output} has no {MANIFEST}: it is no output of `sgt build`, or the build "
+                    "has not finished. Running the same build again finishes it."
+                ) from None
+            except (ValueError, LookupError, TypeError):
+                raise SgtError(
+                    f"{url} is damaged, or sgt-ray did not write it. `sgt build` writes it again."
+                ) from None

@@ -1,0 +1,137 @@
+"""Reading an output's blocks as one stream of tokens."""
+
+import operator
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from sgt_ray import storage
+from sgt_ray.blocks.manifest import TOKENIZER, Manifest, index_name
+from sgt_ray.errors import SgtError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from sgt_ray.tokenizer import Tokenizer
+
+INDEX_COLUMNS = ("offset", "length", "source", "shard", "row", "epoch")
+HEADER_BYTES = 128  # np.save pads a one-dimensional array's header to this.
+_OPEN_BLOCKS = 128  # Each memory map holds a file descriptor.
+
+
+class Document(NamedTuple):
+    position: int
+    """Where it starts in the stream."""
+    length: int
+    source: str
+    shard: str
+    row: int
+    epoch: int
+
+
+def as_url(output: str | os.PathLike[str]) -> str:
+    url = os.fspath(output)
+    return os.path.abspath(os.path.expanduser(url)) if storage.is_local(url) else url.rstrip("/")
+
+
+class Blocks:
+    """A split of an output: `len(blocks)` tokens, and `blocks[a:b]` as an array, across blocks.
+
+    Local blocks are memory-mapped. Remote ones are read by range.
+    """
+
+    def __init__(self, output: str | os.PathLike[str], split: str = "train") -> None:
+        self.output = as_url(output)
+        self.split = split
+        self.manifest = Manifest.read(self.output)
+        if split not in self.manifest.splits:
+            raise SgtError(
+                f"{self.output} has no split {split!r}, only {', '.join(self.manifest.splits)}. "
+                "`validation_tokens` in the recipe makes `val`."
+            )
+        self.entries = self.manifest.splits[split].blocks
+        self.block_tokens = self.manifest.block_tokens
+        self.dtype = np.dtype(self.manifest.dtype).newbyteorder("<")
+        self.eos_id = self.manifest.eos_id
+        self.vocab_size = self.manifest.tokenizer.vocab_size
+        self._mapped = lru_cache(_OPEN_BLOCKS)(self._map)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Blocks, (self.output, self.split)
+
+    def __repr__(self) -> str:
+        return f"Blocks({self.output!r}, split={self.split!r})"
+
+    def __len__(self) -> int:
+        return self.manifest.splits[self.split].tokens
+
+    def __getitem__(self, key: int | slice) -> Any:
+        if not isinstance(key, slice):
+            if not -len(self) <= (position := operator.index(key)) < len(self):
+                raise IndexError(f"token {position:,} is outside the {len(self):,} of {self!r}")
+            return self[position : position + 1 or None][0]
+        wanted = range(len(self))[key]
+        if not wanted:
+            return np.empty(0, self.dtype)
+        start, stop = min(wanted[0], wanted[-1]), max(wanted[0], wanted[-1]) + 1
+        size = self.block_tokens
+        pieces = [
+            self._read(number, max(start - number * size, 0), min(stop - number * size, size))
+            for number in range(start // size, (stop - 1) // size + 1)
+        ]
+        return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces))[:: wanted.step]
+
+    def block(self, number: int) -> np.ndarray:
+        return self._read(number, 0, self.entries[number].tokens)
+
+    def index(self, number: int) -> "pa.Table":
+        """A row for each document that starts in a block."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        url = f"{self.output}/{index_name(self.entries[number].name)}"
+        try:
+            return pq.ParquetFile(pa.BufferReader(storage.read(url))).read()
+        except (OSError, pa.ArrowException) as error:
+            raise _damaged(url, error) from None
+
+    def documents(self, number: int, places: Sequence[int]) -> list[Document]:
+        """Some rows of a block's index."""
+        rows = self.index(number).take(np.asarray(places, np.int64)).to_pylist()
+        start = number * self.block_tokens
+        return [Document(position=start + row.pop("offset"), **row) for row in rows]
+
+    def tokenizer(self) -> "Tokenizer":
+        """The tokenizer that made the blocks, from the output's own copy."""
+        from sgt_ray.tokenizer import Tokenizer
+
+        definition = storage.read(f"{self.output}/{TOKENIZER}")
+        return Tokenizer(self.manifest.tokenizer.name, definition, self.eos_id, self.vocab_size)
+
+    def _read(self, number: int, start: int, stop: int) -> np.ndarray:
+        if storage.is_local(self.output):
+            return self._mapped(number)[start:stop]
+        url = f"{self.output}/{self.entries[number].name}"
+        tokens = np.empty(stop - start, self.dtype)
+        offset = HEADER_BYTES + start * self.dtype.itemsize
+        if storage.read_into(url, offset, tokens.data.cast("B")) != tokens.nbytes:
+            raise _damaged(url, "it is too short")
+        return tokens
+
+    def _map(self, number: int) -> np.ndarray:
+        entry = self.entries[number]
+        path = f"{self.output}/{entry.name}"
+        try:
+            tokens = np.load(path, mmap_mode="r")
+        except (OSError, ValueError, EOFError) as error:
+            raise _damaged(path, error) from None
+        if tokens.shape != (entry.tokens,) or tokens.dtype != self.dtype:
+            raise _damaged(path, f"it holds {tokens.shape} of {tokens.dtype}")
+        return np.asarray(tokens)
+
+
+def _damaged(url: str, cause: object) -> SgtError:
+    return SgtError(f"{url} is missing or damaged ({cause}). `sgt build` makes it again.")

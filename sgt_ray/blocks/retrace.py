@@ -1,0 +1,90 @@
+"""Following documents back to their sources, to compare them with the reference tokenizer."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from sgt_ray import sources, storage
+from sgt_ray.blocks.manifest import Manifest
+from sgt_ray.blocks.reader import Blocks, Document
+from sgt_ray.errors import SgtError
+from sgt_ray.recipe import Source
+from sgt_ray.sources.listing import as_shards
+from sgt_ray.sources.shard import Part, Reading, Shard, Tally
+from sgt_ray.tokenizer import Encoder
+
+
+def check_sample(splits: Sequence[Blocks], count: int, fault: Callable[[str, str], None]) -> int:
+    """Compare documents drawn at random. Returns how many there were."""
+    manifest = splits[0].manifest
+    encoder = Encoder(splits[0].tokenizer())
+    reading = Reading(
+        True, manifest.recipe["max_line_bytes"], manifest.eos_id, splits[0].vocab_size
+    )
+    wanted: dict[tuple[str, str], dict[int, list[tuple[Blocks, Document]]]] = defaultdict(dict)
+    drawn = list(_draw(splits, count))
+    for blocks, document in drawn:
+        rows = wanted[document.source, document.shard]
+        rows.setdefault(document.row, []).append((blocks, document))
+
+    shards = _shards(manifest, set(wanted), reading)
+    for (source, name), rows in wanted.items():
+        found = _read_rows(shards[source, name], set(rows), reading)
+        for row, documents in rows.items():
+            content = found.get(row, [])
+            ids = encoder.reference(content) if isinstance(content, str) else list(content)
+            for blocks, document in documents:
+                tokens = blocks[document.position : document.position + document.length].tolist()
+                if tokens != [*ids, manifest.eos_id][: document.length]:
+                    fault(
+                        blocks.entries[document.position // blocks.block_tokens].name,
+                        f"the document at token {document.position:,} differs from the reference "
+                        f"tokenizer's encoding of {name}, row {row}",
+                    )
+    return len(drawn)
+
+
+def _draw(splits: Sequence[Blocks], count: int) -> Iterator[tuple[Blocks, Document]]:
+    total = sum(block.documents for block in splits[0].manifest.blocks)
+    places = sorted(random.sample(range(total), min(count, total)))
+    first = 0
+    for blocks in splits:
+        for number, entry in enumerate(blocks.entries):
+            if here := [p - first for p in places if first <= p < first + entry.documents]:
+                yield from ((blocks, document) for document in blocks.documents(number, here))
+            first += entry.documents
+
+
+def _shards(
+    manifest: Manifest, wanted: set[tuple[str, str]], reading: Reading
+) -> dict[tuple[str, str], Shard]:
+    shards: dict[tuple[str, str], Shard] = {}
+    for name in {source for source, _ in wanted}:
+        source = Source.model_validate(manifest.recipe["sources"][name])
+        # A token file's documents run on into its neighbours.
+        urls = [
+            entry.shard
+            for entry in manifest.inputs
+            if entry.source == name
+            and ((name, entry.shard) in wanted or entry.shard.endswith(".npy"))
+        ]
+        try:
+            files = [storage.stat(url) for url in urls]
+        except (FileNotFoundError, PermissionError) as error:
+            raise SgtError(
+                f"--sample reads the sources again, and cannot reach {error.filename}. "
+                "The other checks passed."
+            ) from None
+        shards |= {(name, s.file.name): s for s in as_shards(name, source, files, reading)}
+    return shards
+
+
+def _read_rows(shard: Shard, rows: set[int], reading: Reading) -> dict[int, Any]:
+    found, last = {}, max(rows)
+    for row, content in sources.documents(Part(shard), reading, Tally()):
+        if row in rows:
+            found[row] = content
+        if row >= last:
+            break
+    return found

@@ -1,0 +1,135 @@
+"""The one place that starts or joins Ray."""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from sgt_ray.errors import SgtError
+
+LOOPBACK = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this binds Ray to loopback.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_AUTH_MODE": "token",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+_QUIET = {"RAY_BACKEND_LOG_LEVEL": "fatal"}
+
+
+@dataclass(frozen=True)
+class Connection:
+    """Which Ray to use. An existing `ray.init()` comes first, then the address, then a new one."""
+
+    address: str | None = None
+    cpus: int | None = None
+    dashboard: bool = False
+    verbose: bool = False
+
+    @contextmanager
+    def open(self, note: Callable[[str], None]) -> Iterator[None]:
+        ray = sys.modules.get("ray")
+        address = self.address or os.environ.get("RAY_ADDRESS", "local")
+        if ray and ray.is_initialized():
+            yield
+            return
+        with mock.patch.dict(os.environ, {} if self.verbose else _QUIET):
+            if address == "local":
+                with self._private(note):
+                    yield
+            else:
+                with self._joined(address):
+                    yield
+
+    def _init(self, **options: Any) -> str | None:
+        import ray
+
+        level = logging.INFO if self.verbose else logging.CRITICAL
+        with nullcontext() if self.verbose else _native_stderr_closed():
+            context = ray.init(logging_level=level, log_to_driver=self.verbose, **options)
+        return context.dashboard_url
+
+    @contextmanager
+    def _joined(self, address: str) -> Iterator[None]:
+        import ray
+
+        if "://" in address:
+            raise SgtError(
+                f"Cannot join Ray at {address}. On a node of the cluster use `--address auto` or "
+                "HOST:6379. From elsewhere use `ray job submit`."
+            )
+        try:
+            self._init(address=address)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise SgtError(f"Cannot join Ray at {address}: {error}") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+    @contextmanager
+    def _private(self, note: Callable[[str], None]) -> Iterator[None]:
+        """A Ray of our own, which listens on loopback and contacts nothing."""
+        switches = LOOPBACK | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        with mock.patch.dict(os.environ, switches), offline_home() as home:
+            import ray
+            from ray._private import ray_constants
+
+            # Ray reads these two on import, which may have happened before.
+            with mock.patch.multiple(
+                ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
+            ):
+                _reload_auth()
+                real_home = os.path.expanduser("~")
+                try:
+                    with mock.patch.dict(os.environ, HOME=home):
+                        dashboard = self._init(
+                            address="local",
+                            num_cpus=self.cpus,
+                            include_dashboard=self.dashboard,
+                            runtime_env={"env_vars": {"HOME": real_home}},
+                        )
+                    if self.dashboard:
+                        note(
+                            f"Dashboard, while this runs: http://{dashboard}\n"
+                            f"Paste this token when it asks: {switches['RAY_AUTH_TOKEN']}"
+                        )
+                    yield
+                finally:
+                    ray.shutdown()
+        _reload_auth()
+
+
+@contextmanager
+def _native_stderr_closed() -> Iterator[None]:
+    """Ray's C++ core announces itself on stderr, whatever the log level."""
+    with open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+
+
+def _reload_auth() -> None:
+    """Make Ray read the auth mode and token from the environment again."""
+    core = import_module("ray._raylet")
+    core.Config.initialize("")
+    core.AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def offline_home() -> Iterator[str]:
+    """A home for a Ray head. Unless this file is in it, the head asks cloud metadata addresses."""
+    with tempfile.TemporaryDirectory(prefix="sgt-ray-home-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield home

@@ -1,0 +1,169 @@
+"""YAML files to validated settings: what recipes and training configs share."""
+
+import difflib
+import os
+import re
+from collections.abc import Hashable, Iterable
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from sgt_ray.errors import SgtError, explaining_os_errors, redact
+
+_COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_SIZE_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+_SCHEMES = ("s3", "hf", "http", "https")
+
+
+def _parse_amount(value: object, units: dict[str, int], examples: str) -> int:
+    match = re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:e\+?\d\d?)?) ?([a-z]*)", str(value).lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"cannot read {value!r}. Write it like {examples}")
+    amount = Decimal(match[1].replace("_", "")) * units[match[2]]
+    if amount != int(amount):
+        raise ValueError(f"{value!r} is not a whole number. Write it like {examples}")
+    return int(amount)
+
+
+def parse_count(value: object) -> int:
+    return _parse_amount(value, _COUNT_UNITS, "100M, 1.5B, 100_000_000 or 1e8")
+
+
+def _parse_size(value: object) -> int:
+    return _parse_amount(value, _SIZE_UNITS, "256MB, 64GB or 1GiB")
+
+
+def locate(path: str, info: ValidationInfo) -> str:
+    """Make a path absolute, starting at the settings file's folder. URLs stay as they are."""
+    if not path.strip():
+        raise ValueError("is empty")
+    scheme, is_url, _ = path.partition("://")
+    if is_url and scheme in _SCHEMES:
+        return path.rstrip("/")
+    if is_url and scheme != "file":
+        raise ValueError(f"{scheme}:// is not supported. Use a path, or {', '.join(_SCHEMES)}")
+    folder = (info.context or {}).get("folder", "")
+    return os.path.abspath(os.path.join(folder, os.path.expanduser(path.removeprefix("file://"))))
+
+
+def path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Count = Annotated[int, BeforeValidator(parse_count)]
+Size = Annotated[int, BeforeValidator(_parse_size)]
+Location = Annotated[str, BeforeValidator(path_as_text), AfterValidator(locate)]
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the fields to read, so that `language: no` is not `False`."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, form) for tag, form in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        # YAML lets the last of two equal keys win, which would drop a source without a word.
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"{key.value!r} stands twice", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: bytes | str, place: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise SgtError(f"{place}{line}: invalid YAML: {error.problem}.{hint}") from None
+    except yaml.reader.ReaderError as error:
+        raise SgtError(
+            f"{place}: not UTF-8 text (position {error.position}). Save it as UTF-8."
+        ) from None
+
+
+def _override(settings: dict[str, Any], assignment: str) -> None:
+    path, has_value, value = assignment.partition("=")
+    if not has_value:
+        raise SgtError(f"--set {redact(assignment)}: write it as key.path=value.")
+    *parents, key = path.split(".")
+    for parent in parents:
+        inner = settings.get(parent) or {}
+        if not isinstance(inner, dict):
+            raise SgtError(f"--set {path}: {parent} holds a value, not keys.")
+        # A copy, because YAML anchors share one mapping between several keys.
+        settings[parent] = dict(inner)
+        settings = settings[parent]
+    settings[key] = _parse_yaml(value, f"--set {path}")
+
+
+def _describe(problem: ErrorDetails) -> str:
+    place = ".".join(str(key) for key in problem["loc"] if not isinstance(key, int))
+    message, value = problem["msg"].removeprefix("Value error, "), problem["input"]
+    if problem["type"] == "missing":
+        message = "is required"
+    elif problem["type"] in ("model_type", "dict_type"):
+        message = f"needs indented `key: value` lines under it, not {value!r}"
+    elif problem["type"] == "string_type" and isinstance(value, list | dict):
+        message = "must be text. Put it in quotes"
+    elif problem["type"] != "value_error":
+        message = f"{message[0].lower()}{message[1:]}, not {value!r}"
+    return redact(f"{place}: {message}" if place else message)
+
+
+class Settings(BaseModel):
+    """A group of settings that refuses the keys it does not know."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        known = list(cls.model_fields)
+        for key in values if isinstance(values, dict) else ():
+            if key not in known:
+                nearest = difflib.get_close_matches(str(key).lower(), known, 1, 0.5)
+                advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Keys: {', '.join(known)}"
+                raise ValueError(f"unknown key {key!r}. {advice}")
+        return values
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
+        """Read a YAML file, then apply overrides of the form `key.path=value`."""
+        file = Path(path).expanduser()
+        with explaining_os_errors():
+            settings = _parse_yaml(file.read_bytes(), str(file))
+        if not isinstance(settings, dict):
+            raise SgtError(f"{file}: expected YAML with `key: value` lines.")
+        for assignment in overrides:
+            _override(settings, assignment)
+        try:
+            return cls.model_validate(settings, context={"folder": file.parent})
+        except ValidationError as error:
+            raise SgtError("\n".join(f"{file}: {_describe(p)}" for p in error.errors())) from None

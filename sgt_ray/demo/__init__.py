@@ -1,0 +1,86 @@
+"""A small build that needs no data download."""
+
+import gzip
+import json
+import shlex
+import sysconfig
+from collections.abc import Iterable, Iterator
+from importlib import resources
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from sgt_ray.errors import SgtError
+
+_SHARDS = 3
+_CODE_CHARACTERS = 2_000_000
+
+
+def write_demo(folder: Path) -> Path:
+    """Write the demo's files, leaving alone those that are there already. Returns the recipe."""
+    recipe = folder / "recipe.yaml"
+    if recipe.exists() and not (folder / "data/japanese").exists():
+        raise SgtError(f"{recipe} is not the demo's recipe. Give the demo a folder of its own.")
+    sources = {"japanese": _japanese(), "english": _english(), "code": _code()}
+    for name, documents in sources.items():
+        rows = [
+            json.dumps({"text": text, "meta": {"title": title}}, ensure_ascii=False) + "\n"
+            for title, text in documents
+        ]
+        for number in range(_SHARDS):
+            content = gzip.compress("".join(rows[number::_SHARDS]).encode(), 6, mtime=0)
+            _write_new(folder / f"data/{name}/{number:04}.jsonl.gz", content)
+    for file in resources.files(__name__).iterdir():
+        if file.name.endswith(".yaml"):
+            _write_new(folder / file.name, file.read_bytes())
+    return recipe
+
+
+def next_steps(folder: Path) -> str:
+    def at(name: str) -> str:
+        return shlex.quote(str(folder / name))
+
+    return f"""
+Try next:
+  sgt build {at("recipe.yaml")} --set seed=1 --set output=reshuffled
+Then copy {at("recipe.yaml")} and point it at your own data."""
+
+
+def _write_new(path: Path, content: bytes) -> None:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+
+def _pages(title: str, paragraphs: Iterable[str], characters: int) -> Iterator[tuple[str, str]]:
+    page = ""
+    for paragraph in paragraphs:
+        page += paragraph
+        if len(page) >= characters:
+            yield title, page
+            page = ""
+    if page.strip():
+        yield title, page
+
+
+def _japanese() -> Iterator[tuple[str, str]]:
+    essays = resources.files(__name__).joinpath("japanese.txt").read_text("utf-8")
+    for essay in essays.strip().split("\n\n"):
+        yield essay.partition("\n")[0], essay
+
+
+def _english() -> Iterator[tuple[str, str]]:
+    """The language reference that `help()` shows. Its topics overlap, so each paragraph once."""
+    seen: set[str] = set()
+    for title, text in sorted(topics.items()):
+        fresh = [paragraph for paragraph in text.split("\n\n") if paragraph not in seen]
+        seen.update(fresh)
+        yield from _pages(title, (f"{paragraph}\n\n" for paragraph in fresh), 600)
+
+
+def _code() -> Iterator[tuple[str, str]]:
+    characters = 0
+    for file in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        text = file.read_text("utf-8")
+        yield from _pages(file.name, (f"{part}\n\n" for part in text.split("\n\n")), 1200)
+        if (characters := characters + len(text)) >= _CODE_CHARACTERS:
+            return

@@ -1,0 +1,1 @@
+"""Shards to blocks: tokenize, plan, scatter, assemble."""

@@ -1,0 +1,104 @@
+"""A finished build's account of itself: the manifest, and the list of rejected rows."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from sgt_ray.blocks import manifest as form
+from sgt_ray.pipeline.corpus import Corpus
+from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.plan import Stream
+from sgt_ray.pipeline.sift import Sifted, natural_shares, total
+
+
+def side_files(inputs: Inputs, corpus: Corpus) -> dict[str, bytes]:
+    """The output's files that are no block, index or manifest."""
+    rejects = "".join(
+        json.dumps({"source": read.source, "shard": read.shard.file.name, **bad._asdict()}) + "\n"
+        for read in corpus.shards
+        for bad in read.tally.bad_rows
+    )
+    files = {form.TOKENIZER: inputs.tokenizer.definition, form.REJECTS: rejects.encode()}
+    return {name: content for name, content in files.items() if content}
+
+
+def describe(
+    inputs: Inputs,
+    corpus: Corpus,
+    sifted: Sequence[Sifted],
+    streams: Mapping[str, Stream],
+    blocks: Sequence[form.Block],
+    files: Mapping[str, bytes],
+) -> form.Manifest:
+    tokenizer = inputs.tokenizer
+    rows = {(read.source, read.shard): read.tally.rows for read in corpus.shards}
+    return form.Manifest(
+        recipe_id=inputs.recipe_id,
+        build_id=inputs.build_id,
+        recipe=inputs.recipe.public(),
+        tokenizer=form.TokenizerIdentity(
+            name=tokenizer.name, sha256=tokenizer.sha256, vocab_size=tokenizer.vocab_size
+        ),
+        dtype=tokenizer.dtype.name,
+        eos_id=tokenizer.eos_id,
+        block_tokens=inputs.recipe.block_tokens,
+        splits={
+            split: form.Split(
+                tokens=stream.tokens,
+                documents=len(stream.documents),
+                last_document_cut=stream.last_document_cut,
+                blocks=[block for block in blocks if block.name.startswith(f"{split}/")],
+            )
+            for split, stream in streams.items()
+        },
+        files={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        sources=_source_counts(inputs, corpus, sifted, streams["train"]),
+        inputs=[
+            form.Input(
+                source=name,
+                shard=shard.file.name,
+                size=shard.file.size,
+                version=shard.version,
+                rows=rows.get((name, shard)),
+            )
+            for name, shards in inputs.shards.items()
+            for shard in shards
+        ],
+    )
+
+
+def _source_counts(
+    inputs: Inputs, corpus: Corpus, sifted: Sequence[Sifted], train: Stream
+) -> dict[str, form.SourceCounts]:
+    def amount(documents: np.ndarray) -> form.Amount:
+        return form.Amount(documents=len(documents), tokens=total(corpus.lengths, documents))
+
+    available = [amount(source.train) for source in sifted]
+    shares = inputs.recipe.shares or natural_shares([pool.tokens for pool in available])
+    counts = {}
+    for i, name in enumerate(inputs.shards):
+        first, last = corpus.source_bounds[i : i + 2]
+        shards = corpus.of_source(name)
+        used = amount(train.documents[(train.documents >= first) & (train.documents < last)])
+        if first <= train.documents[-1] < last:
+            used.tokens -= total(corpus.lengths, train.documents) - train.tokens
+        sieved = Counter(
+            duplicate=sifted[i].duplicates, validation_copy=sifted[i].validation_copies
+        )
+        counts[name] = form.SourceCounts(
+            shards=len(inputs.shards[name]),
+            shards_read=len(shards),
+            read=form.Amount(documents=last - first, tokens=sum(shard.tokens for shard in shards)),
+            characters=sum(shard.tally.characters for shard in shards),
+            skipped=+sum((shard.tally.reasons() for shard in shards), sieved),
+            available=available[i],
+            used=used,
+            validation=amount(sifted[i].validation),
+            target_share=float(shares[i]),
+            epochs=used.tokens / max(available[i].tokens, 1),
+            longest_document=int(corpus.lengths[first:last].max()),
+        )
+    return counts

@@ -1,0 +1,111 @@
+"""The token cache: a token shard for each part of an input shard.
+
+KEY.tokens holds the documents' tokens end to end, each with its EOS. KEY.index is a zip of arrays
+that describe them. It is written last, and its checksums cover both files.
+"""
+
+import io
+import json
+import zipfile
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from sgt_ray import storage
+from sgt_ray.sources.shard import BadRow, Part, Tally
+
+_VERSION = 1
+
+
+def digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+class Segment(NamedTuple):
+    """A stretch of whole documents in a token shard, which can be read and checked alone."""
+
+    documents: int
+    tokens: int
+    checksum: int
+
+
+@dataclass(frozen=True)
+class TokenShard:
+    key: str
+    lengths: np.ndarray
+    rows: np.ndarray
+    hashes: np.ndarray
+    segments: list[Segment]
+    tally: Tally
+
+    @property
+    def tokens(self) -> int:
+        return sum(segment.tokens for segment in self.segments)
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: str
+    tokenizer: str
+    """The tokenizer's content hash and EOS id."""
+    itemsize: int
+
+    def key(self, part: Part) -> str:
+        shard = part.shard
+        reading = (shard.format, shard.text_field, shard.encoding, shard.skip)
+        where = (shard.identity, shard.version, part.number, part.count)
+        return digest([_VERSION, self.tokenizer, where, reading])
+
+    def tokens_url(self, key: str) -> str:
+        return f"{self.folder}/tokens/{key}.tokens"
+
+    def _index_url(self, key: str) -> str:
+        return f"{self.folder}/tokens/{key}.index"
+
+    def save(self, shard: TokenShard, staging: str) -> None:
+        notes = json.dumps({"key": shard.key, "segments": shard.segments, **vars(shard.tally)})
+        content = io.BytesIO()
+        np.savez(content, shard.lengths, shard.rows, shard.hashes, np.array(notes.encode()))
+        storage.write(self._index_url(shard.key), content.getvalue(), staging=staging)
+
+    def load(self, parts: list[Part]) -> tuple[dict[Part, TokenShard], int]:
+        """The token shards that the cache holds, and how many more it held in a damaged state."""
+        files = storage.walk(f"{self.folder}/tokens")
+
+        def whole(key: str) -> TokenShard | None:
+            shard, tokens = self._read_index(key), files.get(f"{key}.tokens")
+            return (
+                shard if shard and tokens and tokens.size == shard.tokens * self.itemsize else None
+            )
+
+        keys = {part: key for part in parts if f"{(key := self.key(part))}.index" in files}
+        shards = storage.each(self.folder, whole, keys.values())
+        loaded = {part: shard for part, shard in zip(keys, shards, strict=True) if shard}
+        return loaded, len(keys) - len(loaded)
+
+    def discard(self, tokens_urls: Iterable[str]) -> None:
+        storage.remove([url.removesuffix(".tokens") + ".index" for url in tokens_urls])
+
+    def _read_index(self, key: str) -> TokenShard | None:
+        try:
+            content = storage.read(self._index_url(key))
+        except FileNotFoundError:
+            return None
+        try:
+            with zipfile.ZipFile(io.BytesIO(content)) as arrays:
+                lengths, rows, hashes, text = (
+                    np.load(io.BytesIO(arrays.read(f"arr_{i}.npy"))) for i in range(4)
+                )
+        except Exception:  # Damage to a zip's headers shows as any of a dozen errors.
+            return None
+        notes = json.loads(text.item())
+        if notes.pop("key") != key:
+            return None
+        segments = [Segment(*segment) for segment in notes.pop("segments")]
+        notes["skipped"] = Counter(notes["skipped"])
+        notes["bad_rows"] = [BadRow(*row) for row in notes["bad_rows"]]
+        return TokenShard(key, lengths, rows, hashes, segments, Tally(**notes))

@@ -1,0 +1,67 @@
+"""A recipe, resolved: its tokenizer, its shards, and the ids that tell builds apart."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.cache import Cache, digest
+from sgt_ray.recipe import Recipe
+from sgt_ray.sources.listing import as_shards, find_files
+from sgt_ray.sources.shard import Reading, Shard
+from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
+
+# The keys that decide a build's blocks. A new key may join only where its value is not the default,
+# or earlier outputs would no longer be recognised.
+_RECIPE_KEYS = ("seed", "block_tokens", "total_tokens", "validation_tokens", "dedup")
+_SOURCE_KEYS = ("path", "weight", "max_epochs", "text_field", "format", "encoding")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    recipe: Recipe
+    tokenizer: Tokenizer
+    reading: Reading
+    shards: dict[str, list[Shard]]
+
+    @classmethod
+    def resolve(cls, recipe: Recipe, note: Callable[[str], None]) -> "Inputs":
+        files = find_files(recipe, note)
+        tokenizer = fetch_tokenizer(recipe.tokenizer, recipe.eos_token)
+        block_bytes = recipe.block_tokens * tokenizer.dtype.itemsize
+        if recipe.scratch_limit < block_bytes:
+            raise SgtError(
+                f"scratch_limit is {recipe.scratch_limit:,} bytes, and one block takes "
+                f"{block_bytes:,}. Raise it, or lower `block_tokens`."
+            )
+        reading = Reading(
+            recipe.on_bad_row == "skip",
+            recipe.max_line_bytes,
+            tokenizer.eos_id,
+            tokenizer.vocab_size,
+        )
+        shards = {
+            name: as_shards(name, source, files[name], reading)
+            for name, source in recipe.sources.items()
+        }
+        return cls(recipe, tokenizer, reading, shards)
+
+    @cached_property
+    def cache(self) -> Cache:
+        tokenizer = self.tokenizer
+        identity = f"{tokenizer.sha256}-{tokenizer.eos_id}"
+        return Cache(self.recipe.cache_folder, identity, tokenizer.dtype.itemsize)
+
+    @cached_property
+    def recipe_id(self) -> str:
+        settings = self.recipe.public()
+        sources = [
+            [name, [source[key] for key in _SOURCE_KEYS]]
+            for name, source in settings["sources"].items()
+        ]
+        return digest([self.cache.tokenizer, [settings[key] for key in _RECIPE_KEYS], sources])
+
+    @cached_property
+    def build_id(self) -> str:
+        files = [[[s.file.name, s.version] for s in shards] for shards in self.shards.values()]
+        return digest([self.recipe_id, files])

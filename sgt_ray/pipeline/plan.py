@@ -1,0 +1,158 @@
+"""A position in the output for each document. Pure numpy: no Ray, no I/O."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+import xxhash
+
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.sift import natural_shares, total
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The documents that a source has for training, by their numbers in the corpus."""
+
+    name: str
+    documents: np.ndarray
+    max_epochs: Fraction
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A split: its documents in order, each with its epoch and the position at which it ends."""
+
+    documents: np.ndarray
+    epochs: np.ndarray
+    ends: np.ndarray
+    last_document_cut: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return int(self.ends[-1]) if len(self.ends) else 0
+
+
+def quotas(
+    sizes: Sequence[int],
+    max_epochs: Sequence[Fraction],
+    shares: Sequence[Fraction] | None,
+    total_tokens: int | None,
+) -> list[int]:
+    """The tokens that each source is to give. With a total, they add up to it."""
+    if shares is None and total_tokens is None:
+        return list(sizes)
+    shares = shares or natural_shares(sizes)
+    if total_tokens is None:
+        limits = zip(sizes, max_epochs, shares, strict=True)
+        largest = min(math.floor(size * epochs) / share for size, epochs, share in limits)
+        return [math.floor(largest * share) for share in shares]
+    exact = [total_tokens * share for share in shares]
+    whole = [math.floor(amount) for amount in exact]
+    by_remainder = sorted(range(len(exact)), key=lambda i: whole[i] - exact[i])
+    for i in by_remainder[: total_tokens - sum(whole)]:
+        whole[i] += 1
+    return whole
+
+
+def plan_training(
+    lengths: np.ndarray,
+    pools: Sequence[Pool],
+    shares: Sequence[Fraction] | None,
+    total_tokens: int | None,
+    seed: int,
+) -> Stream:
+    sizes = [total(lengths, pool.documents) for pool in pools]
+    wanted = quotas(sizes, [pool.max_epochs for pool in pools], shares, total_tokens)
+    _refuse_shortfalls(pools, sizes, wanted, weighted=shares is not None)
+    picks = [
+        _pick(lengths, pool, size, quota, seed, reach=total_tokens is not None)
+        for pool, size, quota in zip(pools, sizes, wanted, strict=True)
+    ]
+    stream = _merge(lengths, picks, wanted)
+    if not stream.tokens:
+        raise SgtError("No whole document fits within `max_epochs` at these weights. Raise it.")
+    return stream if total_tokens is None else _cut(stream, total_tokens)
+
+
+def plan_validation(lengths: np.ndarray, held_out: Sequence[np.ndarray]) -> Stream:
+    picks = [(documents, np.zeros(len(documents), np.uint16)) for documents in held_out]
+    return _merge(lengths, picks, [total(lengths, documents) for documents in held_out])
+
+
+def permutation(count: int, *entropy: int) -> np.ndarray:
+    """A random order of `range(count)`.
+
+    It rests on PCG64's raw output, which numpy keeps fixed, as it does not `Generator.shuffle`.
+    """
+    mask = np.uint64((1 << count.bit_length()) - 1)
+    keys = np.random.PCG64(np.random.SeedSequence(entropy)).random_raw(count) & ~mask
+    keys |= np.arange(count, dtype=np.uint64)
+    keys.sort()
+    return (keys & mask).astype(np.uint32)
+
+
+def _refuse_shortfalls(
+    pools: Sequence[Pool], sizes: Sequence[int], wanted: Sequence[int], weighted: bool
+) -> None:
+    problems = []
+    for pool, size, quota in zip(pools, sizes, wanted, strict=True):
+        if not size and (weighted or not any(sizes)):
+            problems.append(
+                f"Source {pool.name!r} has no tokens left for training: all of its documents are "
+                "duplicates or went to validation. Remove it, or lower `validation_tokens`."
+            )
+        elif quota > size * pool.max_epochs:
+            problems.append(
+                f"Source {pool.name!r} is too small: it has {size:,} tokens, and its share needs "
+                f"{quota:,}. Raise its `max_epochs` from {float(pool.max_epochs):g} to "
+                f"{-(-100 * quota // size) / 100:g}, or lower its weight or `total_tokens`."
+            )
+    if problems:
+        raise SgtError("\n".join(problems))
+
+
+def _pick(
+    lengths: np.ndarray, pool: Pool, size: int, quota: int, seed: int, reach: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """A source's documents and their epochs, up to the quota: `reach` it, or come nearest."""
+    if not quota:
+        return pool.documents[:0], np.empty(0, np.uint16)
+    source = xxhash.xxh3_64_intdigest(pool.name.encode())
+    epochs = [
+        pool.documents[permutation(len(pool.documents), epoch, source, seed)]
+        for epoch in range(-(-quota // size))
+    ]
+    ends = np.cumsum(lengths[epochs[-1]], dtype=np.int64) + size * (len(epochs) - 1)
+    last = int(np.searchsorted(ends, quota))
+    overshoots = 2 * (int(ends[last]) - quota) > int(lengths[epochs[-1][last]])
+    leave_last = not reach and (overshoots or int(ends[last]) > size * pool.max_epochs)
+    epochs[-1] = epochs[-1][: last if leave_last else last + 1]
+    numbers = np.repeat(np.arange(len(epochs), dtype=np.uint16), [len(e) for e in epochs])
+    return np.concatenate(epochs), numbers
+
+
+def _merge(
+    lengths: np.ndarray, picks: Sequence[tuple[np.ndarray, np.ndarray]], wanted: Sequence[int]
+) -> Stream:
+    """Interleave the sources by the fraction of its quota that each has reached."""
+
+    def fractions(documents: np.ndarray, quota: int) -> np.ndarray:
+        sizes = lengths[documents]
+        return (np.cumsum(sizes, dtype=np.int64) - sizes / 2) / max(quota, 1)
+
+    reached = (fractions(pick[0], quota) for pick, quota in zip(picks, wanted, strict=True))
+    order = np.argsort(np.concatenate(list(reached)), kind="stable")
+    documents, epochs = (np.concatenate(column)[order] for column in zip(*picks, strict=True))
+    del order
+    return Stream(documents, epochs, np.cumsum(lengths[documents], dtype=np.int64))
+
+
+def _cut(stream: Stream, tokens: int) -> Stream:
+    count = int(np.searchsorted(stream.ends, tokens)) + 1
+    ends = stream.ends[:count]
+    is_cut = bool(ends[-1] > tokens)
+    ends[-1] = tokens
+    return Stream(stream.documents[:count], stream.epochs[:count], ends, is_cut)

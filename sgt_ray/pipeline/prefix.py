@@ -1,0 +1,133 @@
+"""Reading each source only as far as its quota needs.
+
+A source's shards are taken in a fixed pseudo-random order. Estimates decide what is tokenized
+next, but the loop ends only when exact counts alone choose the shards. So neither the estimates
+nor what the cache happens to hold can change the result.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from functools import cache
+
+import xxhash
+
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.cache import TokenShard
+from sgt_ray.pipeline.corpus import Corpus
+from sgt_ray.pipeline.sift import Sifted, sift, total
+from sgt_ray.recipe import Recipe
+from sgt_ray.sources.shard import Part, Shard
+
+_CAUTION = 0.97  # Reading 3% too much costs less than starting the actors for a second round.
+
+
+def reading_order(count: int) -> list[int]:
+    return sorted(range(count), key=lambda place: xxhash.xxh3_64_intdigest(b"%d" % place))
+
+
+def shortest_prefixes(
+    recipe: Recipe, sizes: Sequence[Sequence[int]], lost: Sequence[int], at_least: Sequence[int]
+) -> list[int]:
+    """How many shards each source needs, given their tokens in reading order.
+
+    `lost` is what dedup and validation take from each source. The source that supports the
+    smallest output grows by a shard, until it runs out or supports `total_tokens`.
+    """
+    shares = recipe.shares
+    if shares is None:
+        return [len(tokens) for tokens in sizes]
+    max_epochs = [source.epoch_limit for source in recipe.sources.values()]
+    counts = list(at_least)
+    have = [sum(s[:count]) - loss for s, count, loss in zip(sizes, counts, lost, strict=True)]
+
+    def supported(i: int) -> tuple[Fraction, int]:
+        # Documents repeat only once there are no fresh ones.
+        epochs = max_epochs[i] if counts[i] == len(sizes[i]) else min(max_epochs[i], Fraction(1))
+        return math.floor(have[i] * epochs) / shares[i], i
+
+    queue = sorted(map(supported, range(len(sizes))))
+    while queue and queue[0][0] < (recipe.total_tokens or math.inf):
+        _, i = heapq.heappop(queue)
+        if counts[i] < len(sizes[i]):
+            have[i] += sizes[i][counts[i]]
+            counts[i] += 1
+            heapq.heappush(queue, supported(i))
+        elif recipe.total_tokens is None:
+            break
+    return counts
+
+
+def read_enough(
+    recipe: Recipe,
+    shards: Mapping[str, Sequence[Shard]],
+    obtain: Callable[[list[Part]], Mapping[Part, TokenShard]],
+    sample_density: Callable[[Shard], float],
+) -> tuple[Corpus, list[Sifted]]:
+    """`obtain` gives token shards for at least one of its parts. Density is tokens per byte."""
+    orders = [reading_order(len(source)) for source in shards.values()]
+    queues = [[s[i] for i in order] for s, order in zip(shards.values(), orders, strict=True)]
+    loaded: dict[Part, TokenShard] = {}
+    sample_density = cache(sample_density)
+
+    def sizes(queue: list[Shard]) -> list[int]:
+        known = {
+            shard: sum(loaded[part].tokens for part in shard.parts)
+            for shard in queue
+            if all(part in loaded for part in shard.parts)
+        }
+        if known:
+            density = sum(known.values()) / max(sum(shard.file.size for shard in known), 1)
+        else:
+            density = sample_density(queue[0]) if recipe.shares and len(queue) > 1 else 1
+        return [known.get(shard, int(shard.file.size * density * _CAUTION)) for shard in queue]
+
+    def cover(lost: list[int], at_least: list[int]) -> list[int]:
+        while True:
+            counts = shortest_prefixes(recipe, list(map(sizes, queues)), lost, at_least)
+            wanted = (shard for queue, n in zip(queues, counts, strict=True) for shard in queue[:n])
+            missing = [part for shard in wanted for part in shard.parts if part not in loaded]
+            if not missing:
+                return counts
+            loaded.update(obtain(missing))
+
+    held_out = [round(recipe.validation_tokens * share) for share in recipe.shares or ()]
+    counts = cover(held_out, [1] * len(shards))
+    while True:
+        chosen = {
+            name: [source[i] for i in sorted(order[:count])]
+            for (name, source), order, count in zip(shards.items(), orders, counts, strict=True)
+        }
+        corpus = Corpus(chosen, loaded)
+        sifted = sift(
+            corpus.lengths,
+            corpus.hashes(),
+            corpus.source_bounds,
+            recipe.shares,
+            recipe.validation_tokens,
+            recipe.dedup,
+        )
+        lost = [
+            sum(shard.tokens for shard in corpus.of_source(name)) - total(corpus.lengths, s.train)
+            for name, s in zip(shards, sifted, strict=True)
+        ]
+        if counts == (counts := cover(lost, counts)):
+            _refuse_unreadable(recipe, corpus)
+            return corpus, sifted
+
+
+def _refuse_unreadable(recipe: Recipe, corpus: Corpus) -> None:
+    for name in recipe.sources:
+        shards = corpus.of_source(name)
+        faulty = next((shard for shard in shards if shard.tally.bad_rows), None)
+        if faulty and recipe.on_bad_row == "error":  # Cached by a build that skipped bad rows.
+            raise faulty.tally.bad_rows[0].error(faulty.shard)
+        if not any(shard.documents for shard in shards):
+            example = faulty or max(shards, key=lambda shard: shard.tally.rows)
+            reasons = ", ".join(f"{n:,} {why}" for why, n in example.tally.reasons().items())
+            first = f" The first bad row: {faulty.tally.bad_rows[0].detail}." if faulty else ""
+            raise SgtError(
+                f"Source {name!r} has no documents. {example.shard.file.name} has "
+                f"{reasons or 'no rows'}.{first}"
+            )

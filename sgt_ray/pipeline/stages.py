@@ -1,0 +1,162 @@
+"""Running a stage's jobs on Ray Data.
+
+A dataset's rows are jobs and their small results. Text and tokens go from storage to worker to
+storage, and never enter the object store.
+"""
+
+import logging
+import pickle
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import pyarrow as pa
+
+from sgt_ray import storage
+from sgt_ray.cluster import Connection
+from sgt_ray.errors import SgtError, explaining_os_errors
+from sgt_ray.progress import Progress
+
+_MAX_ATTEMPTS = 3
+
+
+class Job(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+J = TypeVar("J", bound=Job)
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class _Worker:
+    """Runs a row's jobs.
+
+    Ray starts a row again, without limit, whenever its worker dies. So a ledger in Ray's key-value
+    store counts each job's attempts, and keeps its result once it has one.
+    """
+
+    work: Callable[[Any], Any]
+    ledger: str
+
+    def __call__(self, rows: pa.Table) -> pa.Table:
+        results: list[tuple[int, Any]] = []
+        for jobs in rows["jobs"].to_pylist():
+            for number, job in pickle.loads(jobs):
+                try:
+                    results.append((number, self._once(number, job)))
+                except SgtError as error:  # As a result, it reaches the user without a traceback.
+                    results.append((number, error))
+                    break
+        return pa.table({"results": [pickle.dumps(results)]})
+
+    def _once(self, number: int, job: Job) -> Any:
+        from ray.experimental import internal_kv as store
+
+        key = f"{self.ledger}/{number}"
+        entry = store._internal_kv_get(key)
+        attempts, results = pickle.loads(entry) if entry else (0, [])
+        if results:
+            return results[0]
+        if attempts >= _MAX_ATTEMPTS:
+            raise SgtError(
+                f"{job.name} has killed its worker {attempts} times, so the build stops. The usual "
+                "cause is memory: give each CPU more of it (use fewer with --cpus), or lower "
+                "`max_line_bytes` or `block_tokens`. Finished work is kept."
+            )
+        store._internal_kv_put(key, pickle.dumps((attempts + 1, [])))
+        with explaining_os_errors():
+            result = storage.retrying(self.work)(job)
+        store._internal_kv_put(key, pickle.dumps((attempts + 1, [result])))
+        return result
+
+
+class Stages:
+    """Runs stages, and starts or joins Ray when the first one needs it."""
+
+    def __init__(self, connection: Connection, progress: Progress, cleanup: ExitStack) -> None:
+        self._connection, self._progress, self._cleanup = connection, progress, cleanup
+        self._connected = False
+
+    def connect(self) -> None:
+        if not self._connected:
+            with self._progress.timing("start"):
+                self._cleanup.enter_context(self._connection.open(self._progress.note))
+                import ray.data  # noqa: F401  It sets up its logger, which we then quieten.
+
+            if not self._connection.verbose:
+                self._cleanup.enter_context(_silenced(logging.getLogger("ray.data")))
+            self._connected = True
+
+    def run(
+        self,
+        name: str,
+        work: Callable[[J], R],
+        rows: Sequence[Sequence[J]],
+        *,
+        actors: bool = False,
+    ) -> Iterator[tuple[J, R]]:
+        """Each job with its result, as they finish. A row's jobs go to one worker together."""
+        import ray.data
+        from ray.experimental import internal_kv as store
+
+        jobs: list[J] = []
+        items = []
+        for row in rows:
+            items.append({"jobs": pickle.dumps(list(enumerate(row, len(jobs))))})
+            jobs += row
+        dataset = ray.data.from_items(items, override_num_blocks=len(items))
+        del items
+        dataset.context.enable_progress_bars = False
+        dataset.context.execution_no_progress_timeout_s = -1  # A large shard may take hours.
+
+        ledger = f"sgt-ray/{uuid.uuid4().hex}"
+        dataset = self._map(dataset, name, _Worker(work, ledger), len(rows), actors)
+        dataset.set_name(name)
+        batches = iter(
+            dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        )
+        try:
+            for batch in batches:
+                for results in batch["results"].to_pylist():
+                    for number, result in pickle.loads(results):
+                        if isinstance(result, SgtError):
+                            raise result
+                        yield jobs[number], result
+        finally:
+            batches.close()
+            store._internal_kv_del(ledger, del_by_prefix=True)
+
+    def _map(self, dataset: Any, name: str, worker: _Worker, rows: int, actors: bool) -> Any:
+        import ray.data
+
+        options = {"batch_size": None, "batch_format": "pyarrow", "num_cpus": 1}
+        limit = self._connection.cpus
+
+        # The dashboard names an operator after its function or class.
+        def task(batch: pa.Table) -> pa.Table:
+            return worker(batch)
+
+        task.__name__ = name
+        if not actors:
+            return dataset.map_batches(
+                task, compute=ray.data.TaskPoolStrategy(size=limit), **options
+            )
+        most = min(rows, limit or rows)
+        now = max(1, min(most, int(ray.cluster_resources().get("CPU", 0))))
+        pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=now, max_size=most)
+        actor = type(name, (), {"__call__": staticmethod(task)})
+        return dataset.map_batches(actor, compute=pool, **options)
+
+
+@contextmanager
+def _silenced(logger: logging.Logger) -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,119 @@
+"""The tokenize stage: a part of a shard to a token shard, streamed."""
+
+import os
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from sgt_ray import sources, storage
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.cache import Cache, Segment, TokenShard
+from sgt_ray.sources.shard import Part, Reading, Tally
+from sgt_ray.tokenizer import Encoder, Tokenizer
+
+_BATCH_CHARACTERS = 1 << 18
+_SEGMENT_TOKENS = 1 << 21
+_CHECKED_CHARACTERS = 8192
+
+
+@dataclass
+class Tokenize:
+    """Each actor holds one, and loads the tokenizer once."""
+
+    tokenizer: Tokenizer
+    reading: Reading
+    cache: Cache
+    staging: str
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        os.environ["RAYON_NUM_THREADS"] = "1"  # There is an actor for each CPU already.
+        return Encoder(self.tokenizer)
+
+    def __call__(self, part: Part) -> tuple[int, int, int]:
+        """Returns the counts of tokens, documents and bad rows."""
+        key, tally = self.cache.key(part), Tally()
+        lengths, rows, hashes = array("I"), array("I"), array("Q")
+        segments: list[Segment] = []
+        eos = np.array(self.tokenizer.eos_id, self.tokenizer.dtype).tobytes()
+        with storage.create(self.cache.tokens_url(key), staging=self.staging) as stream:
+            for batch_rows, documents in self._encoded(part, tally):
+                content = eos.join([*documents, b""])
+                stream.write(content)
+                rows.extend(batch_rows)
+                lengths.extend([len(document) + 1 for document in documents])
+                hashes.extend(map(xxhash.xxh3_64_intdigest, documents))
+
+                if not segments or segments[-1].tokens >= _SEGMENT_TOKENS:
+                    segments.append(Segment(0, 0, 0))
+                    checksum = xxhash.xxh3_64()
+                checksum.update(content)
+                segments[-1] = Segment(
+                    segments[-1].documents + len(documents),
+                    segments[-1].tokens + len(content) // len(eos),
+                    checksum.intdigest(),
+                )
+        columns = np.asarray(lengths), np.asarray(rows), np.asarray(hashes)
+        shard = TokenShard(key, *columns, segments, tally)
+        self.cache.save(shard, self.staging)
+        return shard.tokens, len(lengths), len(tally.bad_rows)
+
+    def _encoded(self, part: Part, tally: Tally) -> Iterator[tuple[list[int], list[memoryview]]]:
+        """Batches of rows, and of their documents' tokens without EOS."""
+        batches = _batches(sources.documents(part, self.reading, tally))
+        for number, (rows, contents) in enumerate(batches):
+            if part.shard.format == "tokens":
+                yield rows, [ids.astype(self.tokenizer.dtype).data for ids in contents]
+                continue
+            tally.characters += sum(map(len, contents))
+            ids, offsets = self._encoder.encode(contents)
+            tokens = ids.astype(self.tokenizer.dtype)
+            if len(stray := np.flatnonzero(tokens == self.tokenizer.eos_id)):
+                row = rows[np.searchsorted(offsets, stray[0], "right") - 1]
+                raise SgtError(
+                    f"{_place(part, row)}: ordinary text encodes to the EOS token, so documents "
+                    "could not be told apart. Set `eos_token` to a special token."
+                )
+            view = tokens.data
+            documents = [view[start:end] for start, end in pairwise(offsets.tolist())]
+            if number.bit_count() <= 1:  # Batches 0, 1, 2, 4, 8 and so on.
+                for i in {0, len(rows) // 2, len(rows) - 1} if number == 0 else {0}:
+                    self._check(contents[i], documents[i], _place(part, rows[i]))
+            if not all(documents):  # WordPiece, for one, makes nothing of white space.
+                rows = [row for row, document in zip(rows, documents, strict=True) if document]
+                tally.skipped["empty"] += len(documents) - len(rows)
+                documents = list(filter(None, documents))
+            yield rows, documents
+
+    def _check(self, text: str, tokens: memoryview, place: str) -> None:
+        if len(text) > _CHECKED_CHARACTERS:
+            text = text[:_CHECKED_CHARACTERS]
+            tokens = self._encoder.encode([text])[0].data
+        if tokens.tolist() != self._encoder.reference(text):
+            raise SgtError(
+                f"{place}: the tokens differ from those of the reference tokenizer, so the build "
+                f"stops. This is a fault in fastokens with {self.tokenizer.name}: please report it."
+            )
+
+
+def _place(part: Part, row: int) -> str:
+    return f"{part.name}, row {row}" + (f" of its part {part.number + 1}" if part.number else "")
+
+
+def _batches(documents: Iterable[tuple[int, Any]]) -> Iterator[tuple[list[int], list[Any]]]:
+    rows, contents, size = [], [], 0
+    for row, content in documents:
+        rows.append(row)
+        contents.append(content)
+        size += len(content)
+        if size >= _BATCH_CHARACTERS:
+            yield rows, contents
+            rows, contents, size = [], [], 0
+    if rows:
+        yield rows, contents

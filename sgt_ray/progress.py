@@ -1,0 +1,98 @@
+"""Progress on stderr: bars on a terminal, plain periodic lines elsewhere."""
+
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from sgt_ray import terminal
+
+_LINE_SECONDS = 10
+
+
+@dataclass
+class Stage:
+    name: str
+    total: float
+    done: float = 0
+    tokens: int = 0
+    started: float = field(default_factory=time.monotonic)
+
+    def advance(self, amount: float, tokens: int) -> None:
+        self.done += amount
+        self.tokens += tokens
+
+    def status(self) -> str:
+        elapsed = max(time.monotonic() - self.started, 1e-3)
+        if not self.done:
+            return f"  0%  {terminal.duration(elapsed)} so far"
+        share = min(self.done / max(self.total, 1), 1)
+        clock = (
+            f"{terminal.duration(elapsed / share - elapsed)} left"
+            if share < 1
+            else f"took {terminal.duration(elapsed)}"
+        )
+        tokens, rate = terminal.count(self.tokens), terminal.count(self.tokens / elapsed)
+        return f"{share:4.0%}  {tokens} tokens  {rate} tokens/s  {clock}"
+
+    def __rich__(self) -> RenderableType:
+        grid = Table.grid(padding=(0, 1))
+        bar = ProgressBar(max(self.total, 1), self.done, width=18)
+        grid.add_row(Text(f"{self.name:<8}"), bar, Text(self.status()))
+        return grid
+
+
+class Progress:
+    """Tells the user what is going on, and keeps the time that each stage took."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._quiet = quiet
+
+    def note(self, text: str) -> None:
+        if not self._quiet:
+            print(terminal.printable(text), file=sys.stderr, flush=True)
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.seconds[name] += time.monotonic() - started
+
+    @contextmanager
+    def stage(self, name: str, total: float) -> Iterator[Stage]:
+        stage = Stage(name, total)
+        if sys.stderr.isatty() and not self._quiet:
+            with self.timing(name), Live(stage, console=Console(stderr=True)):
+                yield stage
+        else:
+            with self.timing(name), self._lines(stage):
+                yield stage
+
+    @contextmanager
+    def _lines(self, stage: Stage) -> Iterator[None]:
+        over = threading.Event()
+
+        def tell() -> None:
+            self.note(f"{stage.name:<8} {stage.status()}")
+
+        def keep_telling() -> None:
+            while not over.wait(_LINE_SECONDS):
+                tell()
+
+        self.note(f"{stage.name:<8} started")
+        threading.Thread(target=keep_telling, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+        tell()

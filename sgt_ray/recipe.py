@@ -1,0 +1,112 @@
+"""The recipe: which sources go into a build, in what shares, and where it is written."""
+
+import os
+import re
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from sgt_ray.config import Count, Location, Settings, Size, as_list, locate, path_as_text
+from sgt_ray.errors import redact
+
+Format = Literal["jsonl", "parquet", "tokens"]
+
+
+class Source(Settings):
+    """One corpus: a set of shards that has one share of the output."""
+
+    path: Annotated[list[Location], BeforeValidator(as_list), Field(min_length=1)]
+    """Files, folders, globs or URLs."""
+    weight: float | None = Field(None, gt=0)
+    """The share of tokens, relative to the other sources' weights."""
+    max_epochs: float = Field(1, gt=0, le=10_000)
+    """How often the source may be repeated to fill its share."""
+    text_field: str = "text"
+    """The field or column that holds the text. Dots reach into objects."""
+    format: Format | None = None
+    """Taken from the file names unless given."""
+    encoding: str = "utf-8"
+    language: str | None = None
+    license: str | None = None
+    redistribute: bool = True
+    """False keeps the output out of public repos."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            "".encode(encoding)
+        except LookupError:
+            raise ValueError(f"{encoding!r} is no encoding. Try utf-8, cp932 or utf-16") from None
+        return encoding
+
+    @property
+    def epoch_limit(self) -> Fraction:
+        return Fraction(str(self.max_epochs))
+
+
+class Recipe(Settings):
+    """Everything that decides a build's bytes, and where they go."""
+
+    output: Location
+    cache: Location | None = None
+    """Token shards and scratch. By default `sgt-cache` beside the output."""
+    tokenizer: Annotated[str, BeforeValidator(path_as_text)] = "gpt2"
+    """A Hub id or the path of a tokenizer.json."""
+    eos_token: str | None = None
+    seed: int = Field(0, ge=0)
+    block_tokens: Count = Field(100_000_000, gt=0, le=2**31 - 1)
+    total_tokens: Count | None = Field(None, gt=0)
+    """Training tokens, EOS included."""
+    validation_tokens: Count = 0
+    dedup: bool = False
+    on_bad_row: Literal["error", "skip"] = "error"
+    max_line_bytes: Size = Field(256_000_000, gt=0)
+    scratch_limit: Size = Field(64_000_000_000, gt=0)
+    """The most that the shuffle's runs may take in the cache at one time."""
+    sources: dict[str, Source] = Field(min_length=1)
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _locate_tokenizer(cls, tokenizer: str, info: ValidationInfo) -> str:
+        path = locate(tokenizer, info)
+        is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@.+)?", tokenizer)
+        is_file = tokenizer.endswith(".json") or os.path.isfile(f"{path}/tokenizer.json")
+        return tokenizer if is_hub_id and not is_file else path
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        unweighted = [name for name, source in self.sources.items() if source.weight is None]
+        if 0 < len(unweighted) < len(self.sources):
+            raise ValueError(
+                f"give a weight to every source or to none. Without one: {', '.join(unweighted)}"
+            )
+        for name in unweighted if self.total_tokens is None else ():
+            if self.sources[name].max_epochs != 1:
+                raise ValueError(
+                    f"sources.{name}.max_epochs needs weights or total_tokens: "
+                    "without them every document is used once"
+                )
+        if self.cache_folder == self.output:
+            raise ValueError("cache and output must be different folders")
+        return self
+
+    @property
+    def cache_folder(self) -> str:
+        return self.cache or f"{self.output.rpartition('/')[0]}/sgt-cache"
+
+    @property
+    def shares(self) -> list[Fraction] | None:
+        """Each source's share of the tokens, or None where the sources' sizes decide."""
+        if len(self.sources) == 1 and self.total_tokens:
+            return [Fraction(1)]
+        weights = [Fraction(str(s.weight)) for s in self.sources.values() if s.weight is not None]
+        return [weight / sum(weights) for weight in weights] or None
+
+    def public(self) -> dict[str, Any]:
+        """The resolved recipe as plain data, without the secrets that URLs may hold."""
+        settings = self.model_dump(mode="json")
+        for source in settings["sources"].values():
+            source["path"] = [redact(path) for path in source["path"]]
+        return settings

@@ -1,0 +1,47 @@
+"""The table with which a build ends."""
+
+from typing import TYPE_CHECKING
+
+from sgt_ray import terminal
+from sgt_ray.blocks.manifest import REJECTS
+
+if TYPE_CHECKING:
+    from sgt_ray.pipeline.build import Built
+
+
+def summarize(built: "Built") -> str:
+    manifest = built.manifest
+    train = manifest.splits["train"]
+    rows, notes = [], []
+    for name, source in manifest.sources.items():
+        used = source.used
+        shares = f"{source.target_share:.2%}", f"{used.tokens / train.tokens:.2%}"
+        rows.append(
+            [name, f"{used.documents:,}", f"{used.tokens:,}", *shares, f"{source.epochs:.2f}"]
+        )
+        if source.shards_read < source.shards:
+            notes.append(
+                f"{name}: its quota needed {source.shards_read:,} of {source.shards:,} shards. "
+                "Its epochs are over those."
+            )
+        if source.skipped:
+            reasons = ", ".join(f"{count:,} {why}" for why, count in source.skipped.items())
+            notes.append(f"{name}: left out {reasons}.")
+    rows.append(["total", f"{train.documents:,}", f"{train.tokens:,}", "", "", ""])
+    if REJECTS in manifest.files:
+        notes.append(f"The bad rows are listed in {built.output}/{REJECTS}")
+    header = ["source", "documents", "tokens", "target share", "real share", "epochs"]
+    return "\n".join(
+        [
+            terminal.table(header, rows),
+            "",
+            *notes,
+            *(
+                f"{name}: {split.tokens:,} tokens in {len(split.blocks):,} block(s)"
+                for name, split in manifest.splits.items()
+            ),
+            f"Shards: {built.shards_tokenized:,} tokenized, {built.shards_reused:,} reused. "
+            f"Blocks: {built.blocks_written:,} written, {built.blocks_reused:,} reused.",
+            f"Output: {built.output}",
+        ]
+    )

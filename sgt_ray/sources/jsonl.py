@@ -1,0 +1,180 @@
+"""JSON Lines, plain or compressed."""
+
+import codecs
+import json
+import re
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, BinaryIO
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError
+from sgt_ray.sources.compression import compression_of, inflate
+from sgt_ray.sources.shard import BadRow, Part, Reading, Shard, Tally
+
+_CHUNK_BYTES = 1 << 18
+_SPOOL_BYTES = 16 << 20
+_ARRAY_OF_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
+_JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
+
+
+class _LineTooLong(Exception):
+    pass
+
+
+def is_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+
+
+def documents(
+    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
+) -> Iterator[tuple[int, str]]:
+    shard = part.shard
+    start, end = (_next_line(stream, offset) for offset in part.stretch(shard.file.size))
+    plain = _read_between(stream, start, end)
+    if compression := compression_of(shard.file.name):
+        plain = inflate(plain, compression, shard.file.name)
+
+    def line_in_file(row: int) -> int:
+        # Only an error needs this. A damaged archive yields garbage before its checksum fails,
+        # so read on first: if there is damage, that is the cause to report.
+        if compression:
+            deque(plain, maxlen=0)
+        return row + sum(chunk.count(b"\n") for chunk in _read_between(stream, 0, start))
+
+    chunks = plain if is_utf8(shard.encoding) else _recode(plain, shard.encoding)
+    row = 0
+    try:
+        if start == 0:
+            chunks = _check_start(chunks, shard)
+        for row, line in enumerate(_lines(chunks, reading.max_line_bytes), 1):
+            tally.rows = row
+            if not line or line.isspace():
+                continue
+            text = _text(line.decode(), shard.text_field, row)
+            if isinstance(text, BadRow):
+                if not reading.skip_bad_rows:
+                    raise text._replace(row=line_in_file(row)).error(shard)
+                tally.bad_rows.append(text)
+            elif text:
+                yield row, text
+            else:
+                tally.skipped["empty"] += 1
+    except UnicodeError as error:
+        place = f"line {line_in_file(row)}" if is_utf8(shard.encoding) else f"after line {row}"
+        raise _wrong_encoding(shard, f"{place}: {getattr(error, 'reason', error)}") from None
+    except _LineTooLong:
+        line_number = row + 1 if compression else line_in_file(row + 1)
+        raise SgtError(
+            f"{shard.file.name}, line {line_number}: longer than {reading.max_line_bytes:,} bytes. "
+            "If one document really is that long, raise `max_line_bytes`."
+        ) from None
+
+
+def _text(line: str, field: str, row: int) -> str | BadRow | None:
+    try:
+        # Files that were joined end to end have a BOM on later lines too.
+        value: Any = json.loads(line.removeprefix("\ufeff"))
+    except RecursionError:
+        return BadRow(row, "too_deep", "the JSON is nested too deeply")
+    except ValueError as error:
+        if not line.removeprefix("\ufeff").strip():
+            return None
+        cause = str(error).replace("line 1 column", "column").partition(" (char")[0]
+        if "\r" in line.strip():
+            cause += "; lines must end in LF or CRLF, not CR alone"
+        elif line.strip() == "{":
+            cause += "; JSON Lines has each whole object on one line"
+        return BadRow(row, "invalid_json", f"invalid JSON ({cause})")
+    if not isinstance(value, dict):
+        return BadRow(row, "not_an_object", f"the row is {_json_type(value)}, not an object")
+    fields = value
+    for key in (field,) if field in value else field.split("."):
+        if not isinstance(value, dict) or key not in value:
+            found = _list_fields(value if isinstance(value, dict) else fields)
+            return BadRow(row, "missing_text", f"no field {field!r} (see `text_field`), {found}")
+        value = value[key]
+    if value is None or isinstance(value, str):
+        return value
+    detail = f"the field {field!r} is {_json_type(value)}, not a string, {_list_fields(fields)}"
+    return BadRow(row, "text_not_a_string", detail)
+
+
+def _json_type(value: object) -> str:
+    return "null" if value is None else _JSON_TYPES.get(type(value), "a number")
+
+
+def _list_fields(row: dict[str, Any]) -> str:
+    return f"among the fields {[key[:60] for key in row][:20]}"
+
+
+def _wrong_encoding(shard: Shard, evidence: str) -> SgtError:
+    return SgtError(
+        f"{shard.file.name}: not {shard.encoding} text ({evidence}). "
+        "Give the source the right `encoding:`, such as cp932 or utf-16."
+    )
+
+
+def _check_start(chunks: Iterator[bytes], shard: Shard) -> Iterator[bytes]:
+    """Name the faults of a whole file, which would otherwise pass for a bad first row."""
+    head = next(filter(None, chunks), b"")
+    if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")):
+        raise SgtError(
+            f"{shard.file.name}: holds compressed data where text should be. "
+            "Its name must end in .gz, .zst, .bz2 or .xz, and it must be compressed only once."
+        )
+    if head[:4].count(0) in (1, 2, 3):
+        raise _wrong_encoding(shard, "line 1: zero bytes, as in UTF-16")
+    if _ARRAY_OF_OBJECTS.match(head):
+        raise SgtError(
+            f"{shard.file.name}: a JSON array, not JSON Lines (one object on each line). "
+            "Convert it, for example with: jq -c '.[]'"
+        )
+    return chain([head], chunks)
+
+
+def _recode(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    return (text.encode() for text in codecs.iterdecode(chunks, encoding))
+
+
+def _next_line(stream: BinaryIO, offset: int) -> int:
+    """The start of the first line that starts at or after an offset, or else the file's end."""
+    if offset in (0, stream.seek(0, 2)):
+        return offset
+    stream.seek(offset - 1)
+    while (piece := stream.readline(_CHUNK_BYTES)) and not piece.endswith(b"\n"):
+        pass
+    return stream.tell()
+
+
+def _read_between(stream: BinaryIO, start: int, end: int) -> Iterator[bytes]:
+    stream.seek(start)
+    for chunk in storage.chunks(stream, _CHUNK_BYTES):
+        yield chunk[: end - start]
+        if (start := start + len(chunk)) >= end:
+            return
+
+
+def _lines(chunks: Iterable[bytes], limit: int) -> Iterator[bytes]:
+    """Split at LF. A long line waits on disk until it proves to be within the limit."""
+    with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as unfinished:
+        for chunk in chain(chunks, [None]):
+            if chunk is None and not unfinished.tell():
+                return
+            first, *others = (b"\n" if chunk is None else chunk).split(b"\n")
+            unfinished.write(first)
+            if unfinished.tell() > limit:
+                raise _LineTooLong
+            if not others:
+                continue
+            unfinished.seek(0)
+            yield unfinished.read()
+            unfinished.seek(0)
+            unfinished.truncate()
+            unfinished.write(others.pop())
+            for line in others:
+                if len(line) > limit:
+                    raise _LineTooLong
+                yield line

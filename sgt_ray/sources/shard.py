@@ -1,0 +1,108 @@
+"""The records that the readers of all formats share."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sgt_ray.errors import SgtError
+from sgt_ray.recipe import Format
+from sgt_ray.storage import File
+
+PART_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Shard:
+    """An input file, and how to read it."""
+
+    file: File
+    version: str
+    """Changes whenever the shard's documents may have."""
+    format: Format
+    text_field: str = "text"
+    encoding: str = "utf-8"
+    skip: int = 0
+    """Token files: how many leading tokens belong to an earlier file's last document."""
+    tail: tuple[tuple[File, int], ...] = ()
+    """Token files: the later files that its last document runs into, and how far."""
+    splittable: bool = False
+
+    @property
+    def identity(self) -> str:
+        """Its name without a Hub commit, so that a file keeps its tokens through other commits."""
+        return re.sub(r"^(hf://[^@]*)@[^/]*", r"\1", self.file.name)
+
+    @property
+    def parts(self) -> list["Part"]:
+        count = max(1, math.ceil(self.file.size / PART_BYTES)) if self.splittable else 1
+        return [Part(self, number, count) for number in range(count)]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of a shard that one worker reads alone. Its rows are numbered from 1."""
+
+    shard: Shard
+    number: int = 0
+    count: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.shard.file.name
+
+    @property
+    def size(self) -> int:
+        return self.shard.file.size // self.count
+
+    def stretch(self, length: int) -> tuple[int, int]:
+        """Where the part starts and ends among a shard's bytes or row groups."""
+        return length * self.number // self.count, length * (self.number + 1) // self.count
+
+
+class BadRow(NamedTuple):
+    row: int
+    reason: str
+    detail: str
+
+    def error(self, shard: Shard) -> SgtError:
+        place = f"{'line' if shard.format == 'jsonl' else 'row'} {self.row}"
+        return SgtError(
+            f"{shard.file.name}, {place}: {self.detail}.\n"
+            "Mend the file, or set `on_bad_row: skip` to leave such rows out and have them listed."
+        )
+
+
+@dataclass
+class Tally:
+    """What reading a part met, besides its documents."""
+
+    rows: int = 0
+    characters: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    bad_rows: list[BadRow] = field(default_factory=list)
+    unterminated: bool = False
+    """Token files: the stream's last document had no EOS, and was given one."""
+
+    def extend(self, later: "Tally") -> None:
+        """Add the tally of the part that follows, numbering its rows on from these."""
+        self.bad_rows += [bad._replace(row=self.rows + bad.row) for bad in later.bad_rows]
+        self.rows += later.rows
+        self.characters += later.characters
+        self.skipped += later.skipped
+        self.unterminated |= later.unterminated
+
+    def reasons(self) -> Counter[str]:
+        """How many rows were left out, for each reason."""
+        return self.skipped + Counter(bad.reason for bad in self.bad_rows)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The rules of a build that every reader follows."""
+
+    skip_bad_rows: bool
+    max_line_bytes: int
+    eos_id: int
+    vocab_size: int

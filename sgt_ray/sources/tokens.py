@@ -1,0 +1,133 @@
+"""Existing `.npy` token files: one stream of documents that end in EOS and run across files."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import BinaryIO
+
+import numpy as np
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError
+from sgt_ray.sources.shard import Part, Reading, Shard, Tally
+from sgt_ray.storage import File
+
+_CHUNK_TOKENS = 1 << 18
+
+
+def link(shards: Sequence[Shard], reading: Reading) -> list[Shard]:
+    """Put the files in name order, and give each document to the file in which it starts."""
+
+    def natural(shard: Shard) -> list[str]:
+        pieces = re.split(r"(\d+)", shard.file.name)
+        return [piece.zfill(30) if piece.isdigit() else piece for piece in pieces]
+
+    linked = sorted(shards, key=natural)
+    owner = None  # The file whose last document is still open.
+    has_eos = False
+    for place, shard in enumerate(linked):
+        with storage.open_file(shard.file) as stream:
+            first_end, last_token, length = _survey(stream, shard.file, reading)
+        if owner is not None:
+            skip = first_end or length
+            linked[place] = replace(shard, skip=skip)
+            linked[owner] = replace(
+                linked[owner],
+                tail=(*linked[owner].tail, (shard.file, skip)),
+                version=f"{linked[owner].version}+{shard.version}",
+            )
+        if length and (first_end or owner is None):
+            owner = None if last_token == reading.eos_id else place
+        has_eos = has_eos or first_end > 0
+    if not has_eos:
+        raise _no_eos(linked[0].file, "in it or any later file", reading)
+    return linked
+
+
+def documents(
+    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
+) -> Iterator[tuple[int, np.ndarray]]:
+    shard = part.shard
+    pieces: list[np.ndarray] = []
+    for chunk in _own_tokens(stream, shard, reading):
+        start = 0
+        for end in np.flatnonzero(chunk == reading.eos_id).tolist():
+            document = np.concatenate([*pieces, chunk[start:end]])
+            pieces, start = [], end + 1
+            tally.rows += 1
+            if len(document):
+                yield tally.rows, document
+            else:
+                tally.skipped["empty"] += 1
+        pieces.append(chunk[start:])
+        if sum(map(len, pieces)) > reading.max_line_bytes // 4:
+            raise _no_eos(shard.file, "within `max_line_bytes` / 4 tokens", reading)
+    if sum(map(len, pieces)):
+        tally.rows += 1
+        tally.unterminated = True
+        yield tally.rows, np.concatenate(pieces)
+
+
+def _no_eos(file: File, where: str, reading: Reading) -> SgtError:
+    return SgtError(
+        f"{file.name}: no EOS (id {reading.eos_id}) {where}, so its documents cannot be told "
+        "apart. Set `tokenizer` and `eos_token` to those that the files were made with."
+    )
+
+
+def _header(stream: BinaryIO, file: File) -> tuple[np.dtype, int]:
+    formats = np.lib.format
+    try:
+        is_first = formats.read_magic(stream) == (1, 0)
+        read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+        shape, fortran_order, dtype = read(stream)
+    except ValueError as error:
+        raise SgtError(f"{file.name}: not a .npy file ({error}).") from None
+    if dtype.kind not in "iu" or fortran_order:
+        raise SgtError(f"{file.name}: holds {dtype} of shape {shape}, not integers in row order.")
+    length = int(np.prod(shape))
+    if (expected := stream.tell() + length * dtype.itemsize) != file.size:
+        cause = "truncated" if file.size < expected else "more than one array"
+        raise SgtError(
+            f"{file.name}: {cause}. It has {file.size:,} bytes, and its header says {expected:,}."
+        )
+    return dtype, length
+
+
+def _read(stream: BinaryIO, dtype: np.dtype, count: int) -> Iterator[np.ndarray]:
+    for done in range(0, count, _CHUNK_TOKENS):
+        yield np.frombuffer(stream.read(min(count - done, _CHUNK_TOKENS) * dtype.itemsize), dtype)
+
+
+def _survey(stream: BinaryIO, file: File, reading: Reading) -> tuple[int, int | None, int]:
+    """The tokens up to and with the first EOS (0 if there is none), the last token, the length."""
+    dtype, length = _header(stream, file)
+    first_end = 0
+    for number, chunk in enumerate(_read(stream, dtype, length)):
+        if len(ends := np.flatnonzero(chunk == reading.eos_id)):
+            first_end = number * _CHUNK_TOKENS + int(ends[0]) + 1
+            break
+    stream.seek(file.size - dtype.itemsize)
+    last_token = int(next(_read(stream, dtype, 1))[0]) if length else None
+    return first_end, last_token, length
+
+
+def _own_tokens(stream: BinaryIO, shard: Shard, reading: Reading) -> Iterator[np.ndarray]:
+    yield from _checked(stream, shard.file, shard.skip, None, reading)
+    for file, count in shard.tail:
+        with storage.open_file(file) as later:
+            yield from _checked(later, file, 0, count, reading)
+
+
+def _checked(
+    stream: BinaryIO, file: File, start: int, stop: int | None, reading: Reading
+) -> Iterator[np.ndarray]:
+    dtype, length = _header(stream, file)
+    stream.seek(start * dtype.itemsize, 1)
+    for chunk in _read(stream, dtype, (length if stop is None else stop) - start):
+        if chunk.min() < 0 or chunk.max() >= reading.vocab_size:
+            raise SgtError(
+                f"{file.name}: holds ids from {chunk.min()} to {chunk.max()}, but the tokenizer "
+                f"has {reading.vocab_size:,}. Set `tokenizer` to the one that made the files."
+            )
+        yield chunk.astype(np.uint32)

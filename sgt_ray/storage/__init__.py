@@ -1,0 +1,115 @@
+"""Files by path or URL. Each kind of storage is a module with the functions that it can serve."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from importlib import import_module
+from types import ModuleType
+from typing import BinaryIO, TypeVar
+
+from sgt_ray.storage.file import File
+from sgt_ray.storage.retry import retrying
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MODULES = {"s3": "s3", "hf": "hub", "http": "web", "https": "web"}
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def _storage(url: str) -> ModuleType:
+    name = "local" if is_local(url) else _MODULES[url.partition("://")[0]]
+    return import_module(f"sgt_ray.storage.{name}")
+
+
+@retrying
+def stat(url: str) -> File:
+    return _storage(url).stat(url)
+
+
+@retrying
+def walk(folder: str) -> dict[str, File]:
+    """Every file under a folder, by its path from there. A missing folder is empty."""
+    return {file.url[len(folder) + 1 :]: file for file in _storage(folder).walk(folder)}
+
+
+@retrying
+def match(pattern: str) -> list[File]:
+    """The files that a file's name, a folder's name or a glob stands for."""
+    return list(_storage(pattern).match(pattern))
+
+
+def open_file(file: File) -> BinaryIO:
+    """A seekable stream that holds little in memory."""
+    return _storage(file.url).open_file(file)
+
+
+@retrying
+def read(url: str) -> bytes:
+    return _storage(url).read(url)
+
+
+@retrying
+def read_into(url: str, offset: int, buffer: memoryview) -> int:
+    """Fill the buffer from an offset. Returns the bytes read: fewer only if the file ends."""
+    return _storage(url).read_into(url, offset, buffer)
+
+
+def create(
+    url: str, *, staging: str | None = None, durable: bool = False
+) -> AbstractContextManager[BinaryIO]:
+    """Write a file that appears whole or not at all.
+
+    On a disk it grows in `staging` (by default its own folder), and `durable` makes it outlast
+    a power cut.
+    """
+    return _storage(url).create(url, staging, durable)
+
+
+@retrying
+def write(url: str, content: bytes, *, staging: str | None = None, durable: bool = False) -> None:
+    with create(url, staging=staging, durable=durable) as stream:
+        stream.write(content)
+
+
+@retrying
+def remove(urls: Sequence[str]) -> None:
+    if urls:
+        _storage(urls[0]).remove(urls)
+
+
+@retrying
+def remove_folder(folder: str) -> None:
+    _storage(folder).remove_folder(folder)
+
+
+def lock(url: str) -> AbstractContextManager[bool]:
+    """Hold a lock between processes. Gives False, and holds nothing, if another one has it."""
+    return _storage(url).lock(url)
+
+
+def chunks(stream: BinaryIO, size: int = 1 << 20) -> Iterator[bytes]:
+    return iter(lambda: stream.read(size), b"")
+
+
+@retrying
+def sha256(file: File) -> str:
+    if file.sha256:
+        return file.sha256
+    digest = hashlib.sha256()
+    with open_file(file) as stream:
+        for chunk in chunks(stream):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def each(url: str, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Make many small requests of the storage at `url`: side by side where latency is the cost."""
+    if is_local(url):
+        return [request(item) for item in items]
+    with ThreadPoolExecutor(16) as threads:
+        return list(threads.map(request, items))

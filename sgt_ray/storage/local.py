@@ -1,0 +1,107 @@
+"""Files on a local disk or a shared mount."""
+
+import fcntl
+import glob
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from sgt_ray.errors import SgtError
+from sgt_ray.storage.file import File
+
+PARTIAL = ".sgt-partial"
+
+
+def stat(path: str) -> File:
+    status = os.stat(path)
+    return File(path, status.st_size, str(status.st_mtime_ns))
+
+
+def walk(folder: str) -> Iterator[File]:
+    try:
+        entries = list(os.scandir(folder))
+    except FileNotFoundError:
+        return
+    for entry in entries:
+        try:
+            yield from walk(entry.path) if entry.is_dir() else [stat(entry.path)]
+        except FileNotFoundError:
+            if entry.is_symlink():  # Listed all the same, so that reading it fails by name.
+                yield File(entry.path, 0, "broken link")
+
+
+def match(pattern: str) -> Iterator[File]:
+    # The part that exists is no pattern, even if a folder's name holds brackets.
+    root = next(path for path in (Path(pattern), *Path(pattern).parents) if os.path.lexists(path))
+    rest = os.path.relpath(pattern, root)
+    found = [rest] if rest == "." else glob.glob(rest, root_dir=root, recursive=True)
+    for path in (str(root / name) for name in found):
+        yield from walk(path) if os.path.isdir(path) else [stat(path)]
+
+
+def open_file(file: File) -> BinaryIO:
+    if os.path.getsize(file.url) != file.size:
+        raise SgtError(f"{file.url} changed while it was in use. Run the command again.")
+    return open(file.url, "rb")
+
+
+def read(path: str) -> bytes:
+    return Path(path).read_bytes()
+
+
+def read_into(path: str, offset: int, buffer: memoryview) -> int:
+    with open(path, "rb") as stream:
+        stream.seek(offset)
+        return stream.readinto(buffer)
+
+
+@contextmanager
+def create(path: str, staging: str | None, durable: bool) -> Iterator[BinaryIO]:
+    folder = os.path.dirname(path)
+    partial = f"{staging or folder}/.{uuid.uuid4().hex}{PARTIAL}"
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(partial, "wb") as stream:
+            yield stream
+            if durable:
+                stream.flush()
+                os.fsync(stream)
+        os.replace(partial, path)
+    except OSError as error:
+        if error.errno and error.filename in (None, partial):
+            error.filename = path
+        raise
+    finally:
+        with suppress(OSError):
+            os.unlink(partial)
+
+
+def remove(paths: Iterable[str]) -> None:
+    for path in paths:
+        Path(path).unlink(missing_ok=True)
+
+
+def remove_folder(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def lock(path: str) -> Iterator[bool]:
+    """The kernel frees this lock when its process dies, however it dies."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "a") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder may have removed the file between our opening and locking it.
+            held = os.path.samestat(os.fstat(stream.fileno()), os.stat(path))
+        except (BlockingIOError, FileNotFoundError):
+            held = False
+        try:
+            yield held
+        finally:
+            if held:
+                remove([path])

@@ -1,0 +1,46 @@
+"""Writing for people: amounts, tables, and text that cannot act on the terminal."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, other than newline and tab, as escapes."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _scaled(amount: float, units: Sequence[str]) -> str:
+    for unit in units[:-1]:
+        if amount < 999.5:
+            return f"{amount:.3g}{unit}"
+        amount /= 1000
+    return f"{amount:,.1f}{units[-1]}"
+
+
+def count(amount: float) -> str:
+    return _scaled(amount, ("", "k", "M", "B", "T"))
+
+
+def size(amount: float) -> str:
+    return _scaled(amount, (" bytes", " kB", " MB", " GB", " TB"))
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Columns as wide as their content, so that no terminal cuts a number short."""
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def align(row: list[str]) -> str:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        return "  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])]).rstrip()
+
+    return "\n".join(map(align, lines))
