@@ -1,0 +1,151 @@
+"""Test data, and oracles that share no code with the product."""
+
+import gzip
+import json
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import yaml
+
+EOS = 256
+ROOT = Path(__file__).parent.parent
+SGT = [sys.executable, "-m", "sgt_ray"]
+
+
+def byte_tokenizer(extra=0):
+    """A byte-level BPE without merges, so that a text's tokens are its UTF-8 bytes."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = iter(range(256, 512))
+    vocab = {chr(byte if byte in visible else next(hidden)): byte for byte in range(256)}
+    vocab |= {f"unused{i}": 256 + i for i in range(extra)}
+    vocab["<|endoftext|>"] = len(vocab)
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    model = {"type": "BPE", "vocab": vocab, "merges": []}
+    return tokenizer_spec(model, {"<|endoftext|>": len(vocab) - 1}, level, level)
+
+
+def tokenizer_spec(model, special, pre_tokenizer, decoder=None):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [{"id": id, "content": text, "special": True, **flags} for text, id in special.items()]
+    return {
+        "version": "1.0",
+        "added_tokens": added,
+        "pre_tokenizer": pre_tokenizer,
+        "decoder": decoder,
+        "model": model,
+    }
+
+
+def texts_of(name, count, longest=120):
+    rng = random.Random(name)
+    return [
+        f"{name} {i} " + "".join(rng.choices("abc 日本\n", k=rng.randrange(longest)))
+        for i in range(count)
+    ]
+
+
+def jsonl(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+
+
+def size_of(texts):
+    return sum(len(text.encode()) + 1 for text in texts)
+
+
+class Project:
+    """A folder with a tokenizer, sources and a recipe."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.output = folder / "out"
+        self.path = folder / "recipe.yaml"
+        self.settings = {
+            "output": "out",
+            "cache": "cache",
+            "tokenizer": "bytes.json",
+            "block_tokens": 5000,
+            "sources": {},
+        }
+        (folder / "bytes.json").write_text(json.dumps(byte_tokenizer()))
+
+    def add(self, name, texts, shards=2, **settings):
+        if isinstance(texts, int):
+            texts = texts_of(name, texts)
+        (self.folder / name).mkdir(exist_ok=True)
+        step = -(-len(texts) // shards)
+        for number, first in enumerate(range(0, len(texts), step)):
+            content = gzip.compress(jsonl(texts[first : first + step]), 1, mtime=0)
+            (self.folder / name / f"{number:03}.jsonl.gz").write_bytes(content)
+        self.settings["sources"][name] = {"path": name, **settings}
+        return texts
+
+    def add_file(self, name, content, **settings):
+        (self.folder / name).write_bytes(content)
+        self.settings["sources"]["only"] = {"path": name, **settings}
+
+    def recipe(self, **settings):
+        self.path.write_text(yaml.safe_dump(self.settings | settings, sort_keys=False))
+        return self.path
+
+    def build(self, overwrite=False, address=None, **settings):
+        from sgt_ray import build
+
+        return build(self.recipe(**settings), overwrite=overwrite, address=address)
+
+    def texts(self, split="train", output="out"):
+        return documents(self.folder / output, split)
+
+
+def stream(output, split="train"):
+    return np.concatenate([np.load(path) for path in sorted(Path(output, split).glob("*.npy"))])
+
+
+def documents(output, split="train"):
+    """The byte tokenizer's output as texts. A cut last document is left out."""
+    tokens = stream(output, split)
+    pieces = np.split(tokens, np.flatnonzero(tokens == EOS) + 1)[:-1]
+    return [bytes(piece[:-1].astype(np.uint8)).decode() for piece in pieces]
+
+
+def index(output, split="train"):
+    paths = sorted(Path(output, split).glob("*.parquet"))
+    return [
+        row | {"block": number}
+        for number, path in enumerate(paths)
+        for row in pq.read_table(path).to_pylist()
+    ]
+
+
+def contents(output, pattern="*/block_*"):
+    found = {str(p.relative_to(output)): p.read_bytes() for p in Path(output).glob(pattern)}
+    assert found
+    return found
+
+
+def mtimes(folder, pattern="**/*"):
+    return {path: path.stat().st_mtime_ns for path in folder.glob(pattern) if path.is_file()}
+
+
+def flip(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+def sgt(*arguments, **options):
+    command = [*SGT, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        assert process is None or process.poll() is None, "the process ended first"
+        time.sleep(0.005)
+    return result

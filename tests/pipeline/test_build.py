@@ -1,0 +1,140 @@
+import gzip
+import hashlib
+import io
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from benchmarks.peers import tiktoken_ids
+from sgt_ray import SgtError, verify
+from tests.helpers import contents, index, size_of, stream, texts_of
+
+pytestmark = pytest.mark.usefixtures("inline")
+
+
+def test_gpt2_blocks_hold_tiktokens_documents(project):
+    texts = project.add("a", 50) + project.add("b", ["a literal <|endoftext|> is text"])
+    project.build(tokenizer="gpt2", block_tokens=1000)
+    tokens = stream(project.output)
+    found = np.split(tokens, np.flatnonzero(tokens == 50256)[:-1] + 1)
+    assert Counter(map(bytes, found)) == Counter(bytes(tiktoken_ids(text)) for text in texts)
+
+
+@pytest.mark.parametrize("block_tokens", [97, 5000, 10**6])
+def test_files_follow_the_format_and_lead_back_to_their_rows(project, block_tokens, monkeypatch):
+    monkeypatch.setattr("sgt_ray.pipeline.tokenize._BATCH_CHARACTERS", 200)
+    monkeypatch.setattr("sgt_ray.pipeline.tokenize._SEGMENT_TOKENS", 500)
+    monkeypatch.setattr("sgt_ray.pipeline.shuffle._MIN_RUN_BYTES", 2500)
+    texts = project.add("a", 60) + project.add("b", [*texts_of("b", 30), "long " * 100])
+    project.build(block_tokens=block_tokens)
+    assert sorted(project.texts()) == sorted(texts)
+
+    manifest = json.loads((project.output / "manifest.json").read_text())
+    whole, rest = divmod(size_of(texts), block_tokens)
+    blocks = manifest["splits"]["train"]["blocks"]
+    assert [block["tokens"] for block in blocks] == [block_tokens] * whole + [rest]
+    for block in blocks:
+        content, saved = (project.output / block["name"]).read_bytes(), io.BytesIO()
+        np.save(saved, np.load(io.BytesIO(content)).astype(np.uint16))
+        assert saved.getvalue() == content
+        assert hashlib.sha256(content).hexdigest() == block["sha256"]
+
+    position = 0
+    for text, row in zip(project.texts(), index(project.output), strict=True):
+        with gzip.open(row["shard"]) as lines:
+            assert json.loads(lines.readlines()[row["row"] - 1])["text"] == text
+        assert (row["block"], row["offset"]) == divmod(position, block_tokens)
+        assert (row["length"], row["epoch"]) == (size_of([text]), 0)
+        assert f"/{row['source']}/" in row["shard"]
+        position += row["length"]
+    assert verify(project.output, sample=20).faults == []
+
+
+def test_a_total_cuts_only_the_last_document(project):
+    texts = project.add("a", 300, weight=3) + project.add("b", 20, weight=1, max_epochs=2.5)
+    manifest = project.build(total_tokens=12_345).manifest
+    assert len(stream(project.output)) == 12_345
+    assert set(project.texts()) <= set(texts)
+    assert len(index(project.output)) == len(project.texts()) + 1
+    assert manifest.sources["b"].used.tokens == pytest.approx(12_345 / 4, abs=200)
+    assert sum(source.used.tokens for source in manifest.sources.values()) == 12_345
+    assert verify(project.output, sample=10**6).faults == []
+
+
+def test_a_new_seed_or_new_weights_tokenize_nothing(project, inline):
+    project.add("a", 100)
+    project.add("b", 100)
+    project.build()
+    inline["tokenize"].clear()
+    project.build(output="seed", seed=1)
+    project.settings["sources"]["a"]["weight"] = 1
+    project.settings["sources"]["b"]["weight"] = 3
+    project.build(output="weights")
+    assert inline["tokenize"] == []
+    assert project.texts(output="seed") != project.texts()
+    assert sorted(project.texts(output="seed")) == sorted(project.texts())
+
+
+def test_the_blocks_do_not_depend_on_where_the_files_are(project, tmp_path_factory):
+    project.add("a", 200, shards=9)
+    project.build(total_tokens=5000)
+    moved = shutil.copytree(project.folder / "a", tmp_path_factory.mktemp("moved") / "z")
+    project.build(total_tokens=5000, output="moved", sources={"a": {"path": str(moved)}})
+    assert project.texts(output="moved") == project.texts()
+
+
+@pytest.mark.parametrize("total", [{"total_tokens": 20_000}, {}])
+def test_a_large_source_is_read_only_as_far_as_its_quota(project, inline, total):
+    project.add("small", [f"{i:099}" for i in range(100)], weight=1)
+    project.add("large", [f"{i:099}" for i in range(1000, 3000)], shards=50, weight=1)
+    large = project.build(**total).manifest.sources["large"]
+    assert (large.shards_read, large.used.tokens) == (3, 10_000)
+    assert len([name for name in inline["tokenize"] if "/large/" in name]) <= 4
+
+    project.build(output="all", sources={"large": {"path": "large"}})
+    project.build(output="all-cached", **total)
+    assert contents(project.folder / "all-cached") == contents(project.output)
+
+
+def test_validation_ignores_the_seed_and_shares_no_document_with_train(project):
+    twice = texts_of("twice", 200)
+    texts = project.add("a", twice + twice, weight=3) + project.add(
+        "b", twice + texts_of("b", 99), weight=1
+    )
+    manifest = project.build(validation_tokens=4000).manifest
+    project.build(validation_tokens=4000, seed=5, output="other")
+    held_out = project.texts("val")
+    assert held_out == project.texts("val", "other")
+    assert len(set(held_out)) == len(held_out) and set(held_out) <= set(texts)
+    assert not set(held_out) & set(project.texts())
+    held = [source.validation.tokens for source in manifest.sources.values()]
+    assert held == pytest.approx([3000, 1000], abs=15)
+    assert manifest.sources["a"].skipped["validation_copy"] > 0
+
+
+def test_waves_keep_scratch_under_the_limit_and_the_bytes_the_same(project, monkeypatch):
+    from sgt_ray import storage
+
+    project.add("a", 500)
+    project.build(output="one-wave")
+    peaks, remove = [], storage.remove_folder
+
+    def watching(folder):
+        peaks.append(sum(path.stat().st_size for path in project.folder.glob("cache/**/run_*")))
+        remove(folder)
+
+    monkeypatch.setattr(storage, "remove_folder", watching)
+    project.build(scratch_limit="25kB")
+    assert 20_000 <= max(peaks) <= 25_000
+    assert contents(project.output) == contents(project.folder / "one-wave")
+    assert not list(project.folder.glob("cache/scratch/*"))
+
+
+def test_a_source_that_is_too_small_leaves_no_output(project):
+    size = size_of(project.add("a", 10, weight=1))
+    with pytest.raises(SgtError, match=f"has {size:,} tokens, and its share needs 50,000"):
+        project.build(total_tokens="50k")
+    assert list(project.output.iterdir()) == []
