@@ -3,6 +3,7 @@
 Each command imports what it needs, so that help and recipe errors do not wait for Ray or torch.
 """
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -37,6 +38,9 @@ Cpus = Annotated[int | None, typer.Option(min=1, help="Use this many CPUs. [defa
 Dashboard = Annotated[
     bool, typer.Option("--dashboard", help="Serve Ray's dashboard in local mode.")
 ]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace another recipe's build there.")
+]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's own logs.")]
 
 
@@ -61,9 +65,7 @@ def build(
     overrides: Overrides = None,
     address: Address = None,
     cpus: Cpus = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace another recipe's build in the output.")
-    ] = False,
+    overwrite: Overwrite = False,
     dashboard: Dashboard = False,
     verbose: Verbose = False,
     as_json: AsJson = False,
@@ -105,7 +107,24 @@ def verify(
     raise typer.Exit(0 if verdict.ok else 1)
 
 
+@app.command()
+def publish(
+    output: OutputFolder,
+    repo: Annotated[str, typer.Argument(help="OWNER/REPO or OWNER/REPO/FOLDER on the Hub.")],
+    public: Annotated[bool, typer.Option("--public", help="Create the repo as public.")] = False,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Upload an output to a private dataset repo on the Hugging Face Hub, with a card."""
+    from sgt_ray.pipeline.publish import publish
+
+    published = publish(output, repo, public=public, overwrite=overwrite)
+    _result(as_json, vars(published), str(published))
+
+
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks Japanese is no error.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with explaining_os_errors():
             app(arguments, prog_name="sgt")

@@ -36,19 +36,19 @@ class Connection:
     verbose: bool = False
 
     @contextmanager
-    def open(self, note: Callable[[str], None]) -> Iterator[None]:
+    def open(self, note: Callable[[str], None]) -> Iterator[bool]:
+        """Gives whether this is a private Ray, and so on this machine alone."""
         ray = sys.modules.get("ray")
         address = self.address or os.environ.get("RAY_ADDRESS", "local")
         if ray and ray.is_initialized():
-            yield
+            yield False
             return
-        with mock.patch.dict(os.environ, {} if self.verbose else _QUIET):
-            if address == "local":
-                with self._private(note):
-                    yield
-            else:
-                with self._joined(address):
-                    yield
+        is_private = address == "local"
+        with (
+            mock.patch.dict(os.environ, {} if self.verbose else _QUIET),
+            self._private(note) if is_private else self._joined(address),
+        ):
+            yield is_private
 
     def _init(self, **options: Any) -> str | None:
         import ray
@@ -107,6 +107,16 @@ class Connection:
                 finally:
                     ray.shutdown()
         _reload_auth()
+
+
+def refuse_job_folder(**settings: str) -> None:
+    """`ray job submit` runs a job in a copy of its working folder, which Ray later deletes."""
+    for setting, path in settings.items():
+        if "/runtime_resources/working_dir_files/" in path:
+            raise SgtError(
+                f"`{setting}` would land in the job's temporary working folder, {path}, and be "
+                f"lost with it. Pass --set {setting}=s3://..., or a path that all nodes share."
+            )
 
 
 @contextmanager

@@ -121,6 +121,8 @@ def _override(settings: dict[str, Any], assignment: str) -> None:
         settings[parent] = dict(inner)
         settings = settings[parent]
     settings[key] = _parse_yaml(value, f"--set {path}")
+    if value == "null":
+        del settings[key]
 
 
 def _describe(problem: ErrorDetails) -> str:
@@ -155,7 +157,7 @@ class Settings(BaseModel):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
-        """Read a YAML file, then apply overrides of the form `key.path=value`."""
+        """Read a YAML file, then apply overrides of the form `key.path=value`. `null` removes."""
         file = Path(path).expanduser()
         with explaining_os_errors():
             settings = _parse_yaml(file.read_bytes(), str(file))

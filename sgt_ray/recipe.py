@@ -50,7 +50,7 @@ class Recipe(Settings):
     """Everything that decides a build's bytes, and where they go."""
 
     output: Location
-    cache: Location | None = None
+    cache: Location = Field(default="", validate_default=True)
     """Token shards and scratch. By default `sgt-cache` beside the output."""
     tokenizer: Annotated[str, BeforeValidator(path_as_text)] = "gpt2"
     """A Hub id or the path of a tokenizer.json."""
@@ -66,6 +66,22 @@ class Recipe(Settings):
     scratch_limit: Size = Field(64_000_000_000, gt=0)
     """The most that the shuffle's runs may take in the cache at one time."""
     sources: dict[str, Source] = Field(min_length=1)
+
+    @field_validator("output")
+    @classmethod
+    def _writable_output(cls, output: str) -> str:
+        if output.startswith("http"):
+            raise ValueError("must be a folder, or an s3:// or hf://datasets/ URL")
+        return output
+
+    @field_validator("cache", mode="before")
+    @classmethod
+    def _default_cache(cls, cache: object, info: ValidationInfo) -> object:
+        if str(cache).startswith(("hf://", "http://", "https://")):
+            raise ValueError("must be a folder or an s3:// URL")
+        parent = info.data.get("output", "").rpartition("/")[0]
+        has_room_beside = not parent.startswith("hf:") and parent != "s3:/"
+        return cache or (f"{parent}/sgt-cache" if has_room_beside else "sgt-cache")
 
     @field_validator("tokenizer")
     @classmethod
@@ -88,13 +104,9 @@ class Recipe(Settings):
                     f"sources.{name}.max_epochs needs weights or total_tokens: "
                     "without them every document is used once"
                 )
-        if self.cache_folder == self.output:
+        if self.cache == self.output:
             raise ValueError("cache and output must be different folders")
         return self
-
-    @property
-    def cache_folder(self) -> str:
-        return self.cache or f"{self.output.rpartition('/')[0]}/sgt-cache"
 
     @property
     def shares(self) -> list[Fraction] | None:
@@ -103,6 +115,10 @@ class Recipe(Settings):
             return [Fraction(1)]
         weights = [Fraction(str(s.weight)) for s in self.sources.values() if s.weight is not None]
         return [weight / sum(weights) for weight in weights] or None
+
+    @property
+    def unshareable(self) -> list[str]:
+        return [name for name, source in self.sources.items() if not source.redistribute]
 
     def public(self) -> dict[str, Any]:
         """The resolved recipe as plain data, without the secrets that URLs may hold."""

@@ -1,10 +1,11 @@
+import logging
 import os
-import pickle
 import secrets
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +15,8 @@ import pytest
 from hypothesis import settings
 
 from sgt_ray.cluster import LOOPBACK
-from tests.helpers import Project, wait_for
+from tests.helpers import Project, run_inline, wait_for
+from tests.hub import TOKEN, Hub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,21 +46,7 @@ def project(tmp_path):
 
 @pytest.fixture
 def inline(monkeypatch):
-    """Runs the stages' jobs in this process, last first, and keeps their names by stage."""
-    from sgt_ray import storage
-    from sgt_ray.pipeline.stages import Stages
-
-    ran = {"tokenize": [], "scatter": [], "assemble": []}
-
-    def run(self, name, work, rows, actors=False):
-        work = pickle.loads(pickle.dumps(work))
-        for job in reversed([job for row in rows for job in row]):
-            ran[name].append(job.name)
-            yield job, pickle.loads(pickle.dumps(storage.retrying(work)(job)))
-
-    monkeypatch.setattr(Stages, "connect", lambda self: None)
-    monkeypatch.setattr(Stages, "run", run)
-    return ran
+    return run_inline(monkeypatch)
 
 
 @pytest.fixture
@@ -99,3 +87,43 @@ def head():
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
             process.wait()
+
+
+@pytest.fixture
+def hub(monkeypatch, no_waiting):
+    """The Hub's stand-in, with its owner logged in."""
+    server = Hub()
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    client_clock = SimpleNamespace(
+        sleep=no_waiting.append, time=time.time, monotonic=time.monotonic
+    )
+    monkeypatch.setattr("huggingface_hub.utils._http.time", client_clock)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """An empty bucket on a real S3-protocol server, as a boto3 resource."""
+    import boto3
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server)
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummysecret")
+    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+    s3 = boto3.Session().resource("s3", endpoint_url=s3_server)
+    return s3.create_bucket(Bucket=f"b{secrets.token_hex(4)}")

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import pickle
 import random
 import subprocess
 import sys
@@ -149,3 +150,30 @@ def wait_for(condition, process=None):
         assert process is None or process.poll() is None, "the process ended first"
         time.sleep(0.005)
     return result
+
+
+def submit(head, *arguments):
+    """The real `ray job submit`, from the clone. The head's Python has the dependencies."""
+    command = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", head.jobs]
+    command += ["--working-dir", ".", "--", sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
+
+
+def run_inline(monkeypatch):
+    """Runs the stages' jobs in this process, last first, and keeps their names by stage."""
+    from sgt_ray import storage
+    from sgt_ray.pipeline.metrics import Metrics
+    from sgt_ray.pipeline.stages import Stages
+
+    ran = {"tokenize": [], "scatter": [], "assemble": []}
+
+    def run(self, name, work, rows, actors=False):
+        work = pickle.loads(pickle.dumps(work))
+        for job in reversed([job for row in rows for job in row]):
+            ran[name].append(job.name)
+            yield job, pickle.loads(pickle.dumps(storage.retrying(work)(job)))
+
+    monkeypatch.setattr(Stages, "connect", lambda self: None)
+    monkeypatch.setattr(Stages, "run", run)
+    monkeypatch.setattr(Metrics, "add", lambda *arguments, **amounts: None)
+    return ran

@@ -23,7 +23,7 @@ def test_counts(written, count):
 def test_paths_start_at_the_recipe_and_scalars_stay_text(tmp_path):
     recipe = load(tmp_path, CLEAN + "scratch_limit: 1GiB\n")
     assert recipe.output == f"{tmp_path}/out"
-    assert recipe.cache_folder == f"{tmp_path}/sgt-cache"
+    assert recipe.cache == f"{tmp_path}/sgt-cache"
     assert recipe.sources == {"日本語": Source(path=tmp_path / "data", language="no")}
     assert (recipe.tokenizer, recipe.block_tokens, recipe.scratch_limit) == ("gpt2", 10**8, 2**30)
 

@@ -13,6 +13,7 @@ MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 REJECTS = "rejects.jsonl"
 REPORT = "report.html"
+CARD = "README.md"
 
 
 def block_name(split: str, number: int) -> str:
@@ -97,6 +98,8 @@ class Manifest(BaseModel):
     """The SHA-256 of each file that is no block or index."""
     sources: dict[str, SourceCounts]
     inputs: list[Input]
+    commits: dict[str, str]
+    """The commit at which each Hub repo among the sources was read."""
 
     @property
     def blocks(self) -> list[Block]:

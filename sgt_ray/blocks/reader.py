@@ -10,7 +10,7 @@ import numpy as np
 
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import TOKENIZER, Manifest, index_name
-from sgt_ray.errors import SgtError
+from sgt_ray.errors import SgtError, redact
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -34,6 +34,8 @@ class Document(NamedTuple):
 
 def as_url(output: str | os.PathLike[str]) -> str:
     url = os.fspath(output)
+    if not storage.is_local(url) and not url.startswith(("s3://", "hf://")):
+        raise SgtError(f"{redact(url)}: an output is a folder, or an s3:// or hf:// URL.")
     return os.path.abspath(os.path.expanduser(url)) if storage.is_local(url) else url.rstrip("/")
 
 

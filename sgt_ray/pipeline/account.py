@@ -38,6 +38,7 @@ def describe(
     return form.Manifest(
         recipe_id=inputs.recipe_id,
         build_id=inputs.build_id,
+        commits=inputs.commits,
         recipe=inputs.recipe.public(),
         tokenizer=form.TokenizerIdentity(
             name=tokenizer.name, sha256=tokenizer.sha256, vocab_size=tokenizer.vocab_size

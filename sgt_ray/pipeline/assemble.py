@@ -2,8 +2,11 @@
 
 import hashlib
 import io
+import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +31,14 @@ class Index:
     epochs: np.ndarray
     names: list[tuple[str, str]]
     """Source and shard."""
+
+    def tokens_by_source(self) -> Counter[str]:
+        tokens: Counter[str] = Counter()
+        for (source, _), amount in zip(
+            self.names, np.bincount(self.shards, self.lengths), strict=True
+        ):
+            tokens[source] += int(amount)
+        return tokens
 
     def to_parquet(self) -> bytes:
         def named(field: int) -> pa.Array:
@@ -71,10 +82,23 @@ class Assemble:
     output: str
     receipts: Receipts
 
-    def __call__(self, job: AssembleJob) -> Block:
+    def __call__(self, job: AssembleJob) -> tuple[Block, list[Any]]:
+        """Returns the block and, for an output on the Hub, the uploads to be committed."""
+        if self.output.startswith("hf://"):
+            from sgt_ray.storage import hub_upload
+
+            with tempfile.TemporaryDirectory(prefix="sgt-ray-") as folder:
+                block = self._write(job, folder, durable=False)
+                paths = {name: f"{folder}/{name}" for name in block.checksums}
+                return block, hub_upload.upload(self.output, paths)
+        block = self._write(job, self.output, durable=True)
+        self.receipts.write(block, {n: storage.stat(f"{self.output}/{n}") for n in block.checksums})
+        return block, []
+
+    def _write(self, job: AssembleJob, folder: str, durable: bool) -> Block:
         index, checksum = job.index.to_parquet(), hashlib.sha256()
-        storage.write(f"{self.output}/{index_name(job.name)}", index, durable=True)
-        with storage.create(f"{self.output}/{job.name}", durable=True) as stream:
+        storage.write(f"{folder}/{index_name(job.name)}", index, durable=durable)
+        with storage.create(f"{folder}/{job.name}", durable=durable) as stream:
             for chunk in _content(job):
                 stream.write(chunk)
                 checksum.update(chunk)
@@ -87,7 +111,6 @@ class Assemble:
             )
             # Before the block appears, so that no crash leaves a whole block that must be redone.
             self.receipts.write(block, {})
-        self.receipts.write(block, {n: storage.stat(f"{self.output}/{n}") for n in block.checksums})
         return block
 
 

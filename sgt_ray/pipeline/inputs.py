@@ -1,13 +1,13 @@
 """A recipe, resolved: its tokenizer, its shards, and the ids that tell builds apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.cache import Cache, digest
 from sgt_ray.recipe import Recipe
-from sgt_ray.sources.listing import as_shards, find_files
+from sgt_ray.sources.listing import as_shards, find_files, hub_commits
 from sgt_ray.sources.shard import Reading, Shard
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 
@@ -23,10 +23,14 @@ class Inputs:
     tokenizer: Tokenizer
     reading: Reading
     shards: dict[str, list[Shard]]
+    commits: dict[str, str]
 
     @classmethod
-    def resolve(cls, recipe: Recipe, note: Callable[[str], None]) -> "Inputs":
-        files = find_files(recipe, note)
+    def resolve(
+        cls, recipe: Recipe, note: Callable[[str], None], known_commits: Mapping[str, str]
+    ) -> "Inputs":
+        commits = hub_commits(recipe, known_commits)
+        files = find_files(recipe, commits, note)
         tokenizer = fetch_tokenizer(recipe.tokenizer, recipe.eos_token)
         block_bytes = recipe.block_tokens * tokenizer.dtype.itemsize
         if recipe.scratch_limit < block_bytes:
@@ -44,13 +48,13 @@ class Inputs:
             name: as_shards(name, source, files[name], reading)
             for name, source in recipe.sources.items()
         }
-        return cls(recipe, tokenizer, reading, shards)
+        return cls(recipe, tokenizer, reading, shards, commits)
 
     @cached_property
     def cache(self) -> Cache:
         tokenizer = self.tokenizer
         identity = f"{tokenizer.sha256}-{tokenizer.eos_id}"
-        return Cache(self.recipe.cache_folder, identity, tokenizer.dtype.itemsize)
+        return Cache(self.recipe.cache, identity, tokenizer.dtype.itemsize)
 
     @cached_property
     def recipe_id(self) -> str:

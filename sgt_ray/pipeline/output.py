@@ -7,10 +7,9 @@ from contextlib import contextmanager, suppress
 from pydantic import BaseModel, ValidationError
 
 from sgt_ray import storage
-from sgt_ray.blocks.manifest import FORMAT_VERSION, MANIFEST, REPORT, Block, Manifest
+from sgt_ray.blocks.manifest import CARD, FORMAT_VERSION, MANIFEST, REPORT, Block, Manifest
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.receipts import Receipts
-from sgt_ray.recipe import Recipe
 from sgt_ray.storage.local import PARTIAL
 
 CLAIM = ".sgt-build.json"
@@ -28,30 +27,29 @@ class Claim(BaseModel):
 
 
 class Output:
-    def __init__(self, recipe: Recipe, recipe_id: str, build_id: str, receipts: Receipts) -> None:
-        self.url = recipe.output
-        self._cache = recipe.cache_folder
-        self._recipe_id, self._build_id, self._receipts = recipe_id, build_id, receipts
+    def __init__(self, url: str, recipe_id: str, build_id: str, cache: str | None = None) -> None:
+        self.url, self._cache = url, cache
+        self._recipe_id, self._build_id = recipe_id, build_id
         self._look()
 
     def _look(self) -> None:
-        self._files = {
+        self.files = {
             name: file
             for name, file in storage.walk(self.url).items()
-            if not file.url.startswith(f"{self._cache}/")
+            if not (self._cache and file.url.startswith(f"{self._cache}/"))
         }
-        self._manifest = self._claim = None
-        if CLAIM in self._files:
+        self.manifest = self._claim = None
+        if CLAIM in self.files:
             with suppress(ValidationError):
                 self._claim = Claim.model_validate_json(storage.read(f"{self.url}/{CLAIM}"))
-        if MANIFEST in self._files:
+        if MANIFEST in self.files:
             with suppress(SgtError):
-                self._manifest = Manifest.read(self.url)
-        if self._manifest:
+                self.manifest = Manifest.read(self.url)
+        if self.manifest:
             self._claim = Claim(
-                recipe_id=self._manifest.recipe_id,
-                build_id=self._manifest.build_id,
-                files=[*self._manifest.checksums, MANIFEST, REPORT],
+                recipe_id=self.manifest.recipe_id,
+                build_id=self.manifest.build_id,
+                files=[*self.manifest.checksums, MANIFEST, REPORT],
             )
         if self._claim and self._claim.format_version > FORMAT_VERSION:
             raise SgtError(f"A later sgt-ray wrote {self.url}. Upgrade, or choose another output.")
@@ -68,7 +66,9 @@ class Output:
 
     def _foreign(self) -> list[str]:
         written = set(self._claim.files if self._claim else ())
-        return sorted(n for n in self._files if n not in written and "/." not in f"/{n}")
+        if self.url.startswith("hf://"):
+            written.add(CARD)  # A new repo may come with one.
+        return sorted(n for n in self.files if n not in written and "/." not in f"/{n}")
 
     def refuse_if_taken(self, overwrite: bool, needed: Iterable[str]) -> None:
         """`needed` names the files, other than blocks, that the build may write."""
@@ -83,7 +83,7 @@ class Output:
             return
         if self._claim and self._claim.recipe_id != self._recipe_id:
             raise SgtError(
-                f"{self.url} holds {'a' if self._manifest else 'part of a'} build of another "
+                f"{self.url} holds {'a' if self.manifest else 'part of a'} build of another "
                 "recipe. Choose another `output`, or pass --overwrite to replace it."
             )
         if foreign and not self._claim:
@@ -92,28 +92,33 @@ class Output:
                 "another `output`, or pass --overwrite to build beside them: they will stay."
             )
 
-    def finished_blocks(self, names: Iterable[str]) -> dict[str, Block]:
+    def holds(self, checksums: Mapping[str, str]) -> bool:
+        """Whether this build's files of these names are there, with these checksums."""
+        return self._is_ours and all(
+            name in self.files and storage.sha256(self.files[name]) == sha256
+            for name, sha256 in checksums.items()
+        )
+
+    def finished_blocks(self, names: Iterable[str], receipts: Receipts) -> dict[str, Block]:
         if not self._is_ours:
             return {}
-        listed = {block.name: block for block in self._manifest.blocks} if self._manifest else {}
+        listed = {block.name: block for block in self.manifest.blocks} if self.manifest else {}
         blocks = storage.each(
-            self.url, lambda n: self._receipts.finished(n, self._files, listed.get(n)), names
+            self.url, lambda n: receipts.finished(n, self.files, listed.get(n)), names
         )
         return {block.name: block for block in blocks if block}
 
-    def finished_manifest(self) -> Manifest | None:
+    def finished_manifest(self, receipts: Receipts) -> Manifest | None:
         """The manifest, if this very build is there and whole."""
-        manifest = self._manifest
-        if not manifest or not self._is_ours:
+        manifest = self.manifest
+        if not manifest or not self.holds(manifest.files):
             return None
-        for name, sha256 in manifest.files.items():
-            if name not in self._files or storage.sha256(self._files[name]) != sha256:
-                return None
-        blocks = self.finished_blocks(block.name for block in manifest.blocks)
+        blocks = self.finished_blocks((block.name for block in manifest.blocks), receipts)
         return manifest if len(blocks) == len(manifest.blocks) else None
 
     @contextmanager
-    def locked(self, state: str) -> Iterator[None]:
+    def locked(self, state: str) -> Iterator[str]:
+        """Keep other builds out. Gives the lock's URL."""
         # On the Hub a lock would cost commits, so there it lives with the build's state.
         folder = state if self.url.startswith("hf://") else self.url
         with storage.lock(f"{folder}/{_LOCK}") as held:
@@ -122,33 +127,34 @@ class Output:
                     f"Another build is writing {self.url}. Wait for it, or choose another `output`."
                 )
             self._look()
-            yield
+            yield f"{folder}/{_LOCK}"
 
     def take_over(self, names: list[str]) -> None:
         """Leave no manifest and no file of another build, and claim the names."""
+        names = [*names, MANIFEST, REPORT]
         claim = Claim(recipe_id=self._recipe_id, build_id=self._build_id, files=names)
-        stale = [name for name in self._files if name.endswith(PARTIAL)]
+        stale = [name for name in self.files if name.endswith(PARTIAL)]
         if self._claim and not self._is_ours:
-            stale += [name for name in self._claim.files if name in self._files]
+            stale += [name for name in self._claim.files if name in self.files]
             # Should we die while removing them, this says that they are ours and of no use.
             self._write_claim(self._claim.model_copy(update={"recipe_id": self._recipe_id}))
-        elif self._manifest:
+        elif self.manifest:
             self._write_claim(claim)
-        if MANIFEST in self._files:
+        if MANIFEST in self.files:
             storage.remove([f"{self.url}/{MANIFEST}"])
         storage.remove([f"{self.url}/{name}" for name in stale if name != MANIFEST])
-        if claim != self._claim or CLAIM not in self._files:
+        if claim != self._claim or CLAIM not in self.files:
             self._write_claim(claim)
-        self._claim, self._manifest = claim, None
+        self._claim, self.manifest = claim, None
 
     def _write_claim(self, claim: Claim) -> None:
         storage.write(f"{self.url}/{CLAIM}", claim.model_dump_json().encode(), durable=True)
 
-    def finish(self, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+    def finish(self, manifest: Manifest, files: Mapping[str, bytes], receipts: Receipts) -> None:
         """Write the last files and then the manifest, once every block is seen to be there."""
         self._look()
         names = [block.name for block in manifest.blocks]
-        if lost := sorted(set(names) - set(self.finished_blocks(names))):
+        if lost := sorted(set(names) - set(self.finished_blocks(names, receipts))):
             raise SgtError(
                 f"Something else changed {self.url} while the build ran: {_some(lost)}. "
                 "Run the same command again."

@@ -8,8 +8,11 @@ from sgt_ray.errors import SgtError
 
 
 @contextmanager
-def scratch_folder(folder: str) -> Iterator[None]:
-    """Own the folder while the build runs, and clear away its siblings whose builds have died."""
+def scratch_folder(folder: str) -> Iterator[str]:
+    """Own the folder while the build runs, and clear away its siblings whose builds have died.
+
+    Gives the URL of a file in it, by which a node can tell that it shares the folder.
+    """
     parent, _, own = folder.rpartition("/")
     with storage.lock(f"{folder}.lock"):
         for name in {n.split("/")[0].removesuffix(".lock") for n in storage.walk(parent)} - {own}:
@@ -19,7 +22,7 @@ def scratch_folder(folder: str) -> Iterator[None]:
                     storage.remove_folder(f"{parent}/{name}")
         storage.write(f"{folder}/marker", b"Scratch space of a running sgt-ray build.\n")
         try:
-            yield
+            yield f"{folder}/marker"
         finally:
             with suppress(OSError, SgtError):  # The next build clears away whatever stays.
                 storage.remove_folder(folder)

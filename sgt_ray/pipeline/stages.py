@@ -17,6 +17,7 @@ import pyarrow as pa
 from sgt_ray import storage
 from sgt_ray.cluster import Connection
 from sgt_ray.errors import SgtError, explaining_os_errors
+from sgt_ray.pipeline import nodes
 from sgt_ray.progress import Progress
 
 _MAX_ATTEMPTS = 3
@@ -40,6 +41,7 @@ class _Worker:
     """
 
     work: Callable[[Any], Any]
+    access: nodes.Access
     ledger: str
 
     def __call__(self, rows: pa.Table) -> pa.Table:
@@ -69,6 +71,7 @@ class _Worker:
             )
         store._internal_kv_put(key, pickle.dumps((attempts + 1, [])))
         with explaining_os_errors():
+            self.access.take()
             result = storage.retrying(self.work)(job)
         store._internal_kv_put(key, pickle.dumps((attempts + 1, [result])))
         return result
@@ -77,19 +80,27 @@ class _Worker:
 class Stages:
     """Runs stages, and starts or joins Ray when the first one needs it."""
 
-    def __init__(self, connection: Connection, progress: Progress, cleanup: ExitStack) -> None:
-        self._connection, self._progress, self._cleanup = connection, progress, cleanup
+    def __init__(
+        self, connection: Connection, access: nodes.Access, progress: Progress, cleanup: ExitStack
+    ) -> None:
+        self._connection, self._access = connection, access
+        self._progress, self._cleanup = progress, cleanup
         self._connected = False
 
     def connect(self) -> None:
-        if not self._connected:
-            with self._progress.timing("start"):
-                self._cleanup.enter_context(self._connection.open(self._progress.note))
-                import ray.data  # noqa: F401  It sets up its logger, which we then quieten.
+        if self._connected:
+            return
+        with self._progress.timing("start"):
+            is_private = self._cleanup.enter_context(self._connection.open(self._progress.note))
+            import ray.data  # noqa: F401  It sets up its logger, which we then quieten.
 
-            if not self._connection.verbose:
-                self._cleanup.enter_context(_silenced(logging.getLogger("ray.data")))
-            self._connected = True
+            if not is_private:
+                nodes.prove(self._access)
+        if not self._connection.verbose:
+            self._cleanup.enter_context(_silenced(logging.getLogger("ray.data")))
+        if not nodes.data_nodes():
+            self._progress.note("The cluster has no CPU workers yet. The build waits for them.")
+        self._connected = True
 
     def run(
         self,
@@ -114,7 +125,7 @@ class Stages:
         dataset.context.execution_no_progress_timeout_s = -1  # A large shard may take hours.
 
         ledger = f"sgt-ray/{uuid.uuid4().hex}"
-        dataset = self._map(dataset, name, _Worker(work, ledger), len(rows), actors)
+        dataset = self._map(dataset, name, _Worker(work, self._access, ledger), len(rows), actors)
         dataset.set_name(name)
         batches = iter(
             dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
@@ -133,7 +144,8 @@ class Stages:
     def _map(self, dataset: Any, name: str, worker: _Worker, rows: int, actors: bool) -> Any:
         import ray.data
 
-        options = {"batch_size": None, "batch_format": "pyarrow", "num_cpus": 1}
+        options: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow", "num_cpus": 1}
+        options["label_selector"] = nodes.label_selector()
         limit = self._connection.cpus
 
         # The dashboard names an operator after its function or class.
@@ -146,7 +158,8 @@ class Stages:
                 task, compute=ray.data.TaskPoolStrategy(size=limit), **options
             )
         most = min(rows, limit or rows)
-        now = max(1, min(most, int(ray.cluster_resources().get("CPU", 0))))
+        cpus = sum(int(node["Resources"]["CPU"]) for node in nodes.data_nodes())
+        now = max(1, min(most, cpus))
         pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=now, max_size=most)
         actor = type(name, (), {"__call__": staticmethod(task)})
         return dataset.map_batches(actor, compute=pool, **options)

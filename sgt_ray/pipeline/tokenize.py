@@ -36,8 +36,7 @@ class Tokenize:
         os.environ["RAYON_NUM_THREADS"] = "1"  # There is an actor for each CPU already.
         return Encoder(self.tokenizer)
 
-    def __call__(self, part: Part) -> tuple[int, int, int]:
-        """Returns the counts of tokens, documents and bad rows."""
+    def __call__(self, part: Part) -> dict[str, int]:
         key, tally = self.cache.key(part), Tally()
         lengths, rows, hashes = array("I"), array("I"), array("Q")
         segments: list[Segment] = []
@@ -62,7 +61,7 @@ class Tokenize:
         columns = np.asarray(lengths), np.asarray(rows), np.asarray(hashes)
         shard = TokenShard(key, *columns, segments, tally)
         self.cache.save(shard, self.staging)
-        return shard.tokens, len(lengths), len(tally.bad_rows)
+        return {"tokens": shard.tokens, "documents": len(rows), "bad_rows": len(tally.bad_rows)}
 
     def _encoded(self, part: Part, tally: Tally) -> Iterator[tuple[list[int], list[memoryview]]]:
         """Batches of rows, and of their documents' tokens without EOS."""

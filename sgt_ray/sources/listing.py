@@ -1,7 +1,11 @@
 """A recipe's paths to its shards."""
 
+import io
 import os
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import xxhash
 
@@ -20,22 +24,66 @@ _FORMATS: dict[str, Format] = {
     ".parquet": "parquet",
     ".npy": "tokens",
 }
+_HUB_REPO = re.compile(r"^(hf://datasets/[^/]+/[^/@]+)(@[^/]+)?")
 _EDGE_BYTES = 4096
 
 
-def find_files(recipe: Recipe, note: Callable[[str], None]) -> dict[str, list[File]]:
+def hub_commits(recipe: Recipe, known: Mapping[str, str]) -> dict[str, str]:
+    """The commit behind each hf://datasets/OWNER/REPO[@REVISION], asked of the Hub if unknown."""
+    paths = (path for source in recipe.sources.values() for path in source.path)
+    repos = dict.fromkeys(repo[0] for path in paths if (repo := _HUB_REPO.match(path)))
+    if repos.keys() <= known.keys():
+        return {repo: known[repo] for repo in repos}
+    from sgt_ray.storage import hub
+
+    return {repo: known.get(repo) or hub.commit_of(repo) for repo in repos}
+
+
+def find_files(
+    recipe: Recipe, commits: Mapping[str, str], note: Callable[[str], None]
+) -> dict[str, list[File]]:
     """Each source's input files, sorted by name."""
-    ours = (f"{recipe.output}/", f"{recipe.cache_folder}/")
+    ours = (f"{recipe.output}/", f"{recipe.cache}/")
     found = {}
     for name, source in recipe.sources.items():
         files: dict[str, File] = {}
-        for path in source.path:
+        for written in source.path:
+            path = _HUB_REPO.sub(lambda repo: f"{repo[1]}@{commits[repo[0]]}", written)
             matches = [file for file in storage.match(path) if not file.url.startswith(ours)]
             if not matches:
-                raise SgtError(f"sources.{name}.path: {redact(path)} matches no file.")
-            files |= {file.url: file for file in _data_files(matches, path, name, source, note)}
-        found[name] = sorted(files.values(), key=lambda file: file.name)
+                raise SgtError(f"sources.{name}.path: {redact(written)} matches no file.")
+            if matches[0].url == path and matches[0].name.lower().endswith(".txt"):
+                matches = _listed_files(matches[0])
+            else:
+                matches = _data_files(matches, path, name, source, note)
+            files |= {file.url: file for file in matches}
+        found[name] = sorted(_named_apart(files.values()), key=lambda file: file.name)
     return found
+
+
+def _listed_files(listing: File) -> list[File]:
+    """A .txt file that is named as a source lists URLs, one on each line."""
+    urls = []
+    with io.TextIOWrapper(storage.open_file(listing), "utf-8-sig", "replace") as lines:
+        for number, line in enumerate(map(str.strip, lines), 1):
+            if line.startswith(("http://", "https://", "s3://")):
+                urls.append(line)
+            elif line and not line.startswith("#"):
+                raise SgtError(
+                    f"{listing.name}, line {number}: not an http(s):// or s3:// URL. A .txt file "
+                    "is read as a list of URLs, in UTF-8. Documents must be in JSONL or Parquet."
+                )
+    if not urls:
+        raise SgtError(f"{listing.name} lists no URL.")
+    return storage.each(urls[0], storage.stat, urls)
+
+
+def _named_apart(files: Iterable[File]) -> Iterator[File]:
+    """Names leave out a URL's query, so number the files that differ in nothing else."""
+    seen: Counter[str] = Counter()
+    for file in files:
+        seen[file.name] += 1
+        yield replace(file, copy=seen[file.name]) if seen[file.name] > 1 else file
 
 
 def as_shards(name: str, source: Source, files: list[File], reading: Reading) -> list[Shard]:
@@ -94,7 +142,7 @@ def _shard(file: File, source: Source) -> Shard:
         format,
         source.text_field,
         source.encoding,
-        splittable=format == "parquet" or (format == "jsonl" and plain_lines),
+        splittable=file.has_ranges and (format == "parquet" or (format == "jsonl" and plain_lines)),
     )
 
 

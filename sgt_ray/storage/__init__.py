@@ -107,6 +107,18 @@ def sha256(file: File) -> str:
     return digest.hexdigest()
 
 
+@retrying
+def download(file: File, path: str) -> None:
+    with open_file(file) as stream, create(path) as copy:
+        copy.writelines(chunks(stream))
+
+
+def worker_environment(urls: Iterable[str]) -> dict[str, str]:
+    """The settings and secrets that another process needs for these URLs."""
+    storages = {_storage(url) for url in urls if url.startswith(("s3://", "hf://"))}
+    return {key: value for kind in storages for key, value in kind.worker_environment().items()}
+
+
 def each(url: str, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Make many small requests of the storage at `url`: side by side where latency is the cost."""
     if is_local(url):

@@ -1,6 +1,7 @@
 """What a listing says about a file."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from sgt_ray.errors import redact
 
@@ -14,7 +15,12 @@ class File:
     """Changes when the file is written: a modification time, an ETag or a content hash."""
     sha256: str | None = None
     """Where the storage knows it."""
+    has_ranges: bool = True
+    """Whether reading can start in the middle without fetching what comes before."""
+    copy: int = 1
+    """Tells apart the URLs that differ only in their queries."""
 
-    @property
+    @cached_property
     def name(self) -> str:
-        return redact(self.url)
+        folder, _, last = redact(self.url).rpartition("/")
+        return f"{folder}/{last}" if self.copy == 1 else f"{folder}/({self.copy}){last}"

@@ -11,6 +11,22 @@ _ATTEMPTS = 7
 _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.EHOSTUNREACH}
 
 
+class Throttled(ConnectionError):
+    """The server asks for a pause."""
+
+    def __init__(self, message: str, seconds: float = 0) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    """Half a minute in all, unless the server asks for more."""
+    error = state.outcome.exception() if state.outcome else None
+    return max(
+        2 ** (state.attempt_number - 2), error.seconds if isinstance(error, Throttled) else 0
+    )
+
+
 def _passes(error: BaseException) -> bool:
     return isinstance(error, ConnectionError | TimeoutError) or (
         isinstance(error, OSError) and error.errno in _PASSING_ERRNOS
@@ -27,7 +43,7 @@ def _give_up(state: tenacity.RetryCallState) -> NoReturn:
 
 retrying = tenacity.retry(
     retry=tenacity.retry_if_exception(_passes),
-    wait=tenacity.wait_exponential(multiplier=0.5),  # 31.5 s in all
+    wait=_pause,
     stop=tenacity.stop_after_attempt(_ATTEMPTS),
     retry_error_callback=_give_up,
 )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from contextlib import ExitStack, suppress
@@ -9,22 +10,25 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import requests
 
 from sgt_ray import SgtError
 from sgt_ray.cluster import Connection
+from sgt_ray.pipeline.nodes import Access, label_selector
 from sgt_ray.pipeline.stages import Stages
 from sgt_ray.progress import Progress
-from tests.helpers import SGT, contents, mtimes, wait_for
+from tests.helpers import SGT, contents, mtimes, run_inline, wait_for
 
 
 @pytest.fixture
-def clean(project, inline, monkeypatch):
+def clean(project):
     """The blocks of an undisturbed build without Ray. Each stage has many jobs."""
     for name in "ab":
         project.add(name, 2000, shards=30)
     project.settings.update(block_tokens=8000, validation_tokens=2000)
-    project.build(output="clean", cache="clean-cache")
-    monkeypatch.undo()
+    with pytest.MonkeyPatch.context() as patch:
+        run_inline(patch)
+        project.build(output="clean", cache="clean-cache")
     project.recipe()
     return contents(project.folder / "clean")
 
@@ -92,24 +96,76 @@ def test_a_job_that_keeps_killing_its_worker_fails_by_name(head, tmp_path):
         ExitStack() as cleanup,
         pytest.raises(SgtError, match=r"poison.jsonl has killed .* 3 times"),
     ):
-        stages = Stages(Connection(head.address), Progress(), cleanup)
+        stages = Stages(Connection(head.address), Access({}, []), Progress(), cleanup)
         stages.connect()
         list(stages.run("tokenize", work, [row], actors=True))
     assert [(tmp_path / job.name).read_text() for job in row] == ["x", "xxx"]
 
 
-def test_three_nodes_with_a_head_of_no_cpus_lose_one(project, clean):
+def actors_on(node):
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    titles = []
+    for process in raylet.children(recursive=True):
+        with suppress(psutil.Error):
+            titles.append(" ".join(process.cmdline()))
+    return sum("MapBatches" in title for title in titles)
+
+
+def test_a_cluster_grows_from_no_workers_spares_its_gpu_node_and_loses_a_node(project, clean):
     from ray.cluster_utils import Cluster
 
     small = {"object_store_memory": 100 << 20, "include_dashboard": False}
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, **small})
     try:
-        nodes = [cluster.add_node(num_cpus=1, **small) for _ in range(2)]
         driver = start(project, cluster.address)
+        assert "no CPU workers yet" in driver.stderr.readline()
+        label = {"sgt-ray/training-only": "true"}
+        gpu = cluster.add_node(num_cpus=2, num_gpus=1, labels=label, **small)
+        nodes = [cluster.add_node(num_cpus=1, **small)]
         appears(project, "cache/tokens/*.index", driver)
+        assert (actors_on(gpu), actors_on(nodes[0])) == (0, 1)
+        nodes.append(cluster.add_node(num_cpus=1, **small))
         cluster.remove_node(nodes[0], allow_graceful=False)
         _, stderr = driver.communicate(timeout=200)
     finally:
         cluster.shutdown()
     assert driver.returncode == 0, stderr
     assert contents(project.output) == clean
+
+
+def test_only_gpu_nodes_are_used_where_there_are_no_others(monkeypatch):
+    def node(name, **resources):
+        return {"NodeID": name, "Alive": True, "Resources": resources, "Labels": {}}
+
+    monkeypatch.setattr("ray.nodes", lambda: [node("head"), node("g", CPU=8, GPU=1)])
+    assert "ray.io/node-id" not in label_selector()
+    monkeypatch.setattr("ray.nodes", lambda: [node("c", CPU=2), node("g", CPU=8, GPU=1)])
+    assert label_selector()["ray.io/node-id"] == "!in(g)"
+
+
+@pytest.mark.parametrize("setting", ["cache", "output"])
+def test_a_folder_that_the_nodes_do_not_share_is_refused(project, head, monkeypatch, setting):
+    project.add("a", 10)
+    monkeypatch.chdir(project.folder)
+    # Each process has its own /proc/self, so the workers cannot see the driver's folder.
+    with pytest.raises(SgtError, match=f"does not see the driver's {setting}.*s3://"):
+        project.build(address=head.address, **{setting: "/proc/self/cwd/private"})
+    assert not list(project.folder.glob("*/tokens/*"))
+
+
+def test_keys_reach_the_workers_of_the_callers_ray_and_metrics_leave_them(
+    project, clean, head, hub, bucket
+):
+    import ray
+
+    hub.page_size = 1000
+    hub.add("o/data", contents(project.folder, "[ab]/*"), private=True)
+    sources = {name: {"path": f"hf://datasets/o/data/{name}"} for name in "ab"}
+    cache, output = f"s3://{bucket.name}/cache", "hf://datasets/o/blocks"
+    with ray.init(head.address):
+        project.build(sources=sources, cache=cache, output=output)
+        metrics = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
+        wanted = re.compile(r'ray_sgt_documents_total{.*source="b".*} 2000')
+        wait_for(lambda: wanted.search(requests.get(metrics).text))
+    files = hub.repos["o/blocks"].files
+    assert all(files[name] == clean[name] for name in clean if name.endswith(".npy"))

@@ -1,0 +1,63 @@
+# A Ray cluster on AWS for `ray up cluster.yaml`. See docs/cluster.md.
+# It is checked against Ray's schema, but has not been tried on AWS.
+
+cluster_name: sgt-ray
+auth_mode: token
+max_workers: 24
+upscaling_speed: 4
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    # No CPUs for tasks. Its 16 GiB plan about 150M documents.
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: r6i.large
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
+
+  cpu:
+    min_workers: 0
+    max_workers: 16
+    node_config:
+      InstanceType: m6i.4xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: *disk
+      # Ray gives a role to the head alone, and creates this one with it. It can reach S3.
+      IamInstanceProfile: &role {Name: ray-autoscaler-v1}
+
+  gpu:
+    min_workers: 0
+    max_workers: 8
+    # `sgt build` never runs on a node with this label, and so never starts one.
+    labels: {sgt-ray/training-only: "true"}
+    node_config:
+      InstanceType: p5.48xlarge
+      BlockDeviceMappings:
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3}}
+      IamInstanceProfile: *role
+
+# Ray's defaults would use the image's Python, and may install a nightly Ray.
+setup_commands:
+  - test -d ~/ray-env || (python3 -m pip install --user uv && python3 -m uv venv --seed --python 3.11 ~/ray-env)
+  - grep -q ray-env ~/.bashrc || echo 'export PATH="$HOME/ray-env/bin:$PATH"' >> ~/.bashrc
+  - ~/ray-env/bin/pip install "ray[data,default]==2.61.0" boto3
+head_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076
+    --autoscaling-config=~/ray_bootstrap_config.yaml --dashboard-host=127.0.0.1 --disable-usage-stats
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076

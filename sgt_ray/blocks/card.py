@@ -1,0 +1,75 @@
+"""The dataset card that goes with a published output."""
+
+import re
+
+import yaml
+
+from sgt_ray.blocks.manifest import Manifest
+from sgt_ray.terminal import printable
+
+CARD_MARK = "<!-- Written by sgt publish. Remove this line to keep your edits. -->"
+
+
+def _text(value: object) -> str:
+    """A user's words, with nothing in them that Markdown or HTML would act on."""
+    words = " ".join(printable(str(value)).split())
+    return re.sub(r"[\\`*_\[\]<>|&!#~$:@]", lambda mark: f"&#{ord(mark[0])};", words)
+
+
+def write_card(manifest: Manifest, url: str) -> str:
+    train, labels = manifest.splits["train"], manifest.recipe["sources"]
+    languages = {source["language"] or "" for source in labels.values()}
+    header = {
+        "language": sorted(filter(re.compile(r"[a-z]{2}|code").fullmatch, languages)),
+        "license": "other",
+        "task_categories": ["text-generation"],
+        "tags": ["pretraining", "tokenized", "sgt-ray"],
+        "viewer": False,
+    }
+    rows = "\n".join(
+        f"| {_text(name)} | {_text(labels[name]['language'] or '')} | {source.used.tokens:,} "
+        f"| {source.used.tokens / train.tokens:.2%} | {source.epochs:.2f} "
+        f"| {_text(labels[name]['license'] or 'not stated')} |"
+        for name, source in manifest.sources.items()
+    )
+    splits = "\n".join(
+        f"- `{name}`: {split.tokens:,} tokens, {split.documents:,} documents, "
+        f"{len(split.blocks):,} blocks"
+        for name, split in manifest.splits.items()
+    )
+    return f"""---
+{yaml.safe_dump(header, sort_keys=False)}---
+{CARD_MARK}
+
+# Tokenized pretraining data
+
+Documents from the sources below, mixed by tokens and shuffled globally by sgt-ray.
+
+{splits}
+
+## Mixture and licences
+
+Each source's documents remain under that source's licence.
+
+| Source | Language | Tokens | Share | Epochs | Licence |
+|---|---|---:|---:|---:|---|
+{rows}
+
+## Tokenizer
+
+{_text(manifest.tokenizer.name)}, with {manifest.tokenizer.vocab_size:,} ids. A copy is in \
+`tokenizer.json`. Each document ends in the id {manifest.eos_id}.
+
+## How to load
+
+```python
+from sgt_ray import Blocks
+
+blocks = Blocks({url!r}, split="train")
+tokens = blocks[0:2048]
+```
+
+Without sgt-ray: each block is a one-dimensional `{manifest.dtype}` array for `numpy.load`, and a
+split's blocks in name order are one stream. The Parquet file beside a block lists the documents
+that start in it. `manifest.json` has the recipe and the checksums.
+"""

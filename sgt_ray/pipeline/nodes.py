@@ -1,0 +1,91 @@
+"""Which nodes of a cluster do the work, and proof that they can."""
+
+import errno
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import environ
+from typing import Any
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError
+
+_TRAINING_LABEL = "sgt-ray/training-only"
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a worker needs in order to reach the build's storage."""
+
+    environment: Mapping[str, str]
+    """Holds secrets. It travels with the work, because a runtime environment shows in logs."""
+    landmarks: Sequence[tuple[str, str]]
+    """Files that the driver sees, each with the setting that it stands for."""
+
+    def __repr__(self) -> str:
+        return "Access(...)"
+
+    def take(self, remote_too: bool = False) -> None:
+        environ.update(self.environment)
+        for setting, url in self.landmarks:
+            try:
+                if remote_too or storage.is_local(url):
+                    storage.stat(url)
+            except OSError as error:
+                cause = "does not see" if error.errno == errno.ENOENT else "cannot read"
+                raise SgtError(
+                    f"The node {socket.gethostname()} {cause} the driver's {setting}. Every node "
+                    "must reach it: use s3://, or a mount with the same path on all of them."
+                ) from None
+
+
+def data_nodes() -> list[dict[str, Any]]:
+    """The living nodes with CPUs, less those with GPUs unless there are no others."""
+    nodes = [node for node in _with_cpus() if node["Labels"].get(_TRAINING_LABEL) != "true"]
+    return [node for node in nodes if not node["Resources"].get("GPU")] or nodes
+
+
+def label_selector() -> dict[str, str]:
+    """Rules out the other nodes, and so lets in those that join later."""
+    selector = {_TRAINING_LABEL: "!true"}
+    if others := {n["NodeID"] for n in _with_cpus()} - {n["NodeID"] for n in data_nodes()}:
+        selector["ray.io/node-id"] = f"!in({','.join(sorted(others))})"
+    return selector
+
+
+def _with_cpus() -> list[dict[str, Any]]:
+    import ray
+
+    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+
+
+def prove(access: Access) -> None:
+    """Try each node now. One that joins later tries for itself before each job."""
+    import ray
+
+    def probe(pickled: bytes) -> str | None:
+        import pickle
+
+        try:
+            pickle.loads(pickled).take(remote_too=True)
+        except ImportError as error:
+            return (
+                f"A node of the cluster cannot run sgt-ray ({error}). Install it there, or submit "
+                "jobs/build.py with its runtime environment."
+            )
+        except Exception as error:
+            return str(error)
+        return None
+
+    task = ray.remote(num_cpus=0)(probe)
+    pickled = ray.cloudpickle.dumps(access)
+    answers = [
+        task.options(
+            scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+                node["NodeID"], soft=True
+            )
+        ).remote(pickled)
+        for node in data_nodes()
+    ]
+    for problem in filter(None, ray.get(answers)):
+        raise SgtError(problem)

@@ -1,0 +1,145 @@
+"""The stages that run on Ray: making their jobs, and following their results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+from sgt_ray import storage
+from sgt_ray.blocks.manifest import Block
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.assemble import Assemble
+from sgt_ray.pipeline.cache import TokenShard
+from sgt_ray.pipeline.corpus import Corpus
+from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.metrics import Metrics
+from sgt_ray.pipeline.receipts import Receipts
+from sgt_ray.pipeline.scatter import Scattered, scatter
+from sgt_ray.pipeline.shuffle import Shuffle, Window, waves
+from sgt_ray.pipeline.stages import Stages
+from sgt_ray.pipeline.tokenize import Tokenize
+from sgt_ray.progress import Progress
+from sgt_ray.sources.sample import sample
+from sgt_ray.sources.shard import Part, Shard
+from sgt_ray.tokenizer import Encoder
+
+_SAMPLE_BYTES = 1 << 18
+
+_Commit = Callable[[Sequence[Any]], None]
+
+
+class DamagedCache(Exception):
+    """Its arguments are the URLs of token shards that failed their checksums."""
+
+
+class Work:
+    def __init__(
+        self, inputs: Inputs, stages: Stages, progress: Progress, scratch: str, receipts: Receipts
+    ) -> None:
+        self._inputs, self._stages, self._progress = inputs, stages, progress
+        self._scratch, self._receipts = scratch, receipts
+        self._metrics = Metrics()
+        self.tokenized: set[str] = set()
+        self.written: dict[str, Block] = {}
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._inputs.tokenizer)
+
+    def density(self, shard: Shard) -> float:
+        """About how many tokens a shard has for each stored byte."""
+        for part, cached in self._inputs.cache.load(shard.parts[:1])[0].items():
+            return cached.tokens / max(part.size, 1)
+        seen = sample(shard, _SAMPLE_BYTES, self._inputs.reading, self._encoder)
+        return seen.tokens / max(seen.bytes, 1)
+
+    def obtain(self, parts: list[Part]) -> dict[Part, TokenShard]:
+        """The parts that are cached or, if none is, all of them, freshly tokenized."""
+        cache, parts = self._inputs.cache, list(dict.fromkeys(parts))
+        loaded, damaged = cache.load(parts)
+        if reused := {part.name for part in loaded} - self.tokenized:
+            self._progress.note(f"Reusing the cached tokens of {len(reused):,} shard(s).")
+        if loaded:
+            return loaded
+        if damaged:
+            self._progress.note(f"{damaged} token shard(s) are damaged: redoing them.")
+        self._tokenize(parts)
+        loaded, _ = cache.load(parts)
+        if len(loaded) < len(parts):
+            raise SgtError(f"What the workers wrote to {cache.folder} cannot be read back from it.")
+        return loaded
+
+    def _tokenize(self, parts: list[Part]) -> None:
+        inputs = self._inputs
+        source_of = {shard: name for name, shards in inputs.shards.items() for shard in shards}
+        work = Tokenize(inputs.tokenizer, inputs.reading, inputs.cache, self._scratch)
+        self._stages.connect()
+        with self._progress.stage("tokenize", sum(part.size for part in parts)) as stage:
+            for part, counts in self._stages.run("tokenize", work, _rows(parts), actors=True):
+                self.tokenized.add(part.name)
+                self._metrics.add(source_of[part.shard], **counts)
+                stage.advance(part.size, counts["tokens"])
+
+    def shuffle(self, corpus: Corpus, missing: Sequence[Window]) -> None:
+        recipe, dtype = self._inputs.recipe, self._inputs.tokenizer.dtype
+        folder = f"{self._scratch}/runs"
+        shuffle = Shuffle(corpus, self._inputs.cache, dtype, recipe.block_tokens, folder)
+        all_waves = list(waves(missing, recipe.scratch_limit // dtype.itemsize))
+        with _committing(recipe.output, len(missing)) as commit:
+            self._stages.connect()
+            for number, wave in enumerate(all_waves, 1):
+                if len(all_waves) > 1:
+                    self._progress.note(f"Wave {number} of {len(all_waves)}: {len(wave):,} blocks.")
+                self._assemble(shuffle, wave, self._scatter(shuffle, wave), commit)
+                storage.remove_folder(folder)
+
+    def _scatter(self, shuffle: Shuffle, wave: Sequence[Window]) -> dict[str, Scattered]:
+        runs = {}
+        with self._progress.stage("scatter", sum(window.tokens for window in wave)) as stage:
+            rows = [[job] for job in shuffle.scatter_jobs(wave)]
+            for job, run in self._stages.run("scatter", scatter, rows):
+                runs[job.name] = run
+                stage.advance(tokens := int(job.lengths.sum()), tokens)
+        if damaged := {url for run in runs.values() for url in run.damaged}:
+            raise DamagedCache(*damaged)
+        return {job.name: runs[job.name] for [job] in rows}
+
+    def _assemble(
+        self,
+        shuffle: Shuffle,
+        wave: Sequence[Window],
+        runs: Mapping[str, Scattered],
+        commit: _Commit,
+    ) -> None:
+        work = Assemble(self._inputs.recipe.output, self._receipts)
+        with self._progress.stage("assemble", sum(window.tokens for window in wave)) as stage:
+            rows = [[job] for job in shuffle.assemble_jobs(wave, runs)]
+            for job, (block, uploads) in self._stages.run("assemble", work, rows):
+                commit(uploads)
+                self.written[block.name] = block
+                for source, tokens in job.index.tokens_by_source().items():
+                    self._metrics.add(source, blocks=1, block_tokens=tokens)
+                stage.advance(block.tokens, block.tokens)
+
+
+def _committing(output: str, blocks: int) -> AbstractContextManager[_Commit]:
+    if not output.startswith("hf://"):
+        return nullcontext(lambda uploads: None)
+    from sgt_ray.storage import hub_upload
+
+    hub_upload.refuse_too_many(blocks)
+    return hub_upload.committing(output)
+
+
+def _rows(parts: list[Part]) -> list[list[Part]]:
+    """The large parts first, so that none is left for the end, and tiny ones in groups."""
+    most = min(4 << 20, sum(part.size for part in parts) // 64)
+    rows: list[list[Part]] = []
+    filled = 0
+    for part in sorted(parts, key=lambda part: -part.size):
+        if not rows or filled + part.size > most:
+            rows.append([])
+            filled = 0
+        rows[-1].append(part)
+        filled += part.size
+    return rows

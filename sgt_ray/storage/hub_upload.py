@@ -1,0 +1,86 @@
+"""Sending blocks to the Hub within a free account's limits: upload anywhere, commit in batches."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from huggingface_hub import CommitOperationAdd
+
+from sgt_ray.errors import SgtError
+from sgt_ray.storage import hub
+from sgt_ray.storage.retry import retrying
+
+_MAX_BLOCKS = 5000  # With their indexes, the Hub's 10,000 files in a folder.
+_COMMIT_FILES = 100
+_COMMIT_SECONDS = 600  # A crash costs no more uploads than these.
+
+
+def refuse_too_many(blocks: int) -> None:
+    if blocks > _MAX_BLOCKS:
+        raise SgtError(
+            f"{blocks:,} blocks are more than the {_MAX_BLOCKS:,} that a folder on the Hub takes. "
+            "Raise `block_tokens`."
+        )
+
+
+@retrying
+def open_repo(url: str, public: bool, unshareable: Sequence[str]) -> bool:
+    """Create the repo if there is none, and return whether it is public.
+
+    `unshareable` names the sources that have `redistribute: false`.
+    """
+    repo = hub.Place.of(url).repo
+    with hub.translating(url):
+        if not (public and unshareable):
+            hub.api().create_repo(repo, repo_type="dataset", private=not public, exist_ok=True)
+            public = not hub.api().dataset_info(repo, expand=["private"]).private
+    if public and unshareable:
+        raise SgtError(
+            f"{repo} would be public, but these sources have `redistribute: false`: "
+            f"{', '.join(unshareable)}. Use a private repo, or build without them: remove them "
+            f"from the recipe, or pass --set sources.{unshareable[0]}=null to `sgt build`."
+        )
+    return public
+
+
+@retrying
+def upload(output: str, paths: Mapping[str, str]) -> list[CommitOperationAdd]:
+    """Upload local files, by their names in the output. They show only once they are committed."""
+    place = hub.Place.of(output)
+    additions = [
+        CommitOperationAdd(f"{place.path}/{name}".lstrip("/"), path) for name, path in paths.items()
+    ]
+    for addition in additions:
+        # Every repo stores .npy and .parquet in LFS. Not asking halves a build's API calls.
+        addition._upload_mode = "lfs"
+        _ = addition.upload_info.sha256  # Lazy, and the file will be gone by the commit.
+    with hub.translating(output):
+        hub.api().preupload_lfs_files(additions=additions, **place.options)
+    return additions
+
+
+@contextmanager
+def committing(output: str) -> Iterator[Callable[[Sequence[CommitOperationAdd]], None]]:
+    """Gives a function that takes uploads. All are committed by the end."""
+    waiting: list[CommitOperationAdd] = []
+    last = time.monotonic()
+
+    def flush() -> None:
+        nonlocal last
+        batch, waiting[:] = waiting[:], []
+        if batch:
+            hub.commit(output, batch)
+        last = time.monotonic()
+
+    def add(additions: Sequence[CommitOperationAdd]) -> None:
+        waiting.extend(additions)
+        if len(waiting) >= _COMMIT_FILES or time.monotonic() - last > _COMMIT_SECONDS:
+            flush()
+
+    try:
+        yield add
+    except BaseException:
+        with suppress(SgtError):  # Keep what has been uploaded, if the Hub lets us.
+            flush()
+        raise
+    flush()

@@ -1,0 +1,66 @@
+"""A lock for object stores: a file that its holder keeps rewriting."""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError
+
+_RENEW_SECONDS = 10.0
+_MISSED_RENEWALS = 4
+
+Swap = Callable[[str, str | None, bytes], str | None]
+"""Writes a file if it has this stamp (None: if there is no file). Gives the new stamp, or None."""
+
+
+def _content() -> bytes:
+    return json.dumps(
+        {"host": socket.gethostname(), "pid": os.getpid(), "at": time.time()}
+    ).encode()
+
+
+def _acquire(url: str, swap: Swap) -> str | None:
+    if stamp := swap(url, None, _content()):
+        return stamp
+    try:
+        stamp, holder = storage.stat(url).stamp, json.loads(storage.read(url))
+        if holder["host"] != socket.gethostname() or psutil.pid_exists(holder["pid"]):
+            # Clocks may differ, so watch it: a living holder soon renews.
+            for _ in range(_MISSED_RENEWALS * 10):
+                time.sleep(_RENEW_SECONDS / 10)
+                if storage.stat(url).stamp != stamp:
+                    return None
+    except FileNotFoundError:
+        stamp = None
+    return swap(url, stamp, _content())
+
+
+@contextmanager
+def hold(url: str, swap: Swap) -> Iterator[bool]:
+    stamp, released = _acquire(url, swap), threading.Event()
+    if not stamp:
+        yield False
+        return
+
+    def renew() -> None:
+        nonlocal stamp
+        while stamp and not released.wait(_RENEW_SECONDS):
+            with suppress(SgtError):
+                stamp = swap(url, stamp, _content())
+
+    renewing = threading.Thread(target=renew, daemon=True)
+    renewing.start()
+    try:
+        yield True
+    finally:
+        released.set()
+        renewing.join()
+        if stamp:
+            storage.remove([url])

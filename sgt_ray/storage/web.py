@@ -1,0 +1,120 @@
+"""Files behind http(s) URLs, which can only be read."""
+
+import errno
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import BinaryIO
+
+import requests
+import urllib3
+import xxhash
+
+from sgt_ray.errors import SgtError, redact
+from sgt_ray.storage import remote
+from sgt_ray.storage.file import File
+from sgt_ray.storage.retry import Throttled
+
+_TIMEOUT_SECONDS = 60
+_session = cache(requests.Session)
+
+Refusal = Callable[[int, Mapping[str, str]], Exception]
+"""Words the error for a status from 400 to 499."""
+
+
+def passing_error(name: str, status: int, headers: Mapping[str, str]) -> ConnectionError | None:
+    if status == 429:
+        asked = f"{headers.get('RateLimit', '')} t={headers.get('Retry-After', '')}"
+        seconds = re.search(r"\bt=(\d+)", asked)
+        return Throttled(f"{name}: too many requests", int(seconds[1]) if seconds else 0)
+    if status == 408 or status >= 500:
+        return ConnectionError(f"{name}: the server answered {status}")
+    return None
+
+
+@contextmanager
+def get(
+    url: str, name: str, headers: Mapping[str, str], refusal: Refusal
+) -> Iterator[requests.Response]:
+    headers = {"Accept-Encoding": "identity", **headers}
+    try:
+        with _session().get(
+            url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS
+        ) as response:
+            status = response.status_code
+            if status >= 400 and status != 416:  # 416: the range starts past the end.
+                raise passing_error(name, status, response.headers) or refusal(
+                    status, response.headers
+                )
+            yield response
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        # Their own messages quote the query string, where signatures live.
+        raise ConnectionError(f"{name}: the connection failed ({type(error).__name__})") from None
+
+
+def byte_range(offset: int, size: int | None = None) -> dict[str, str]:
+    return {"Range": f"bytes={offset}-{'' if size is None else offset + size - 1}"}
+
+
+def body(response: requests.Response, offset: int) -> Iterator[bytes]:
+    """The bytes as stored, from the offset on, also from a server that ignores ranges."""
+    if response.status_code == 416:
+        return
+    skip = 0 if response.status_code == 206 else offset
+    for chunk in response.raw.stream(remote.CHUNK_BYTES, decode_content=False):
+        if skip < len(chunk):
+            yield chunk[skip:]
+        skip = max(skip - len(chunk), 0)
+
+
+def _refusal(url: str) -> Refusal:
+    def refusal(status: int, headers: Mapping[str, str]) -> Exception:
+        if status in (404, 410):
+            return FileNotFoundError(errno.ENOENT, "Not found", redact(url))
+        return PermissionError(
+            None, f"the server refuses with {status}. A signed URL may have expired", redact(url)
+        )
+
+    return refusal
+
+
+def _describe(url: str, response: requests.Response) -> File:
+    headers, is_whole = response.headers, response.status_code == 200
+    size = headers.get("Content-Length" if is_whole else "Content-Range", "").rpartition("/")[2]
+    if not size.isdigit():
+        raise SgtError(
+            f"{redact(url)}: the server does not give the file's size, so a dropped connection "
+            "could pass for its end. Download the file first."
+        )
+    # Without an ETag, only the whole URL tells this file from others under the same path.
+    stamp = headers.get("ETag") or xxhash.xxh3_64_hexdigest(
+        f"{url} {headers.get('Last-Modified')}".encode()
+    )
+    return File(url, int(size), stamp, has_ranges=not is_whole)
+
+
+def stat(url: str) -> File:
+    # Not HEAD, for which a signed URL is not valid.
+    with get(url, redact(url), byte_range(0, 1), _refusal(url)) as response:
+        return _describe(url, response)
+
+
+def match(url: str) -> Iterator[File]:
+    yield stat(url)
+
+
+def open_file(file: File) -> BinaryIO:
+    def fetch(offset: int) -> Generator[bytes, None, None]:
+        with get(file.url, file.name, byte_range(offset), _refusal(file.url)) as response:
+            now = _describe(file.url, response)
+            if (now.size, now.stamp) != (file.size, file.stamp):
+                raise remote.changed(file)
+            yield from body(response, offset)
+
+    return remote.open_stream(file, fetch)
+
+
+def read(url: str) -> bytes:
+    with get(url, redact(url), {}, _refusal(url)) as response:
+        return b"".join(body(response, 0))
