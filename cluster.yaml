@@ -28,6 +28,7 @@ available_node_types:
   cpu:
     min_workers: 0
     max_workers: 16
+    resources: {}
     node_config:
       InstanceType: m6i.4xlarge
       InstanceMarketOptions: {MarketType: spot}
@@ -38,6 +39,7 @@ available_node_types:
   gpu:
     min_workers: 0
     max_workers: 8
+    resources: {}
     # `sgt build` never runs on a node with this label, and so never starts one.
     labels: {sgt-ray/training-only: "true"}
     node_config:

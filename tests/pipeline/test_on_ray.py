@@ -35,7 +35,11 @@ def clean(project):
 
 def start(project, address, *options):
     command = [*SGT, "build", project.path, "--address", address, "--json", *options]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background jobs, as a test run may be, hand on that they ignore Ctrl-C.
+    return subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **pipes
+    )
 
 
 def appears(project, pattern, process):
@@ -166,6 +170,7 @@ def test_keys_reach_the_workers_of_the_callers_ray_and_metrics_leave_them(
         project.build(sources=sources, cache=cache, output=output)
         metrics = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
         wanted = re.compile(r'ray_sgt_documents_total{.*source="b".*} 2000')
-        wait_for(lambda: wanted.search(requests.get(metrics).text))
+        token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+        wait_for(lambda: wanted.search(requests.get(metrics, headers=token).text))
     files = hub.repos["o/blocks"].files
     assert all(files[name] == clean[name] for name in clean if name.endswith(".npy"))
