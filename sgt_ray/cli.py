@@ -7,12 +7,13 @@ import io
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.terminal import printable
+from sgt_ray.training import require
 
 app = typer.Typer(
     help="Tokenize, mix and globally shuffle pretraining data on Ray, then train on it.",
@@ -25,6 +26,10 @@ app = typer.Typer(
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 OutputFolder = Annotated[
     str, typer.Argument(metavar="OUTPUT", help="A build's output: path or URL.")
+]
+CheckpointFolder = Annotated[
+    str,
+    typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a run's output for its latest."),
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -42,6 +47,12 @@ Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace another recipe's build there.")
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's own logs.")]
+
+
+def _encoding(name: str) -> str:
+    from sgt_ray.config import known_encoding
+
+    return known_encoding(name)
 
 
 def _result(as_json: bool, data: Any, text: str) -> None:
@@ -120,6 +131,77 @@ def publish(
 
     published = publish(output, repo, public=public, overwrite=overwrite)
     _result(as_json, vars(published), str(published))
+
+
+@app.command()
+def train(
+    config: Annotated[Path, typer.Argument(help="A YAML training config.")],
+    overrides: Overrides = None,
+    address: Address = None,
+    cpus: Cpus = None,
+    dashboard: Dashboard = False,
+    verbose: Verbose = False,
+    as_json: AsJson = False,
+) -> None:
+    """Pretrain or fine-tune with Ray Train. Run it again to resume."""
+    from sgt_ray.cluster import Connection
+    from sgt_ray.training.config import TrainConfig
+
+    require("torch", "safetensors", "tensorboard")
+    loaded = TrainConfig.load(config, overrides or ())
+
+    from sgt_ray.training.job import train_on_ray
+
+    last = train_on_ray(loaded, Connection(address, cpus, dashboard, verbose))
+    metrics = last.state.metrics | {"step": last.state.step}
+    losses = [f"{name} {value:.4f}" for name, value in metrics.items() if "loss" in name]
+    text = ", ".join([f"Step {last.state.step:,}", *losses]) + f"\nCheckpoint: {last.url}"
+    _result(as_json, {"checkpoint": last.url, **metrics}, text)
+
+
+@app.command()
+def generate(
+    checkpoint: CheckpointFolder,
+    prompt: Annotated[str, typer.Option(help="The text to continue or to answer.")] = "",
+    max_tokens: Annotated[int, typer.Option(min=1)] = 100,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 is greedy. [default: 0.8, or 0 after sft]")
+    ] = None,
+    top_k: Annotated[int, typer.Option(min=1)] = 50,
+    seed: Annotated[int, typer.Option(min=0, max=2**63)] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Sample text from a checkpoint."""
+    require("torch", "safetensors")
+    from sgt_ray.training.sampling import Speaker
+
+    speaker = Speaker(checkpoint)
+    text, stopped = speaker.generate(prompt, max_tokens, temperature, top_k, seed)
+    data = {"prompt": prompt, "text": text, "stopped_at_eos": stopped}
+    _result(as_json, data, text if speaker.is_tuned else prompt + text)
+
+
+@app.command("eval")
+def evaluate(
+    checkpoint: CheckpointFolder,
+    questions: Annotated[str, typer.Argument(help="JSONL or CSV: question, choices, answer.")],
+    answers: Annotated[
+        Literal["text", "letter", "from0", "from1"] | None,
+        typer.Option(help="How the file names the right choice, where that is ambiguous."),
+    ] = None,
+    encoding: Annotated[str, typer.Option(parser=_encoding, metavar="NAME")] = "utf-8",
+    as_json: AsJson = False,
+) -> None:
+    """Score a multiple-choice exam by the choices' log-likelihoods."""
+    require("torch", "safetensors")
+    from sgt_ray.training.exam import read_exam, score
+
+    exam = read_exam(questions, answers, encoding)
+
+    from sgt_ray.training.sampling import Speaker
+
+    result = score(exam, Speaker(checkpoint).log_likelihood)
+    _result(as_json, vars(result), str(result))
 
 
 def main(arguments: list[str] | None = None) -> None:

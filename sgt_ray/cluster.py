@@ -47,8 +47,21 @@ class Connection:
         with (
             mock.patch.dict(os.environ, {} if self.verbose else _QUIET),
             self._private(note) if is_private else self._joined(address),
+            # Even without log_to_driver, Ray prints each worker's death to stdout.
+            mock.patch("ray._private.worker._worker_logs_enabled", self.verbose),
         ):
             yield is_private
+
+    @contextmanager
+    def silenced(self, library: str) -> Iterator[None]:
+        """Ray's libraries set up loggers of their own on import."""
+        logger = logging.getLogger(library)
+        level = logger.level
+        logger.setLevel(level if self.verbose else logging.CRITICAL)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
 
     def _init(self, **options: Any) -> str | None:
         import ray

@@ -49,7 +49,7 @@ def _parse_size(value: object) -> int:
     return _parse_amount(value, _SIZE_UNITS, "256MB, 64GB or 1GiB")
 
 
-def locate(path: str, info: ValidationInfo) -> str:
+def _locate(path: str, info: ValidationInfo) -> str:
     """Make a path absolute, starting at the settings file's folder. URLs stay as they are."""
     if not path.strip():
         raise ValueError("is empty")
@@ -62,8 +62,25 @@ def locate(path: str, info: ValidationInfo) -> str:
     return os.path.abspath(os.path.join(folder, os.path.expanduser(path.removeprefix("file://"))))
 
 
-def path_as_text(value: object) -> object:
+def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _locate_tokenizer(tokenizer: str, info: ValidationInfo) -> str:
+    path = _locate(tokenizer, info)
+    if "://" in path:
+        raise ValueError("must be a Hub id, or the path of a tokenizer.json")
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@.+)?", tokenizer)
+    is_file = tokenizer.endswith(".json") or os.path.isfile(f"{path}/tokenizer.json")
+    return tokenizer if is_hub_id and not is_file else path
+
+
+def known_encoding(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise ValueError(f"{encoding!r} is no encoding. Try utf-8, cp932 or utf-16") from None
+    return encoding
 
 
 def as_list(value: object) -> object:
@@ -72,7 +89,9 @@ def as_list(value: object) -> object:
 
 Count = Annotated[int, BeforeValidator(parse_count)]
 Size = Annotated[int, BeforeValidator(_parse_size)]
-Location = Annotated[str, BeforeValidator(path_as_text), AfterValidator(locate)]
+Location = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_locate)]
+TokenizerName = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_locate_tokenizer)]
+Encoding = Annotated[str, AfterValidator(known_encoding)]
 
 
 class _TextLoader(yaml.SafeLoader):

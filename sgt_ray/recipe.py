@@ -1,13 +1,11 @@
 """The recipe: which sources go into a build, in what shares, and where it is written."""
 
-import os
-import re
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from sgt_ray.config import Count, Location, Settings, Size, as_list, locate, path_as_text
+from sgt_ray.config import Count, Encoding, Location, Settings, Size, TokenizerName, as_list
 from sgt_ray.errors import redact
 
 Format = Literal["jsonl", "parquet", "tokens"]
@@ -26,20 +24,11 @@ class Source(Settings):
     """The field or column that holds the text. Dots reach into objects."""
     format: Format | None = None
     """Taken from the file names unless given."""
-    encoding: str = "utf-8"
+    encoding: Encoding = "utf-8"
     language: str | None = None
     license: str | None = None
     redistribute: bool = True
     """False keeps the output out of public repos."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str) -> str:
-        try:
-            "".encode(encoding)
-        except LookupError:
-            raise ValueError(f"{encoding!r} is no encoding. Try utf-8, cp932 or utf-16") from None
-        return encoding
 
     @property
     def epoch_limit(self) -> Fraction:
@@ -52,7 +41,7 @@ class Recipe(Settings):
     output: Location
     cache: Location = Field(default="", validate_default=True)
     """Token shards and scratch. By default `sgt-cache` beside the output."""
-    tokenizer: Annotated[str, BeforeValidator(path_as_text)] = "gpt2"
+    tokenizer: TokenizerName = "gpt2"
     """A Hub id or the path of a tokenizer.json."""
     eos_token: str | None = None
     seed: int = Field(0, ge=0)
@@ -82,14 +71,6 @@ class Recipe(Settings):
         parent = info.data.get("output", "").rpartition("/")[0]
         has_room_beside = not parent.startswith("hf:") and parent != "s3:/"
         return cache or (f"{parent}/sgt-cache" if has_room_beside else "sgt-cache")
-
-    @field_validator("tokenizer")
-    @classmethod
-    def _locate_tokenizer(cls, tokenizer: str, info: ValidationInfo) -> str:
-        path = locate(tokenizer, info)
-        is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@.+)?", tokenizer)
-        is_file = tokenizer.endswith(".json") or os.path.isfile(f"{path}/tokenizer.json")
-        return tokenizer if is_hub_id and not is_file else path
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

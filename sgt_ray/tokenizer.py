@@ -40,6 +40,25 @@ class Tokenizer:
     def dtype(self) -> np.dtype:
         return np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
 
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        added = json.loads(self.definition).get("added_tokens", [])
+        return {token["content"]: token["id"] for token in added if token["special"]}
+
+    @property
+    def bos_id(self) -> int:
+        usual = self.id_of("<s>", "<bos>", "[BOS]", "[CLS]", "<|begin_of_text|>")
+        return self.eos_id if usual is None else usual
+
+    @property
+    def pad_id(self) -> int:
+        usual = self.id_of("<pad>", "[PAD]")
+        return self.eos_id if usual is None else usual
+
+    def id_of(self, *spellings: str) -> int | None:
+        """The id of the first of these that is a special token."""
+        return next((self.special_ids[s] for s in spellings if s in self.special_ids), None)
+
 
 def fetch_tokenizer(name: str, eos_token: str | None = None) -> Tokenizer:
     """Load `gpt2`, a Hub id (with an optional `@revision`), a tokenizer.json or its folder."""
@@ -47,7 +66,7 @@ def fetch_tokenizer(name: str, eos_token: str | None = None) -> Tokenizer:
     if definition is None:
         raise SgtError(f"tokenizer: there is no tokenizer.json at {name}.")
     try:
-        compiled = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig")).compile()
+        compiled = _compile(definition)
     except ValueError as error:
         raise SgtError(f"tokenizer: {name} is not a valid tokenizer.json: {error}") from None
     special = [token.content for token in compiled.added_tokens.values() if token.special]
@@ -60,6 +79,10 @@ def fetch_tokenizer(name: str, eos_token: str | None = None) -> Tokenizer:
             f"{', '.join(special[:12]) or 'it has none, so add one'}."
         )
     return Tokenizer(name, definition, eos_id, max(compiled.get_vocab().values()) + 1)
+
+
+def _compile(definition: bytes) -> tokenizers.CompiledTokenizer:
+    return tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig")).compile()
 
 
 def _declared_eos(name: str, special: list[str]) -> str | None:
@@ -113,6 +136,12 @@ class Encoder:
         except UnicodeEncodeError:
             return self._encode([_mend_surrogates(text) for text in texts])
 
+    def ids(self, text: str) -> list[int]:
+        return self.encode([text])[0].tolist()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._decoder.decode(ids, skip_special_tokens=False)
+
     def reference(self, text: str) -> list[int]:
         """The ids that the reference library gives: tiktoken for GPT-2, otherwise `tokenizers`."""
         if self.tokenizer.name in _GPT2_NAMES and len(text) <= _TIKTOKEN_MAX_CHARACTERS:
@@ -141,6 +170,10 @@ class Encoder:
     @cached_property
     def _general(self) -> tokenizers.CompiledTokenizer:
         return tokenizers.Tokenizer.from_str(json.dumps(self._spec)).compile()
+
+    @cached_property
+    def _decoder(self) -> tokenizers.CompiledTokenizer:
+        return _compile(self.tokenizer.definition)
 
     @cached_property
     def _tiktoken(self) -> tiktoken.Encoding:

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -60,6 +60,8 @@ class Blocks:
         self.eos_id = self.manifest.eos_id
         self.vocab_size = self.manifest.tokenizer.vocab_size
         self._mapped = lru_cache(_OPEN_BLOCKS)(self._map)
+        self.index = lru_cache(2)(self._index)
+        """A block's index, by its number: a row for each document that starts in it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Blocks, (self.output, self.split)
@@ -89,8 +91,7 @@ class Blocks:
     def block(self, number: int) -> np.ndarray:
         return self._read(number, 0, self.entries[number].tokens)
 
-    def index(self, number: int) -> "pa.Table":
-        """A row for each document that starts in a block."""
+    def _index(self, number: int) -> "pa.Table":
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -105,6 +106,21 @@ class Blocks:
         rows = self.index(number).take(np.asarray(places, np.int64)).to_pylist()
         start = number * self.block_tokens
         return [Document(position=start + row.pop("offset"), **row) for row in rows]
+
+    def between(self, start: int, stop: int) -> Iterator[Document]:
+        """The documents that have tokens from position `start` up to `stop`, in order."""
+        size = self.block_tokens
+
+        def offsets(number: int) -> np.ndarray:
+            return self.index(number)["offset"].to_numpy() + number * size
+
+        first = start // size
+        while not (offsets(first) <= start).any():  # The document started in an earlier block.
+            first -= 1
+        for number in range(first, (min(stop, len(self)) - 1) // size + 1):
+            starts = offsets(number)
+            begun, ended = int((starts <= start).sum()), int((starts < stop).sum())
+            yield from self.documents(number, range(max(begun - 1, 0), ended))
 
     def tokenizer(self) -> "Tokenizer":
         """The tokenizer that made the blocks, from the output's own copy."""
@@ -125,12 +141,14 @@ class Blocks:
 
     def _map(self, number: int) -> np.ndarray:
         entry = self.entries[number]
-        path = f"{self.output}/{entry.name}"
+        return self._load(f"{self.output}/{entry.name}", entry.tokens)
+
+    def _load(self, path: str, length: int) -> np.ndarray:
         try:
             tokens = np.load(path, mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
             raise _damaged(path, error) from None
-        if tokens.shape != (entry.tokens,) or tokens.dtype != self.dtype:
+        if tokens.shape != (length,) or tokens.dtype != self.dtype:
             raise _damaged(path, f"it holds {tokens.shape} of {tokens.dtype}")
         return np.asarray(tokens)
 

@@ -41,7 +41,10 @@ def next_steps(folder: Path) -> str:
 
     return f"""
 Try next:
+  sgt verify {at("blocks")} --sample 100
   sgt build {at("recipe.yaml")} --set seed=1 --set output=reshuffled
+  sgt train {at("train.yaml")}
+  sgt generate {at("run")} --prompt "def "
 Then copy {at("recipe.yaml")} and point it at your own data."""
 
 

@@ -8,6 +8,7 @@ from fractions import Fraction
 import numpy as np
 import xxhash
 
+from sgt_ray.blocks.order import permutation
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.sift import natural_shares, total
 
@@ -80,18 +81,6 @@ def plan_training(
 def plan_validation(lengths: np.ndarray, held_out: Sequence[np.ndarray]) -> Stream:
     picks = [(documents, np.zeros(len(documents), np.uint16)) for documents in held_out]
     return _merge(lengths, picks, [total(lengths, documents) for documents in held_out])
-
-
-def permutation(count: int, *entropy: int) -> np.ndarray:
-    """A random order of `range(count)`.
-
-    It rests on PCG64's raw output, which numpy keeps fixed, as it does not `Generator.shuffle`.
-    """
-    mask = np.uint64((1 << count.bit_length()) - 1)
-    keys = np.random.PCG64(np.random.SeedSequence(entropy)).random_raw(count) & ~mask
-    keys |= np.arange(count, dtype=np.uint64)
-    keys.sort()
-    return (keys & mask).astype(np.uint32)
 
 
 def _refuse_shortfalls(

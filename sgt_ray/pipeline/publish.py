@@ -80,7 +80,7 @@ def _on_disk(
     for name, sha256 in checksums.items():
         path = f"{output if storage.is_local(output) else folder}/{name}"
         if name in files and path != files[name].url:
-            storage.download(files[name], path)
+            storage.copy(files[name], path)
         if name not in files or storage.sha256(storage.stat(path)) != sha256:
             raise SgtError(f"{output}/{name} is missing or damaged. Run `sgt verify`, then build.")
         paths[name] = path

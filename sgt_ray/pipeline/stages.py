@@ -4,11 +4,10 @@ A dataset's rows are jobs and their small results. Text and tokens go from stora
 storage, and never enter the object store.
 """
 
-import logging
 import pickle
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -96,8 +95,7 @@ class Stages:
 
             if not is_private:
                 nodes.prove(self._access)
-        if not self._connection.verbose:
-            self._cleanup.enter_context(_silenced(logging.getLogger("ray.data")))
+        self._cleanup.enter_context(self._connection.silenced("ray.data"))
         if not nodes.data_nodes():
             self._progress.note("The cluster has no CPU workers yet. The build waits for them.")
         self._connected = True
@@ -163,13 +161,3 @@ class Stages:
         pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=now, max_size=most)
         actor = type(name, (), {"__call__": staticmethod(task)})
         return dataset.map_batches(actor, compute=pool, **options)
-
-
-@contextmanager
-def _silenced(logger: logging.Logger) -> Iterator[None]:
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -108,9 +108,10 @@ def sha256(file: File) -> str:
 
 
 @retrying
-def download(file: File, path: str) -> None:
-    with open_file(file) as stream, create(path) as copy:
-        copy.writelines(chunks(stream))
+def copy(file: File, url: str) -> None:
+    with open_file(file) as stream, create(url) as target:
+        for chunk in chunks(stream):
+            target.write(chunk)
 
 
 def worker_environment(urls: Iterable[str]) -> dict[str, str]:

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgt_ray import SgtError
-from sgt_ray.pipeline.plan import Pool, permutation, plan_training
+from sgt_ray.blocks.order import permutation
+from sgt_ray.pipeline.plan import Pool, plan_training
 from sgt_ray.pipeline.shuffle import windows
 from sgt_ray.pipeline.sift import sift
 

@@ -1,0 +1,7 @@
+"""`sgt train` for `ray job submit`. It takes the same arguments, and ends with the same status."""
+
+import sys
+
+from sgt_ray.cli import main
+
+main(["train", *sys.argv[1:]])

@@ -1,0 +1,37 @@
+"""Remote blocks, read through whole copies on this node."""
+
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+
+import numpy as np
+
+from sgt_ray.blocks.reader import Blocks
+from sgt_ray.storage.node_cache import NodeCache
+
+_OPEN_BLOCKS = 4  # An evicted copy keeps its disk space for as long as it is mapped.
+
+
+class CachedBlocks(Blocks):
+    def __init__(self, blocks: Blocks, cache: NodeCache) -> None:
+        vars(self).update(vars(blocks))
+        self._cache = cache
+        self._mapped = lru_cache(_OPEN_BLOCKS)(self._map)
+        self._fetcher = ThreadPoolExecutor(1)
+        self._asked: deque[int] = deque(maxlen=16)
+
+    def fetch_ahead(self, numbers: Iterable[int]) -> None:
+        """Start on some blocks in the background. A failure shows when the block is read."""
+        for number in numbers:
+            if number < len(self.entries) and number not in self._asked:
+                self._asked.append(number)
+                self._fetcher.submit(self._map, number)
+
+    def _read(self, number: int, start: int, stop: int) -> np.ndarray:
+        return self._mapped(number)[start:stop]
+
+    def _map(self, number: int) -> np.ndarray:
+        entry = self.entries[number]
+        with self._cache.fetched(f"{self.output}/{entry.name}", entry.sha256) as path:
+            return self._load(str(path), entry.tokens)

@@ -1,0 +1,65 @@
+"""Copies of remote files on a node's disk: fetched once for all its processes, checked, bounded."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError
+
+
+class NodeCache:
+    def __init__(self, folder: str | os.PathLike[str] | None, limit_bytes: int) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "sgt-ray")
+        self._folder, self._limit = Path(folder or default).expanduser(), limit_bytes
+
+    @contextmanager
+    def fetched(self, url: str, sha256: str) -> Iterator[Path]:
+        """The copy's path. Open it inside the `with`: afterwards it may be evicted."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path = self._folder / f"{sha256}.copy"
+        with self._locked(fcntl.LOCK_SH, "evict.lock"):
+            if is_there := path.exists():
+                path.touch()
+                yield path
+        if is_there:
+            return
+        # Readers of other copies go on while one process at a time downloads.
+        with self._locked(fcntl.LOCK_EX, "fetch.lock"):
+            if not path.exists():
+                self._fetch(url, sha256, path)
+            yield path
+
+    @contextmanager
+    def _locked(self, mode: int, name: str) -> Iterator[None]:
+        with open(self._folder / name, "a") as lock:
+            fcntl.flock(lock, mode)
+            yield
+
+    def _fetch(self, url: str, sha256: str, path: Path) -> None:
+        file, partial = storage.stat(url), self._folder / "partial"
+        with self._locked(fcntl.LOCK_EX, "evict.lock"):
+            self._make_room(file.size)
+        for _ in range(2):
+            digest = hashlib.sha256()
+            with storage.open_file(file) as stream, open(partial, "wb") as copy:
+                for chunk in storage.chunks(stream):
+                    digest.update(chunk)
+                    copy.write(chunk)
+                copy.flush()
+                os.fsync(copy)
+            if digest.hexdigest() == sha256:
+                partial.replace(path)
+                return
+        partial.unlink()
+        raise SgtError(f"{url} fails its checksum, on two downloads: it is damaged at its source.")
+
+    def _make_room(self, needed: int) -> None:
+        copies = sorted(self._folder.glob("*.copy"), key=lambda copy: copy.stat().st_mtime_ns)
+        used = sum(copy.stat().st_size for copy in copies)
+        while copies and used + needed > self._limit:
+            used -= copies[0].stat().st_size
+            copies.pop(0).unlink()

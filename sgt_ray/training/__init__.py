@@ -1,0 +1,31 @@
+"""Training on blocks. Only `job` imports Ray, and nothing outside this package imports torch."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from sgt_ray.errors import SgtError
+
+if TYPE_CHECKING:
+    from sgt_ray.training.loader import BlockLoader
+    from sgt_ray.training.mlm import MLMCollator
+    from sgt_ray.training.sft import SFTDataset
+
+__all__ = ["BlockLoader", "MLMCollator", "SFTDataset"]
+
+_HOMES = {"BlockLoader": "loader", "MLMCollator": "mlm", "SFTDataset": "sft"}
+
+
+def require(*packages: str) -> None:
+    if missing := [package for package in packages if not find_spec(package)]:
+        raise SgtError(
+            f"This needs the train extra ({', '.join(missing)}). "
+            'In the clone, run: pip install ".[train]"'
+        )
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sgt_ray.training' has no attribute {name!r}")
+    require("torch")
+    return getattr(import_module(f"sgt_ray.training.{_HOMES[name]}"), name)

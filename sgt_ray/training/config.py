@@ -1,0 +1,123 @@
+"""The training config. It imports no torch, so that its errors come at once."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from sgt_ray.config import Count, Encoding, Location, Settings, TokenizerName, as_list
+
+
+class Model(Settings):
+    layers: int = Field(gt=0)
+    width: int = Field(gt=0)
+    heads: int = Field(gt=0)
+    feed_forward: int | None = Field(None, gt=0)
+    """By default four times the width."""
+    rope_theta: float = Field(1e6, gt=0)
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(
+                f"width {self.width} must be a multiple of 2 x heads, {2 * self.heads}"
+            )
+        return self
+
+
+class Mlm(Settings):
+    """The last four describe rows of ids, where no `tokenizer` does."""
+
+    mask_prob: float = Field(0.15, gt=0, le=1)
+    vocab_size: Count | None = Field(None, gt=0)
+    mask_id: int | None = Field(None, ge=0)
+    special_ids: Annotated[list[int], BeforeValidator(as_list)] = Field(default_factory=list)
+    pad_id: int | None = Field(None, ge=0)
+
+
+class Sft(Settings):
+    """Passed on to `SFTDataset`."""
+
+    template: str | None = None
+    prompt_field: str | None = None
+    answer_field: str | None = None
+    prompt_max_len: int | None = Field(None, gt=0)
+    answer_max_len: int | None = Field(None, gt=0)
+    encoding: Encoding = "utf-8"
+
+
+class TrainConfig(Settings):
+    objective: Literal["clm", "mlm", "sft"] = "clm"
+    data: Location
+    """A build's output or, for mlm and sft, a file of rows."""
+    validation_data: Location | None = None
+    """A file of rows. Blocks bring their own `val` split."""
+    output: Location
+    model: Model | None = None
+    init_from: Location | None = None
+    """A checkpoint that gives the model's shape and first weights."""
+    tokenizer: TokenizerName | None = None
+    """For mlm on rows of ids. Otherwise the blocks or the checkpoint bring it."""
+    mlm: Mlm = Mlm()
+    sft: Sft = Sft()
+
+    seq_len: int = Field(2048, gt=1)
+    global_batch: int = Field(512, gt=0)
+    """Sequences in a step, over all workers."""
+    micro_batch: int = Field(8, gt=0)
+    """Sequences that a worker holds at a time."""
+    steps: Count | None = None
+    """By default one epoch."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    learning_rate: float = Field(3e-4, gt=0)
+    final_learning_rate_share: float = Field(0.1, ge=0, le=1)
+    warmup_steps: Count = 100
+    weight_decay: float = Field(0.1, ge=0)
+    clip: float = Field(1.0, gt=0)
+
+    log_every: Count = Field(10, gt=0)
+    validate_every: Count = Field(500, gt=0)
+    validation_tokens: Count = Field(10_000_000, gt=0)
+    """The most that one validation reads."""
+    checkpoint_every: Count = Field(500, gt=0)
+    keep_checkpoints: int = Field(3, gt=0)
+
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    workers: int | None = Field(None, gt=0)
+    """By default one for each GPU, or one on CPU."""
+    compile: bool = True
+    """On GPUs."""
+    activation_checkpointing: bool = False
+    peak_tflops: float | None = Field(None, gt=0)
+    """Of one worker, for MFU. Known for the A100, H100, H200 and B200."""
+    max_restarts: int = Field(3, ge=0)
+    """After a worker dies, counted anew with each checkpoint."""
+
+    @field_validator("output")
+    @classmethod
+    def _writable_output(cls, output: str) -> str:
+        if output.startswith(("hf://", "http://", "https://")):
+            raise ValueError("must be a folder or an s3:// URL")
+        return output
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.objective == "sft" and not self.init_from:
+            raise ValueError("sft starts from a pretrained model: give `init_from`, a checkpoint")
+        if bool(self.model) == bool(self.init_from):
+            raise ValueError("give `model` (layers, width, heads) or `init_from`, and not both")
+        if self.validation_data and not self.reads_rows:
+            raise ValueError("`validation_data` goes with a file of rows. Blocks have a val split")
+        if self.tokenizer and not (self.objective == "mlm" and self.reads_rows):
+            raise ValueError("remove `tokenizer`: the blocks or the checkpoint bring their own")
+        return self
+
+    @property
+    def reads_rows(self) -> bool:
+        is_file = re.search(r"\.(jsonl?|ndjson|parquet)(\.\w+)?$", self.data.lower())
+        return self.objective == "sft" or (self.objective == "mlm" and bool(is_file))
+
+    def fixed(self) -> dict[str, Any]:
+        """The settings that a resumed run must keep, because they decide its model and batches."""
+        keys = {"objective", "model", "mlm", "sft", "seq_len", "global_batch", "seed"}
+        return self.model_dump(mode="json", include=keys)

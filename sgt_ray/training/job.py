@@ -1,0 +1,186 @@
+"""The loop as a Ray Train job. No other training module imports Ray."""
+
+import os
+import threading
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from sgt_ray import storage, terminal
+from sgt_ray.cluster import Connection, refuse_job_folder
+from sgt_ray.errors import SgtError, explaining_os_errors
+from sgt_ray.progress import Progress
+from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.loader import rank_rows
+from sgt_ray.training.run import Run
+
+# A worker's report waits until the controller has polled for the one before, by default for 2 s.
+_PROMPT_POLLING = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25"}
+# glibc hands large tensors back to the kernel at once. On a CPU, faulting them in again takes half
+# of a small model's step.
+_KEEP_MEMORY = {
+    "env_vars": {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+}
+
+
+def train_on_ray(config: TrainConfig, connection: Connection) -> Checkpoint:
+    """Train to the end, starting again from the last checkpoint when a worker dies."""
+    progress = Progress()
+    refuse_job_folder(output=config.output)
+    rank_rows(config.global_batch, 0, config.workers or 1)
+    with explaining_os_errors():
+        run = Run.prepare(config)
+        if run.is_finished:
+            progress.note(f"All {run.steps:,} steps are done already.")
+            return Checkpoint.open(config.output)
+        with storage.lock(f"{config.output}/.sgt-lock") as held:
+            if not held:
+                raise SgtError(f"Another run is writing {config.output}.")
+            for note in run.objective.notes:
+                progress.note(note)
+            if run.resumed:
+                progress.note(f"Resuming from {run.resumed.url}")
+            with connection.open(progress.note), mock.patch.dict(os.environ, _PROMPT_POLLING):
+                _fit_with_restarts(config, connection, run.steps, progress)
+        return Checkpoint.open(config.output)
+
+
+def _fit_with_restarts(
+    config: TrainConfig, connection: Connection, steps: int, progress: Progress
+) -> None:
+    """Ray's own restarts would also repeat a user's mistake or a non-finite loss."""
+    from ray.train import RunConfig, TrainingFailedError
+    from ray.train.torch import TorchTrainer
+
+    urls = [config.data, config.output, config.init_from or "", config.validation_data or ""]
+    environment = storage.worker_environment(urls)
+    scaling = _scaling(config, connection.cpus)
+    progress.note(
+        f"Training for {steps:,} steps on {scaling.num_workers} "
+        f"{'GPU' if scaling.use_gpu else 'CPU'} worker(s)."
+    )
+
+    def work() -> None:  # A closure, because Ray shows `train_loop_config` in its dashboard.
+        _work(config, environment, scaling.resources_per_worker["CPU"])
+
+    failures, last = 0, Checkpoint.latest(config.output)
+    with _relay(progress, steps) as relay, connection.silenced("ray.train"):
+        while True:
+            where = _ray_storage(config.output, environment)
+            run_config = RunConfig(
+                name=f"sgt-{uuid.uuid4().hex[:8]}",
+                callbacks=[relay],
+                worker_runtime_env={} if scaling.use_gpu else _KEEP_MEMORY,
+                **where,
+            )
+            try:
+                TorchTrainer(work, scaling_config=scaling, run_config=run_config).fit()
+                return
+            except SystemExit:  # Ray Train answers Ctrl-C by exiting as if all were well.
+                raise KeyboardInterrupt from None
+            except TrainingFailedError as error:
+                for failure in getattr(error, "worker_failures", {}).values():
+                    if isinstance(failure, SgtError):
+                        raise failure from None
+                failures = failures + 1 if last == (last := Checkpoint.latest(config.output)) else 1
+                if failures > config.max_restarts:
+                    raise SgtError(
+                        f"Training failed {failures} time(s) in a row:\n{error}"
+                    ) from None
+                progress.note(f"A worker failed. Restarting from {last.url if last else 'step 0'}")
+
+
+def _work(config: TrainConfig, environment: Mapping[str, str], threads: int) -> None:
+    import ray.train.torch
+    import torch
+
+    from sgt_ray.training.loop import train
+
+    os.environ.update(environment)
+    torch.set_num_threads(threads)
+    try:
+        with explaining_os_errors():
+            train(config, ray.train.torch.get_device(), ray.train.report)
+    except torch.OutOfMemoryError:
+        raise SgtError(
+            "The GPU ran out of memory. Lower `micro_batch`, or set `activation_checkpointing`."
+        ) from None
+
+
+def _scaling(config: TrainConfig, cpus: int | None) -> Any:
+    import ray.train
+
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    use_gpu = config.device == "gpu" or (config.device == "auto" and gpus > 0)
+    workers = config.workers or (max(gpus, 1) if use_gpu else 1)
+    rank_rows(config.global_batch, 0, workers)
+    sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    threads = 1 if use_gpu else max(min(max(sizes), (cpus or sum(sizes)) // workers), 1)
+    return ray.train.ScalingConfig(
+        num_workers=workers, use_gpu=use_gpu, resources_per_worker={"CPU": threads}
+    )
+
+
+def _ray_storage(output: str, environment: Mapping[str, str]) -> dict[str, Any]:
+    """Ray Train keeps its own notes there, and checks that all the nodes share it."""
+    if storage.is_local(output):
+        return {"storage_path": f"{output}/ray"}
+    from pyarrow.fs import S3FileSystem
+
+    files = S3FileSystem(
+        access_key=environment.get("AWS_ACCESS_KEY_ID"),
+        secret_key=environment.get("AWS_SECRET_ACCESS_KEY"),
+        session_token=environment.get("AWS_SESSION_TOKEN") or None,
+        region=environment.get("AWS_DEFAULT_REGION", "us-east-1"),
+        endpoint_override=environment.get(
+            "AWS_ENDPOINT_URL_S3", environment.get("AWS_ENDPOINT_URL")
+        ),
+    )
+    return {"storage_path": f"{output.removeprefix('s3://')}/ray", "storage_filesystem": files}
+
+
+@contextmanager
+def _relay(progress: Progress, steps: int) -> Iterator[Any]:
+    """A Ray Train callback that brings the metrics from its controller to our terminal."""
+    from ray.train import UserCallback
+    from ray.util.queue import Queue
+
+    queue = Queue(actor_options={"num_cpus": 0, "label_selector": _this_node()})
+
+    class Relay(UserCallback):
+        def after_report(self, run_context: Any, metrics: list[dict], checkpoint: Any) -> None:
+            queue.put(metrics[0])
+
+    def show() -> None:
+        for metrics in iter(queue.get, None):
+            progress.note(describe(metrics, steps))
+
+    printer = threading.Thread(target=show, daemon=True)
+    printer.start()
+    try:
+        yield Relay()
+    finally:
+        queue.put(None)
+        printer.join()
+
+
+def _this_node() -> dict[str, str]:
+    import ray
+
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
+def describe(metrics: Mapping[str, float], steps: int) -> str:
+    mfu = f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
+    line = (
+        f"step {metrics['step']:,}/{steps:,}  loss {metrics['loss']:.4f}  "
+        f"{terminal.count(metrics['tokens_per_second'])} tokens/s{mfu}  "
+        f"data wait {metrics['data_wait']:.0%}  {terminal.duration(metrics['seconds_left'])} left"
+    )
+    if "val_loss" not in metrics:
+        return line
+    by_source = [f"{n.partition('/')[2]} {v:.4f}" for n, v in metrics.items() if "/" in n]
+    return f"{line}\n  validation loss " + ", ".join([f"{metrics['val_loss']:.4f}", *by_source])

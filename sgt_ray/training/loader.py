@@ -1,0 +1,124 @@
+"""Batches from blocks, as a pure function of the step."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+from sgt_ray import storage
+from sgt_ray.blocks.cached import CachedBlocks
+from sgt_ray.blocks.order import Order
+from sgt_ray.blocks.reader import Blocks
+from sgt_ray.errors import SgtError
+from sgt_ray.storage.node_cache import NodeCache
+
+T = TypeVar("T")
+
+
+def rank_rows(global_batch: int, rank: int, world_size: int) -> slice:
+    if not 0 <= rank < world_size:
+        raise SgtError(f"rank is {rank}, but must be from 0 to world_size - 1, {world_size - 1}.")
+    if global_batch % world_size:
+        raise SgtError(
+            f"global_batch {global_batch} does not divide among {world_size} ranks. "
+            f"Make it a multiple, such as {-(-global_batch // world_size) * world_size}."
+        )
+    rows = global_batch // world_size
+    return slice(rank * rows, (rank + 1) * rows)
+
+
+def prefetched(make: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Iterator[T]:
+    """`map(make, steps)`, with a thread that stays some steps ahead."""
+    thread = ThreadPoolExecutor(1)
+    coming: deque[Future[T]] = deque()
+    try:
+        for step in steps:
+            coming.append(thread.submit(make, step))
+            if len(coming) > ahead:
+                yield coming.popleft().result()
+        yield from (future.result() for future in coming)
+    finally:
+        thread.shutdown(wait=False, cancel_futures=True)
+
+
+class BlockLoader:
+    """Yields `(inputs, labels)`: int64 tensors `[global_batch / world_size, seq_len]`.
+
+    The global batch of a step depends only on the blocks, `seq_len`, `global_batch`, `seed` and
+    the step. So `start_step` resumes exactly, at no cost, and on any number of ranks. Iteration
+    goes on through epochs until `stop_step`, or for ever.
+
+    `blocks` is a `Blocks`, an output's path or URL, or a one-dimensional array of tokens. Remote
+    blocks are fetched ahead into `cache_dir`, which a node's ranks share.
+    """
+
+    def __init__(
+        self,
+        blocks: Blocks | str | os.PathLike[str] | np.ndarray,
+        seq_len: int = 2048,
+        global_batch: int = 512,
+        rank: int = 0,
+        world_size: int = 1,
+        start_step: int = 0,
+        *,
+        seed: int = 0,
+        stop_step: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int = 8_000_000_000,
+    ) -> None:
+        if start_step < 0:
+            raise SgtError(f"start_step is {start_step}, but steps count from 0.")
+        self.seq_len, self.start_step, self.stop_step = seq_len, start_step, stop_step
+        self._rows = rank_rows(global_batch, rank, world_size)
+        if isinstance(blocks, str | os.PathLike):
+            blocks = Blocks(blocks)
+        if isinstance(blocks, Blocks) and not storage.is_local(blocks.output):
+            blocks = CachedBlocks(blocks, NodeCache(cache_dir, cache_bytes))
+        self._tokens = blocks
+        self._block_tokens = blocks.block_tokens if isinstance(blocks, Blocks) else 100_000_000
+        self.order = Order(len(blocks), self._block_tokens, seq_len, global_batch, seed)
+        self.steps_per_epoch = self.order.steps_per_epoch
+        self._look_ahead = -(-self._block_tokens // (global_batch * seq_len))
+        self._pinned = torch.cuda.is_available()
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        stop = sys.maxsize if self.stop_step is None else self.stop_step
+        return prefetched(self.batch, range(self.start_step, stop))
+
+    def positions(self, step: int) -> np.ndarray:
+        """Where this rank's sequences of a step start in the stream."""
+        return self.order.starts(step)[self._rows]
+
+    def batch(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = self.sequences(step)
+        inputs, labels = (
+            torch.empty((len(rows), self.seq_len), dtype=torch.int64, pin_memory=self._pinned)
+            for _ in range(2)
+        )
+        inputs.numpy()[:] = rows[:, :-1]
+        labels.numpy()[:] = rows[:, 1:]
+        return inputs, labels
+
+    def sequences(self, step: int) -> np.ndarray:
+        """This rank's rows of `seq_len + 1` tokens."""
+        starts, width, size = self.positions(step), self.seq_len + 1, self._block_tokens
+        rows = np.empty((len(starts), width), self._tokens.dtype)
+        numbers, offsets = np.divmod(starts, size)
+        is_inside = offsets + width <= size
+        for number in np.unique(numbers[is_inside]).tolist():
+            block = self._tokens[number * size : (number + 1) * size]
+            here = is_inside & (numbers == number)
+            rows[here] = sliding_window_view(block, width)[offsets[here]]
+        for row in np.flatnonzero(~is_inside):
+            rows[row] = self._tokens[starts[row] : starts[row] + width]
+        if isinstance(self._tokens, CachedBlocks):
+            # A block's last sequence runs on into the next block.
+            coming = np.unique(self.order.starts(step + self._look_ahead) // size)
+            self._tokens.fetch_ahead(np.union1d(coming, coming + 1).tolist())
+        return rows

@@ -1,0 +1,141 @@
+"""The training loop, for every objective. Plain PyTorch: alone, or in any process group."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+
+import torch
+
+from sgt_ray.errors import SgtError
+from sgt_ray.training import checkpoint
+from sgt_ray.training.board import Board
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.loader import prefetched
+from sgt_ray.training.model import IGNORE, Transformer
+from sgt_ray.training.objectives import Objective
+from sgt_ray.training.run import Run
+from sgt_ray.training.step import (
+    Stepper,
+    autocast,
+    peak_flops,
+    rank_and_world,
+    schedule,
+    sum_over_ranks,
+)
+
+Metrics = dict[str, float]
+
+
+def train(
+    config: TrainConfig,
+    device: torch.device | str = "cpu",
+    report: Callable[[Metrics], None] = lambda metrics: None,
+) -> None:
+    """Train from the output's last checkpoint, if it has one. Every rank calls `report`."""
+    device, (rank, world) = torch.device(device), rank_and_world()
+    run = Run.prepare(config, rank, world)
+    if run.is_finished:
+        return
+    objective, model = run.objective, run.model(device)
+    model.recompute = config.activation_checkpointing
+    if config.compile and device.type == "cuda":
+        model.compile_parts()
+    stepper = Stepper(model, config.micro_batch, config.weight_decay, config.clip)
+    if run.resumed:
+        run.resumed.restore(stepper.optimizer, model)
+    peak = config.peak_tflops * 1e12 if config.peak_tflops else peak_flops(device)
+    meter = _Meter(run, peak, device)
+
+    def save(done: int, metrics: Metrics) -> None:
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise _not_finite("a weight", done - 1, objective)
+        if rank == 0:
+            state, keep = run.state(done, metrics), config.keep_checkpoints
+            checkpoint.save(
+                config.output, state, model, stepper.optimizer, objective.tokenizer, keep
+            )
+
+    if not run.steps:
+        save(0, {})
+    steps = range(run.first_step, run.steps)
+    batches = prefetched(objective.batch, steps)
+    with closing(Board(config.output, run.first_step)) if rank == 0 else nullcontext() as board:
+        for step in steps:
+            started = time.perf_counter()
+            batch = next(batches)
+            arrived = time.perf_counter()
+            share = schedule(step, config.warmup_steps, run.steps, config.final_learning_rate_share)
+            loss, norm = stepper(batch, config.learning_rate * share)
+            if not math.isfinite(loss + norm):
+                raise _not_finite(
+                    "the gradient" if math.isfinite(loss) else "the loss", step, objective
+                )
+            meter.add(batch.inputs.numel(), arrived - started, time.perf_counter() - started)
+
+            done = step + 1
+            logs, validates, saves = (
+                done % every == 0 or done == run.steps
+                for every in (config.log_every, config.validate_every, config.checkpoint_every)
+            )
+            if not (logs or validates or saves or step == run.first_step):
+                continue
+            metrics = {"step": done, "loss": loss, "gradient_norm": norm}
+            metrics |= {"learning_rate": config.learning_rate * share, **meter.read(done)}
+            if validates:
+                metrics |= validate(model, objective, device)
+            if board:
+                board.add(metrics, upload=saves)
+            if saves:
+                save(done, metrics)
+            report(metrics)
+
+
+def _not_finite(what: str, step: int, objective: Objective) -> SgtError:
+    return SgtError(
+        f"At step {step} (counted from 0), {what} is not finite, so training stops. The "
+        f"checkpoints are sound. Try a lower `learning_rate`.\n{objective.describe(step)}"
+    )
+
+
+@torch.no_grad()
+def validate(model: Transformer, objective: Objective, device: torch.device) -> Metrics:
+    """The loss overall and for each source."""
+    if not objective.validation:
+        return {}
+    sums = torch.zeros((2, max(len(objective.sources), 1)), dtype=torch.float64, device=device)
+    for batch, sources in objective.validation():
+        [piece] = batch.pieces(len(sources), device)
+        with autocast(device):
+            losses = model(*piece, sparse=True).double()
+        source_of = sources[batch.labels != IGNORE].to(device)
+        sums.index_add_(1, source_of, torch.stack([losses, torch.ones_like(losses)]))
+    losses, counts = sum_over_ranks(sums).tolist()
+    parts = {"val_loss": (sum(losses), sum(counts))} | {
+        f"val_loss/{name}": (losses[i], counts[i]) for i, name in enumerate(objective.sources)
+    }
+    return {name: loss / count for name, (loss, count) in parts.items() if count}
+
+
+class _Meter:
+    """Speed over the steps since the last reading. Validation and checkpoints do not count."""
+
+    def __init__(self, run: Run, peak_flops: float | None, device: torch.device) -> None:
+        self._run, self._peak_flops, self._device = run, peak_flops, device
+        self._totals = torch.zeros(4, dtype=torch.float64)
+
+    def add(self, tokens: int, waited: float, seconds: float) -> None:
+        self._totals += torch.tensor([1, tokens, waited, seconds], dtype=torch.float64)
+
+    def read(self, done: int) -> Metrics:
+        steps, tokens, waited, seconds = sum_over_ranks(self._totals.to(self._device)).tolist()
+        self._totals.zero_()
+        metrics = {
+            "tokens_per_second": tokens / seconds * rank_and_world()[1],
+            "data_wait": waited / seconds,
+            "seconds_left": (self._run.steps - done) * seconds / steps,
+        }
+        if self._peak_flops:
+            flops = self._run.shape.flops_per_token(self._run.config.seq_len)
+            metrics["mfu"] = tokens / seconds * flops / self._peak_flops
+        return metrics

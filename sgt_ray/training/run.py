@@ -1,0 +1,101 @@
+"""What a config comes to: its batches, its model's shape, and where it starts from."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from sgt_ray.errors import SgtError, redact
+from sgt_ray.training.checkpoint import Checkpoint, State
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.model import Shape, Transformer
+from sgt_ray.training.objectives import Objective, make_objective
+
+
+def shape_of(config: TrainConfig, vocab_size: int) -> Shape:
+    assert config.model
+    sizes = config.model.model_dump()
+    sizes["feed_forward"] = config.model.feed_forward or 4 * config.model.width
+    return Shape(vocab_size, causal=config.objective != "mlm", **sizes)
+
+
+@dataclass(frozen=True)
+class Run:
+    config: TrainConfig
+    objective: Objective
+    shape: Shape
+    resumed: Checkpoint | None
+    weights: Checkpoint | None
+    """The checkpoint that is resumed, or else `init_from`."""
+
+    @classmethod
+    def prepare(cls, config: TrainConfig, rank: int = 0, world: int = 1) -> Self:
+        """Refuses whatever does not fit together, and loads no weights."""
+        resumed = Checkpoint.latest(config.output)
+        weights = resumed or (Checkpoint.open(config.init_from) if config.init_from else None)
+        if resumed:
+            _refuse_other_settings(config, resumed)
+        pretrained = weights.tokenizer() if weights else None
+        objective = make_objective(config, pretrained, rank, world)
+        if resumed and resumed.state.data_fingerprint != objective.fingerprint:
+            raise SgtError(
+                f"{config.output} was trained on other data than {config.data} now holds. Restore "
+                "that data, or choose a new `output` with `init_from` set to this one."
+            )
+        if not weights:
+            return cls(config, objective, shape_of(config, objective.vocab_size), None, None)
+        shape = weights.state.shape
+        if shape.causal == (config.objective == "mlm"):
+            kind = "a causal" if shape.causal else "a masked"
+            raise SgtError(f"{weights.url} is {kind} LM, which {config.objective} cannot continue.")
+        if shape.vocab_size != objective.vocab_size or (
+            pretrained and objective.tokenizer and pretrained.sha256 != objective.tokenizer.sha256
+        ):
+            raise SgtError(f"{weights.url} has another tokenizer than {config.data}.")
+        return cls(config, objective, shape, resumed, weights)
+
+    @property
+    def first_step(self) -> int:
+        return self.resumed.state.step if self.resumed else 0
+
+    @property
+    def steps(self) -> int:
+        return self.objective.steps_per_epoch if self.config.steps is None else self.config.steps
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.resumed) and self.first_step >= self.steps
+
+    def model(self, device: torch.device) -> Transformer:
+        if self.weights:
+            return self.weights.model(device)
+        torch.manual_seed(self.config.seed)
+        with device:
+            return Transformer(self.shape)
+
+    def state(self, step: int, metrics: dict[str, float]) -> State:
+        tokenizer = self.objective.tokenizer
+        keys = "name", "eos_id", "vocab_size"
+        return State(
+            step=step,
+            shape=self.shape,
+            config=self.config.model_dump(mode="json")
+            | {
+                key: redact(url)
+                for key in ("data", "validation_data")
+                if (url := getattr(self.config, key))
+            },
+            data_fingerprint=self.objective.fingerprint,
+            tokenizer={key: getattr(tokenizer, key) for key in keys} if tokenizer else None,
+            metrics=metrics,
+        )
+
+
+def _refuse_other_settings(config: TrainConfig, resumed: Checkpoint) -> None:
+    before = TrainConfig.model_validate(resumed.state.config).fixed()
+    for key, value in config.fixed().items():
+        if before[key] != value:
+            raise SgtError(
+                f"{config.output} holds a run with {key}: {before[key]}, not {value}. "
+                "Choose another `output`, or restore the setting to resume."
+            )

@@ -1,0 +1,56 @@
+"""Training through Ray Train, on a real head."""
+
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training.loop import train
+from tests.helpers import SGT, sgt, submit, wait_for
+
+
+def final_loss(config):
+    return Checkpoint.open(config.output).state.metrics["val_loss"]
+
+
+def test_a_killed_worker_and_a_move_to_one_worker_end_at_the_undisturbed_loss(configure, head):
+    settings = {"steps": 120, "micro_batch": 2, "learning_rate": 0.001, "keep_checkpoints": 99}
+    calm, config = configure("calm", **settings), configure(workers=2, **settings)
+    train(calm)
+    command = [*SGT, "train", f"{config.output}.yaml", "--address", head.address, "--json"]
+    driver = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    wait_for(Path(config.output, "checkpoints/step_00000020").exists, driver)
+    for process in psutil.Process(head.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if "RayTrainWorker" in " ".join(process.cmdline()):
+                process.kill()
+                break
+    stdout, stderr = driver.communicate(timeout=200)
+    assert "Restarting from" in stderr and "step 120/120" in stderr and "Traceback" not in stderr
+    assert json.loads(stdout)["val_loss"] == pytest.approx(final_loss(calm), abs=1e-4)
+
+    for path in sorted(Path(config.output, "checkpoints").iterdir())[6:]:
+        (path / "state.json").unlink()
+    job = submit(head, "jobs/train.py", f"{config.output}.yaml", "--set", "workers=1")
+    assert job.returncode == 0 and "step_00000060" in job.stdout, job.stdout
+    assert final_loss(config) == pytest.approx(final_loss(calm), abs=1e-4)
+
+
+def test_a_workers_error_comes_back_as_a_message(configure, head):
+    config = configure(learning_rate=1e30, warmup_steps=0)
+    result = sgt("train", f"{config.output}.yaml", "--address", head.address)
+    assert result.returncode == 1 and "is not finite" in result.stderr
+    assert "Traceback" not in result.stderr and "Restarting" not in result.stderr
+
+
+def test_without_the_extra_the_command_says_how_to_install_it():
+    program = (
+        "import sys, sgt_ray.cli; sys.modules['torch'] = None; sgt_ray.cli.main(['train', 'x'])"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 1 and 'pip install ".[train]"' in result.stderr

@@ -1,0 +1,154 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sgt_ray import SgtError
+from sgt_ray.training import BlockLoader, checkpoint
+from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training.loop import train
+from sgt_ray.training.model import Transformer
+from sgt_ray.training.sampling import Speaker
+from tests.helpers import index, stream
+
+CPU = torch.device("cpu")
+
+
+def run(config, stop_at=None):
+    reports = []
+
+    def report(metrics):
+        reports.append(metrics)
+        if metrics["step"] == stop_at:
+            raise KeyboardInterrupt
+
+    if stop_at:
+        with pytest.raises(KeyboardInterrupt):
+            train(config, report=report)
+    else:
+        train(config, report=report)
+    return reports
+
+
+def weights(config):
+    return Checkpoint.open(config.output).model(CPU).state_dict()
+
+
+def test_the_loss_falls_and_validation_matches_a_plain_count(configure, blocks):
+    config = configure(steps=60, keep_checkpoints=2, peak_tflops=1)
+    first, *_, last = run(config)
+    assert first["loss"] > 5 > 2.5 > last["val_loss"]
+    assert last["mfu"] > 0 and 0 <= last["data_wait"] < 1 and last["seconds_left"] == 0
+    kept = sorted(path.name for path in Path(config.output, "checkpoints").iterdir())
+    assert kept == ["step_00000050", "step_00000060"]
+    logged = EventAccumulator(f"{config.output}/tensorboard").Reload().Scalars("val_loss/random")
+    assert (logged[-1].step, logged[-1].value) == (60, pytest.approx(last["val_loss/random"]))
+
+    model, tokens = (
+        Checkpoint.open(config.output).model(CPU),
+        torch.tensor(stream(blocks, "val")).long(),
+    )
+    logits = torch.cat([model.logits(model.hidden(row[None]))[0] for row in tokens[:-1].split(32)])
+    losses = F.cross_entropy(logits, tokens[1:], reduction="none")
+    names = [row["source"] for row in index(blocks, "val") for _ in range(row["length"])][1:]
+    assert last["val_loss"] == pytest.approx(losses.mean().item(), rel=1e-4)
+    for source in ("random", "counting"):
+        own = losses[[name == source for name in names]]
+        assert last[f"val_loss/{source}"] == pytest.approx(own.mean().item(), rel=1e-4)
+    assert "23456789" in Speaker(config.output).generate("7 01", 20, temperature=0)[0]
+
+
+@pytest.mark.parametrize("objective", ["clm", "mlm"])
+def test_a_run_resumed_twice_ends_with_the_same_weights(configure, objective):
+    whole, broken = (configure(name, objective=objective, log_every=1) for name in ("a", "b"))
+    run(whole)
+    run(broken, stop_at=13)
+    assert run(broken, stop_at=27)[0]["step"] == 11
+    run(broken)
+    torch.testing.assert_close(weights(broken), weights(whole), atol=0, rtol=0)
+    assert run(broken) == []
+
+
+def test_checkpoints_in_s3(configure, bucket, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    local, remote = configure(), configure(output=f"s3://{bucket.name}/run", keep_checkpoints=1)
+    run(local)
+    run(remote, stop_at=20)
+    run(remote)
+    torch.testing.assert_close(weights(remote), weights(local), atol=0, rtol=0)
+    assert {file.key.split("/")[2][:13] for file in bucket.objects.all()} == {
+        "step_00000030",
+        "events.out.tf",
+    }
+
+
+def test_a_crash_while_saving_leaves_the_checkpoint_before(configure, monkeypatch):
+    config = configure()
+    run(config, stop_at=10)
+    save_file = checkpoint.save_file
+
+    def dying(tensors, path):
+        save_file(tensors, path)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(checkpoint, "save_file", dying)
+    run(config, stop_at=99)
+    assert Checkpoint.open(config.output).state.step == 10
+
+
+def test_other_data_or_settings_are_refused_on_resume(configure, project, inline):
+    run(configure(), stop_at=10)
+    project.add("other", 100)
+    project.build()
+    with pytest.raises(SgtError, match="trained on other data"):
+        run(configure(data=str(project.output)))
+    with pytest.raises(SgtError, match="global_batch: 8, not 4"):
+        run(configure(global_batch=4))
+
+
+def test_a_non_finite_loss_stops_the_run_and_spoils_nothing(configure, blocks, monkeypatch):
+    calls, losses = iter(range(99)), Transformer.losses
+    monkeypatch.setattr(
+        Transformer, "losses", lambda *a: losses(*a) * (torch.nan if next(calls) == 19 else 1)
+    )
+    config = configure()
+    positions = ", ".join(map(str, BlockLoader(blocks, 32, 8).positions(19)))
+    with pytest.raises(SgtError, match=f"(?s)step 19 .* loss is not finite.*positions {positions}"):
+        run(config)
+    assert Checkpoint.open(config.output).state.step == 10
+    assert all(tensor.isfinite().all() for tensor in weights(config).values())
+
+
+@pytest.mark.parametrize("form", ["blocks", "jsonl", "json"])
+def test_a_masked_lm_learns(configure, tmp_path, form):
+    rows = [{"ids": [1, *[5 + (i + j) % 3 for j in range(9 + i % 20)], 2]} for i in range(61)]
+    path = tmp_path / f"ids.{form}"
+    path.write_text(json.dumps(rows) if form == "json" else "\n".join(map(json.dumps, rows)))
+    vocabulary = {"vocab_size": 100, "mask_id": 4, "special_ids": [0, 1, 2, 3]}
+    data = {"data": str(path), "validation_data": str(path), "mlm": vocabulary}
+    config = configure(objective="mlm", steps=40, **({} if form == "blocks" else data))
+    first, *_, last = run(config)
+    assert last["val_loss"] < first["loss"] - 1.5
+    assert Checkpoint.open(config.output).state.shape.vocab_size == (
+        258 if form == "blocks" else 100
+    )
+    with pytest.raises(SgtError, match="masked LM"):
+        Speaker(config.output)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"objective": "sft"}, "give `init_from`"),
+        ({"model": {"layers": 1, "width": 30, "heads": 4}}, "multiple of 2 x heads"),
+        ({"lerning_rate": 1}, "Did you mean 'learning_rate'"),
+        ({"model": None, "init_from": "absent"}, "absent is no checkpoint"),
+    ],
+)
+def test_mistakes_are_named(configure, changes, message):
+    with pytest.raises(SgtError, match=re.escape(message)):
+        run(configure(**changes))

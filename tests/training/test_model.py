@@ -1,0 +1,75 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.model import Shape, Transformer
+from sgt_ray.training.run import shape_of
+from sgt_ray.training.step import Batch, Stepper, schedule
+from tests.helpers import ROOT
+
+
+def tiny(causal=True):
+    torch.manual_seed(0)
+    return Transformer(Shape(50, 2, 16, 2, 32, causal=causal)), torch.randint(50, (4, 12))
+
+
+def logits(model, *arguments):
+    return model.logits(model.hidden(*arguments))
+
+
+def test_the_shipped_configs_have_their_sizes():
+    def parameters(name):
+        shape = shape_of(TrainConfig.load(ROOT / f"recipes/train-{name}.yaml"), 50257)
+        with torch.device("meta"):
+            return sum(p.numel() for p in Transformer(shape, vocab_multiple=1).parameters())
+
+    assert parameters("2.6b") == 2_617_000_960
+    assert round((parameters("124m") - 50257 * 768) / 1e6) == 124
+    assert parameters("tiny") < 10**7
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_only_a_masked_lm_sees_later_tokens(causal):
+    model, tokens = tiny(causal)
+    changed = tokens.clone()
+    changed[:, 7] = (changed[:, 7] + 1) % 50
+    before, after = logits(model, tokens), logits(model, changed)
+    assert torch.equal(before[:, :7], after[:, :7]) == causal
+    assert not torch.equal(before[:, 8:], after[:, 8:])
+    assert (before.shape[-1], len(model.embedding.weight)) == (50, 64)
+    assert (model.head is None) != causal
+
+
+def test_a_masked_lm_knows_order_and_ignores_padding():
+    model, tokens = tiny(causal=False)
+    present = (torch.arange(12) < 8).expand(4, -1)
+    alone = logits(model, tokens[:, :8])
+    torch.testing.assert_close(logits(model, tokens, present)[:, :8], alone)
+    assert (logits(model, tokens[:, :8].flip(1)).flip(1) - alone).abs().max() > 1e-5
+
+
+@pytest.mark.parametrize(("micro_batch", "recompute"), [(4, False), (1, False), (3, True)])
+def test_a_step_equals_a_plain_one_on_the_mean_over_all_targets(micro_batch, recompute):
+    model, tokens = tiny()
+    labels = tokens.roll(1, 1)
+    labels[0, 1:] = labels[1] = -100
+    plain = copy.deepcopy(model)
+    expected = F.cross_entropy(logits(plain, tokens).flatten(0, 1), labels.flatten())
+    expected.backward()
+    norm = torch.cat([parameter.grad.flatten() for parameter in plain.parameters()]).norm()
+
+    model.recompute = recompute
+    stepper = Stepper(model, micro_batch, weight_decay=0, clip=0.1)
+    assert stepper(Batch(tokens, labels), 0.01) == pytest.approx((expected.item(), norm.item()))
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        moment = stepper.optimizer.state[ours]["exp_avg"]
+        torch.testing.assert_close(moment, 0.1 * theirs.grad * 0.1 / norm, atol=1e-8, rtol=1e-3)
+    assert stepper(Batch(tokens, torch.full_like(labels, -100)), 0.01) == (0, 0)
+
+
+def test_the_schedule_rises_and_then_follows_a_cosine():
+    shares = [schedule(step, 4, 105, 0.1) for step in (0, 3, 4, 54, 104)]
+    assert shares == pytest.approx([0.25, 1, 1, 0.55, 0.1])
