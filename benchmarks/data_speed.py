@@ -84,7 +84,7 @@ def main() -> None:
         collate = MLMCollator(VOCABULARY, MASK, range(SPECIAL))
         ours = seconds_per_call(partial(collate, list(rows)), 200)
         print(f"{shape}  MLMCollator: {ours * 1e3:.3f} ms")
-        others = {
+        others: dict[str, Callable[[], object]] = {
             "loop over tensors": partial(loop_collator, list(rows)),
             "loop over lists": partial(loop_collator, rows.tolist()),
         }

@@ -6,6 +6,7 @@ Each command imports what it needs, so that help and recipe errors do not wait f
 import io
 import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -49,6 +50,12 @@ Overwrite = Annotated[
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's own logs.")]
 
 
+def _count(written: str) -> int:
+    from sgt_ray.config import parse_count
+
+    return parse_count(written.replace(",", ""))  # As we print positions.
+
+
 def _encoding(name: str) -> str:
     from sgt_ray.config import known_encoding
 
@@ -68,6 +75,28 @@ def demo(
 
     build(write_demo(folder))
     print(printable(next_steps(folder)))
+
+
+@app.command()
+def plan(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    params: Annotated[
+        int | None, typer.Option(parser=_count, metavar="N", help="The model's size, such as 2.5B.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate a build in seconds, without running it."""
+    from sgt_ray.recipe import Recipe
+
+    loaded = Recipe.load(recipe, overrides or ())
+
+    from sgt_ray.pipeline.estimate import estimate
+    from sgt_ray.progress import Progress
+    from sgt_ray.report.forecast import forecast
+
+    result = estimate(loaded, params, Progress().note)
+    _result(as_json, asdict(result), forecast(result))
 
 
 @app.command()
@@ -116,6 +145,65 @@ def verify(
     verdict = verify(output, sample, quiet=False)
     _result(as_json, vars(verdict) | {"ok": verdict.ok}, str(verdict))
     raise typer.Exit(0 if verdict.ok else 1)
+
+
+@app.command()
+def show(
+    output: Annotated[
+        str | None, typer.Argument(metavar="[OUTPUT]", help="[default: the config's data]")
+    ] = None,
+    token: Annotated[
+        int | None, typer.Option(parser=_count, metavar="N", help="A position, from 0.")
+    ] = None,
+    step: Annotated[int | None, typer.Option(min=0, metavar="K", help="A step, from 0.")] = None,
+    config: Annotated[Path | None, typer.Option(help="The training config, for --step.")] = None,
+    overrides: Overrides = None,
+    split: Annotated[str, typer.Option(help="train or val, for --token.")] = "train",
+    as_json: AsJson = False,
+) -> None:
+    """Print the documents at a token or a training step, and where they came from."""
+    from sgt_ray.blocks.reader import Blocks
+    from sgt_ray.report.show import at_step, at_token
+    from sgt_ray.training.config import TrainConfig
+
+    if output and token is not None and step is None:
+        passages = at_token(Blocks(output, split), token)
+    elif config and step is not None and token is None:
+        run = TrainConfig.load(config, overrides or ())
+        passages = at_step(
+            Blocks(output or run.data), step, run.seq_len, run.global_batch, run.seed
+        )
+    else:
+        raise SgtError("Give OUTPUT --token N, or --step K --config CONFIG.")
+    _result(as_json, [one.to_json() for one in passages], "\n".join(map(str, passages)))
+
+
+@app.command()
+def report(
+    output: OutputFolder,
+    to: Annotated[str | None, typer.Option(metavar="FILE", help="Write it here instead.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write OUTPUT/report.html: mixture, shuffle, lengths, drops, samples and licences."""
+    from sgt_ray.report.page import write_report
+
+    page = write_report(output, to)
+    _result(as_json, {"report": page}, page)
+
+
+@app.command()
+def export(
+    output: OutputFolder,
+    format: Annotated[Literal["megatron", "llmc"], typer.Option()],
+    to: Annotated[str, typer.Option(metavar="DIR")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier one.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write the blocks as Megatron's .bin and .idx, or as llm.c's .bin."""
+    from sgt_ray.blocks.export import export
+
+    files = export(output, format, to, overwrite)
+    _result(as_json, {"files": files}, "\n".join(files))
 
 
 @app.command()

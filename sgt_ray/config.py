@@ -49,7 +49,7 @@ def _parse_size(value: object) -> int:
     return _parse_amount(value, _SIZE_UNITS, "256MB, 64GB or 1GiB")
 
 
-def _locate(path: str, info: ValidationInfo) -> str:
+def locate(path: str, info: ValidationInfo) -> str:
     """Make a path absolute, starting at the settings file's folder. URLs stay as they are."""
     if not path.strip():
         raise ValueError("is empty")
@@ -67,7 +67,7 @@ def _path_as_text(value: object) -> object:
 
 
 def _locate_tokenizer(tokenizer: str, info: ValidationInfo) -> str:
-    path = _locate(tokenizer, info)
+    path = locate(tokenizer, info)
     if "://" in path:
         raise ValueError("must be a Hub id, or the path of a tokenizer.json")
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@.+)?", tokenizer)
@@ -89,7 +89,7 @@ def as_list(value: object) -> object:
 
 Count = Annotated[int, BeforeValidator(parse_count)]
 Size = Annotated[int, BeforeValidator(_parse_size)]
-Location = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_locate)]
+Location = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(locate)]
 TokenizerName = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_locate_tokenizer)]
 Encoding = Annotated[str, AfterValidator(known_encoding)]
 

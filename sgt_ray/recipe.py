@@ -1,14 +1,40 @@
 """The recipe: which sources go into a build, in what shares, and where it is written."""
 
+import os
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from sgt_ray.config import Count, Encoding, Location, Settings, Size, TokenizerName, as_list
+from sgt_ray.config import Count, Encoding, Location, Settings, Size, TokenizerName, as_list, locate
 from sgt_ray.errors import redact
 
 Format = Literal["jsonl", "parquet", "tokens"]
+
+
+class Filters(Settings):
+    """Which of a source's documents to drop, before they are tokenized."""
+
+    min_characters: Count = 0
+    max_characters: Count | None = Field(None, gt=0)
+    min_sentence_share: float = Field(0, ge=0, le=1)
+    """The least share of the text in lines that end as sentences do."""
+    blocklist: Location | None = None
+    """A file with a word or phrase on each line."""
+    function: str | None = None
+    """`module:name` or `file.py:name`. It takes the text, and returns True to keep it."""
+
+    @field_validator("function")
+    @classmethod
+    def _locate_function(cls, function: str | None, info: ValidationInfo) -> str | None:
+        if function is None:
+            return None
+        module, _, name = function.rpartition(":" if ":" in function else ".")
+        if not module or not name.isidentifier():
+            raise ValueError("write it as module:name or file.py:name")
+        is_file = module.endswith(".py")
+        path = locate(module if is_file else module.replace(".", "/") + ".py", info)
+        return f"{path if is_file or os.path.isfile(path) else module}:{name}"
 
 
 class Source(Settings):
@@ -25,6 +51,7 @@ class Source(Settings):
     format: Format | None = None
     """Taken from the file names unless given."""
     encoding: Encoding = "utf-8"
+    filters: Filters | None = None
     language: str | None = None
     license: str | None = None
     redistribute: bool = True
@@ -106,4 +133,6 @@ class Recipe(Settings):
         settings = self.model_dump(mode="json")
         for source in settings["sources"].values():
             source["path"] = [redact(path) for path in source["path"]]
+            if source["filters"] and source["filters"]["blocklist"]:
+                source["filters"]["blocklist"] = redact(source["filters"]["blocklist"])
         return settings

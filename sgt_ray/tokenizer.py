@@ -136,6 +136,10 @@ class Encoder:
         except UnicodeEncodeError:
             return self._encode([_mend_surrogates(text) for text in texts])
 
+    @property
+    def is_fast(self) -> bool:
+        return self._fast is not None
+
     def ids(self, text: str) -> list[int]:
         return self.encode([text])[0].tolist()
 

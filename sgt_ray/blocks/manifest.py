@@ -12,6 +12,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 REJECTS = "rejects.jsonl"
+DROPPED = "dropped.jsonl"
 REPORT = "report.html"
 CARD = "README.md"
 
@@ -95,7 +96,7 @@ class Manifest(BaseModel):
     block_tokens: int
     splits: dict[str, Split]
     files: dict[str, str]
-    """The SHA-256 of each file that is no block or index."""
+    """The SHA-256 of tokenizer.json and of rejects.jsonl."""
     sources: dict[str, SourceCounts]
     inputs: list[Input]
     commits: dict[str, str]

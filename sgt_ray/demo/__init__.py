@@ -42,6 +42,9 @@ def next_steps(folder: Path) -> str:
     return f"""
 Try next:
   sgt verify {at("blocks")} --sample 100
+  sgt show {at("blocks")} --token 12345
+  sgt report {at("blocks")}
+  sgt plan {at("recipe.yaml")} --params 124M
   sgt build {at("recipe.yaml")} --set seed=1 --set output=reshuffled
   sgt train {at("train.yaml")}
   sgt generate {at("run")} --prompt "def "

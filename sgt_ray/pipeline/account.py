@@ -12,17 +12,29 @@ from sgt_ray.pipeline.corpus import Corpus
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.plan import Stream
 from sgt_ray.pipeline.sift import Sifted, natural_shares, total
+from sgt_ray.sources.filters import EXAMPLES
 
 
 def side_files(inputs: Inputs, corpus: Corpus) -> dict[str, bytes]:
     """The output's files that are no block, index or manifest."""
-    rejects = "".join(
-        json.dumps({"source": read.source, "shard": read.shard.file.name, **bad._asdict()}) + "\n"
-        for read in corpus.shards
-        for bad in read.tally.bad_rows
-    )
-    files = {form.TOKENIZER: inputs.tokenizer.definition, form.REJECTS: rejects.encode()}
+    rejects, dropped = [], []
+    shown: Counter[tuple[str, str]] = Counter()
+    for read in corpus.shards:
+        origin = {"source": read.source, "shard": read.shard.file.name}
+        rejects += [origin | bad._asdict() for bad in read.tally.bad_rows]
+        for example in read.tally.examples:
+            shown[read.source, example.reason] += 1
+            if shown[read.source, example.reason] <= EXAMPLES:
+                dropped.append(origin | example._asdict())
+    files = {form.TOKENIZER: inputs.tokenizer.definition, form.REJECTS: _json_lines(rejects)}
+    if not inputs.recipe.output.startswith("hf://"):  # What a filter drops is not for publishing.
+        files[form.DROPPED] = _json_lines(dropped)
     return {name: content for name, content in files.items() if content}
+
+
+def _json_lines(rows: Sequence[Mapping[str, object]]) -> bytes:
+    lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    return "".join(lines).encode(errors="backslashreplace")
 
 
 def describe(
@@ -55,7 +67,11 @@ def describe(
             )
             for split, stream in streams.items()
         },
-        files={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        files={
+            name: hashlib.sha256(content).hexdigest()
+            for name, content in files.items()
+            if name != form.DROPPED
+        },
         sources=_source_counts(inputs, corpus, sifted, streams["train"]),
         inputs=[
             form.Input(

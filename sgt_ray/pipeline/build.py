@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from sgt_ray import storage
-from sgt_ray.blocks.manifest import MANIFEST, REJECTS, TOKENIZER, Manifest, index_name
+from sgt_ray.blocks.manifest import DROPPED, MANIFEST, REJECTS, TOKENIZER, Manifest, index_name
 from sgt_ray.cluster import Connection, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.pipeline import account, pins
-from sgt_ray.pipeline.cache import digest
+from sgt_ray.pipeline.cache import state_folder
 from sgt_ray.pipeline.corpus import Corpus
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.nodes import Access
@@ -27,7 +27,7 @@ from sgt_ray.pipeline.work import DamagedCache, Work
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
 
-_SIDE_FILES = (MANIFEST, TOKENIZER, REJECTS)
+_SIDE_FILES = (MANIFEST, TOKENIZER, REJECTS, DROPPED)
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ def build(
 class _Build:
     def __init__(self, recipe: Recipe, overwrite: bool, progress: Progress) -> None:
         self.recipe, self.overwrite, self.progress = recipe, overwrite, progress
-        self.state = f"{recipe.cache}/builds/{digest(recipe.output)}"
+        self.state = state_folder(recipe)
         with progress.timing("list"):
-            commits = pins.recall(recipe, self.state, overwrite)
+            commits = pins.recall(recipe, overwrite)
             self.inputs = inputs = Inputs.resolve(recipe, progress.note, commits)
         self.receipts = Receipts(f"{self.state}/{inputs.build_id}")
         self.output = Output(recipe.output, inputs.recipe_id, inputs.build_id, recipe.cache)
@@ -90,11 +90,11 @@ class _Build:
             lock = cleanup.enter_context(self.output.locked(self.state))
             self.output.refuse_if_taken(self.overwrite, _SIDE_FILES)
             marker = cleanup.enter_context(scratch_folder(scratch))
-            pins.record(self.state, self.inputs.commits)
+            pins.record(self.recipe, self.inputs.commits)
             stages = Stages(connection, self._access(marker, lock), self.progress, cleanup)
             work = Work(self.inputs, stages, self.progress, scratch, self.receipts)
             manifest = self._build_mending_cache(work)
-            pins.record(self.state, {})  # The manifest has them now.
+            pins.record(self.recipe, {})  # The manifest has them now.
         return self._built(manifest, work.tokenized, len(work.written))
 
     def _built(self, manifest: Manifest, tokenized: set[str], written: int) -> Built:

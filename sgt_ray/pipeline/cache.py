@@ -16,13 +16,19 @@ import numpy as np
 import xxhash
 
 from sgt_ray import storage
-from sgt_ray.sources.shard import BadRow, Part, Tally
+from sgt_ray.recipe import Recipe
+from sgt_ray.sources.shard import BadRow, Example, Part, Tally
 
 _VERSION = 1
 
 
 def digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def state_folder(recipe: Recipe) -> str:
+    """Where the cache keeps what it knows of one output."""
+    return f"{recipe.cache}/builds/{digest(recipe.output)}"
 
 
 class Segment(NamedTuple):
@@ -56,7 +62,7 @@ class Cache:
 
     def key(self, part: Part) -> str:
         shard = part.shard
-        reading = (shard.format, shard.text_field, shard.encoding, shard.skip)
+        reading = (shard.format, shard.text_field, shard.encoding, shard.filters, shard.skip)
         where = (shard.identity, shard.version, part.number, part.count)
         return digest([_VERSION, self.tokenizer, where, reading])
 
@@ -108,4 +114,5 @@ class Cache:
         segments = [Segment(*segment) for segment in notes.pop("segments")]
         notes["skipped"] = Counter(notes["skipped"])
         notes["bad_rows"] = [BadRow(*row) for row in notes["bad_rows"]]
+        notes["examples"] = [Example(*example) for example in notes["examples"]]
         return TokenShard(key, lengths, rows, hashes, segments, Tally(**notes))

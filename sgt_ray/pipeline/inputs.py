@@ -7,6 +7,7 @@ from functools import cached_property
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.cache import Cache, digest
 from sgt_ray.recipe import Recipe
+from sgt_ray.sources.filters import Sieve
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits
 from sgt_ray.sources.shard import Reading, Shard
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
@@ -14,7 +15,7 @@ from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 # The keys that decide a build's blocks. A new key may join only where its value is not the default,
 # or earlier outputs would no longer be recognised.
 _RECIPE_KEYS = ("seed", "block_tokens", "total_tokens", "validation_tokens", "dedup")
-_SOURCE_KEYS = ("path", "weight", "max_epochs", "text_field", "format", "encoding")
+_SOURCE_KEYS = ("path", "weight", "max_epochs", "text_field", "format", "encoding", "filters")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Inputs:
     tokenizer: Tokenizer
     reading: Reading
     shards: dict[str, list[Shard]]
+    sieves: dict[str, Sieve]
+    """By digest."""
     commits: dict[str, str]
 
     @classmethod
@@ -44,11 +47,14 @@ class Inputs:
             tokenizer.eos_id,
             tokenizer.vocab_size,
         )
-        shards = {
-            name: as_shards(name, source, files[name], reading)
-            for name, source in recipe.sources.items()
-        }
-        return cls(recipe, tokenizer, reading, shards, commits)
+        shards = {}
+        sieves: dict[str, Sieve] = {}
+        for name, source in recipe.sources.items():
+            sieve = Sieve.load(source.filters) if source.filters else None
+            sieves |= {sieve.digest: sieve} if sieve else {}
+            filters = sieve.digest if sieve else ""
+            shards[name] = as_shards(name, source, files[name], reading, filters)
+        return cls(recipe, tokenizer, reading, shards, sieves, commits)
 
     @cached_property
     def cache(self) -> Cache:
@@ -67,5 +73,7 @@ class Inputs:
 
     @cached_property
     def build_id(self) -> str:
-        files = [[[s.file.name, s.version] for s in shards] for shards in self.shards.values()]
+        files = [
+            [[s.file.name, s.version, s.filters] for s in shards] for shards in self.shards.values()
+        ]
         return digest([self.recipe_id, files])

@@ -7,13 +7,14 @@ from contextlib import contextmanager, suppress
 from pydantic import BaseModel, ValidationError
 
 from sgt_ray import storage
-from sgt_ray.blocks.manifest import CARD, FORMAT_VERSION, MANIFEST, REPORT, Block, Manifest
+from sgt_ray.blocks.manifest import CARD, DROPPED, FORMAT_VERSION, MANIFEST, REPORT, Block, Manifest
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.receipts import Receipts
 from sgt_ray.storage.local import PARTIAL
 
 CLAIM = ".sgt-build.json"
 _LOCK = ".sgt-lock"
+_UNLISTED = (MANIFEST, DROPPED, REPORT)
 _BLOCK_LIKE = re.compile(r"(train|val)/block_\d+\.(npy|parquet)")
 
 
@@ -49,7 +50,7 @@ class Output:
             self._claim = Claim(
                 recipe_id=self.manifest.recipe_id,
                 build_id=self.manifest.build_id,
-                files=[*self.manifest.checksums, MANIFEST, REPORT],
+                files=[*self.manifest.checksums, *_UNLISTED],
             )
         if self._claim and self._claim.format_version > FORMAT_VERSION:
             raise SgtError(f"A later sgt-ray wrote {self.url}. Upgrade, or choose another output.")
@@ -131,7 +132,7 @@ class Output:
 
     def take_over(self, names: list[str]) -> None:
         """Leave no manifest and no file of another build, and claim the names."""
-        names = [*names, MANIFEST, REPORT]
+        names = [*(name for name in names if name not in _UNLISTED), *_UNLISTED]
         claim = Claim(recipe_id=self._recipe_id, build_id=self._build_id, files=names)
         stale = [name for name in self.files if name.endswith(PARTIAL)]
         if self._claim and not self._is_ours:

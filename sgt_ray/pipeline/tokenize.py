@@ -2,11 +2,10 @@
 
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -14,10 +13,10 @@ import xxhash
 from sgt_ray import sources, storage
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.cache import Cache, Segment, TokenShard
+from sgt_ray.sources.filters import Sieve
 from sgt_ray.sources.shard import Part, Reading, Tally
 from sgt_ray.tokenizer import Encoder, Tokenizer
 
-_BATCH_CHARACTERS = 1 << 18
 _SEGMENT_TOKENS = 1 << 21
 _CHECKED_CHARACTERS = 8192
 
@@ -28,6 +27,7 @@ class Tokenize:
 
     tokenizer: Tokenizer
     reading: Reading
+    sieves: Mapping[str, Sieve]
     cache: Cache
     staging: str
 
@@ -65,8 +65,10 @@ class Tokenize:
 
     def _encoded(self, part: Part, tally: Tally) -> Iterator[tuple[list[int], list[memoryview]]]:
         """Batches of rows, and of their documents' tokens without EOS."""
-        batches = _batches(sources.documents(part, self.reading, tally))
-        for number, (rows, contents) in enumerate(batches):
+        read = sources.documents(part, self.reading, tally)
+        if part.shard.filters:
+            read = self.sieves[part.shard.filters].sift(read, part, tally)
+        for number, (rows, contents) in enumerate(sources.batches(read)):
             if part.shard.format == "tokens":
                 yield rows, [ids.astype(self.tokenizer.dtype).data for ids in contents]
                 continue
@@ -76,14 +78,14 @@ class Tokenize:
             if len(stray := np.flatnonzero(tokens == self.tokenizer.eos_id)):
                 row = rows[np.searchsorted(offsets, stray[0], "right") - 1]
                 raise SgtError(
-                    f"{_place(part, row)}: ordinary text encodes to the EOS token, so documents "
+                    f"{part.place(row)}: ordinary text encodes to the EOS token, so documents "
                     "could not be told apart. Set `eos_token` to a special token."
                 )
             view = tokens.data
             documents = [view[start:end] for start, end in pairwise(offsets.tolist())]
             if number.bit_count() <= 1:  # Batches 0, 1, 2, 4, 8 and so on.
                 for i in {0, len(rows) // 2, len(rows) - 1} if number == 0 else {0}:
-                    self._check(contents[i], documents[i], _place(part, rows[i]))
+                    self._check(contents[i], documents[i], part.place(rows[i]))
             if not all(documents):  # WordPiece, for one, makes nothing of white space.
                 rows = [row for row, document in zip(rows, documents, strict=True) if document]
                 tally.skipped["empty"] += len(documents) - len(rows)
@@ -99,20 +101,3 @@ class Tokenize:
                 f"{place}: the tokens differ from those of the reference tokenizer, so the build "
                 f"stops. This is a fault in fastokens with {self.tokenizer.name}: please report it."
             )
-
-
-def _place(part: Part, row: int) -> str:
-    return f"{part.name}, row {row}" + (f" of its part {part.number + 1}" if part.number else "")
-
-
-def _batches(documents: Iterable[tuple[int, Any]]) -> Iterator[tuple[list[int], list[Any]]]:
-    rows, contents, size = [], [], 0
-    for row, content in documents:
-        rows.append(row)
-        contents.append(content)
-        size += len(content)
-        if size >= _BATCH_CHARACTERS:
-            yield rows, contents
-            rows, contents, size = [], [], 0
-    if rows:
-        yield rows, contents

@@ -48,9 +48,11 @@ class Work:
 
     def density(self, shard: Shard) -> float:
         """About how many tokens a shard has for each stored byte."""
-        for part, cached in self._inputs.cache.load(shard.parts[:1])[0].items():
-            return cached.tokens / max(part.size, 1)
-        seen = sample(shard, _SAMPLE_BYTES, self._inputs.reading, self._encoder)
+        inputs = self._inputs
+        cached = inputs.cache.load(shard.parts)[0]
+        if len(cached) == len(shard.parts):
+            return sum(part.tokens for part in cached.values()) / max(shard.file.size, 1)
+        seen = sample(Part(shard), _SAMPLE_BYTES, inputs.reading, self._encoder, inputs.sieves)
         return seen.tokens / max(seen.bytes, 1)
 
     def obtain(self, parts: list[Part]) -> dict[Part, TokenShard]:
@@ -72,7 +74,9 @@ class Work:
     def _tokenize(self, parts: list[Part]) -> None:
         inputs = self._inputs
         source_of = {shard: name for name, shards in inputs.shards.items() for shard in shards}
-        work = Tokenize(inputs.tokenizer, inputs.reading, inputs.cache, self._scratch)
+        work = Tokenize(
+            inputs.tokenizer, inputs.reading, inputs.sieves, inputs.cache, self._scratch
+        )
         self._stages.connect()
         with self._progress.stage("tokenize", sum(part.size for part in parts)) as stage:
             for part, counts in self._stages.run("tokenize", work, _rows(parts), actors=True):

@@ -1,6 +1,6 @@
 """Shards to documents. Each format is a module with a `documents` function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -10,6 +10,7 @@ from sgt_ray.errors import SgtError
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.storage import File
 
+_BATCH_CHARACTERS = 1 << 18
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_POINTER_MAX_BYTES = 1024
 
@@ -19,6 +20,19 @@ def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int,
     refuse_lfs_pointer(part.shard.file)
     with storage.open_file(part.shard.file) as stream:
         yield from reader_of(part.shard).documents(stream, part, reading, tally)
+
+
+def batches(documents: Iterable[tuple[int, Any]]) -> Iterator[tuple[list[int], list[Any]]]:
+    rows, contents, size = [], [], 0
+    for row, content in documents:
+        rows.append(row)
+        contents.append(content)
+        size += len(content)
+        if size >= _BATCH_CHARACTERS:
+            yield rows, contents
+            rows, contents, size = [], [], 0
+    if rows:
+        yield rows, contents
 
 
 def reader_of(shard: Shard) -> ModuleType:

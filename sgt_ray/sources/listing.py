@@ -86,8 +86,10 @@ def _named_apart(files: Iterable[File]) -> Iterator[File]:
         yield replace(file, copy=seen[file.name]) if seen[file.name] > 1 else file
 
 
-def as_shards(name: str, source: Source, files: list[File], reading: Reading) -> list[Shard]:
-    shards = [_shard(file, source) for file in files]
+def as_shards(
+    name: str, source: Source, files: list[File], reading: Reading, filters: str = ""
+) -> list[Shard]:
+    shards = [_shard(file, source, filters) for file in files]
     token_files = [shard for shard in shards if shard.format == "tokens"]
     if not token_files:
         return shards
@@ -96,6 +98,8 @@ def as_shards(name: str, source: Source, files: list[File], reading: Reading) ->
             f"sources.{name} holds both text and token files, such as {token_files[0].file.name}. "
             "Choose with `format: jsonl`, `format: parquet` or `format: tokens`."
         )
+    if filters:
+        raise SgtError(f"sources.{name}.filters: filters need text, and these are token files.")
     for shard in shards:
         refuse_lfs_pointer(shard.file)
     return tokens.link(shards, reading)
@@ -133,7 +137,7 @@ def _data_files(
     return chosen
 
 
-def _shard(file: File, source: Source) -> Shard:
+def _shard(file: File, source: Source, filters: str) -> Shard:
     format = source.format or _format_of(file) or "jsonl"
     plain_lines = not compression_of(file.name) and jsonl.is_utf8(source.encoding)
     return Shard(
@@ -142,6 +146,7 @@ def _shard(file: File, source: Source) -> Shard:
         format,
         source.text_field,
         source.encoding,
+        filters,
         splittable=file.has_ranges and (format == "parquet" or (format == "jsonl" and plain_lines)),
     )
 

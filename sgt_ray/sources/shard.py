@@ -23,6 +23,8 @@ class Shard:
     format: Format
     text_field: str = "text"
     encoding: str = "utf-8"
+    filters: str = ""
+    """The digest of its source's filters, if there are any."""
     skip: int = 0
     """Token files: how many leading tokens belong to an earlier file's last document."""
     tail: tuple[tuple[File, int], ...] = ()
@@ -56,6 +58,9 @@ class Part:
     def size(self) -> int:
         return self.shard.file.size // self.count
 
+    def place(self, row: int) -> str:
+        return f"{self.name}, row {row}" + (f" of part {self.number + 1}" if self.number else "")
+
     def stretch(self, length: int) -> tuple[int, int]:
         """Where the part starts and ends among a shard's bytes or row groups."""
         return length * self.number // self.count, length * (self.number + 1) // self.count
@@ -74,6 +79,14 @@ class BadRow(NamedTuple):
         )
 
 
+class Example(NamedTuple):
+    """The start of a document that a filter dropped."""
+
+    row: int
+    reason: str
+    text: str
+
+
 @dataclass
 class Tally:
     """What reading a part met, besides its documents."""
@@ -82,12 +95,14 @@ class Tally:
     characters: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     bad_rows: list[BadRow] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
     unterminated: bool = False
     """Token files: the stream's last document had no EOS, and was given one."""
 
     def extend(self, later: "Tally") -> None:
         """Add the tally of the part that follows, numbering its rows on from these."""
         self.bad_rows += [bad._replace(row=self.rows + bad.row) for bad in later.bad_rows]
+        self.examples += [one._replace(row=self.rows + one.row) for one in later.examples]
         self.rows += later.rows
         self.characters += later.characters
         self.skipped += later.skipped

@@ -66,15 +66,15 @@ def _fit_with_restarts(
     def work() -> None:  # A closure, because Ray shows `train_loop_config` in its dashboard.
         _work(config, environment, scaling.resources_per_worker["CPU"])
 
+    options = _ray_storage(config.output, environment)
+    options["worker_runtime_env"] = {} if scaling.use_gpu else _KEEP_MEMORY
     failures, last = 0, Checkpoint.latest(config.output)
     with _relay(progress, steps) as relay, connection.silenced("ray.train"):
         while True:
-            where = _ray_storage(config.output, environment)
             run_config = RunConfig(
                 name=f"sgt-{uuid.uuid4().hex[:8]}",
                 callbacks=[relay],
-                worker_runtime_env={} if scaling.use_gpu else _KEEP_MEMORY,
-                **where,
+                **options,
             )
             try:
                 TorchTrainer(work, scaling_config=scaling, run_config=run_config).fit()

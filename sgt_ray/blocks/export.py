@@ -1,0 +1,84 @@
+"""An output in other trainers' formats, written a block at a time."""
+
+import hashlib
+import os
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, Literal
+
+import numpy as np
+
+from sgt_ray import storage
+from sgt_ray.blocks.manifest import Manifest
+from sgt_ray.blocks.reader import HEADER_BYTES, Blocks, as_url
+from sgt_ray.errors import SgtError
+
+ExportFormat = Literal["megatron", "llmc"]
+
+_EXPORTED = {"megatron": r"(train|val)\.(bin|idx)", "llmc": r"(train|val)_\d{6}\.bin"}
+
+
+def export(
+    output: str | os.PathLike[str],
+    format: ExportFormat,
+    to: str | os.PathLike[str],
+    overwrite: bool = False,
+) -> list[str]:
+    """Returns the files written."""
+    folder, splits = as_url(to), Manifest.read(as_url(output)).splits
+    if folder.startswith("hf://"):
+        raise SgtError("--to must be a folder or an s3:// URL.")
+    earlier = [name for name in storage.walk(folder) if re.fullmatch(_EXPORTED[format], name)]
+    if earlier and not overwrite:
+        raise SgtError(f"{folder} holds {earlier[0]}. Pass --overwrite, or choose another folder.")
+    storage.remove([f"{folder}/{name}" for name in earlier])
+    write = _megatron if format == "megatron" else _llmc
+    return [url for split in splits for url in write(Blocks(output, split), f"{folder}/{split}")]
+
+
+def _copy_tokens(blocks: Blocks, number: int, target: BinaryIO) -> None:
+    entry, digest = blocks.entries[number], hashlib.sha256()
+    with storage.open_file(storage.stat(f"{blocks.output}/{entry.name}")) as stream:
+        digest.update(stream.read(HEADER_BYTES))
+        for chunk in storage.chunks(stream):
+            digest.update(chunk)
+            target.write(chunk)
+    if digest.hexdigest() != entry.sha256:
+        raise SgtError(f"{blocks.output}/{entry.name} is damaged. Run `sgt verify`, then build.")
+
+
+def _megatron(blocks: Blocks, prefix: str) -> Iterator[str]:
+    """Each document is one sequence. Ids are below 2^31, so uint32 reads the same as int32."""
+    numbers = range(len(blocks.entries))
+    with storage.create(f"{prefix}.bin") as target:
+        for number in numbers:
+            _copy_tokens(blocks, number, target)
+    yield f"{prefix}.bin"
+    lengths = [blocks.index(number)["length"].to_numpy().astype("<i4") for number in numbers]
+    with storage.create(f"{prefix}.idx") as target:
+        for chunk in megatron_index(lengths, blocks.dtype.itemsize):
+            target.write(chunk)
+    yield f"{prefix}.idx"
+
+
+def megatron_index(lengths: list[np.ndarray], itemsize: int) -> Iterable[bytes]:
+    count = sum(map(len, lengths))
+    yield b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8 if itemsize == 2 else 4, count, count + 1)
+    yield from (some.astype("<i4").tobytes() for some in lengths)
+    before = 0
+    for some in lengths:
+        yield ((before + np.cumsum(some, dtype=np.int64) - some) * itemsize).astype("<i8").tobytes()
+        before += int(some.sum(dtype=np.int64))
+    for first in range(0, count + 1, 1 << 20):
+        yield np.arange(first, min(first + (1 << 20), count + 1), dtype="<i8").tobytes()
+
+
+def _llmc(blocks: Blocks, prefix: str) -> Iterator[str]:
+    """A file for each block, because the header counts tokens in 32 bits."""
+    magic = (20240520, 1) if blocks.dtype.itemsize == 2 else (20240801, 7)
+    for number, entry in enumerate(blocks.entries):
+        with storage.create(url := f"{prefix}_{number:06}.bin") as target:
+            target.write(struct.pack("<3i1012x", *magic, entry.tokens))
+            _copy_tokens(blocks, number, target)
+        yield url

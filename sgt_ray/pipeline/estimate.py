@@ -1,0 +1,190 @@
+"""What a build will come to, from file sizes, the cache and a small sample. No Ray."""
+
+import math
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from sgt_ray import storage, terminal
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline import pins
+from sgt_ray.pipeline.corpus import refuse_too_many
+from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.plan import quotas
+from sgt_ray.pipeline.sift import natural_shares
+from sgt_ray.recipe import Recipe
+from sgt_ray.sources.sample import Sample, sample
+from sgt_ray.sources.shard import Shard
+from sgt_ray.tokenizer import Encoder
+
+_SAMPLED_SHARDS = 8
+_SAMPLE_BYTES = 24 << 20  # Over all the sources.
+_CACHED_BYTES_PER_DOCUMENT = 16
+_MANY_EPOCHS = 4
+
+
+@dataclass(frozen=True)
+class SourceEstimate:
+    exact: bool
+    """Whether every shard was cached or read whole."""
+    shards: int
+    tokens: int
+    natural_share: float
+    target_share: float
+    tokens_used: int
+    epochs: float
+    characters_per_token: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    sources: dict[str, SourceEstimate]
+    languages: dict[str, float]
+    tokens: int
+    blocks: int
+    download_bytes: int
+    disk_bytes: dict[str, int]
+    """What the cache still needs, the most scratch at one time, and the output."""
+    tokens_per_parameter: float | None
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class _Survey:
+    whole: Sample
+    cached: Sample
+    remote_share: float
+    exact: bool
+
+
+def estimate(recipe: Recipe, parameters: int | None, note: Callable[[str], None]) -> Estimate:
+    inputs = Inputs.resolve(recipe, note, pins.recall(recipe, overwrite=False))
+    encoder = Encoder(inputs.tokenizer)
+    budget = _SAMPLE_BYTES // max(len(recipe.sources), 3) // (1 if encoder.is_fast else 8)
+    surveys = [_survey(name, inputs, encoder, budget) for name in recipe.sources]
+    sizes = [survey.whole.tokens for survey in surveys]
+    natural = natural_shares(sizes)
+    shares = recipe.shares or natural
+    held_out = [round(recipe.validation_tokens * share) for share in shares]
+    left = [max(size - held, 1) for size, held in zip(sizes, held_out, strict=True)]
+    limits = [source.epoch_limit for source in recipe.sources.values()]
+    used = quotas(left, limits, recipe.shares, recipe.total_tokens)
+
+    sources, itemsize = {}, inputs.tokenizer.dtype.itemsize
+    languages: Counter[str] = Counter()
+    download = cache = documents = 0.0
+    for i, (name, source) in enumerate(recipe.sources.items()):
+        whole, cached, epochs = surveys[i].whole, surveys[i].cached, used[i] / left[i]
+        sources[name] = SourceEstimate(
+            exact=surveys[i].exact,
+            shards=len(inputs.shards[name]),
+            tokens=sizes[i],
+            natural_share=float(natural[i]),
+            target_share=float(shares[i]),
+            tokens_used=used[i],
+            epochs=epochs,
+            characters_per_token=whole.characters / max(whole.tokens, 1),
+        )
+        languages[source.language or "not stated"] += used[i]
+        shards = len(inputs.shards[name])
+        read = min(math.ceil(epochs / min(source.max_epochs, 1) * shards) / shards, 1)
+        read = read if recipe.shares else 1
+        to_do = max(read - cached.bytes / max(whole.bytes, 1), 0)
+        download += to_do * whole.bytes * surveys[i].remote_share
+        cache += to_do * (whole.tokens * itemsize + whole.documents * _CACHED_BYTES_PER_DOCUMENT)
+        documents += whole.documents * max(read, epochs)
+
+    total, output = sum(used), (sum(used) + recipe.validation_tokens) * itemsize
+    disk = {"cache": round(cache), "scratch": min(output, recipe.scratch_limit), "output": output}
+    return Estimate(
+        sources,
+        {language: tokens / max(total, 1) for language, tokens in languages.items()},
+        total,
+        -(-total // recipe.block_tokens),
+        round(download),
+        disk,
+        total / parameters if parameters else None,
+        [*_warnings(recipe, sources, round(documents)), *_disk_warnings(recipe, disk)],
+    )
+
+
+def _survey(name: str, inputs: Inputs, encoder: Encoder, budget: int) -> _Survey:
+    shards = inputs.shards[name]
+    loaded, _ = inputs.cache.load([part for shard in shards for part in shard.parts])
+    cached, others = Sample(), []
+    for shard in shards:
+        if not all(part in loaded for part in shard.parts):
+            others.append(shard)
+            continue
+        cached.bytes += shard.file.size
+        for part in map(loaded.__getitem__, shard.parts):
+            cached.add(Sample(0, len(part.lengths), part.tokens, part.tally.characters))
+
+    chosen, seen = _spread(others), Sample()
+
+    def measure(place: int) -> Sample:
+        parts = chosen[place].parts  # Where a shard can be split, not always its start.
+        part = parts[place * len(parts) // len(chosen)]
+        return sample(part, budget // len(chosen), inputs.reading, encoder, inputs.sieves)
+
+    for one in storage.each(shards[0].file.url, measure, range(len(chosen))):
+        seen.add(one)
+    size = sum(shard.file.size for shard in others)
+    whole = seen.scaled(size / max(seen.bytes, 1))
+    whole.add(cached)
+    remote = sum(shard.file.size for shard in others if not storage.is_local(shard.file.url))
+    return _Survey(whole, cached, remote / max(size, 1), exact=seen.bytes == size)
+
+
+def _spread(shards: Sequence[Shard]) -> list[Shard]:
+    """All the shards if they are few. Otherwise those at equal steps through their bytes."""
+    if len(shards) <= _SAMPLED_SHARDS:
+        return list(shards)
+    ends = np.cumsum([shard.file.size for shard in shards])
+    marks = (np.arange(_SAMPLED_SHARDS) + 0.5) / _SAMPLED_SHARDS * ends[-1]
+    return [shards[place] for place in np.unique(ends.searchsorted(marks))]
+
+
+def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int) -> Iterator[str]:
+    for name, source in sources.items():
+        limit = recipe.sources[name].max_epochs
+        if not source.tokens:
+            yield f"{name}: the sample holds no document. Check `text_field` and the filters."
+        elif source.epochs > limit:
+            yield (
+                f"{name} falls short: it has {terminal.count(source.tokens)} tokens, and its share "
+                f"needs {terminal.count(source.tokens_used)}. That takes `max_epochs: "
+                f"{math.ceil(source.epochs * 100) / 100:g}`, not {limit:g}."
+            )
+        if source.tokens and source.epochs > _MANY_EPOCHS:
+            yield f"{name} would repeat {source.epochs:.1f} times. More than 4 epochs add little."
+    if recipe.dedup:
+        yield "Dedup is not estimated. The build may have fewer tokens."
+    try:
+        refuse_too_many(documents)
+    except SgtError as error:
+        yield str(error)
+
+
+def _disk_warnings(recipe: Recipe, disk: dict[str, int]) -> Iterator[str]:
+    needs: dict[int, tuple[Path, int]] = {}
+    for use, folder in {
+        "cache": recipe.cache,
+        "scratch": recipe.cache,
+        "output": recipe.output,
+    }.items():
+        if storage.is_local(folder):
+            there = next(path for path in (Path(folder), *Path(folder).parents) if path.exists())
+            path, before = needs.get(device := os.stat(there).st_dev, (there, 0))
+            needs[device] = path, before + disk[use]
+    for path, needed in needs.values():
+        if needed > (free := shutil.disk_usage(path).free):
+            yield (
+                f"The disk of {path} has {terminal.size(free)} free, and the build needs about "
+                f"{terminal.size(needed)}. Lower `scratch_limit`, or move `cache` or `output`."
+            )

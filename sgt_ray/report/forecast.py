@@ -1,0 +1,55 @@
+"""The table that `sgt plan` prints."""
+
+from typing import TYPE_CHECKING
+
+from sgt_ray import terminal
+
+if TYPE_CHECKING:
+    from sgt_ray.pipeline.estimate import Estimate
+
+_TOKENS_PER_PARAMETER = 20
+
+
+def forecast(estimate: "Estimate") -> str:
+    rows = []
+    for name, source in estimate.sources.items():
+        mark = "" if source.exact else "~"
+        rows.append(
+            [
+                name,
+                f"{source.shards:,}",
+                f"~{terminal.count(source.tokens)}" if mark else f"{source.tokens:,}",
+                f"{mark}{source.natural_share:.1%}",
+                f"{source.target_share:.1%}",
+                f"{mark}{source.epochs:.2f}",
+                f"{mark}{source.characters_per_token:.2f}",
+            ]
+        )
+    header = [
+        "source",
+        "shards",
+        "tokens",
+        "natural share",
+        "target share",
+        "epochs",
+        "chars/token",
+    ]
+    lines = [
+        terminal.table(header, rows),
+        "",
+        "Languages: "
+        + ", ".join(f"{name} {share:.1%}" for name, share in estimate.languages.items()),
+        f"Output: ~{terminal.count(estimate.tokens)} tokens in ~{estimate.blocks:,} block(s)",
+        f"To download: ~{terminal.size(estimate.download_bytes)}",
+        "Disk: "
+        + ", ".join(f"{use} ~{terminal.size(n)}" for use, n in estimate.disk_bytes.items()),
+    ]
+    if (ratio := estimate.tokens_per_parameter) is not None:
+        wanted = estimate.tokens / ratio * _TOKENS_PER_PARAMETER if ratio else 0
+        lines.append(
+            f"That is ~{ratio:.3g} tokens a parameter. The rule of {_TOKENS_PER_PARAMETER} asks "
+            f"for {terminal.count(wanted)} tokens."
+        )
+    return "\n".join(
+        [*lines, "~ marks an estimate.", *(f"warning: {w}" for w in estimate.warnings)]
+    )

@@ -1,0 +1,57 @@
+"""The report: one HTML page that needs no network and runs no script."""
+
+import json
+import os
+from collections import Counter
+from contextlib import suppress
+
+import jinja2
+
+from sgt_ray import storage, terminal
+from sgt_ray.blocks.manifest import DROPPED, REPORT
+from sgt_ray.blocks.reader import Blocks
+from sgt_ray.report import charts
+from sgt_ray.report.show import passage
+from sgt_ray.report.survey import survey
+from sgt_ray.tokenizer import Encoder
+
+_SAMPLE_TOKENS = 300
+
+
+def write_report(output: str | os.PathLike[str], to: str | None = None) -> str:
+    """Returns where the page is: OUTPUT/report.html, unless `to` says otherwise."""
+    blocks = Blocks(output)
+    manifest, surveys, encoder = blocks.manifest, survey(blocks), Encoder(blocks.tokenizer())
+    labels = manifest.recipe["sources"]
+    languages: Counter[str] = Counter()
+    for name, source in manifest.sources.items():
+        languages[labels[name]["language"] or "not stated"] += source.used.tokens
+    dropped = []
+    with suppress(FileNotFoundError):
+        dropped = list(map(json.loads, storage.read(f"{blocks.output}/{DROPPED}").splitlines()))
+
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("sgt_ray.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: terminal.printable(value) if type(value) is str else value,
+    )
+    pages.filters.update(number="{:,}".format, percent="{:.2%}".format, amount=terminal.count)
+    page = pages.get_template("page.html").render(
+        output=blocks.output,
+        manifest=manifest,
+        train=manifest.splits["train"],
+        labels=labels,
+        languages=languages.most_common(),
+        surveys=surveys,
+        charts=charts.draw(manifest, surveys),
+        dropped=dropped,
+        samples=[
+            passage(blocks, encoder, document, 0, document.position + _SAMPLE_TOKENS)
+            for source in surveys.values()
+            for document in source.samples
+        ],
+    )
+    url = os.path.abspath(to) if to else f"{blocks.output}/{REPORT}"
+    storage.write(url, page.encode())
+    return url

@@ -1,0 +1,56 @@
+"""From a position in the stream, or a training step, to the documents there."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sgt_ray.blocks.order import Order
+from sgt_ray.blocks.reader import Blocks, Document
+from sgt_ray.errors import SgtError
+from sgt_ray.tokenizer import Encoder
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A document, or its tokens from `start` up to `stop` in the stream."""
+
+    document: Document
+    start: int
+    stop: int
+    text: str
+
+    def to_json(self) -> dict[str, object]:
+        return self.document._asdict() | {"start": self.start, "stop": self.stop, "text": self.text}
+
+    def __str__(self) -> str:
+        document, shown = self.document, self.stop - self.start
+        share = "" if shown == document.length else f" ({shown:,} of its {document.length:,})"
+        return (
+            f"--- {document.source}: {document.shard}, row {document.row}, epoch {document.epoch}, "
+            f"tokens {self.start:,} to {self.stop - 1:,}{share}\n{self.text}"
+        )
+
+
+def passage(blocks: Blocks, encoder: Encoder, document: Document, start: int, stop: int) -> Passage:
+    start, stop = max(start, document.position), min(stop, document.position + document.length)
+    tokens = blocks[start:stop]
+    return Passage(document, start, stop, encoder.decode(tokens[tokens != blocks.eos_id].tolist()))
+
+
+def at_token(blocks: Blocks, position: int) -> list[Passage]:
+    """The whole document that holds a token."""
+    if not 0 <= position < len(blocks):
+        raise SgtError(f"{blocks.split} has the tokens 0 to {len(blocks) - 1:,}, not {position:,}.")
+    [document] = blocks.between(position, position + 1)
+    return [passage(blocks, Encoder(blocks.tokenizer()), document, 0, len(blocks))]
+
+
+def at_step(blocks: Blocks, step: int, seq_len: int, global_batch: int, seed: int) -> list[Passage]:
+    """Everything in a step's batch, in the order of the stream."""
+    order = Order(len(blocks), blocks.block_tokens, seq_len, global_batch, seed)
+    encoder = Encoder(blocks.tokenizer())
+    return [
+        passage(blocks, encoder, document, start, start + seq_len + 1)
+        for start in np.sort(order.starts(step)).tolist()
+        for document in blocks.between(start, start + seq_len + 1)
+    ]

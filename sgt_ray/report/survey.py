@@ -1,0 +1,66 @@
+"""What the report draws, gathered from the indexes a block at a time."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sgt_ray.blocks.reader import Blocks, Document
+
+_STRETCHES = 100
+_POINTS = 2000
+_SAMPLES = 3
+LENGTH_EDGES = 2 ** np.arange(0, 31.5, 0.5)
+
+
+@dataclass
+class SourceSurvey:
+    along: np.ndarray = field(default_factory=lambda: np.zeros(_STRETCHES))
+    """Its tokens in each of equal stretches of the stream."""
+    lengths: np.ndarray = field(default_factory=lambda: np.zeros(len(LENGTH_EDGES) - 1))
+    points: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
+    """For a random few documents: place in the input and place in the output, from 0 to 1."""
+    samples: list[Document] = field(default_factory=list)
+
+    @property
+    def correlation(self) -> float | None:
+        if len(self.points) < 10 or not self.points.std(0).all():
+            return None
+        return float(np.corrcoef(*self.points.argsort(0).argsort(0).T).item(1))
+
+
+def survey(blocks: Blocks) -> dict[str, SourceSurvey]:
+    manifest, rng = blocks.manifest, np.random.default_rng(0)
+    surveys = {name: SourceSurvey() for name in manifest.sources}
+    rows: Counter[str] = Counter()
+    rows_before: dict[str, dict[str, int]] = {name: {} for name in surveys}
+    for entry in manifest.inputs:
+        rows_before[entry.source][entry.shard] = rows[entry.source]
+        rows[entry.source] += entry.rows or 0
+
+    edges = np.linspace(0, len(blocks), _STRETCHES + 1)
+    for number in range(len(blocks.entries)):
+        if not len(index := blocks.index(number)):
+            continue
+        starts = index["offset"].to_numpy() + number * blocks.block_tokens
+        lengths = index["length"].to_numpy()
+        bounds = np.append(starts, starts[-1] + lengths[-1])
+        for name, source in surveys.items():
+            is_own = pc.equal(index["source"], pa.scalar(name)).to_numpy()
+            source.along += np.diff(
+                np.interp(edges, bounds, np.cumsum(np.append(0, lengths * is_own)))
+            )
+            source.lengths += np.histogram(lengths[is_own], LENGTH_EDGES)[0]
+            chance = _POINTS / max(manifest.sources[name].used.documents, 1)
+            drawn = blocks.documents(
+                number, np.flatnonzero(is_own & (rng.random(len(index)) < chance)).tolist()
+            )
+            points = [
+                ((rows_before[name][d.shard] + d.row) / rows[name], d.position / len(blocks))
+                for d in drawn
+            ]
+            source.points = np.vstack([source.points, *points])
+            source.samples += drawn[: _SAMPLES - len(source.samples)]
+    return surveys

@@ -1,0 +1,148 @@
+"""A source's filters: which documents to drop, and why."""
+
+import re
+import sys
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Self
+
+import xxhash
+from ahocorasick_rs import BytesAhoCorasick
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError, redact
+from sgt_ray.recipe import Filters
+from sgt_ray.sources.shard import Example, Part, Tally
+
+EXAMPLES = 3
+_EXAMPLE_CHARACTERS = 300
+_SENTENCE_ENDS = tuple(".!?。．｡！？…؟।")
+_AFTER_THE_END = " \t\r\xa0\u3000\"')]”’»」』）】》"
+# Thai, Lao, Myanmar, Khmer, Hangul (where endings join the word), kana and Han.
+_UNSPACED = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7ff\uf900-\ufaff\uff66-\uff9f"
+    "\U00020000-\U0003ffff]"
+)
+
+
+@dataclass(frozen=True)
+class Sieve:
+    """Filters with the content of their files, which the driver hands to the workers."""
+
+    settings: Filters
+    words: tuple[str, ...] = ()
+    code: bytes = b""
+    """The source of the module that holds the user's function."""
+
+    @classmethod
+    def load(cls, settings: Filters) -> Self:
+        words = _read_words(settings.blocklist) if settings.blocklist else ()
+        code = b""
+        if settings.function:
+            module = settings.function.rpartition(":")[0]
+            path = module if module.endswith(".py") else _load(settings.function, b"")[0].__file__
+            code = Path(path).read_bytes() if path else b""
+            _load(settings.function, code)
+        return cls(settings, words, code)
+
+    @cached_property
+    def digest(self) -> str:
+        settings = self.settings.model_dump(exclude_defaults=True, exclude={"blocklist"})
+        return xxhash.xxh3_128_hexdigest(repr((settings, self.words, self.code)).encode())
+
+    def sift(
+        self, documents: Iterable[tuple[int, str]], part: Part, tally: Tally
+    ) -> Iterator[tuple[int, str]]:
+        for row, text in documents:
+            reason = self._built_in_reason(text)
+            if not reason and self.settings.function and not self._keeps(text, part.place(row)):
+                reason = "function"
+            if not reason:
+                yield row, text
+                continue
+            tally.skipped[reason] += 1
+            if tally.skipped[reason] <= EXAMPLES:
+                tally.examples.append(Example(row, reason, text[:_EXAMPLE_CHARACTERS]))
+
+    def _built_in_reason(self, text: str) -> str | None:
+        settings = self.settings
+        if len(text) < settings.min_characters:
+            return "too_short"
+        if len(text) > (settings.max_characters or len(text)):
+            return "too_long"
+        if settings.min_sentence_share and sentence_share(text) < settings.min_sentence_share:
+            return "few_sentences"
+        return "blocklist" if self.words and self._is_blocked(text) else None
+
+    @cached_property
+    def _matcher(self) -> BytesAhoCorasick:
+        return BytesAhoCorasick([word.encode() for word in self.words])
+
+    def _is_blocked(self, text: str) -> bool:
+        content = text.lower().encode(errors="replace")
+        for number, start, end in self._matcher.find_matches_as_indexes(content, overlapping=True):
+            word = self.words[number]
+            before = content[max(start - 4, 0) : start].decode(errors="ignore")[-1:]
+            after = content[end : end + 4].decode(errors="ignore")[:1]
+            if not (_are_one_word(before, word[0]) or _are_one_word(word[-1], after)):
+                return True
+        return False
+
+    @cached_property
+    def _function(self) -> Callable[[str], object]:
+        return _load(str(self.settings.function), self.code)[1]
+
+    def _keeps(self, text: str, place: str) -> bool:
+        name, function = self.settings.function, self._function
+        try:
+            verdict = function(text)
+        except Exception as error:
+            raise SgtError(f"{place}: the filter {name} raised {error!r}.") from None
+        if verdict not in (True, False):
+            raise SgtError(f"{place}: the filter {name} gave {verdict!r:.60}, not True or False.")
+        return bool(verdict)
+
+
+def sentence_share(text: str) -> float:
+    """The share of a text's characters that are in lines that end as sentences do."""
+    lines = text.split("\n")
+    ending = [line for line in lines if line.rstrip(_AFTER_THE_END).endswith(_SENTENCE_ENDS)]
+    return sum(map(len, ending)) / max(len(text) - len(lines) + 1, 1)
+
+
+def _are_one_word(left: str, right: str) -> bool:
+    """So that "ass" is not found in "class", while 広告 is found in 動画広告費."""
+    return left.isalnum() and right.isalnum() and not _UNSPACED.search(left + right)
+
+
+def _read_words(url: str) -> tuple[str, ...]:
+    try:
+        text = storage.read(url).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise SgtError(f"The blocklist {redact(url)} is not UTF-8 text. Save it as UTF-8.")
+    words = {line.strip() for line in text.splitlines()} - {""}
+    if not words:
+        raise SgtError(f"The blocklist {redact(url)} is empty. It takes one word on each line.")
+    words |= {unicodedata.normalize("NFKC", word) for word in words}
+    return tuple(sorted({word.lower() for word in words}))
+
+
+def _load(function: str, code: bytes) -> tuple[ModuleType, Callable[[str], object]]:
+    where, _, name = function.rpartition(":")
+    try:
+        if where.endswith(".py"):  # The file itself may not be on this node.
+            module = sys.modules["sgt_filter"] = ModuleType("sgt_filter")
+            module.__file__ = where
+            exec(compile(code, where, "exec"), vars(module))
+        else:
+            module = import_module(where)
+        return module, getattr(module, name)
+    except Exception as error:
+        raise SgtError(f"Cannot load the filter {function}: {error!r}.") from None
