@@ -20,7 +20,7 @@ SGT = [sys.executable, "-m", "sgt_ray"]
 class Run:
     seconds: float
     peak_bytes: int
-    """The most private memory that any one of its processes held, sampled 5 times a second."""
+    """The most private memory that any one of its processes held, sampled twice a second."""
     stdout: str
 
 
@@ -35,7 +35,7 @@ def measure(command: Sequence[object]) -> Run:
                     memory = member.memory_info()
                     peak = max(peak, memory.rss - getattr(memory, "shared", 0))
             with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                process.wait(0.2)
+                process.wait(0.5)
         seconds = time.monotonic() - started
         stdout.seek(0)
         stderr.seek(0)

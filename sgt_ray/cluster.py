@@ -6,7 +6,7 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -23,6 +23,8 @@ LOOPBACK = {
     "RAY_AUTH_MODE": "token",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+# Three Python processes, of 1 s of CPU each, that serve the dashboard and the relaying of logs.
+_ONLY_FOR_WATCHING = ("start_api_server", "start_log_monitor", "start_monitor")
 _QUIET = {"RAY_BACKEND_LOG_LEVEL": "fatal"}
 
 
@@ -92,34 +94,38 @@ class Connection:
     @contextmanager
     def _private(self, note: Callable[[str], None]) -> Iterator[None]:
         """A Ray of our own, which listens on loopback and contacts nothing."""
-        switches = LOOPBACK | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        with mock.patch.dict(os.environ, switches), offline_home() as home:
+        token = secrets.token_hex(32)
+        with ExitStack() as stack:
+            stack.callback(_reload_auth)
+            stack.enter_context(mock.patch.dict(os.environ, LOOPBACK, RAY_AUTH_TOKEN=token))
+            home = stack.enter_context(_offline_home())
             import ray
-            from ray._private import ray_constants
 
             # Ray reads these two on import, which may have happened before.
-            with mock.patch.multiple(
-                ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
-            ):
-                _reload_auth()
-                real_home = os.path.expanduser("~")
-                try:
-                    with mock.patch.dict(os.environ, HOME=home):
-                        dashboard = self._init(
-                            address="local",
-                            num_cpus=self.cpus,
-                            include_dashboard=self.dashboard,
-                            runtime_env={"env_vars": {"HOME": real_home}},
-                        )
-                    if self.dashboard:
-                        note(
-                            f"Dashboard, while this runs: http://{dashboard}\n"
-                            f"Paste this token when it asks: {switches['RAY_AUTH_TOKEN']}"
-                        )
-                    yield
-                finally:
-                    ray.shutdown()
-        _reload_auth()
+            for constant in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
+                stack.enter_context(mock.patch(f"ray._private.ray_constants.{constant}", False))
+            _reload_auth()
+            stack.callback(ray.shutdown)
+            unused = () if self.dashboard or self.verbose else _ONLY_FOR_WATCHING
+            with mock.patch.dict(os.environ, HOME=home), ExitStack() as starting:
+                for method in unused:
+                    starting.enter_context(
+                        mock.patch(f"ray._private.node.Node.{method}", create=True)
+                    )
+                url = self._init(
+                    address="local", num_cpus=self.cpus, include_dashboard=self.dashboard
+                )
+            if self.dashboard:
+                note(f"Dashboard, while this runs: http://{url}\nIts token: {token}")
+            yield
+
+
+def real_home(is_private: bool) -> dict[str, str]:
+    """For a private Ray's workers, which inherit its stand-in home.
+
+    A runtime environment could set it, but would make Ray discard the workers it has started.
+    """
+    return {"HOME": os.path.expanduser("~")} if is_private else {}
 
 
 def refuse_job_folder(**settings: str) -> None:
@@ -151,7 +157,7 @@ def _reload_auth() -> None:
 
 
 @contextmanager
-def offline_home() -> Iterator[str]:
+def _offline_home() -> Iterator[str]:
     """A home for a Ray head. Unless this file is in it, the head asks cloud metadata addresses."""
     with tempfile.TemporaryDirectory(prefix="sgt-ray-home-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")

@@ -16,6 +16,8 @@ from tiktoken_ext.openai_public import r50k_pat_str
 
 from sgt_ray.errors import SgtError, explaining_os_errors, redact
 
+# Both are supported, because 1.0 is many times faster and transformers requires an earlier one.
+_IS_VERSION_1 = hasattr(tokenizers, "CompiledTokenizer")
 _GPT2_NAMES = ("gpt2", "openai-community/gpt2")
 _GPT2 = "openai-community/gpt2@607a30d783dfa663caf39e06633721c8d4cfcd7e"
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -42,8 +44,7 @@ class Tokenizer:
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
-        added = json.loads(self.definition).get("added_tokens", [])
-        return {token["content"]: token["id"] for token in added if token["special"]}
+        return _special_ids(self.definition)
 
     @property
     def bos_id(self) -> int:
@@ -67,9 +68,9 @@ def fetch_tokenizer(name: str, eos_token: str | None = None) -> Tokenizer:
         raise SgtError(f"tokenizer: there is no tokenizer.json at {name}.")
     try:
         compiled = _compile(definition)
-    except ValueError as error:
+    except Exception as error:  # Before 1.0, `tokenizers` raises nothing more specific.
         raise SgtError(f"tokenizer: {name} is not a valid tokenizer.json: {error}") from None
-    special = [token.content for token in compiled.added_tokens.values() if token.special]
+    special = list(_special_ids(definition))
     eos_token = eos_token or _declared_eos(name, special)
     eos_id = compiled.token_to_id(eos_token) if eos_token else None
     if eos_id is None:
@@ -81,8 +82,17 @@ def fetch_tokenizer(name: str, eos_token: str | None = None) -> Tokenizer:
     return Tokenizer(name, definition, eos_id, max(compiled.get_vocab().values()) + 1)
 
 
-def _compile(definition: bytes) -> tokenizers.CompiledTokenizer:
-    return tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig")).compile()
+def _compile(definition: bytes) -> Any:
+    loaded: Any = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
+    if _IS_VERSION_1:
+        return loaded.compile()
+    loaded.encode_special_tokens = True
+    return loaded
+
+
+def _special_ids(definition: bytes) -> dict[str, int]:
+    added = json.loads(definition).get("added_tokens", [])
+    return {token["content"]: token["id"] for token in added if token["special"]}
 
 
 def _declared_eos(name: str, special: list[str]) -> str | None:
@@ -133,7 +143,7 @@ class Encoder:
         """All the texts' ids in one array, and the `len(texts) + 1` offsets that divide it."""
         try:
             return self._encode(list(texts))
-        except UnicodeEncodeError:
+        except (UnicodeEncodeError, TypeError):
             return self._encode([_mend_surrogates(text) for text in texts])
 
     @property
@@ -156,13 +166,12 @@ class Encoder:
         if self._fast:
             ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=True)
             return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
-        arrays = [np.from_dlpack(encoding.ids_dlpack) for encoding in self._general_encode(texts)]
+        arrays = [np.array(encoding.ids, "<u4") for encoding in self._general_encode(texts)]
         return np.concatenate(arrays), np.cumsum([0, *map(len, arrays)])
 
     def _general_encode(self, texts: list[str]) -> list[Any]:
-        return self._general.encode_batch(
-            texts, add_special_tokens=False, encode_special_tokens=True
-        )
+        as_text = {"encode_special_tokens": True} if _IS_VERSION_1 else {}
+        return self._general.encode_batch(texts, add_special_tokens=False, **as_text)
 
     @cached_property
     def _fast(self) -> fastokens.Tokenizer | None:
@@ -172,11 +181,11 @@ class Encoder:
             return None
 
     @cached_property
-    def _general(self) -> tokenizers.CompiledTokenizer:
-        return tokenizers.Tokenizer.from_str(json.dumps(self._spec)).compile()
+    def _general(self) -> Any:
+        return _compile(json.dumps(self._spec).encode())
 
     @cached_property
-    def _decoder(self) -> tokenizers.CompiledTokenizer:
+    def _decoder(self) -> Any:
         return _compile(self.tokenizer.definition)
 
     @cached_property

@@ -8,13 +8,13 @@ import pickle
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
 from sgt_ray import storage
-from sgt_ray.cluster import Connection
+from sgt_ray.cluster import Connection, real_home
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.pipeline import nodes
 from sgt_ray.progress import Progress
@@ -93,6 +93,8 @@ class Stages:
             is_private = self._cleanup.enter_context(self._connection.open(self._progress.note))
             import ray.data  # noqa: F401  It sets up its logger, which we then quieten.
 
+            environment = {**self._access.environment, **real_home(is_private)}
+            self._access = replace(self._access, environment=environment)
             if not is_private:
                 nodes.prove(self._access)
         self._cleanup.enter_context(self._connection.silenced("ray.data"))

@@ -1,6 +1,7 @@
 """JSON Lines, plain or compressed."""
 
 import codecs
+import io
 import json
 import re
 import tempfile
@@ -51,7 +52,7 @@ def documents(
             chunks = _check_start(chunks, shard)
         for row, line in enumerate(_lines(chunks, reading.max_line_bytes), 1):
             tally.rows = row
-            if not line or line.isspace():
+            if line.isspace():
                 continue
             text = _text(line.decode(), shard.text_field, row)
             if isinstance(text, BadRow):
@@ -82,7 +83,10 @@ def _text(line: str, field: str, row: int) -> str | BadRow | None:
     except ValueError as error:
         if not line.removeprefix("\ufeff").strip():
             return None
-        cause = str(error).replace("line 1 column", "column").partition(" (char")[0]
+        cause = str(error)
+        if isinstance(error, json.JSONDecodeError):
+            is_cut = error.pos >= len(line.rstrip())
+            cause = "the line ends too early" if is_cut else f"{error.msg}: column {error.pos + 1}"
         if "\r" in line.strip():
             cause += "; lines must end in LF or CRLF, not CR alone"
         elif line.strip() == "{":
@@ -158,23 +162,24 @@ def _read_between(stream: BinaryIO, start: int, end: int) -> Iterator[bytes]:
 
 
 def _lines(chunks: Iterable[bytes], limit: int) -> Iterator[bytes]:
-    """Split at LF. A long line waits on disk until it proves to be within the limit."""
+    """Split after each LF. A long line waits on disk until it proves to be within the limit."""
     with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as unfinished:
-        for chunk in chain(chunks, [None]):
-            if chunk is None and not unfinished.tell():
-                return
-            first, *others = (b"\n" if chunk is None else chunk).split(b"\n")
-            unfinished.write(first)
-            if unfinished.tell() > limit:
-                raise _LineTooLong
-            if not others:
-                continue
+
+        def finish() -> bytes:
             unfinished.seek(0)
-            yield unfinished.read()
+            line = unfinished.read()
             unfinished.seek(0)
             unfinished.truncate()
-            unfinished.write(others.pop())
-            for line in others:
-                if len(line) > limit:
+            return line
+
+        for chunk in chunks:
+            for line in io.BytesIO(chunk):  # Several times as fast as bytes.split.
+                waiting, is_whole = unfinished.tell(), line.endswith(b"\n")
+                if waiting + len(line) - is_whole > limit:
                     raise _LineTooLong
-                yield line
+                if waiting or not is_whole:
+                    unfinished.write(line)
+                if is_whole:
+                    yield finish() if waiting else line
+        if unfinished.tell():
+            yield finish()

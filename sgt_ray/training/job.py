@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from sgt_ray import storage, terminal
-from sgt_ray.cluster import Connection, refuse_job_folder
+from sgt_ray.cluster import Connection, real_home, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.training.checkpoint import Checkpoint
@@ -43,20 +43,27 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> Checkpoint:
                 progress.note(note)
             if run.resumed:
                 progress.note(f"Resuming from {run.resumed.url}")
-            with connection.open(progress.note), mock.patch.dict(os.environ, _PROMPT_POLLING):
-                _fit_with_restarts(config, connection, run.steps, progress)
+            with (
+                connection.open(progress.note) as is_private,
+                mock.patch.dict(os.environ, _PROMPT_POLLING),
+            ):
+                _fit_with_restarts(config, connection, real_home(is_private), run.steps, progress)
         return Checkpoint.open(config.output)
 
 
 def _fit_with_restarts(
-    config: TrainConfig, connection: Connection, steps: int, progress: Progress
+    config: TrainConfig,
+    connection: Connection,
+    home: dict[str, str],
+    steps: int,
+    progress: Progress,
 ) -> None:
     """Ray's own restarts would also repeat a user's mistake or a non-finite loss."""
     from ray.train import RunConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
 
     urls = [config.data, config.output, config.init_from or "", config.validation_data or ""]
-    environment = storage.worker_environment(urls)
+    environment = storage.worker_environment(urls) | home
     scaling = _scaling(config, connection.cpus)
     progress.note(
         f"Training for {steps:,} steps on {scaling.num_workers} "

@@ -101,7 +101,7 @@ def test_empty_and_null_texts_are_counted_and_dots_reach_into_objects(project, n
 
 
 BAD_ROWS = {
-    "invalid_json": (b'{"text": "cut', "invalid JSON (Unterminated string"),
+    "invalid_json": (b'{"text": "cut', "invalid JSON (the line ends too early"),
     "not_an_object": (b'["text"]', "the row is an array, not an object"),
     "missing_text": (b'{"body": "x", "id": 1}', "among the fields ['body', 'id']"),
     "text_not_a_string": (b'{"text": 7}', "the field 'text' is a number, not a string"),
