@@ -155,7 +155,9 @@ def show(
     token: Annotated[
         int | None, typer.Option(parser=_count, metavar="N", help="A position, from 0.")
     ] = None,
-    step: Annotated[int | None, typer.Option(min=0, metavar="K", help="A step, from 0.")] = None,
+    step: Annotated[
+        int | None, typer.Option(min=1, metavar="K", help="As training logs it, from 1.")
+    ] = None,
     config: Annotated[Path | None, typer.Option(help="The training config, for --step.")] = None,
     overrides: Overrides = None,
     split: Annotated[str, typer.Option(help="train or val, for --token.")] = "train",

@@ -80,7 +80,8 @@ class Connection:
         if "://" in address:
             raise SgtError(
                 f"Cannot join Ray at {address}. On a node of the cluster use `--address auto` or "
-                "HOST:6379. From elsewhere use `ray job submit`."
+                "HOST:6379. From elsewhere use `ray job submit`. To run on this machine, whatever "
+                "RAY_ADDRESS says, use `--address local`."
             )
         try:
             self._init(address=address)

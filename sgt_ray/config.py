@@ -54,6 +54,8 @@ def locate(path: str, info: ValidationInfo) -> str:
     if not path.strip():
         raise ValueError("is empty")
     scheme, is_url, _ = path.partition("://")
+    if is_url and scheme == "s3" and "@" in path.split("/")[2]:
+        raise ValueError("holds keys. Give them in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
     if is_url and scheme in _SCHEMES:
         return path.rstrip("/")
     if is_url and scheme != "file":
@@ -139,9 +141,14 @@ def _override(settings: dict[str, Any], assignment: str) -> None:
         # A copy, because YAML anchors share one mapping between several keys.
         settings[parent] = dict(inner)
         settings = settings[parent]
-    settings[key] = _parse_yaml(value, f"--set {path}")
-    if value == "null":
+    if value != "null":
+        settings[key] = _parse_yaml(value, f"--set {path}")
+    elif key in settings:
         del settings[key]
+    else:
+        raise SgtError(
+            f"--set {assignment}: there is no such key to remove, only {list(settings)}."
+        )
 
 
 def _describe(problem: ErrorDetails) -> str:

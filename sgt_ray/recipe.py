@@ -112,8 +112,8 @@ class Recipe(Settings):
                     f"sources.{name}.max_epochs needs weights or total_tokens: "
                     "without them every document is used once"
                 )
-        if self.cache == self.output:
-            raise ValueError("cache and output must be different folders")
+        if self.cache == self.output or f"{self.output}/".startswith(self.cache_folders):
+            raise ValueError("output must not be the cache, nor in its tokens, builds or scratch")
         return self
 
     @property
@@ -123,6 +123,11 @@ class Recipe(Settings):
             return [Fraction(1)]
         weights = [Fraction(str(s.weight)) for s in self.sources.values() if s.weight is not None]
         return [weight / sum(weights) for weight in weights] or None
+
+    @property
+    def cache_folders(self) -> tuple[str, ...]:
+        """All that a build writes in the cache starts with one of these."""
+        return tuple(f"{self.cache}/{name}/" for name in ("tokens", "builds", "scratch"))
 
     @property
     def unshareable(self) -> list[str]:

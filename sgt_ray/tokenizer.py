@@ -117,6 +117,7 @@ def _fetch(name: str, filename: str) -> bytes | None:
         with explaining_os_errors():
             return path.read_bytes() if path.is_file() else None
 
+    import httpx2
     from huggingface_hub import errors, hf_hub_download
 
     repo, _, revision = (_GPT2 if name in _GPT2_NAMES else name).partition("@")
@@ -124,7 +125,7 @@ def _fetch(name: str, filename: str) -> bytes | None:
         return Path(hf_hub_download(repo, filename, revision=revision or None)).read_bytes()
     except errors.RemoteEntryNotFoundError:
         return None
-    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+    except (OSError, ValueError, httpx2.HTTPError) as error:
         raise SgtError(
             f"Cannot fetch {filename} of the tokenizer {name!r} from the Hugging Face Hub. Check "
             "the name and the connection, run `hf auth login` if the repo is private or gated, or "

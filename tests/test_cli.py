@@ -20,7 +20,7 @@ def test_the_demo_runs_quietly_on_a_private_ray_that_stays_on_loopback(tmp_path)
         with suppress(psutil.Error):
             for child in demo.children(recursive=True):
                 addresses |= {connection.laddr.ip for connection in child.net_connections("tcp")}
-                if "dashboard.py" in " ".join(child.cmdline()):
+                if child.name() == "gcs_server":
                     homes.add(child.environ().get("HOME"))
         with suppress(psutil.TimeoutExpired):
             demo.wait(0.5)

@@ -73,3 +73,10 @@ def test_an_override_leaves_other_users_of_an_anchor_alone(tmp_path):
 def test_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(SgtError, match=message):
         load(tmp_path, text)
+
+
+def test_null_removes_a_key_that_is_there(tmp_path):
+    text = CLEAN + "  other: {path: b}\n"
+    assert list(load(tmp_path, text, "sources.other=null").sources) == ["日本語"]
+    with pytest.raises(SgtError, match=r"no such key to remove.*'other'"):
+        load(tmp_path, text, "sources.ohter=null")

@@ -88,9 +88,6 @@ class Blocks:
         ]
         return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces))[:: wanted.step]
 
-    def block(self, number: int) -> np.ndarray:
-        return self._read(number, 0, self.entries[number].tokens)
-
     def _index(self, number: int) -> "pa.Table":
         import pyarrow as pa
         import pyarrow.parquet as pq

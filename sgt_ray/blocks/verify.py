@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import xxhash
 
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import MANIFEST, Manifest, block_name, index_name
 from sgt_ray.blocks.reader import INDEX_COLUMNS, Blocks, as_url
 from sgt_ray.blocks.retrace import check_sample
-from sgt_ray.errors import SgtError, explaining_os_errors
+from sgt_ray.errors import explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.storage import File
 
@@ -151,10 +152,11 @@ class _SplitCheck:
     def _load_index(self, number: int) -> pa.Table | None:
         entry = self.blocks.entries[number]
         name = index_name(entry.name)
-        if _read_checked(self._files, name, entry.index_sha256, self._fault) is None:
+        content = _read_checked(self._files, name, entry.index_sha256, self._fault)
+        if content is None:
             return None
-        with suppress(SgtError):
-            index = self.blocks.index(number)
+        with suppress(OSError, pa.ArrowException):
+            index = pq.ParquetFile(pa.BufferReader(content)).read()
             if set(index.column_names) >= set(INDEX_COLUMNS) and len(index) == entry.documents:
                 return index
         self._fault(name, f"is not an index of {entry.documents:,} documents")

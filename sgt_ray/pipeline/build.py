@@ -1,25 +1,32 @@
 """A build, from recipe to manifest."""
 
 import os
-import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from sgt_ray import storage
-from sgt_ray.blocks.manifest import DROPPED, MANIFEST, REJECTS, TOKENIZER, Manifest, index_name
+from sgt_ray.blocks.manifest import (
+    DROPPED,
+    MANIFEST,
+    REJECTS,
+    REPORT,
+    TOKENIZER,
+    Manifest,
+    index_name,
+)
 from sgt_ray.cluster import Connection, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.pipeline import account, pins
 from sgt_ray.pipeline.cache import state_folder
-from sgt_ray.pipeline.corpus import Corpus
+from sgt_ray.pipeline.corpus import Corpus, refuse_too_many_documents
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.nodes import Access
-from sgt_ray.pipeline.output import Output
+from sgt_ray.pipeline.output import Output, refuse_too_many_blocks
 from sgt_ray.pipeline.plan import Pool, Stream, plan_training, plan_validation
 from sgt_ray.pipeline.prefix import read_enough
 from sgt_ray.pipeline.receipts import Receipts
-from sgt_ray.pipeline.scratch import scratch_folder
+from sgt_ray.pipeline.scratch import new_scratch, scratch_folder
 from sgt_ray.pipeline.shuffle import windows
 from sgt_ray.pipeline.sift import Sifted
 from sgt_ray.pipeline.stages import Stages
@@ -27,7 +34,7 @@ from sgt_ray.pipeline.work import DamagedCache, Work
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
 
-_SIDE_FILES = (MANIFEST, TOKENIZER, REJECTS, DROPPED)
+_SIDE_FILES = (MANIFEST, TOKENIZER, REJECTS, DROPPED, REPORT)
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ def build(
     if not isinstance(recipe, Recipe):
         recipe = Recipe.load(recipe)
     refuse_job_folder(output=recipe.output, cache=recipe.cache)
+    refuse_too_many_blocks(recipe.output, recipe.total_tokens or 0, recipe.block_tokens)
     with explaining_os_errors():
         if recipe.output.startswith("hf://"):
             from sgt_ray.storage import hub_upload
@@ -76,16 +84,16 @@ class _Build:
         self.recipe, self.overwrite, self.progress = recipe, overwrite, progress
         self.state = state_folder(recipe)
         with progress.timing("list"):
-            commits = pins.recall(recipe, overwrite)
+            commits = {} if overwrite else pins.recall(recipe, progress.note)
             self.inputs = inputs = Inputs.resolve(recipe, progress.note, commits)
         self.receipts = Receipts(f"{self.state}/{inputs.build_id}")
-        self.output = Output(recipe.output, inputs.recipe_id, inputs.build_id, recipe.cache)
+        self.output = Output(recipe.output, inputs.recipe_id, inputs.build_id, recipe.cache_folders)
 
     def run(self, connection: Connection) -> Built:
         self.output.refuse_if_taken(self.overwrite, _SIDE_FILES)
         if manifest := self._already_built():
             return self._built(manifest, set(), 0)
-        scratch = f"{self.recipe.cache}/scratch/{uuid.uuid4().hex}"
+        scratch = new_scratch(self.recipe.cache)
         with ExitStack() as cleanup:
             lock = cleanup.enter_context(self.output.locked(self.state))
             self.output.refuse_if_taken(self.overwrite, _SIDE_FILES)
@@ -141,6 +149,7 @@ class _Build:
                 self.progress.note(f"{len(damage.args)} token shard(s) are damaged: redoing them.")
                 mended.update(damage.args)
                 self.inputs.cache.discard(damage.args)
+                self.output.look()
 
     def _build(self, work: Work) -> Manifest:
         corpus, sifted = read_enough(self.recipe, self.inputs.shards, work.obtain, work.density)
@@ -172,7 +181,15 @@ def _plan(recipe: Recipe, corpus: Corpus, sifted: Sequence[Sifted]) -> dict[str,
         Pool(name, documents.train, source.epoch_limit)
         for (name, source), documents in zip(recipe.sources.items(), sifted, strict=True)
     ]
-    train = plan_training(corpus.lengths, pools, recipe.shares, recipe.total_tokens, recipe.seed)
+    train = plan_training(
+        corpus.lengths,
+        pools,
+        recipe.shares,
+        recipe.total_tokens,
+        recipe.seed,
+        refuse_too_many_documents,
+    )
+    refuse_too_many_blocks(recipe.output, train.tokens, recipe.block_tokens)
     if not recipe.validation_tokens:
         return {"train": train}
     validation = plan_validation(corpus.lengths, [source.validation for source in sifted])

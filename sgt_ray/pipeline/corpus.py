@@ -44,7 +44,7 @@ class Corpus:
             for shard in shards
         ]
         self.shard_bounds = [0, *accumulate(shard.documents for shard in self.shards)]
-        refuse_too_many(self.shard_bounds[-1])
+        refuse_too_many_documents(self.shard_bounds[-1])
         firsts = accumulate(map(len, sources.values()), initial=0)
         self.source_bounds = [self.shard_bounds[first] for first in firsts]
         self.parts = [part for shard in self.shards for part in shard.parts]
@@ -65,7 +65,7 @@ class Corpus:
         return [shard for shard in self.shards if shard.source == name]
 
 
-def refuse_too_many(documents: int) -> None:
+def refuse_too_many_documents(documents: int) -> None:
     memory = psutil.virtual_memory().total
     limit = min(memory // BYTES_PER_DOCUMENT, 2**32 - 1)
     if documents > limit:

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,10 @@ import numpy as np
 from sgt_ray import storage, terminal
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline import pins
-from sgt_ray.pipeline.corpus import refuse_too_many
+from sgt_ray.pipeline.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.plan import quotas
-from sgt_ray.pipeline.sift import natural_shares
+from sgt_ray.pipeline.sift import natural_shares, validation_quotas
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.sample import Sample, sample
 from sgt_ray.sources.shard import Shard
@@ -63,14 +63,14 @@ class _Survey:
 
 
 def estimate(recipe: Recipe, parameters: int | None, note: Callable[[str], None]) -> Estimate:
-    inputs = Inputs.resolve(recipe, note, pins.recall(recipe, overwrite=False))
+    inputs = Inputs.resolve(recipe, note, pins.recall(recipe, note))
     encoder = Encoder(inputs.tokenizer)
     budget = _SAMPLE_BYTES // max(len(recipe.sources), 3) // (1 if encoder.is_fast else 8)
     surveys = [_survey(name, inputs, encoder, budget) for name in recipe.sources]
     sizes = [survey.whole.tokens for survey in surveys]
     natural = natural_shares(sizes)
     shares = recipe.shares or natural
-    held_out = [round(recipe.validation_tokens * share) for share in shares]
+    held_out = validation_quotas(recipe.validation_tokens, shares)
     left = [max(size - held, 1) for size, held in zip(sizes, held_out, strict=True)]
     limits = [source.epoch_limit for source in recipe.sources.values()]
     used = quotas(left, limits, recipe.shares, recipe.total_tokens)
@@ -125,29 +125,30 @@ def _survey(name: str, inputs: Inputs, encoder: Encoder, budget: int) -> _Survey
         for part in map(loaded.__getitem__, shard.parts):
             cached.add(Sample(0, len(part.lengths), part.tokens, part.tally.characters))
 
-    chosen, seen = _spread(others), Sample()
+    chosen = list(_spread(others).items())
 
     def measure(place: int) -> Sample:
-        parts = chosen[place].parts  # Where a shard can be split, not always its start.
+        parts = chosen[place][0].parts  # Where a shard can be split, not always its start.
         part = parts[place * len(parts) // len(chosen)]
         return sample(part, budget // len(chosen), inputs.reading, encoder, inputs.sieves)
 
-    for one in storage.each(shards[0].file.url, measure, range(len(chosen))):
-        seen.add(one)
-    size = sum(shard.file.size for shard in others)
-    whole = seen.scaled(size / max(seen.bytes, 1))
-    whole.add(cached)
+    samples = storage.each(shards[0].file.url, measure, range(len(chosen)))
+    whole, size = replace(cached), sum(shard.file.size for shard in others)
+    for seen, (_, stands_for) in zip(samples, chosen, strict=True):
+        whole.add(seen.scaled(stands_for / max(seen.bytes, 1)))
     remote = sum(shard.file.size for shard in others if not storage.is_local(shard.file.url))
-    return _Survey(whole, cached, remote / max(size, 1), exact=seen.bytes == size)
+    exact = sum(seen.bytes for seen in samples) == size
+    return _Survey(whole, cached, remote / max(size, 1), exact)
 
 
-def _spread(shards: Sequence[Shard]) -> list[Shard]:
-    """All the shards if they are few. Otherwise those at equal steps through their bytes."""
+def _spread(shards: Sequence[Shard]) -> dict[Shard, float]:
+    """The shards to sample, at equal steps through the bytes, and the bytes each stands for."""
     if len(shards) <= _SAMPLED_SHARDS:
-        return list(shards)
+        return {shard: shard.file.size for shard in shards}
     ends = np.cumsum([shard.file.size for shard in shards])
-    marks = (np.arange(_SAMPLED_SHARDS) + 0.5) / _SAMPLED_SHARDS * ends[-1]
-    return [shards[place] for place in np.unique(ends.searchsorted(marks))]
+    step = int(ends[-1]) / _SAMPLED_SHARDS
+    hits = Counter(ends.searchsorted((np.arange(_SAMPLED_SHARDS) + 0.5) * step).tolist())
+    return {shards[place]: count * step for place, count in hits.items()}
 
 
 def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int) -> Iterator[str]:
@@ -166,7 +167,7 @@ def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int
     if recipe.dedup:
         yield "Dedup is not estimated. The build may have fewer tokens."
     try:
-        refuse_too_many(documents)
+        refuse_too_many_documents(documents)
     except SgtError as error:
         yield str(error)
 

@@ -28,16 +28,18 @@ class Claim(BaseModel):
 
 
 class Output:
-    def __init__(self, url: str, recipe_id: str, build_id: str, cache: str | None = None) -> None:
-        self.url, self._cache = url, cache
+    def __init__(
+        self, url: str, recipe_id: str, build_id: str, cache_folders: tuple[str, ...] = ()
+    ) -> None:
+        self.url, self._cache_folders = url, cache_folders
         self._recipe_id, self._build_id = recipe_id, build_id
-        self._look()
+        self.look()
 
-    def _look(self) -> None:
+    def look(self) -> None:
         self.files = {
             name: file
             for name, file in storage.walk(self.url).items()
-            if not (self._cache and file.url.startswith(f"{self._cache}/"))
+            if not file.url.startswith(self._cache_folders)
         }
         self.manifest = self._claim = None
         if CLAIM in self.files:
@@ -127,7 +129,7 @@ class Output:
                 raise SgtError(
                     f"Another build is writing {self.url}. Wait for it, or choose another `output`."
                 )
-            self._look()
+            self.look()
             yield f"{folder}/{_LOCK}"
 
     def take_over(self, names: list[str]) -> None:
@@ -135,6 +137,7 @@ class Output:
         names = [*(name for name in names if name not in _UNLISTED), *_UNLISTED]
         claim = Claim(recipe_id=self._recipe_id, build_id=self._build_id, files=names)
         stale = [name for name in self.files if name.endswith(PARTIAL)]
+        storage.abandon_uploads(self.url)
         if self._claim and not self._is_ours:
             stale += [name for name in self._claim.files if name in self.files]
             # Should we die while removing them, this says that they are ours and of no use.
@@ -153,7 +156,7 @@ class Output:
 
     def finish(self, manifest: Manifest, files: Mapping[str, bytes], receipts: Receipts) -> None:
         """Write the last files and then the manifest, once every block is seen to be there."""
-        self._look()
+        self.look()
         names = [block.name for block in manifest.blocks]
         if lost := sorted(set(names) - set(self.finished_blocks(names, receipts))):
             raise SgtError(
@@ -166,6 +169,16 @@ class Output:
 
     def write_manifest(self, manifest: Manifest) -> None:
         storage.write(f"{self.url}/{MANIFEST}", manifest.to_bytes(), durable=True)
+
+
+def refuse_too_many_blocks(url: str, tokens: int, block_tokens: int) -> None:
+    """Names have five digits. A folder on the Hub takes 10,000 files, and each block is two."""
+    blocks, limit = -(-tokens // block_tokens), 5000 if url.startswith("hf://") else 100_000
+    if blocks > limit:
+        raise SgtError(
+            f"{tokens:,} tokens make {blocks:,} blocks, and {url} can hold {limit:,}. "
+            "Raise `block_tokens`."
+        )
 
 
 def _some(names: list[str]) -> str:

@@ -1,6 +1,7 @@
 """The commits at which a build reads its Hub sources, kept so that it resumes on the same files."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 
 from sgt_ray import storage
@@ -10,14 +11,20 @@ from sgt_ray.pipeline.cache import state_folder
 from sgt_ray.recipe import Recipe
 
 
-def recall(recipe: Recipe, overwrite: bool) -> dict[str, str]:
-    """Those of the unfinished build or, unless it is to be replaced, of the finished one."""
+def recall(recipe: Recipe, note: Callable[[str], None]) -> dict[str, str]:
+    """Those of the unfinished build, or else of the finished one."""
+    commits = {}
     if any(path.startswith("hf://") for s in recipe.sources.values() for path in s.path):
-        with suppress(FileNotFoundError, ValueError):
-            return json.loads(storage.read(f"{state_folder(recipe)}/commits.json"))
-        with suppress(SgtError):
-            return {} if overwrite else Manifest.read(recipe.output).commits
-    return {}
+        try:
+            commits = json.loads(storage.read(f"{state_folder(recipe)}/commits.json"))
+        except (FileNotFoundError, ValueError):
+            with suppress(SgtError):
+                commits = Manifest.read(recipe.output).commits
+    for repo, commit in commits.items():
+        note(
+            f"{repo} stays at the commit {commit[:12]}. A build with --overwrite takes the newest."
+        )
+    return commits
 
 
 def record(recipe: Recipe, commits: dict[str, str]) -> None:

@@ -1,7 +1,7 @@
 """A position in the output for each document. Pure numpy: no Ray, no I/O."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -64,10 +64,14 @@ def plan_training(
     shares: Sequence[Fraction] | None,
     total_tokens: int | None,
     seed: int,
+    check_size: Callable[[int], None] = lambda documents: None,
 ) -> Stream:
+    """`check_size` hears how many documents there will be, before their memory is taken."""
     sizes = [total(lengths, pool.documents) for pool in pools]
     wanted = quotas(sizes, [pool.max_epochs for pool in pools], shares, total_tokens)
     _refuse_shortfalls(pools, sizes, wanted, weighted=shares is not None)
+    each = zip(pools, sizes, wanted, strict=True)
+    check_size(sum(len(pool.documents) * quota // max(size, 1) for pool, size, quota in each))
     picks = [
         _pick(lengths, pool, size, quota, seed, reach=total_tokens is not None)
         for pool, size, quota in zip(pools, sizes, wanted, strict=True)

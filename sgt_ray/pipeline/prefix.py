@@ -16,7 +16,7 @@ import xxhash
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.cache import TokenShard
 from sgt_ray.pipeline.corpus import Corpus
-from sgt_ray.pipeline.sift import Sifted, sift, total
+from sgt_ray.pipeline.sift import Sifted, sift, total, validation_quotas
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.shard import Part, Shard
 
@@ -77,11 +77,14 @@ def read_enough(
             for shard in queue
             if all(part in loaded for part in shard.parts)
         }
-        if known:
-            density = sum(known.values()) / max(sum(shard.file.size for shard in known), 1)
-        else:
-            density = sample_density(queue[0]) if recipe.shares and len(queue) > 1 else 1
-        return [known.get(shard, int(shard.file.size * density * _CAUTION)) for shard in queue]
+        density = sum(known.values()) / max(sum(shard.file.size for shard in known), 1)
+        if not known and recipe.shares and len(queue) > 1:
+            density = sample_density(queue[0])
+        if density:
+            return [known.get(s, int(s.file.size * density * _CAUTION)) for s in queue]
+        # Nothing to go by, as when a filter has dropped all so far: twice as many shards will tell.
+        enough = recipe.total_tokens or 2**62
+        return [known.get(s, 0 if i < 2 * len(known) else enough) for i, s in enumerate(queue)]
 
     def cover(lost: list[int], at_least: list[int]) -> list[int]:
         while True:
@@ -92,8 +95,9 @@ def read_enough(
                 return counts
             loaded.update(obtain(missing))
 
-    held_out = [round(recipe.validation_tokens * share) for share in recipe.shares or ()]
-    counts = cover(held_out, [1] * len(shards))
+    counts = cover(
+        validation_quotas(recipe.validation_tokens, recipe.shares or ()), [1] * len(shards)
+    )
     while True:
         chosen = {
             name: [source[i] for i in sorted(order[:count])]

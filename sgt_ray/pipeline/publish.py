@@ -10,7 +10,7 @@ from sgt_ray.blocks.card import CARD_MARK, write_card
 from sgt_ray.blocks.manifest import CARD, MANIFEST, Manifest
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError, explaining_os_errors
-from sgt_ray.pipeline.output import Output
+from sgt_ray.pipeline.output import Output, refuse_too_many_blocks
 from sgt_ray.progress import Progress
 from sgt_ray.storage import File, hub_upload
 
@@ -40,7 +40,7 @@ def publish(
     """Upload what is missing from `repo`, which is OWNER/REPO[/FOLDER]. The manifest goes last."""
     source, url = as_url(output), "hf://datasets/" + repo.removeprefix("hf://datasets/").strip("/")
     manifest, progress = Manifest.read(source), Progress(quiet)
-    hub_upload.refuse_too_many(len(manifest.splits["train"].blocks))
+    refuse_too_many_blocks(url, manifest.splits["train"].tokens, manifest.block_tokens)
     unshareable = [n for n, s in manifest.recipe["sources"].items() if not s["redistribute"]]
     is_public = hub_upload.open_repo(url, public, unshareable)
     if is_public and not public:

@@ -1,10 +1,18 @@
 """A scratch folder in the cache for each running build."""
 
+import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
+
+_OURS = re.compile(r"(sgt-[0-9a-f]{32})(/|\.lock$)")
+
+
+def new_scratch(cache: str) -> str:
+    return f"{cache}/scratch/sgt-{uuid.uuid4().hex}"
 
 
 @contextmanager
@@ -15,7 +23,8 @@ def scratch_folder(folder: str) -> Iterator[str]:
     """
     parent, _, own = folder.rpartition("/")
     with storage.lock(f"{folder}.lock"):
-        for name in {n.split("/")[0].removesuffix(".lock") for n in storage.walk(parent)} - {own}:
+        names = (_OURS.match(name) for name in storage.walk(parent))
+        for name in {match[1] for match in names if match} - {own}:
             # In a shared cache, another user's folder may not be ours to remove.
             with suppress(PermissionError), storage.lock(f"{parent}/{name}.lock") as is_dead:
                 if is_dead:

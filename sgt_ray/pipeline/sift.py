@@ -34,8 +34,8 @@ def sift(
 
     held_out = []
     taken = np.empty(0, np.uint64)
-    for pool, share in zip(pools, shares, strict=True):
-        held_out.append(_hold_out(lengths, hashes, pool, taken, round(validation_tokens * share)))
+    for pool, quota in zip(pools, validation_quotas(validation_tokens, shares), strict=True):
+        held_out.append(_hold_out(lengths, hashes, pool, taken, quota))
         taken = np.sort(np.concatenate([taken, hashes[held_out[-1]]]))
 
     sifted = []
@@ -48,6 +48,10 @@ def sift(
 
 def total(lengths: np.ndarray, documents: np.ndarray) -> int:
     return int(lengths[documents].sum(dtype=np.int64))
+
+
+def validation_quotas(tokens: int, shares: Sequence[Fraction]) -> list[int]:
+    return [round(tokens * share) for share in shares]
 
 
 def natural_shares(tokens: Sequence[int]) -> list[Fraction]:

@@ -19,6 +19,7 @@ from sgt_ray.tokenizer import Encoder, Tokenizer
 
 _SEGMENT_TOKENS = 1 << 21
 _CHECKED_CHARACTERS = 8192
+_HOPELESS_ROWS = 10_000  # As from a wrong `text_field`: better known now than after every shard.
 
 
 @dataclass
@@ -58,6 +59,11 @@ class Tokenize:
                     segments[-1].tokens + len(content) // len(eos),
                     checksum.intdigest(),
                 )
+        if len(tally.bad_rows) >= _HOPELESS_ROWS and not rows and not tally.skipped:
+            raise SgtError(
+                f"{part.name}: all of {len(tally.bad_rows):,} rows are bad, which `on_bad_row: "
+                f"skip` does not pass over. The first: {tally.bad_rows[0].detail}."
+            )
         columns = np.asarray(lengths), np.asarray(rows), np.asarray(hashes)
         shard = TokenShard(key, *columns, segments, tally)
         self.cache.save(shard, self.staging)

@@ -89,7 +89,7 @@ class Work:
         folder = f"{self._scratch}/runs"
         shuffle = Shuffle(corpus, self._inputs.cache, dtype, recipe.block_tokens, folder)
         all_waves = list(waves(missing, recipe.scratch_limit // dtype.itemsize))
-        with _committing(recipe.output, len(missing)) as commit:
+        with _committing(recipe.output) as commit:
             self._stages.connect()
             for number, wave in enumerate(all_waves, 1):
                 if len(all_waves) > 1:
@@ -126,12 +126,11 @@ class Work:
                 stage.advance(block.tokens, block.tokens)
 
 
-def _committing(output: str, blocks: int) -> AbstractContextManager[_Commit]:
+def _committing(output: str) -> AbstractContextManager[_Commit]:
     if not output.startswith("hf://"):
         return nullcontext(lambda uploads: None)
     from sgt_ray.storage import hub_upload
 
-    hub_upload.refuse_too_many(blocks)
     return hub_upload.committing(output)
 
 

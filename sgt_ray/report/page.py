@@ -9,7 +9,7 @@ import jinja2
 
 from sgt_ray import storage, terminal
 from sgt_ray.blocks.manifest import DROPPED, REPORT
-from sgt_ray.blocks.reader import Blocks
+from sgt_ray.blocks.reader import Blocks, as_url
 from sgt_ray.report import charts
 from sgt_ray.report.show import passage
 from sgt_ray.report.survey import survey
@@ -52,6 +52,6 @@ def write_report(output: str | os.PathLike[str], to: str | None = None) -> str:
             for document in source.samples
         ],
     )
-    url = os.path.abspath(to) if to else f"{blocks.output}/{REPORT}"
+    url = as_url(to) if to else f"{blocks.output}/{REPORT}"
     storage.write(url, page.encode())
     return url

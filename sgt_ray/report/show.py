@@ -46,11 +46,11 @@ def at_token(blocks: Blocks, position: int) -> list[Passage]:
 
 
 def at_step(blocks: Blocks, step: int, seq_len: int, global_batch: int, seed: int) -> list[Passage]:
-    """Everything in a step's batch, in the order of the stream."""
+    """Everything in a step's batch, in the order of the stream. Steps count from 1, as in logs."""
     order = Order(len(blocks), blocks.block_tokens, seq_len, global_batch, seed)
     encoder = Encoder(blocks.tokenizer())
     return [
         passage(blocks, encoder, document, start, start + seq_len + 1)
-        for start in np.sort(order.starts(step)).tolist()
+        for start in np.sort(order.starts(step - 1)).tolist()
         for document in blocks.between(start, start + seq_len + 1)
     ]

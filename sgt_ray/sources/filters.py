@@ -131,6 +131,15 @@ def _read_words(url: str) -> tuple[str, ...]:
     if not words:
         raise SgtError(f"The blocklist {redact(url)} is empty. It takes one word on each line.")
     words |= {unicodedata.normalize("NFKC", word) for word in words}
+    # Adding the other widths of each word is far cheaper than normalising every text.
+    other_width = {
+        unicodedata.normalize("NFKC", chr(code)): chr(code)
+        for code in (*range(0xFF01, 0xFF5F), *range(0xFF61, 0xFFA0))
+    }
+    words |= {
+        "".join(other_width.get(letter, letter) for letter in unicodedata.normalize("NFD", word))
+        for word in words
+    }
     return tuple(sorted({word.lower() for word in words}))
 
 

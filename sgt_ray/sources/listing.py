@@ -43,13 +43,15 @@ def find_files(
     recipe: Recipe, commits: Mapping[str, str], note: Callable[[str], None]
 ) -> dict[str, list[File]]:
     """Each source's input files, sorted by name."""
-    ours = (f"{recipe.output}/", f"{recipe.cache}/")
+    ours = [f"{recipe.output}/", *recipe.cache_folders]
     found = {}
     for name, source in recipe.sources.items():
         files: dict[str, File] = {}
         for written in source.path:
             path = _HUB_REPO.sub(lambda repo: f"{repo[1]}@{commits[repo[0]]}", written)
-            matches = [file for file in storage.match(path) if not file.url.startswith(ours)]
+            # What we write under a source's folder is not its data, unless the path points there.
+            inner = tuple(folder for folder in ours if not f"{path}/".startswith(folder))
+            matches = [file for file in storage.match(path) if not file.url.startswith(inner)]
             if not matches:
                 raise SgtError(f"sources.{name}.path: {redact(written)} matches no file.")
             if matches[0].url == path and matches[0].name.lower().endswith(".txt"):

@@ -34,7 +34,7 @@ def documents(
             f"{shard.file.name}: the column {shard.text_field!r} is not UTF-8."
         ) from None
     except (pa.ArrowException, OSError) as error:
-        if getattr(error, "errno", None):
+        if getattr(error, "errno", None) or isinstance(error, PermissionError):
             raise
         raise SgtError(
             f"{shard.file.name}: truncated, corrupt or not Parquet ({error}). Download it again."

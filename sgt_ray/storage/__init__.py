@@ -87,6 +87,12 @@ def remove_folder(folder: str) -> None:
     _storage(folder).remove_folder(folder)
 
 
+def abandon_uploads(folder: str) -> None:
+    """Free what killed workers left of blocks and runs in S3, which no listing shows."""
+    if folder.startswith("s3://"):
+        _storage(folder).abandon_uploads(folder)
+
+
 def lock(url: str) -> AbstractContextManager[bool]:
     """Hold a lock between processes. Gives False, and holds nothing, if another one has it."""
     return _storage(url).lock(url)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sgt_ray.errors import redact
+from sgt_ray.errors import SgtError, redact
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,9 @@ class File:
     """Whether reading can start in the middle without fetching what comes before."""
     copy: int = 1
     """Tells apart the URLs that differ only in their queries."""
+
+    def changed(self) -> SgtError:
+        return SgtError(f"{self.name} changed while it was in use. Run the command again.")
 
     @cached_property
     def name(self) -> str:

@@ -10,17 +10,8 @@ from sgt_ray.errors import SgtError
 from sgt_ray.storage import hub
 from sgt_ray.storage.retry import retrying
 
-_MAX_BLOCKS = 5000  # With their indexes, the Hub's 10,000 files in a folder.
 _COMMIT_FILES = 100
 _COMMIT_SECONDS = 600  # A crash costs no more uploads than these.
-
-
-def refuse_too_many(blocks: int) -> None:
-    if blocks > _MAX_BLOCKS:
-        raise SgtError(
-            f"{blocks:,} blocks are more than the {_MAX_BLOCKS:,} that a folder on the Hub takes. "
-            "Raise `block_tokens`."
-        )
 
 
 @retrying

@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -20,14 +21,18 @@ Swap = Callable[[str, str | None, bytes], str | None]
 """Writes a file if it has this stamp (None: if there is no file). Gives the new stamp, or None."""
 
 
-def _content() -> bytes:
-    return json.dumps(
-        {"host": socket.gethostname(), "pid": os.getpid(), "at": time.time()}
-    ).encode()
+def _write(url: str, swap: Swap, stamp: str | None, name: str) -> str | None:
+    holder = {"name": name, "host": socket.gethostname(), "pid": os.getpid(), "at": time.time()}
+    if new := swap(url, stamp, json.dumps(holder).encode()):
+        return new
+    with suppress(FileNotFoundError):  # A write whose answer was lost conflicts with its own retry.
+        if json.loads(storage.read(url)).get("name") == name:
+            return storage.stat(url).stamp
+    return None
 
 
-def _acquire(url: str, swap: Swap) -> str | None:
-    if stamp := swap(url, None, _content()):
+def _acquire(url: str, swap: Swap, name: str) -> str | None:
+    if stamp := _write(url, swap, None, name):
         return stamp
     try:
         stamp, holder = storage.stat(url).stamp, json.loads(storage.read(url))
@@ -39,12 +44,13 @@ def _acquire(url: str, swap: Swap) -> str | None:
                     return None
     except FileNotFoundError:
         stamp = None
-    return swap(url, stamp, _content())
+    return _write(url, swap, stamp, name)
 
 
 @contextmanager
 def hold(url: str, swap: Swap) -> Iterator[bool]:
-    stamp, released = _acquire(url, swap), threading.Event()
+    name, released = uuid.uuid4().hex, threading.Event()
+    stamp = _acquire(url, swap, name)
     if not stamp:
         yield False
         return
@@ -53,7 +59,7 @@ def hold(url: str, swap: Swap) -> Iterator[bool]:
         nonlocal stamp
         while stamp and not released.wait(_RENEW_SECONDS):
             with suppress(SgtError):
-                stamp = swap(url, stamp, _content())
+                stamp = _write(url, swap, stamp, name)
 
     renewing = threading.Thread(target=renew, daemon=True)
     renewing.start()
@@ -64,3 +70,5 @@ def hold(url: str, swap: Swap) -> Iterator[bool]:
         renewing.join()
         if stamp:
             storage.remove([url])
+    if not stamp:
+        raise SgtError(f"Another process took over {url} while we ran. Run the command again.")

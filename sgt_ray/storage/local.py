@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from sgt_ray.errors import SgtError
 from sgt_ray.storage.file import File
 
 PARTIAL = ".sgt-partial"
@@ -45,7 +44,7 @@ def match(pattern: str) -> Iterator[File]:
 
 def open_file(file: File) -> BinaryIO:
     if os.path.getsize(file.url) != file.size:
-        raise SgtError(f"{file.url} changed while it was in use. Run the command again.")
+        raise file.changed()
     return open(file.url, "rb")
 
 

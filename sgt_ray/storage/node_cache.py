@@ -11,27 +11,29 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError
 
 
+def node_folder(use: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "sgt-ray", use).expanduser()
+
+
 class NodeCache:
-    def __init__(self, folder: str | os.PathLike[str] | None, limit_bytes: int) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "sgt-ray")
-        self._folder, self._limit = Path(folder or default).expanduser(), limit_bytes
+    def __init__(self, folder: str | os.PathLike[str], limit_bytes: int) -> None:
+        self._folder, self._limit = Path(folder).expanduser(), limit_bytes
 
     @contextmanager
     def fetched(self, url: str, sha256: str) -> Iterator[Path]:
         """The copy's path. Open it inside the `with`: afterwards it may be evicted."""
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / f"{sha256}.copy"
-        with self._locked(fcntl.LOCK_SH, "evict.lock"):
-            if is_there := path.exists():
-                path.touch()
-                yield path
-        if is_there:
-            return
-        # Readers of other copies go on while one process at a time downloads.
-        with self._locked(fcntl.LOCK_EX, "fetch.lock"):
-            if not path.exists():
-                self._fetch(url, sha256, path)
-            yield path
+        while True:
+            with self._locked(fcntl.LOCK_SH, "evict.lock"):
+                if path.exists():
+                    path.touch()
+                    yield path
+                    return
+            # Readers of other copies go on while one process at a time downloads.
+            with self._locked(fcntl.LOCK_EX, "fetch.lock"):
+                if not path.exists():
+                    self._fetch(url, sha256, path)
 
     @contextmanager
     def _locked(self, mode: int, name: str) -> Iterator[None]:

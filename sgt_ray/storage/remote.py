@@ -8,7 +8,6 @@ from typing import Any, BinaryIO
 
 from fsspec.utils import glob_translate
 
-from sgt_ray.errors import SgtError
 from sgt_ray.storage.file import File
 from sgt_ray.storage.retry import retrying
 
@@ -83,10 +82,6 @@ def fill(buffer: memoryview, chunks: Generator[bytes, None, None]) -> int:
             piece = chunk[: len(buffer) - filled]
             buffer[filled : (filled := filled + len(piece))] = piece
     return filled
-
-
-def changed(file: File) -> SgtError:
-    return SgtError(f"{file.name} changed while it was in use. Run the command again.")
 
 
 def match(

@@ -3,11 +3,14 @@
 import errno
 import io
 import os
+import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 from threading import Lock
 from typing import Any, BinaryIO, cast
+
+import urllib3
 
 from sgt_ray.errors import SgtError
 from sgt_ray.storage import lease, remote
@@ -45,8 +48,10 @@ def _connection() -> tuple[Any, Any]:
 
 def worker_environment() -> dict[str, str]:
     """The driver's settings and keys. Workers on machines with a role use their own."""
-    session, _ = _connection()
+    session, client = _connection()
     environment = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
+    if ".amazonaws.com" not in client.meta.endpoint_url:  # It may come from ~/.aws/config.
+        environment["AWS_ENDPOINT_URL_S3"] = client.meta.endpoint_url
     if session.region_name:
         environment["AWS_DEFAULT_REGION"] = session.region_name
     keys = session.get_credentials()
@@ -79,6 +84,7 @@ def _translating(url: str) -> Iterator[None]:
         exceptions.ConnectionError,
         exceptions.HTTPClientError,
         exceptions.IncompleteReadError,
+        urllib3.exceptions.HTTPError,
     ) as error:
         raise ConnectionError(f"{url}: the connection failed ({type(error).__name__})") from None
     except exceptions.BotoCoreError as error:
@@ -131,7 +137,7 @@ def open_file(file: File) -> BinaryIO:
         try:
             yield from _fetch(file.url, IfMatch=file.stamp, **byte_range(offset))
         except Conflict:
-            raise remote.changed(file) from None
+            raise file.changed() from None
 
     return remote.open_stream(file, fetch)
 
@@ -155,7 +161,8 @@ class _Upload:
 
     def write(self, content: bytes) -> None:
         self._buffer.write(content)
-        if self._buffer.tell() >= _PART_BYTES:
+        # An upload has at most 10,000 parts, so they grow.
+        if self._buffer.tell() >= _PART_BYTES << len(self._parts) // 2000:
             self._send_part()
 
     def _send_part(self) -> None:
@@ -204,7 +211,18 @@ def remove(urls: Sequence[str]) -> None:
             )
 
 
+def abandon_uploads(folder: str) -> None:
+    bucket, key = _split(folder)
+    with suppress(SgtError, FileNotFoundError), _translating(folder):  # Keys may lack the right.
+        found = _connection()[1].list_multipart_uploads(Bucket=bucket, Prefix=key and f"{key}/")
+        for upload in found.get("Uploads", ()):
+            if re.search(r"(block_\d+\.npy|run_\d+)$", upload["Key"]):
+                url = f"s3://{bucket}/{upload['Key']}"
+                _call("abort_multipart_upload", url, UploadId=upload["UploadId"])
+
+
 def remove_folder(folder: str) -> None:
+    abandon_uploads(folder)
     remove([file.url for file in walk(folder)])
 
 

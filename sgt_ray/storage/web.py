@@ -109,7 +109,7 @@ def open_file(file: File) -> BinaryIO:
         with get(file.url, file.name, byte_range(offset), _refusal(file.url)) as response:
             now = _describe(file.url, response)
             if (now.size, now.stamp) != (file.size, file.stamp):
-                raise remote.changed(file)
+                raise file.changed()
             yield from body(response, offset)
 
     return remote.open_stream(file, fetch)

@@ -7,12 +7,12 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 import torch
 from pydantic import BaseModel
@@ -23,7 +23,7 @@ from sgt_ray import storage
 from sgt_ray.blocks.manifest import TOKENIZER
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
-from sgt_ray.storage.node_cache import NodeCache
+from sgt_ray.storage.node_cache import NodeCache, node_folder
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.model import Shape, Transformer
 
@@ -98,7 +98,7 @@ class Checkpoint:
             if storage.is_local(url):
                 return load_file(url, str(device))
             sha256 = self.state.checksums.get(name) or storage.sha256(storage.stat(url))
-            with NodeCache(None, _CACHE_BYTES).fetched(url, sha256) as path:
+            with NodeCache(node_folder("checkpoints"), _CACHE_BYTES).fetched(url, sha256) as path:
                 return load_file(path, str(device))
         except (SafetensorError, FileNotFoundError):
             raise _damaged(url) from None
@@ -144,7 +144,9 @@ def save(
 
 @contextmanager
 def _staging(output: str) -> Iterator[Path]:
-    folder = Path(output, ".partial") if storage.is_local(output) else Path(tempfile.mkdtemp())
+    """Always the same folder, so that the next save clears what a killed one left."""
+    parent = output if storage.is_local(output) else node_folder(quote(output, safe=""))
+    folder = Path(parent, ".partial")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     try:
@@ -159,7 +161,8 @@ def _rename(folder: Path, url: str, state: State) -> None:
         with file.open("rb") as stream:
             os.fsync(stream)
     shutil.rmtree(url, ignore_errors=True)  # What is left of one without a state.json.
-    os.renames(folder, url)
+    Path(url).parent.mkdir(exist_ok=True)
+    folder.rename(url)
 
 
 def _upload(folder: Path, url: str, state: State) -> None:

@@ -71,7 +71,8 @@ class TrainConfig(Settings):
     seed: int = Field(0, ge=0, lt=2**63)
     learning_rate: float = Field(3e-4, gt=0)
     final_learning_rate_share: float = Field(0.1, ge=0, le=1)
-    warmup_steps: Count = 100
+    warmup_steps: Count | None = None
+    """By default a tenth of the steps, but at most 100."""
     weight_decay: float = Field(0.1, ge=0)
     clip: float = Field(1.0, gt=0)
 
@@ -119,5 +120,5 @@ class TrainConfig(Settings):
 
     def fixed(self) -> dict[str, Any]:
         """The settings that a resumed run must keep, because they decide its model and batches."""
-        keys = {"objective", "model", "mlm", "sft", "seq_len", "global_batch", "seed"}
+        keys = {"objective", "init_from", "model", "mlm", "sft", "seq_len", "global_batch", "seed"}
         return self.model_dump(mode="json", include=keys)

@@ -2,17 +2,19 @@
 
 import json
 import math
-import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from statistics import fmean
+from string import ascii_lowercase
 from typing import Any
 
 from sgt_ray.errors import SgtError
 from sgt_ray.training.tables import Row, Rows, read_rows
 
-_CHOICE_COLUMN = re.compile(r"(?:(?:choice|option)[ _]?)?([a-z])|(?:choice|option)[ _]?(\d+)")
+_CHOICE_PREFIXES = [word + gap for word in ("choice", "option") for gap in ("", "_", " ")] + [""]
+_CHOICE_SERIES: list[Sequence[object]] = [ascii_lowercase, range(26), range(1, 27)]
 _ANSWER_COLUMNS = ("answer", "correct", "label")
 
 
@@ -73,11 +75,14 @@ def read_exam(rows: Rows, answers: str | None = None, encoding: str = "utf-8") -
 
 def _choices_and_mark(row: Row) -> tuple[list[str], Any]:
     fields = row.fields
-    columns = {m[1] or m[2].zfill(9): m[0] for n in fields if (m := _CHOICE_COLUMN.fullmatch(n))}
+    series = (
+        [f"{start}{end}" for end in ends] for start in _CHOICE_PREFIXES for ends in _CHOICE_SERIES
+    )
+    columns = max((list(takewhile(fields.__contains__, names)) for names in series), key=len)
     answer = next((name for name in _ANSWER_COLUMNS if name in fields), None)
     if "question" not in fields or not answer or not ("choices" in fields or columns):
         raise row.lacks("question, choices (or A, B, ... or choice1, choice2, ...) and answer")
-    choices = fields.get("choices") or [fields[columns[key]] for key in sorted(columns)]
+    choices = fields.get("choices") or [fields[name] for name in columns]
     if isinstance(choices, str):
         try:
             choices = json.loads(choices)

@@ -47,14 +47,14 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> Checkpoint:
                 connection.open(progress.note) as is_private,
                 mock.patch.dict(os.environ, _PROMPT_POLLING),
             ):
-                _fit_with_restarts(config, connection, real_home(is_private), run.steps, progress)
+                _fit_with_restarts(config, connection, is_private, run.steps, progress)
         return Checkpoint.open(config.output)
 
 
 def _fit_with_restarts(
     config: TrainConfig,
     connection: Connection,
-    home: dict[str, str],
+    is_private: bool,
     steps: int,
     progress: Progress,
 ) -> None:
@@ -63,8 +63,8 @@ def _fit_with_restarts(
     from ray.train.torch import TorchTrainer
 
     urls = [config.data, config.output, config.init_from or "", config.validation_data or ""]
-    environment = storage.worker_environment(urls) | home
-    scaling = _scaling(config, connection.cpus)
+    environment = storage.worker_environment(urls) | real_home(is_private)
+    scaling = _scaling(config, connection.cpus, is_private, progress)
     progress.note(
         f"Training for {steps:,} steps on {scaling.num_workers} "
         f"{'GPU' if scaling.use_gpu else 'CPU'} worker(s)."
@@ -117,17 +117,26 @@ def _work(config: TrainConfig, environment: Mapping[str, str], threads: int) -> 
         ) from None
 
 
-def _scaling(config: TrainConfig, cpus: int | None) -> Any:
+def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, progress: Progress) -> Any:
     import ray.train
 
     gpus = int(ray.cluster_resources().get("GPU", 0))
+    sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     use_gpu = config.device == "gpu" or (config.device == "auto" and gpus > 0)
+    kind, have = ("GPU", gpus) if use_gpu else ("CPU", sum(sizes))
     workers = config.workers or (max(gpus, 1) if use_gpu else 1)
     rank_rows(config.global_batch, 0, workers)
-    sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-    threads = 1 if use_gpu else max(min(max(sizes), (cpus or sum(sizes)) // workers), 1)
+    if workers > have:
+        shortage = f"Training needs {workers} {kind}(s), and Ray has {have}."
+        if is_private:
+            raise SgtError(f"{shortage} Change `workers` or `device`.")
+        if config.device == "auto" or not config.workers:
+            raise SgtError(f"{shortage} To wait for a cluster to grow, set `device` and `workers`.")
+        progress.note(f"{shortage} Waiting for more to join.")
+    threads = 1 if use_gpu else max(min(max(sizes), (cpus or have) // workers), 1)
+    resources = {"CPU": threads} if not use_gpu else {"CPU": 1, "GPU": 1}
     return ray.train.ScalingConfig(
-        num_workers=workers, use_gpu=use_gpu, resources_per_worker={"CPU": threads}
+        num_workers=workers, use_gpu=use_gpu, resources_per_worker=resources
     )
 
 

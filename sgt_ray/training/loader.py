@@ -16,7 +16,7 @@ from sgt_ray.blocks.cached import CachedBlocks
 from sgt_ray.blocks.order import Order
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError
-from sgt_ray.storage.node_cache import NodeCache
+from sgt_ray.storage.node_cache import NodeCache, node_folder
 
 T = TypeVar("T")
 
@@ -79,7 +79,9 @@ class BlockLoader:
         if isinstance(blocks, str | os.PathLike):
             blocks = Blocks(blocks)
         if isinstance(blocks, Blocks) and not storage.is_local(blocks.output):
-            blocks = CachedBlocks(blocks, NodeCache(cache_dir, cache_bytes))
+            blocks = CachedBlocks(
+                blocks, NodeCache(cache_dir or node_folder("blocks"), cache_bytes)
+            )
         self._tokens = blocks
         self._block_tokens = blocks.block_tokens if isinstance(blocks, Blocks) else 100_000_000
         self.order = Order(len(blocks), self._block_tokens, seq_len, global_batch, seed)

@@ -49,7 +49,7 @@ def train(
 
     def save(done: int, metrics: Metrics) -> None:
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
-            raise _not_finite("a weight", done - 1, objective)
+            raise _not_finite("a weight", done, objective)
         if rank == 0:
             state, keep = run.state(done, metrics), config.keep_checkpoints
             checkpoint.save(
@@ -65,25 +65,28 @@ def train(
             started = time.perf_counter()
             batch = next(batches)
             arrived = time.perf_counter()
-            share = schedule(step, config.warmup_steps, run.steps, config.final_learning_rate_share)
+            share = schedule(step, run.warmup_steps, run.steps, config.final_learning_rate_share)
             loss, norm = stepper(batch, config.learning_rate * share)
+            done = step + 1
             if not math.isfinite(loss + norm):
-                raise _not_finite(
-                    "the gradient" if math.isfinite(loss) else "the loss", step, objective
-                )
+                what = "the gradient" if math.isfinite(loss) else "the loss"
+                raise _not_finite(what, done, objective)
             meter.add(batch.inputs.numel(), arrived - started, time.perf_counter() - started)
 
-            done = step + 1
             logs, validates, saves = (
                 done % every == 0 or done == run.steps
                 for every in (config.log_every, config.validate_every, config.checkpoint_every)
             )
-            if not (logs or validates or saves or step == run.first_step):
-                continue
             metrics = {"step": done, "loss": loss, "gradient_norm": norm}
+            if not (logs or validates or saves or step == run.first_step):
+                if board:  # Every step, so that no spike hides between two log lines.
+                    board.add(metrics, upload=False)
+                continue
             metrics |= {"learning_rate": config.learning_rate * share, **meter.read(done)}
             if validates:
                 metrics |= validate(model, objective, device)
+                if not math.isfinite(metrics.get("val_loss", 0)):
+                    raise _not_finite("the validation loss", done, objective)
             if board:
                 board.add(metrics, upload=saves)
             if saves:
@@ -93,8 +96,8 @@ def train(
 
 def _not_finite(what: str, step: int, objective: Objective) -> SgtError:
     return SgtError(
-        f"At step {step} (counted from 0), {what} is not finite, so training stops. The "
-        f"checkpoints are sound. Try a lower `learning_rate`.\n{objective.describe(step)}"
+        f"At step {step}, {what} is not finite, so training stops. The checkpoints are sound. "
+        f"Try a lower `learning_rate`.\n{objective.describe(step - 1)}"
     )
 
 

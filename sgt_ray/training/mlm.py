@@ -95,8 +95,8 @@ class MLMCollator:
         return padded(rows, self.pad_id)
 
 
-def padded(rows: Sequence[Any], filling: int) -> np.ndarray:
-    table = np.full((len(rows), max(map(len, rows))), filling)
+def padded(rows: Sequence[Any], filling: int, min_width: int = 0) -> np.ndarray:
+    table = np.full((len(rows), max(min_width, *map(len, rows))), filling)
     for target, row in zip(table, rows, strict=True):
         target[: len(row)] = row
     return table

@@ -1,6 +1,7 @@
 """The SGT Transformer: pre-LayerNorm, RoPE and a ReLU feed-forward. It needs only torch."""
 
 from dataclasses import dataclass
+from importlib import import_module
 
 import torch
 import torch.nn.functional as F
@@ -110,6 +111,8 @@ class Transformer(nn.Module):
 
     def compile_parts(self) -> None:
         """Layers share one compiled graph, so this takes the time of one."""
+        # DDP overlaps its traffic between layers anyway. Splitting each again would lose fusion.
+        import_module("torch._dynamo").config.optimize_ddp = False
         for layer in self.layers:
             layer.compile()
         self.losses = torch.compile(self.losses)  # type: ignore[method-assign]

@@ -70,13 +70,15 @@ class _Masker:
             )
         mask_id = size if mask_id is None else mask_id  # A spare id past the vocabulary.
         self._collator = MLMCollator(size, mask_id, special, mlm.mask_prob, pad_id=self.pad_id)
+        if not tokenizer:
+            self.pad_id = self._collator.pad_id
         self.vocab_size = max(size - 1, mask_id, self._collator.pad_id, *special) + 1
         self._config = config
 
     def __call__(self, rows: Sequence[np.ndarray], step: int, first_row: int) -> Batch:
         """Step -1 is validation."""
         width = self._config.seq_len
-        ids = padded([*rows, [self._collator.pad_id]], self._collator.pad_id)[: len(rows)]
+        ids = padded(rows, self._collator.pad_id, 1)
         bits = np.random.PCG64([step + 1, self._config.seed]).advance(first_row * width)
         draws = np.random.Generator(bits).random((len(ids), width))[:, : ids.shape[1]]
         inputs, labels = map(torch.from_numpy, self._collator.mask(ids, draws))
@@ -86,8 +88,8 @@ class _Masker:
 
 def _shifted(rows: Sequence[np.ndarray], is_target: Sequence[np.ndarray]) -> Batch:
     """Next-token prediction on rows of any length. Padding comes last, so no token sees it."""
-    ids = padded([*rows, [0, 0]], 0)[: len(rows)]
-    labels = np.where(padded([*is_target, [0, 0]], 0)[: len(rows)], ids, IGNORE)
+    ids = padded(rows, 0, 2)
+    labels = np.where(padded(is_target, 0, 2), ids, IGNORE)
     return Batch(torch.from_numpy(ids[:, :-1]), torch.from_numpy(labels[:, 1:]))
 
 
@@ -108,7 +110,7 @@ def _on_blocks(config: TrainConfig, rank: int, world: int) -> Objective:
         listed = ", ".join(map(str, starts[:8])) + (", ..." if len(starts) > 8 else "")
         return (
             f"Its sequences start at the token positions {listed}. To read them, run: "
-            f"sgt show {shlex.quote(config.data)} --step {step} --config CONFIG"
+            f"sgt show {shlex.quote(config.data)} --step {step + 1} --config CONFIG"
         )
 
     @lru_cache(1)
@@ -215,7 +217,9 @@ def _mlm_on_rows(config: TrainConfig, rank: int, world: int) -> Objective:
             for id in ids:
                 if type(id) is not int or not 0 <= id < masker.vocab_size:
                     raise row.error(f"{id!r} is no id in a vocabulary of {masker.vocab_size:,}")
-            tokens = np.array([id for id in ids if id != masker.pad_id], np.int32)
+            while ids and ids[-1] == masker.pad_id:  # Rows may come padded already.
+                ids.pop()
+            tokens = np.array(ids, np.int32)
             # A row longer than seq_len goes on in the next example.
             examples += [
                 (tokens[i : i + config.seq_len],) for i in range(0, len(tokens), config.seq_len)

@@ -63,6 +63,11 @@ class Run:
         return self.objective.steps_per_epoch if self.config.steps is None else self.config.steps
 
     @property
+    def warmup_steps(self) -> int:
+        given = self.config.warmup_steps
+        return min(self.steps // 10, 100) if given is None else given
+
+    @property
     def is_finished(self) -> bool:
         return bool(self.resumed) and self.first_step >= self.steps
 

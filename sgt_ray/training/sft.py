@@ -86,6 +86,11 @@ class SFTDataset(Dataset):
                 [encoder.ids(side) if isinstance(side, str) else side for side in turn]
                 for turn in _turns(row, prompt_field, answer_field)
             ]
+            for side in (side for turn in turns for side in turn if side):
+                if min(side) < 0 or max(side) >= tokenizer.vocab_size:
+                    raise row.error(
+                        f"it has ids outside the vocabulary of {tokenizer.vocab_size:,}"
+                    )
             self._add([turn for turn in turns if turn[1]])
         if not self.examples:
             where = path_or_rows if isinstance(path_or_rows, str | os.PathLike) else "The data"

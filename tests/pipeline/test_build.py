@@ -4,12 +4,14 @@ import io
 import json
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from benchmarks.peers import tiktoken_ids
 from sgt_ray import SgtError, verify
+from sgt_ray.pipeline.prefix import reading_order
 from tests.helpers import contents, index, size_of, stream, texts_of
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -138,3 +140,35 @@ def test_a_source_that_is_too_small_leaves_no_output(project):
     with pytest.raises(SgtError, match=f"has {size:,} tokens, and its share needs 50,000"):
         project.build(total_tokens="50k")
     assert list(project.output.iterdir()) == []
+
+
+def test_shards_that_give_no_tokens_do_not_make_it_read_everything(project, inline):
+    project.add("a", [f"{i:099}" for i in range(2000)], shards=50)
+    for place in reading_order(50)[:2]:
+        (project.folder / f"a/{place:03}.jsonl.gz").write_bytes(gzip.compress(b'{"text": ""}'))
+    assert project.build(total_tokens=6000).manifest.sources["a"].shards_read == 4
+    assert len(inline["tokenize"]) < 10
+
+
+def test_the_output_and_the_sources_may_lie_in_the_caches_folder(project):
+    texts = project.add("a", 20)
+    project.build(cache=".")
+    assert sorted(project.texts()) == sorted(texts)
+    with pytest.raises(SgtError, match="another recipe"):
+        project.build(cache=".", seed=1)
+
+
+def test_limits_are_refused_with_their_numbers(project, monkeypatch):
+    project.add("a", 100, weight=1, max_epochs=50)
+    with pytest.raises(SgtError, match=r"200,000 blocks.* can hold 100,000"):
+        project.build(total_tokens="1B")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=100_000))
+    with pytest.raises(SgtError, match=r"5,000 documents, counting repeats.* can plan 1,000"):
+        project.build()
+
+
+def test_a_shard_of_nothing_but_bad_rows_is_not_skipped(project):
+    project.add("a", 10)
+    (project.folder / "a/other.jsonl").write_text('{"body": "x"}\n' * 10_000)
+    with pytest.raises(SgtError, match=r"other.jsonl: all of 10,000 rows are bad.*'body'"):
+        project.build(on_bad_row="skip")

@@ -188,11 +188,12 @@ def test_a_second_build_may_share_the_cache_but_not_the_output(built, monkeypatc
 
 def test_what_a_crash_left_is_cleared_away(built, monkeypatch):
     interrupt(built, monkeypatch, output="again")
-    left = ["cache/scratch/dead/runs/run_00000", "again/train/.0123.sgt-partial"]
-    for name in left:
+    left = [f"cache/scratch/sgt-{0:032}/runs/run_00000", "again/train/.0123.sgt-partial"]
+    for name in [*left, "cache/scratch/not-ours/notes.txt"]:
         storage.write(f"{built.folder}/{name}", b"x")
     built.build(output="again")
     assert not any((built.folder / name).exists() for name in left)
+    assert (built.folder / "cache/scratch/not-ours/notes.txt").exists()
 
 
 @pytest.mark.parametrize("where", ["/tokens/", "/runs/", "block_00001.npy", "manifest.json"])

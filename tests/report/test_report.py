@@ -66,7 +66,7 @@ def test_a_step_shows_what_the_loader_serves_and_nothing_acts_on_the_terminal(ou
     ]
     shown = json.loads(printed(capsys, *command, "--json"))
     tokens = np.concatenate([Blocks(output)[one["start"] : one["stop"]] for one in shown])
-    inputs, _ = BlockLoader(output, 80, 64, seed=3).batch(9)
+    inputs, _ = BlockLoader(output, 80, 64, seed=3).batch(8)
     assert sorted(tokens.reshape(64, 81)[:, :-1].tolist()) == sorted(inputs.tolist())
     assert len(shown) == 64 + (inputs == EOS).sum()
     text = printed(capsys, *command)

@@ -37,12 +37,22 @@ def test_lists_of_headings_go_and_prose_stays(project):
 
 
 def test_a_blocklist_knows_words_in_spaced_and_unspaced_languages(project):
-    (project.folder / "words.txt").write_text("\ufeffAss\r\n\r\n 広告 \r\nＳＰＡＭ\r\nété", "utf-8")
+    (project.folder / "words.txt").write_text(
+        "\ufeffAss\r\n\r\n 広告 \r\nＳＰＡＭ\r\nété\nカジノ", "utf-8"
+    )
     clean = ["a class of assets", "広い告知", "sociétés", "spammy"]
-    blocked = ["class ASS!", "動画広告費", "これはspamです", "ＳＰＡＭ", "un ÉTÉ chaud"]
+    blocked = [
+        "class ASS!",
+        "動画広告費",
+        "これはspamです",
+        "ＳＰＡＭ",
+        "un ÉTÉ chaud",
+        "ｶｼﾞﾉ",
+        "ＡＳＳ",
+    ]
     assert kept(project, clean + blocked, blocklist="words.txt") == (
         sorted(clean),
-        {"blocklist": 5},
+        {"blocklist": 7},
     )
 
 

@@ -9,7 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sgt_ray import SgtError
+from sgt_ray.progress import Progress
 from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training.job import _scaling
 from sgt_ray.training.loop import train
 from tests.helpers import SGT, sgt, submit, wait_for
 
@@ -54,3 +57,19 @@ def test_without_the_extra_the_command_says_how_to_install_it():
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 1 and 'pip install ".[train]"' in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_private", "message"),
+    [
+        ({"workers": 4}, True, r"needs 4 CPU.* has 2"),
+        ({"device": "gpu"}, False, "set `device` and"),
+    ],
+)
+def test_asking_for_more_than_there_is_does_not_hang(
+    configure, monkeypatch, changes, is_private, message
+):
+    monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 2})
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": 2}}])
+    with pytest.raises(SgtError, match=message):
+        _scaling(configure(**changes), None, is_private, Progress())

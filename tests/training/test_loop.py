@@ -117,7 +117,9 @@ def test_a_non_finite_loss_stops_the_run_and_spoils_nothing(configure, blocks, m
     )
     config = configure()
     positions = ", ".join(map(str, BlockLoader(blocks, 32, 8).positions(19)))
-    with pytest.raises(SgtError, match=f"(?s)step 19 .* loss is not finite.*positions {positions}"):
+    with pytest.raises(
+        SgtError, match=f"(?s)step 20, the loss is not finite.*positions {positions}"
+    ):
         run(config)
     assert Checkpoint.open(config.output).state.step == 10
     assert all(tensor.isfinite().all() for tensor in weights(config).values())

@@ -194,7 +194,7 @@ def test_a_tuned_model_answers_stops_and_passes_its_exam(configure, tmp_path, ca
 @pytest.mark.parametrize(
     "text",
     [
-        "question,A,B,C,answer\nq,x,y,z,c\nr,x,y,,A",
+        "n,question,A,B,C,answer\n1,q,x,y,z,c\n2,r,x,y,,A",
         "question,choice1,choice2,choice3,label\nq,x,y,z,2\nr,x,y,,0",
         "Question,Option 1,Option 2,Option 3,Correct\nq,x,y,z,3\nr,x,y,,1",
         'question,choices,answer\nq,"[""x"",""y"",""z""]",z\nr,"[""x"",""y""]",x',
