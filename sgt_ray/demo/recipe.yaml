@@ -24,7 +24,6 @@ sources:
     max_epochs: 2
     filters:              # Off unless given. Every drop is counted.
       min_characters: 200
-      min_sentence_share: 0.05
     language: en
     license: PSF-2.0
   code:

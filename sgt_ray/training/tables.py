@@ -110,7 +110,9 @@ def _json(text: str, name: str) -> Iterator[tuple[str, Any]]:
 def _csv(text: str, name: str, delimiter: str) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(_MAX_BYTES)
     # Line ends become LF inside cells too, so that a file saved on Windows gives the same tokens.
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True)
+    lines = io.StringIO(text, newline=None)
+    is_spaced = ", " in text.partition("\n")[0]  # A header typed so means that the rows are too.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     line = 1
     try:

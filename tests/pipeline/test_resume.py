@@ -150,7 +150,7 @@ def test_another_recipes_build_is_replaced_only_on_request(built, monkeypatch, p
 
 def test_a_recipe_that_fails_does_not_cost_the_old_build(built):
     with pytest.raises(SgtError, match="too small"):
-        built.build(total_tokens="1B", overwrite=True)
+        built.build(total_tokens="1M", overwrite=True)
     assert verify(built.output).ok
 
 

@@ -97,7 +97,7 @@ def test_from_the_hub_through_faults_and_at_one_commit(project, shards, hub, no_
     }
     remote = {"output": "remote", "sources": {"a": {"path": "hf://datasets/o/data/a"}}}
     with pytest.raises(SgtError, match="too small"):
-        project.build(total_tokens="1B", **remote)
+        project.build(total_tokens="1M", **remote)
     assert not any(hub.faults.values()) and 77 in no_waiting
 
     first = repo.sha

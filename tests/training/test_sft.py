@@ -115,6 +115,7 @@ FILES = {
     "a.json": json.dumps(ROWS, indent=1).encode(),
     "a.csv": as_csv().encode(),
     "excel.CSV": (as_csv() + ",\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "typed.csv": 'prompt, answer\n"two\nlines, ""quoted""", NA\n番号, 007'.encode(),
     "a.tsv": as_csv(delimiter="\t").encode(),
     "a.parquet": as_parquet(),
 }
