@@ -136,4 +136,6 @@ PEERS = {"pool": pool, "floor": floor, "ray-data": ray_data, "datatrove": datatr
 
 if __name__ == "__main__":
     name, corpus, work, cpus = sys.argv[1:]
-    print(PEERS[name](Path(corpus), Path(work), int(cpus)))
+    import peers  # Ray's workers can import this module by its name, but not as __main__.
+
+    print(peers.PEERS[name](Path(corpus), Path(work), int(cpus)))

@@ -20,6 +20,9 @@ from measure import SGT, measure, write_recipe
 from peers import shards_of
 
 
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Makes small numbers uniform, as real hashes are.
+
+
 def plan_synthetic(documents: int = 60_000_000, shards: int = 5000) -> None:
     """The driver's work between tokenize and scatter: 8 sources, 5% duplicates, and validation."""
     from sgt_ray.pipeline.cache import Cache, Segment, TokenShard
@@ -36,7 +39,7 @@ def plan_synthetic(documents: int = 60_000_000, shards: int = 5000) -> None:
     for number in range(shards):
         shard = Shard(File(f"/{number}.jsonl.gz", 1, ""), "", "jsonl")
         lengths = rng.lognormal(6.4, 1, each).astype(np.uint32) + 2
-        hashes = rng.integers(10 * documents, size=each).astype(np.uint64) * np.uint64(2**61 - 1)
+        hashes = rng.integers(10 * documents, size=each).astype(np.uint64) * _SPREAD
         segments = [Segment(each, int(lengths.sum()), 0)]
         rows = np.arange(1, each + 1, dtype=np.uint32)
         loaded[shard.parts[0]] = TokenShard(str(number), lengths, rows, hashes, segments, Tally())

@@ -7,6 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
+_CANDIDATES = 100_000
+
 
 @dataclass(frozen=True)
 class Sifted:
@@ -36,7 +38,7 @@ def sift(
     taken = np.empty(0, np.uint64)
     for pool, quota in zip(pools, validation_quotas(validation_tokens, shares), strict=True):
         held_out.append(_hold_out(lengths, hashes, pool, taken, quota))
-        taken = np.sort(np.concatenate([taken, hashes[held_out[-1]]]))
+        taken = np.concatenate([taken, hashes[held_out[-1]]])
 
     sifted = []
     for pool, validation, (a, b) in zip(pools, held_out, pairwise(bounds), strict=True):
@@ -72,25 +74,53 @@ def _firsts_by_hash(hashes: np.ndarray) -> np.ndarray:
 
 
 def _first_of_each(hashes: np.ndarray) -> np.ndarray:
-    keep = np.zeros(len(hashes), bool)
-    keep[_firsts_by_hash(hashes)] = True
+    # Sorting values is many times as fast as argsort, which then has only the suspects to do.
+    ordered = np.sort(hashes)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    del ordered
+    suspects = np.flatnonzero(_maybe_among(hashes, repeated))
+    keep = np.ones(len(hashes), bool)
+    keep[suspects] = False
+    keep[suspects[_firsts_by_hash(hashes[suspects])]] = True
     return keep
 
 
-def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    if not len(ordered):
-        return np.zeros(len(values), bool)
-    return ordered.take(np.searchsorted(ordered, values), mode="clip") == values
+def _maybe_among(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """True for all that are, and for a few more: it compares only their last bits."""
+    mask = np.uint32((1 << min(len(wanted).bit_length() + 5, 27)) - 1)
+    table = np.zeros(int(mask) + 1, bool)
+    table[wanted.astype(np.uint32) & mask] = True
+    return table[hashes.astype(np.uint32) & mask]
+
+
+def _among(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    found = _maybe_among(hashes, wanted)
+    found[found] = np.isin(hashes[found], wanted)
+    return found
+
+
+def _candidates(
+    lengths: np.ndarray, hashes: np.ndarray, pool: np.ndarray, taken: np.ndarray, quota: int
+) -> np.ndarray:
+    """Distinct documents in the order of their hashes: of a large source, only the first."""
+    own = hashes[pool]
+    share = max(_CANDIDATES / len(pool), 8 * quota / total(lengths, pool))
+    while True:
+        low = pool[own <= int(min(share, 1) * 2**64) - 1]
+        low = low[_firsts_by_hash(hashes[low])]
+        low = low[~_among(hashes[low], taken)]
+        if share >= 1 or total(lengths, low) >= 4 * quota:
+            return low
+        share *= 8
 
 
 def _hold_out(
     lengths: np.ndarray, hashes: np.ndarray, pool: np.ndarray, taken: np.ndarray, quota: int
 ) -> np.ndarray:
     """The distinct documents with the lowest hashes that fit the quota, then one to reach it."""
-    if not quota:
+    if not quota or not len(pool):
         return pool[:0]
-    rest = pool[_firsts_by_hash(hashes[pool])]
-    rest = rest[~_among(hashes[rest], taken)]
+    rest = _candidates(lengths, hashes, pool, taken, quota)
     chosen = [rest[:0]]
     while len(fitting := np.flatnonzero(lengths[rest] <= quota)):
         ends = np.cumsum(lengths[rest[fitting]], dtype=np.int64)

@@ -156,3 +156,10 @@ def test_sifting_against_sets(sources, validation_tokens):
             len(s.train) + len(s.validation) + s.duplicates + s.validation_copies for s in sifted
         )
         assert list(counted) == list(map(len, sources))
+
+
+def test_a_large_source_holds_out_its_lowest_hashes():
+    hashes = np.random.default_rng(0).integers(2**64, size=500_000, dtype=np.uint64)
+    [source] = sift(np.full(500_000, 10, np.uint32), hashes, [0, 500_000], None, 5000, True)
+    assert source.validation.tolist() == np.argsort(hashes)[:500].tolist()
+    assert len(source.train) == 499_500
