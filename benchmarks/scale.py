@@ -19,7 +19,6 @@ import numpy as np
 from measure import SGT, measure, write_recipe
 from peers import shards_of
 
-
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Makes small numbers uniform, as real hashes are.
 
 
