@@ -9,7 +9,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from sgt_ray.training.model import Shape, Transformer
+from sgt_ray.training.models.sgt import Shape, Transformer
 from sgt_ray.training.step import Batch, Stepper, peak_flops
 
 # The shape, seq_len and micro_batch of the configs in recipes/.

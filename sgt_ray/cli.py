@@ -240,7 +240,7 @@ def train(
     require("torch", "safetensors", "tensorboard")
     loaded = TrainConfig.load(config, overrides or ())
 
-    from sgt_ray.training.job import train_on_ray
+    from sgt_ray.training.ray_job import train_on_ray
 
     last = train_on_ray(loaded, Connection(address, cpus, dashboard, verbose))
     metrics = last.state.metrics | {"step": last.state.step}
@@ -263,12 +263,12 @@ def generate(
 ) -> None:
     """Sample text from a checkpoint."""
     require("torch", "safetensors")
-    from sgt_ray.training.sampling import Speaker
+    from sgt_ray.training.inference.generate import TextModel
 
-    speaker = Speaker(checkpoint)
-    text, stopped = speaker.generate(prompt, max_tokens, temperature, top_k, seed)
+    model = TextModel(checkpoint)
+    text, stopped = model.generate(prompt, max_tokens, temperature, top_k, seed)
     data = {"prompt": prompt, "text": text, "stopped_at_eos": stopped}
-    _result(as_json, data, text if speaker.is_tuned else prompt + text)
+    _result(as_json, data, text if model.is_tuned else prompt + text)
 
 
 @app.command("eval")
@@ -284,13 +284,13 @@ def evaluate(
 ) -> None:
     """Score a multiple-choice exam by the choices' log-likelihoods."""
     require("torch", "safetensors")
-    from sgt_ray.training.exam import read_exam, score
+    from sgt_ray.training.inference.multiple_choice import read_exam, score
 
     exam = read_exam(questions, answers, encoding)
 
-    from sgt_ray.training.sampling import Speaker
+    from sgt_ray.training.inference.generate import TextModel
 
-    result = score(exam, Speaker(checkpoint).log_likelihood)
+    result = score(exam, TextModel(checkpoint).log_likelihood)
     _result(as_json, vars(result), str(result))
 
 

@@ -8,7 +8,7 @@ from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.sources.shard import Part, Shard
 from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training.model import Shape, Transformer
+from sgt_ray.training.models.sgt import Shape, Transformer
 from tests.helpers import contents
 
 

@@ -1,4 +1,4 @@
-"""Training on blocks. Only `job` imports Ray, and nothing outside this package imports torch."""
+"""Training on blocks. Only `ray_job` imports Ray, and nothing outside this package imports torch."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from sgt_ray.errors import SgtError
 
 if TYPE_CHECKING:
-    from sgt_ray.training.loader import BlockLoader
-    from sgt_ray.training.mlm import MLMCollator
-    from sgt_ray.training.sft import SFTDataset
+    from sgt_ray.training.data.loader import BlockLoader
+    from sgt_ray.training.data.mlm import MLMCollator
+    from sgt_ray.training.data.sft import SFTDataset
 
 __all__ = ["BlockLoader", "MLMCollator", "SFTDataset"]
 
-_HOMES = {"BlockLoader": "loader", "MLMCollator": "mlm", "SFTDataset": "sft"}
+_HOMES = {"BlockLoader": "data.loader", "MLMCollator": "data.mlm", "SFTDataset": "data.sft"}
 
 
 def require(*packages: str) -> None:

@@ -25,7 +25,7 @@ from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
 from sgt_ray.storage.node_cache import NodeCache, node_folder
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training.model import Shape, Transformer
+from sgt_ray.training.models.sgt import Shape, Transformer
 
 FORMAT_VERSION = 1
 _STATE, _MODEL, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"

@@ -9,12 +9,11 @@ import torch
 
 from sgt_ray.errors import SgtError
 from sgt_ray.training import checkpoint
-from sgt_ray.training.board import Board
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.loader import prefetched
-from sgt_ray.training.model import IGNORE, Transformer
-from sgt_ray.training.objectives import Objective
-from sgt_ray.training.run import Run
+from sgt_ray.training.data.loader import prefetched
+from sgt_ray.training.data.objectives import Objective
+from sgt_ray.training.models.sgt import IGNORE, Transformer
+from sgt_ray.training.setup import Run
 from sgt_ray.training.step import (
     Stepper,
     autocast,
@@ -23,6 +22,7 @@ from sgt_ray.training.step import (
     schedule,
     sum_over_ranks,
 )
+from sgt_ray.training.tensorboard import TensorBoardLog
 
 Metrics = dict[str, float]
 
@@ -60,7 +60,11 @@ def train(
         save(0, {})
     steps = range(run.first_step, run.steps)
     batches = prefetched(objective.batch, steps)
-    with closing(Board(config.output, run.first_step)) if rank == 0 else nullcontext() as board:
+    with (
+        closing(TensorBoardLog(config.output, run.first_step))
+        if rank == 0
+        else nullcontext() as board
+    ):
         for step in steps:
             started = time.perf_counter()
             batch = next(batches)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from sgt_ray.training.model import IGNORE, Transformer
+from sgt_ray.training.models.sgt import IGNORE, Transformer
 
 # Dense bf16 FLOP/s, from the makers' data sheets. The first match in the device's name counts.
 _PEAK_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12, "A100": 312e12}

@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sgt_ray import SgtError
 from sgt_ray.training import BlockLoader, checkpoint
 from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training.inference.generate import TextModel
 from sgt_ray.training.loop import train
-from sgt_ray.training.model import Transformer
-from sgt_ray.training.sampling import Speaker
+from sgt_ray.training.models.sgt import Transformer
 from tests.helpers import index, stream
 
 CPU = torch.device("cpu")
@@ -59,7 +59,7 @@ def test_the_loss_falls_and_validation_matches_a_plain_count(configure, blocks):
     for source in ("random", "counting"):
         own = losses[[name == source for name in names]]
         assert last[f"val_loss/{source}"] == pytest.approx(own.mean().item(), rel=1e-4)
-    assert "23456789" in Speaker(config.output).generate("7 01", 20, temperature=0)[0]
+    assert "23456789" in TextModel(config.output).generate("7 01", 20, temperature=0)[0]
 
 
 @pytest.mark.parametrize("objective", ["clm", "mlm"])
@@ -139,7 +139,7 @@ def test_a_masked_lm_learns(configure, tmp_path, form):
         258 if form == "blocks" else 100
     )
     with pytest.raises(SgtError, match="masked LM"):
-        Speaker(config.output)
+        TextModel(config.output)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch.utils.tensorboard import SummaryWriter
 from sgt_ray import storage
 
 
-class Board:
+class TensorBoardLog:
     def __init__(self, output: str, first_step: int) -> None:
         self._url = f"{output}/tensorboard"
         self._folder = self._url if storage.is_local(output) else tempfile.mkdtemp()

@@ -12,8 +12,8 @@ import pytest
 from sgt_ray import SgtError
 from sgt_ray.progress import Progress
 from sgt_ray.training.checkpoint import Checkpoint
-from sgt_ray.training.job import _scaling
 from sgt_ray.training.loop import train
+from sgt_ray.training.ray_job import _scaling
 from tests.helpers import SGT, sgt, submit, wait_for
 
 

@@ -13,8 +13,8 @@ from torch.utils.data import Dataset
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Encoder, Tokenizer, fetch_tokenizer
-from sgt_ray.training.prompts import Template, share_room
-from sgt_ray.training.tables import Row, Rows, column, read_rows
+from sgt_ray.training.data.prompts import Template, share_room
+from sgt_ray.training.data.rows import Row, Rows, column, read_rows
 
 _ANSWERS = ("answer", "completion", "response")
 _EXPECTED = (

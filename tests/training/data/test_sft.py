@@ -11,9 +11,9 @@ from sgt_ray import SgtError
 from sgt_ray.cli import main
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training import SFTDataset
-from sgt_ray.training.exam import read_exam, wilson
+from sgt_ray.training.data.objectives import make_objective
+from sgt_ray.training.inference.multiple_choice import read_exam, wilson
 from sgt_ray.training.loop import train
-from sgt_ray.training.objectives import make_objective
 from tests.helpers import EOS, byte_tokenizer
 
 BYTES = Tokenizer("bytes", json.dumps(byte_tokenizer()).encode(), EOS, 257)

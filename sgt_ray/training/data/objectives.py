@@ -15,12 +15,12 @@ from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.loader import BlockLoader, rank_rows
-from sgt_ray.training.mlm import MLMCollator, padded
-from sgt_ray.training.model import IGNORE
-from sgt_ray.training.sft import SFTDataset
+from sgt_ray.training.data.loader import BlockLoader, rank_rows
+from sgt_ray.training.data.mlm import MLMCollator, padded
+from sgt_ray.training.data.rows import read_rows
+from sgt_ray.training.data.sft import SFTDataset
+from sgt_ray.training.models.sgt import IGNORE
 from sgt_ray.training.step import Batch
-from sgt_ray.training.tables import read_rows
 
 _SORTED_BATCHES = 64
 

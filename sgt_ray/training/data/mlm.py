@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import get_worker_info
 
 from sgt_ray.errors import SgtError
-from sgt_ray.training.model import IGNORE
+from sgt_ray.training.models.sgt import IGNORE
 
 _MAX_WORKERS = 1024
 

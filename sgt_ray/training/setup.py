@@ -8,8 +8,8 @@ import torch
 from sgt_ray.errors import SgtError, redact
 from sgt_ray.training.checkpoint import Checkpoint, State
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.model import Shape, Transformer
-from sgt_ray.training.objectives import Objective, make_objective
+from sgt_ray.training.data.objectives import Objective, make_objective
+from sgt_ray.training.models.sgt import Shape, Transformer
 
 
 def shape_of(config: TrainConfig, vocab_size: int) -> Shape:

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.model import Shape, Transformer
-from sgt_ray.training.run import shape_of
+from sgt_ray.training.models.sgt import Shape, Transformer
+from sgt_ray.training.setup import shape_of
 from sgt_ray.training.step import Batch, Stepper, schedule
 from tests.helpers import ROOT
 

@@ -11,7 +11,7 @@ from string import ascii_lowercase
 from typing import Any
 
 from sgt_ray.errors import SgtError
-from sgt_ray.training.tables import Row, Rows, read_rows
+from sgt_ray.training.data.rows import Row, Rows, read_rows
 
 _CHOICE_PREFIXES = [word + gap for word in ("choice", "option") for gap in ("", "_", " ")] + [""]
 _CHOICE_SERIES: list[Sequence[object]] = [ascii_lowercase, range(26), range(1, 27)]

@@ -14,8 +14,8 @@ from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.training.checkpoint import Checkpoint
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.loader import rank_rows
-from sgt_ray.training.run import Run
+from sgt_ray.training.data.loader import rank_rows
+from sgt_ray.training.setup import Run
 
 # A worker's report waits until the controller has polled for the one before, by default for 2 s.
 _PROMPT_POLLING = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25"}

@@ -7,11 +7,11 @@ import torch
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Encoder
 from sgt_ray.training.checkpoint import Checkpoint
-from sgt_ray.training.prompts import Template
+from sgt_ray.training.data.prompts import Template
 from sgt_ray.training.step import autocast
 
 
-class Speaker:
+class TextModel:
     """A causal checkpoint, which is prompted in the way that it was trained."""
 
     def __init__(self, where: str | os.PathLike[str]) -> None:

@@ -1,0 +1,1 @@
+"""Blocks and files of rows to batches."""
