@@ -24,11 +24,11 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Makes small numbers uniform, as real 
 
 def plan_synthetic(documents: int = 60_000_000, shards: int = 5000) -> None:
     """The driver's work between tokenize and scatter: 8 sources, 5% duplicates, and validation."""
-    from sgt_ray.pipeline.cache import Cache, Segment, TokenShard
-    from sgt_ray.pipeline.corpus import Corpus
-    from sgt_ray.pipeline.plan import Pool, plan_training
-    from sgt_ray.pipeline.shuffle import Shuffle, waves, windows
-    from sgt_ray.pipeline.sift import sift
+    from sgt_ray.pipeline.plan.corpus import Corpus
+    from sgt_ray.pipeline.plan.mix import Pool, plan_training
+    from sgt_ray.pipeline.plan.validation import sift
+    from sgt_ray.pipeline.shuffle.jobs import Shuffle, waves, windows
+    from sgt_ray.pipeline.tokenize.cache import Cache, Segment, TokenShard
     from sgt_ray.sources.shard import Shard, Tally
     from sgt_ray.storage import File
 

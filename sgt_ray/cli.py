@@ -217,7 +217,7 @@ def publish(
     as_json: AsJson = False,
 ) -> None:
     """Upload an output to a private dataset repo on the Hugging Face Hub, with a card."""
-    from sgt_ray.pipeline.publish import publish
+    from sgt_ray.publish.upload import publish
 
     published = publish(output, repo, public=public, overwrite=overwrite)
     _result(as_json, vars(published), str(published))

@@ -162,8 +162,8 @@ def submit(head, *arguments):
 def run_inline(monkeypatch):
     """Runs the stages' jobs in this process, last first, and keeps their names by stage."""
     from sgt_ray import storage
-    from sgt_ray.pipeline.metrics import Metrics
-    from sgt_ray.pipeline.stages import Stages
+    from sgt_ray.pipeline.executor.metrics import Metrics
+    from sgt_ray.pipeline.executor.ray_data import Stages
 
     ran = {"tokenize": [], "scatter": [], "assemble": []}
 

@@ -17,19 +17,20 @@ from sgt_ray.blocks.manifest import (
 )
 from sgt_ray.cluster import Connection, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
-from sgt_ray.pipeline import account, pins
-from sgt_ray.pipeline.cache import state_folder
-from sgt_ray.pipeline.corpus import Corpus, refuse_too_many_documents
+from sgt_ray.pipeline import pins
+from sgt_ray.pipeline.executor.nodes import Access
+from sgt_ray.pipeline.executor.ray_data import Stages
 from sgt_ray.pipeline.inputs import Inputs
-from sgt_ray.pipeline.nodes import Access
-from sgt_ray.pipeline.output import Output, refuse_too_many_blocks
-from sgt_ray.pipeline.plan import Pool, Stream, plan_training, plan_validation
-from sgt_ray.pipeline.prefix import read_enough
-from sgt_ray.pipeline.receipts import Receipts
-from sgt_ray.pipeline.scratch import new_scratch, scratch_folder
-from sgt_ray.pipeline.shuffle import windows
-from sgt_ray.pipeline.sift import Sifted
-from sgt_ray.pipeline.stages import Stages
+from sgt_ray.pipeline.output.describe import describe, side_files
+from sgt_ray.pipeline.output.folder import Output, refuse_too_many_blocks
+from sgt_ray.pipeline.output.receipts import Receipts
+from sgt_ray.pipeline.plan.corpus import Corpus, refuse_too_many_documents
+from sgt_ray.pipeline.plan.mix import Pool, Stream, plan_training, plan_validation
+from sgt_ray.pipeline.plan.validation import Sifted
+from sgt_ray.pipeline.shuffle.jobs import windows
+from sgt_ray.pipeline.shuffle.scratch import new_scratch, scratch_folder
+from sgt_ray.pipeline.tokenize.cache import state_folder
+from sgt_ray.pipeline.tokenize.select_shards import read_enough
 from sgt_ray.pipeline.work import DamagedCache, Work
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
@@ -160,7 +161,7 @@ class _Build:
             streams = _plan(self.recipe, corpus, sifted)
         planned = windows(streams, self.recipe.block_tokens)
         names = [window.name for window in planned]
-        files = account.side_files(self.inputs, corpus)
+        files = side_files(self.inputs, corpus)
 
         blocks = self.output.finished_blocks(names, self.receipts)
         if blocks:
@@ -171,7 +172,7 @@ class _Build:
         blocks |= work.written
 
         in_order = [blocks[name] for name in names]
-        manifest = account.describe(self.inputs, corpus, sifted, streams, in_order, files)
+        manifest = describe(self.inputs, corpus, sifted, streams, in_order, files)
         self.output.finish(manifest, files, self.receipts)
         return manifest
 

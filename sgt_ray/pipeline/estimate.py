@@ -13,10 +13,10 @@ import numpy as np
 from sgt_ray import storage, terminal
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline import pins
-from sgt_ray.pipeline.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.inputs import Inputs
-from sgt_ray.pipeline.plan import quotas
-from sgt_ray.pipeline.sift import natural_shares, validation_quotas
+from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
+from sgt_ray.pipeline.plan.mix import quotas
+from sgt_ray.pipeline.plan.validation import natural_shares, validation_quotas
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.sample import Sample, sample
 from sgt_ray.sources.shard import Shard

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from sgt_ray.cleaning.filters import Sieve
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.cache import Cache, digest
+from sgt_ray.pipeline.tokenize.cache import Cache, digest
 from sgt_ray.recipe import Recipe
-from sgt_ray.sources.filters import Sieve
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits
 from sgt_ray.sources.shard import Reading, Shard
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer

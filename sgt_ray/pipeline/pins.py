@@ -7,7 +7,7 @@ from contextlib import suppress
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.cache import state_folder
+from sgt_ray.pipeline.tokenize.cache import state_folder
 from sgt_ray.recipe import Recipe
 
 

@@ -8,16 +8,16 @@ from typing import Any
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import Block
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.assemble import Assemble
-from sgt_ray.pipeline.cache import TokenShard
-from sgt_ray.pipeline.corpus import Corpus
+from sgt_ray.pipeline.executor.metrics import Metrics
+from sgt_ray.pipeline.executor.ray_data import Stages
 from sgt_ray.pipeline.inputs import Inputs
-from sgt_ray.pipeline.metrics import Metrics
-from sgt_ray.pipeline.receipts import Receipts
-from sgt_ray.pipeline.scatter import Scattered, scatter
-from sgt_ray.pipeline.shuffle import Shuffle, Window, waves
-from sgt_ray.pipeline.stages import Stages
-from sgt_ray.pipeline.tokenize import Tokenize
+from sgt_ray.pipeline.output.receipts import Receipts
+from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.shuffle.assemble import Assemble
+from sgt_ray.pipeline.shuffle.jobs import Shuffle, Window, waves
+from sgt_ray.pipeline.shuffle.scatter import Scattered, scatter
+from sgt_ray.pipeline.tokenize.cache import TokenShard
+from sgt_ray.pipeline.tokenize.worker import Tokenize
 from sgt_ray.progress import Progress
 from sgt_ray.sources.sample import sample
 from sgt_ray.sources.shard import Part, Shard

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from sgt_ray import storage
+from sgt_ray.cleaning.filters import Sieve
 from sgt_ray.sources import batches, reader_of, refuse_lfs_pointer
-from sgt_ray.sources.filters import Sieve
 from sgt_ray.sources.shard import Part, Reading, Tally
 from sgt_ray.tokenizer import Encoder
 

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.peers import tiktoken_ids
 from sgt_ray import SgtError, verify
-from sgt_ray.pipeline.prefix import reading_order
+from sgt_ray.pipeline.tokenize.select_shards import reading_order
 from tests.helpers import contents, index, size_of, stream, texts_of
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -28,8 +28,8 @@ def test_gpt2_blocks_hold_tiktokens_documents(project):
 @pytest.mark.parametrize("block_tokens", [97, 5000, 10**6])
 def test_files_follow_the_format_and_lead_back_to_their_rows(project, block_tokens, monkeypatch):
     monkeypatch.setattr("sgt_ray.sources._BATCH_CHARACTERS", 200)
-    monkeypatch.setattr("sgt_ray.pipeline.tokenize._SEGMENT_TOKENS", 500)
-    monkeypatch.setattr("sgt_ray.pipeline.shuffle._MIN_RUN_BYTES", 2500)
+    monkeypatch.setattr("sgt_ray.pipeline.tokenize.worker._SEGMENT_TOKENS", 500)
+    monkeypatch.setattr("sgt_ray.pipeline.shuffle.jobs._MIN_RUN_BYTES", 2500)
     texts = project.add("a", 60) + project.add("b", [*texts_of("b", 30), "long " * 100])
     project.build(block_tokens=block_tokens)
     assert sorted(project.texts()) == sorted(texts)

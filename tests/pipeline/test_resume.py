@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from sgt_ray import SgtError, storage, verify
-from sgt_ray.pipeline.assemble import Assemble
+from sgt_ray.pipeline.shuffle.assemble import Assemble
 from sgt_ray.storage import local
 from tests.helpers import byte_tokenizer, contents, flip, jsonl, mtimes
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sgt_ray import Blocks, SgtError, storage, verify
-from sgt_ray.pipeline.publish import publish
+from sgt_ray.publish.upload import publish
 from tests.helpers import contents, jsonl, stream, texts_of
 from tests.hub import SIGNATURE, TOKEN
 

@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import Block, index_name
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.receipts import Receipts
-from sgt_ray.pipeline.runs import Stretch, gather, read_stretches
+from sgt_ray.pipeline.output.receipts import Receipts
+from sgt_ray.pipeline.shuffle.runs import Stretch, gather, read_stretches
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from sgt_ray import storage
-from sgt_ray.pipeline.runs import Stretch, gather, read_stretches
+from sgt_ray.pipeline.shuffle.runs import Stretch, gather, read_stretches
 
 
 @dataclass(frozen=True)

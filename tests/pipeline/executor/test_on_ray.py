@@ -14,8 +14,8 @@ import requests
 
 from sgt_ray import SgtError
 from sgt_ray.cluster import Connection
-from sgt_ray.pipeline.nodes import Access, label_selector
-from sgt_ray.pipeline.stages import Stages
+from sgt_ray.pipeline.executor.nodes import Access, label_selector
+from sgt_ray.pipeline.executor.ray_data import Stages
 from sgt_ray.progress import Progress
 from tests.helpers import SGT, contents, mtimes, run_inline, wait_for
 

@@ -14,9 +14,9 @@ from functools import cache
 import xxhash
 
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.cache import TokenShard
-from sgt_ray.pipeline.corpus import Corpus
-from sgt_ray.pipeline.sift import Sifted, sift, total, validation_quotas
+from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.validation import Sifted, sift, total, validation_quotas
+from sgt_ray.pipeline.tokenize.cache import TokenShard
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.shard import Part, Shard
 

@@ -10,7 +10,7 @@ import xxhash
 
 from sgt_ray.blocks.order import permutation
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.sift import natural_shares, total
+from sgt_ray.pipeline.plan.validation import natural_shares, total
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from sgt_ray.blocks.manifest import block_name
-from sgt_ray.pipeline.assemble import AssembleJob, Index
-from sgt_ray.pipeline.cache import Cache
-from sgt_ray.pipeline.corpus import Corpus
-from sgt_ray.pipeline.plan import Stream
-from sgt_ray.pipeline.runs import Stretch
-from sgt_ray.pipeline.scatter import Scattered, ScatterJob
+from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.mix import Stream
+from sgt_ray.pipeline.shuffle.assemble import AssembleJob, Index
+from sgt_ray.pipeline.shuffle.runs import Stretch
+from sgt_ray.pipeline.shuffle.scatter import Scattered, ScatterJob
+from sgt_ray.pipeline.tokenize.cache import Cache
 
 _MIN_RUN_BYTES = 32 << 20
 _LARGE_RUN_BYTES = 256 << 20

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from sgt_ray import SgtError
 from sgt_ray.blocks.order import permutation
-from sgt_ray.pipeline.plan import Pool, plan_training
-from sgt_ray.pipeline.shuffle import windows
-from sgt_ray.pipeline.sift import sift
+from sgt_ray.pipeline.plan.mix import Pool, plan_training
+from sgt_ray.pipeline.plan.validation import sift
+from sgt_ray.pipeline.shuffle.jobs import windows
 
 LENGTHS = st.lists(st.integers(2, 60) | st.integers(2, 3000), min_size=1, max_size=40)
 SOURCES = st.lists(LENGTHS, min_size=1, max_size=4)

@@ -16,7 +16,7 @@ import pyarrow as pa
 from sgt_ray import storage
 from sgt_ray.cluster import Connection, real_home
 from sgt_ray.errors import SgtError, explaining_os_errors
-from sgt_ray.pipeline import nodes
+from sgt_ray.pipeline.executor import nodes
 from sgt_ray.progress import Progress
 
 _MAX_ATTEMPTS = 3

@@ -9,7 +9,7 @@ import psutil
 
 from sgt_ray import terminal
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.cache import TokenShard
+from sgt_ray.pipeline.tokenize.cache import TokenShard
 from sgt_ray.sources.shard import Part, Shard, Tally
 
 BYTES_PER_DOCUMENT = 100

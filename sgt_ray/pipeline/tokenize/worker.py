@@ -11,9 +11,9 @@ import numpy as np
 import xxhash
 
 from sgt_ray import sources, storage
+from sgt_ray.cleaning.filters import Sieve
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.cache import Cache, Segment, TokenShard
-from sgt_ray.sources.filters import Sieve
+from sgt_ray.pipeline.tokenize.cache import Cache, Segment, TokenShard
 from sgt_ray.sources.shard import Part, Reading, Tally
 from sgt_ray.tokenizer import Encoder, Tokenizer
 

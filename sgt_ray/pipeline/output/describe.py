@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from sgt_ray.blocks import manifest as form
-from sgt_ray.pipeline.corpus import Corpus
+from sgt_ray.cleaning.filters import EXAMPLES
 from sgt_ray.pipeline.inputs import Inputs
-from sgt_ray.pipeline.plan import Stream
-from sgt_ray.pipeline.sift import Sifted, natural_shares, total
-from sgt_ray.sources.filters import EXAMPLES
+from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.mix import Stream
+from sgt_ray.pipeline.plan.validation import Sifted, natural_shares, total
 
 
 def side_files(inputs: Inputs, corpus: Corpus) -> dict[str, bytes]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import CARD, DROPPED, FORMAT_VERSION, MANIFEST, REPORT, Block, Manifest
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.receipts import Receipts
+from sgt_ray.pipeline.output.receipts import Receipts
 from sgt_ray.storage.local import PARTIAL
 
 CLAIM = ".sgt-build.json"

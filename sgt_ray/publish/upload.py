@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sgt_ray import storage
-from sgt_ray.blocks.card import CARD_MARK, write_card
 from sgt_ray.blocks.manifest import CARD, MANIFEST, Manifest
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError, explaining_os_errors
-from sgt_ray.pipeline.output import Output, refuse_too_many_blocks
+from sgt_ray.pipeline.output.folder import Output, refuse_too_many_blocks
 from sgt_ray.progress import Progress
+from sgt_ray.publish.card import CARD_MARK, write_card
 from sgt_ray.storage import File, hub_upload
 
 

@@ -1,0 +1,1 @@
+"""Rules that judge one document at a time."""

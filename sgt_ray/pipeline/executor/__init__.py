@@ -1,0 +1,1 @@
+"""Running the steps' jobs on Ray."""

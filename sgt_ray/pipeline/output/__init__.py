@@ -1,0 +1,1 @@
+"""The place that a build writes to, and the manifest that completes it."""

@@ -1,0 +1,1 @@
+"""Token shards to blocks, in the planned order."""

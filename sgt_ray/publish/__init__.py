@@ -1,0 +1,1 @@
+"""Putting a finished output on the Hugging Face Hub."""
