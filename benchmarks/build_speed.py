@@ -79,10 +79,10 @@ def report(runs: dict[str, list[Run]]) -> None:
     ]
     print(terminal.table(["", "median s", "range", "x our time", "peak MiB", "tokens"], rows))
     for name in (OURS, WARM):
-        stages = [json.loads(run.stdout)["seconds"] for run in runs[name]]
-        times = {stage: median(run[stage] for run in stages) for stage in stages[0]}
+        steps = [json.loads(run.stdout)["seconds"] for run in runs[name]]
+        times = {step: median(run[step] for run in steps) for step in steps[0]}
         times["other"] = seconds[name] - sum(times.values())
-        print(f"{name}:", ", ".join(f"{stage} {time:.1f} s" for stage, time in times.items()))
+        print(f"{name}:", ", ".join(f"{step} {time:.1f} s" for step, time in times.items()))
     if len({tokens(name, run) for name, some in runs.items() for run in some}) > 1:
         sys.exit("The programs counted different tokens.")
 

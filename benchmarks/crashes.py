@@ -35,7 +35,7 @@ def main() -> None:
         for kill in range(options.kills):
             shutil.rmtree(work / "out")
             shutil.rmtree(work / "cache")
-            # One random moment in each equal stretch of the run, so that every stage is hit.
+            # One random moment in each equal stretch of the run, so that every step is hit.
             moment = seconds * (kill + rng.random()) / options.kills
             driver = subprocess.Popen(build, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             time.sleep(moment)

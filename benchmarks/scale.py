@@ -25,8 +25,8 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Makes small numbers uniform, as real 
 def plan_synthetic(documents: int = 60_000_000, shards: int = 5000) -> None:
     """The driver's work between tokenize and scatter: 8 sources, 5% duplicates, and validation."""
     from sgt_ray.pipeline.plan.corpus import Corpus
+    from sgt_ray.pipeline.plan.divide import divide
     from sgt_ray.pipeline.plan.mix import Pool, plan_training
-    from sgt_ray.pipeline.plan.validation import sift
     from sgt_ray.pipeline.shuffle.jobs import Shuffle, waves, windows
     from sgt_ray.pipeline.tokenize.cache import Cache, Segment, TokenShard
     from sgt_ray.sources.shard import Shard, Tally
@@ -46,10 +46,10 @@ def plan_synthetic(documents: int = 60_000_000, shards: int = 5000) -> None:
 
     started, shares = time.monotonic(), [Fraction(1, 8)] * 8
     corpus = Corpus(sources, loaded)
-    sifted = sift(corpus.lengths, corpus.hashes(), corpus.source_bounds, shares, 10**7, True)
-    pools = [Pool(name, s.train, Fraction(2)) for name, s in zip(sources, sifted, strict=True)]
+    divisions = divide(corpus.lengths, corpus.hashes(), corpus.source_bounds, shares, 10**7, True)
+    pools = [Pool(name, s.train, Fraction(2)) for name, s in zip(sources, divisions, strict=True)]
     stream = plan_training(corpus.lengths, pools, shares, 60 * 10**9, 0)
-    print(f"sift and plan {time.monotonic() - started:.1f} s, at {_peak()}", end="; ")
+    print(f"divide and plan {time.monotonic() - started:.1f} s, at {_peak()}", end="; ")
 
     started = time.monotonic()
     shuffle = Shuffle(corpus, Cache("/", "", 2), np.dtype("<u2"), 10**8, "/")
@@ -78,11 +78,11 @@ def _lines(count: int, seed: int) -> bytes:
 def _build(label: str, corpus: Path, work: Path, **settings: object) -> None:
     run = measure([*SGT, "build", write_recipe(corpus, work, **settings), "--json"])
     result = json.loads(run.stdout)
-    stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in result["seconds"].items())
+    steps = ", ".join(f"{name} {seconds:.1f}" for name, seconds in result["seconds"].items())
     train = result["splits"]["train"]
     print(
         f"{label}: {train['tokens']:,} tokens, {len(train['blocks'])} blocks, "
-        f"{run.seconds:.1f} s ({stages}), peak {run.peak_bytes / 2**20:.0f} MiB"
+        f"{run.seconds:.1f} s ({steps}), peak {run.peak_bytes / 2**20:.0f} MiB"
     )
 
 

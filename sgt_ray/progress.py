@@ -20,7 +20,7 @@ _LINE_SECONDS = 10
 
 
 @dataclass
-class Stage:
+class Step:
     name: str
     total: float
     done: float = 0
@@ -52,7 +52,7 @@ class Stage:
 
 
 class Progress:
-    """Tells the user what is going on, and keeps the time that each stage took."""
+    """Tells the user what is going on, and keeps the time that each step took."""
 
     def __init__(self, quiet: bool = False) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
@@ -69,27 +69,27 @@ class Progress:
         self.seconds[name] += time.monotonic() - started
 
     @contextmanager
-    def stage(self, name: str, total: float) -> Iterator[Stage]:
-        stage = Stage(name, total)
+    def step(self, name: str, total: float) -> Iterator[Step]:
+        step = Step(name, total)
         if sys.stderr.isatty() and not self._quiet:
-            with self.timing(name), Live(stage, console=Console(stderr=True)):
-                yield stage
+            with self.timing(name), Live(step, console=Console(stderr=True)):
+                yield step
         else:
-            with self.timing(name), self._lines(stage):
-                yield stage
+            with self.timing(name), self._lines(step):
+                yield step
 
     @contextmanager
-    def _lines(self, stage: Stage) -> Iterator[None]:
+    def _lines(self, step: Step) -> Iterator[None]:
         over = threading.Event()
 
         def tell() -> None:
-            self.note(f"{stage.name:<8} {stage.status()}")
+            self.note(f"{step.name:<8} {step.status()}")
 
         def keep_telling() -> None:
             while not over.wait(_LINE_SECONDS):
                 tell()
 
-        self.note(f"{stage.name:<8} started")
+        self.note(f"{step.name:<8} started")
         threading.Thread(target=keep_telling, daemon=True).start()
         try:
             yield

@@ -160,10 +160,10 @@ def submit(head, *arguments):
 
 
 def run_inline(monkeypatch):
-    """Runs the stages' jobs in this process, last first, and keeps their names by stage."""
+    """Runs the steps' jobs in this process, last first, and keeps their names by step."""
     from sgt_ray import storage
     from sgt_ray.pipeline.executor.metrics import Metrics
-    from sgt_ray.pipeline.executor.ray_data import Stages
+    from sgt_ray.pipeline.executor.ray_data import Executor
 
     ran = {"tokenize": [], "scatter": [], "assemble": []}
 
@@ -173,7 +173,7 @@ def run_inline(monkeypatch):
             ran[name].append(job.name)
             yield job, pickle.loads(pickle.dumps(storage.retrying(work)(job)))
 
-    monkeypatch.setattr(Stages, "connect", lambda self: None)
-    monkeypatch.setattr(Stages, "run", run)
+    monkeypatch.setattr(Executor, "connect", lambda self: None)
+    monkeypatch.setattr(Executor, "run", run)
     monkeypatch.setattr(Metrics, "add", lambda *arguments, **amounts: None)
     return ran

@@ -55,7 +55,7 @@ def verify(output: str | os.PathLike[str], sample: int = 0, *, quiet: bool = Tru
     def fault(name: str, problem: str) -> None:
         verdict.faults.append(f"{url}/{name}: {problem}")
 
-    with explaining_os_errors(), Progress(quiet).stage("verify", verdict.tokens) as stage:
+    with explaining_os_errors(), Progress(quiet).step("verify", verdict.tokens) as step:
         files = storage.walk(url)
         for name in sorted(files.keys() - manifest.checksums.keys()):
             if name.startswith(("train/block_", "val/block_")):
@@ -66,7 +66,7 @@ def verify(output: str | os.PathLike[str], sample: int = 0, *, quiet: bool = Tru
         for check in checks.values():
             for number, entry in enumerate(check.blocks.entries):
                 check.block(number)
-                stage.advance(entry.tokens, entry.tokens)
+                step.advance(entry.tokens, entry.tokens)
             check.finish()
         if "val" in checks:
             checks["train"].refuse_shared(checks["val"])

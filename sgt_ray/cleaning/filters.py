@@ -31,7 +31,7 @@ _UNSPACED = re.compile(
 
 
 @dataclass(frozen=True)
-class Sieve:
+class Cleaner:
     """Filters with the content of their files, which the driver hands to the workers."""
 
     settings: Filters
@@ -55,7 +55,7 @@ class Sieve:
         settings = self.settings.model_dump(exclude_defaults=True, exclude={"blocklist"})
         return xxhash.xxh3_128_hexdigest(repr((settings, self.words, self.code)).encode())
 
-    def sift(
+    def clean(
         self, documents: Iterable[tuple[int, str]], part: Part, tally: Tally
     ) -> Iterator[tuple[int, str]]:
         for row, text in documents:

@@ -17,20 +17,19 @@ from sgt_ray.blocks.manifest import (
 )
 from sgt_ray.cluster import Connection, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
-from sgt_ray.pipeline import pins
 from sgt_ray.pipeline.executor.nodes import Access
-from sgt_ray.pipeline.executor.ray_data import Stages
-from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.executor.ray_data import Executor
+from sgt_ray.pipeline.inputs import Inputs, recall_commits, record_commits
 from sgt_ray.pipeline.output.describe import describe, side_files
 from sgt_ray.pipeline.output.folder import Output, refuse_too_many_blocks
 from sgt_ray.pipeline.output.receipts import Receipts
 from sgt_ray.pipeline.plan.corpus import Corpus, refuse_too_many_documents
+from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.mix import Pool, Stream, plan_training, plan_validation
-from sgt_ray.pipeline.plan.validation import Sifted
 from sgt_ray.pipeline.shuffle.jobs import windows
 from sgt_ray.pipeline.shuffle.scratch import new_scratch, scratch_folder
 from sgt_ray.pipeline.tokenize.cache import state_folder
-from sgt_ray.pipeline.tokenize.select_shards import read_enough
+from sgt_ray.pipeline.tokenize.select_shards import select_shards
 from sgt_ray.pipeline.work import DamagedCache, Work
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
@@ -49,7 +48,7 @@ class Built:
     blocks_written: int
     blocks_reused: int
     seconds: dict[str, float] = field(repr=False)
-    """By stage."""
+    """By step."""
 
 
 def build(
@@ -85,7 +84,7 @@ class _Build:
         self.recipe, self.overwrite, self.progress = recipe, overwrite, progress
         self.state = state_folder(recipe)
         with progress.timing("list"):
-            commits = {} if overwrite else pins.recall(recipe, progress.note)
+            commits = {} if overwrite else recall_commits(recipe, progress.note)
             self.inputs = inputs = Inputs.resolve(recipe, progress.note, commits)
         self.receipts = Receipts(f"{self.state}/{inputs.build_id}")
         self.output = Output(recipe.output, inputs.recipe_id, inputs.build_id, recipe.cache_folders)
@@ -99,11 +98,11 @@ class _Build:
             lock = cleanup.enter_context(self.output.locked(self.state))
             self.output.refuse_if_taken(self.overwrite, _SIDE_FILES)
             marker = cleanup.enter_context(scratch_folder(scratch))
-            pins.record(self.recipe, self.inputs.commits)
-            stages = Stages(connection, self._access(marker, lock), self.progress, cleanup)
-            work = Work(self.inputs, stages, self.progress, scratch, self.receipts)
+            record_commits(self.recipe, self.inputs.commits)
+            executor = Executor(connection, self._access(marker, lock), self.progress, cleanup)
+            work = Work(self.inputs, executor, self.progress, scratch, self.receipts)
             manifest = self._build_mending_cache(work)
-            pins.record(self.recipe, {})  # The manifest has them now.
+            record_commits(self.recipe, {})  # The manifest has them now.
         return self._built(manifest, work.tokenized, len(work.written))
 
     def _built(self, manifest: Manifest, tokenized: set[str], written: int) -> Built:
@@ -153,12 +152,14 @@ class _Build:
                 self.output.look()
 
     def _build(self, work: Work) -> Manifest:
-        corpus, sifted = read_enough(self.recipe, self.inputs.shards, work.obtain, work.density)
+        corpus, divisions = select_shards(
+            self.recipe, self.inputs.shards, work.obtain, work.density
+        )
         for read in corpus.shards:
             if read.tally.unterminated:
                 self.progress.note(f"{read.shard.file.name}: gave the last document its EOS.")
         with self.progress.timing("plan"):
-            streams = _plan(self.recipe, corpus, sifted)
+            streams = _plan(self.recipe, corpus, divisions)
         planned = windows(streams, self.recipe.block_tokens)
         names = [window.name for window in planned]
         files = side_files(self.inputs, corpus)
@@ -172,15 +173,15 @@ class _Build:
         blocks |= work.written
 
         in_order = [blocks[name] for name in names]
-        manifest = describe(self.inputs, corpus, sifted, streams, in_order, files)
+        manifest = describe(self.inputs, corpus, divisions, streams, in_order, files)
         self.output.finish(manifest, files, self.receipts)
         return manifest
 
 
-def _plan(recipe: Recipe, corpus: Corpus, sifted: Sequence[Sifted]) -> dict[str, Stream]:
+def _plan(recipe: Recipe, corpus: Corpus, divisions: Sequence[Division]) -> dict[str, Stream]:
     pools = [
         Pool(name, documents.train, source.epoch_limit)
-        for (name, source), documents in zip(recipe.sources.items(), sifted, strict=True)
+        for (name, source), documents in zip(recipe.sources.items(), divisions, strict=True)
     ]
     train = plan_training(
         corpus.lengths,
@@ -193,7 +194,7 @@ def _plan(recipe: Recipe, corpus: Corpus, sifted: Sequence[Sifted]) -> dict[str,
     refuse_too_many_blocks(recipe.output, train.tokens, recipe.block_tokens)
     if not recipe.validation_tokens:
         return {"train": train}
-    validation = plan_validation(corpus.lengths, [source.validation for source in sifted])
+    validation = plan_validation(corpus.lengths, [source.validation for source in divisions])
     if not validation.tokens:
         raise SgtError("No document can be spared for validation. Raise `validation_tokens`.")
     return {"train": train, "val": validation}

@@ -12,11 +12,9 @@ import numpy as np
 
 from sgt_ray import storage, terminal
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline import pins
-from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.inputs import Inputs, recall_commits
 from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
-from sgt_ray.pipeline.plan.mix import quotas
-from sgt_ray.pipeline.plan.validation import natural_shares, validation_quotas
+from sgt_ray.pipeline.plan.shares import natural_shares, quotas, validation_quotas
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.sample import Sample, sample
 from sgt_ray.sources.shard import Shard
@@ -63,7 +61,7 @@ class _Survey:
 
 
 def estimate(recipe: Recipe, parameters: int | None, note: Callable[[str], None]) -> Estimate:
-    inputs = Inputs.resolve(recipe, note, pins.recall(recipe, note))
+    inputs = Inputs.resolve(recipe, note, recall_commits(recipe, note))
     encoder = Encoder(inputs.tokenizer)
     budget = _SAMPLE_BYTES // max(len(recipe.sources), 3) // (1 if encoder.is_fast else 8)
     surveys = [_survey(name, inputs, encoder, budget) for name in recipe.sources]
@@ -130,7 +128,7 @@ def _survey(name: str, inputs: Inputs, encoder: Encoder, budget: int) -> _Survey
     def measure(place: int) -> Sample:
         parts = chosen[place][0].parts  # Where a shard can be split, not always its start.
         part = parts[place * len(parts) // len(chosen)]
-        return sample(part, budget // len(chosen), inputs.reading, encoder, inputs.sieves)
+        return sample(part, budget // len(chosen), inputs.reading, encoder, inputs.cleaners)
 
     samples = storage.each(shards[0].file.url, measure, range(len(chosen)))
     whole, size = replace(cached), sum(shard.file.size for shard in others)

@@ -1,12 +1,16 @@
 """A recipe, resolved: its tokenizer, its shards, and the ids that tell builds apart."""
 
+import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from sgt_ray.cleaning.filters import Sieve
+from sgt_ray import storage
+from sgt_ray.blocks.manifest import Manifest
+from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.tokenize.cache import Cache, digest
+from sgt_ray.pipeline.tokenize.cache import Cache, digest, state_folder
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits
 from sgt_ray.sources.shard import Reading, Shard
@@ -24,7 +28,7 @@ class Inputs:
     tokenizer: Tokenizer
     reading: Reading
     shards: dict[str, list[Shard]]
-    sieves: dict[str, Sieve]
+    cleaners: dict[str, Cleaner]
     """By digest."""
     commits: dict[str, str]
 
@@ -48,13 +52,13 @@ class Inputs:
             tokenizer.vocab_size,
         )
         shards = {}
-        sieves: dict[str, Sieve] = {}
+        cleaners: dict[str, Cleaner] = {}
         for name, source in recipe.sources.items():
-            sieve = Sieve.load(source.filters) if source.filters else None
-            sieves |= {sieve.digest: sieve} if sieve else {}
-            filters = sieve.digest if sieve else ""
+            cleaner = Cleaner.load(source.filters) if source.filters else None
+            cleaners |= {cleaner.digest: cleaner} if cleaner else {}
+            filters = cleaner.digest if cleaner else ""
             shards[name] = as_shards(name, source, files[name], reading, filters)
-        return cls(recipe, tokenizer, reading, shards, sieves, commits)
+        return cls(recipe, tokenizer, reading, shards, cleaners, commits)
 
     @cached_property
     def cache(self) -> Cache:
@@ -77,3 +81,28 @@ class Inputs:
             [[s.file.name, s.version, s.filters] for s in shards] for shards in self.shards.values()
         ]
         return digest([self.recipe_id, files])
+
+
+def recall_commits(recipe: Recipe, note: Callable[[str], None]) -> dict[str, str]:
+    """The Hub commits that the unfinished build read, or else the finished one."""
+    commits = {}
+    if any(path.startswith("hf://") for s in recipe.sources.values() for path in s.path):
+        try:
+            commits = json.loads(storage.read(f"{state_folder(recipe)}/commits.json"))
+        except (FileNotFoundError, ValueError):
+            with suppress(SgtError):
+                commits = Manifest.read(recipe.output).commits
+    for repo, commit in commits.items():
+        note(
+            f"{repo} stays at the commit {commit[:12]}. A build with --overwrite takes the newest."
+        )
+    return commits
+
+
+def record_commits(recipe: Recipe, commits: dict[str, str]) -> None:
+    if commits:
+        storage.write(
+            f"{state_folder(recipe)}/commits.json", json.dumps(commits).encode(), durable=True
+        )
+    else:
+        storage.remove([f"{state_folder(recipe)}/commits.json"])

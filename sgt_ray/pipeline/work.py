@@ -1,4 +1,4 @@
-"""The stages that run on Ray: making their jobs, and following their results."""
+"""The steps that run on Ray: making their jobs, and following their results."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +9,7 @@ from sgt_ray import storage
 from sgt_ray.blocks.manifest import Block
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.executor.metrics import Metrics
-from sgt_ray.pipeline.executor.ray_data import Stages
+from sgt_ray.pipeline.executor.ray_data import Executor
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.output.receipts import Receipts
 from sgt_ray.pipeline.plan.corpus import Corpus
@@ -34,9 +34,14 @@ class DamagedCache(Exception):
 
 class Work:
     def __init__(
-        self, inputs: Inputs, stages: Stages, progress: Progress, scratch: str, receipts: Receipts
+        self,
+        inputs: Inputs,
+        executor: Executor,
+        progress: Progress,
+        scratch: str,
+        receipts: Receipts,
     ) -> None:
-        self._inputs, self._stages, self._progress = inputs, stages, progress
+        self._inputs, self._executor, self._progress = inputs, executor, progress
         self._scratch, self._receipts = scratch, receipts
         self._metrics = Metrics()
         self.tokenized: set[str] = set()
@@ -52,7 +57,7 @@ class Work:
         cached = inputs.cache.load(shard.parts)[0]
         if len(cached) == len(shard.parts):
             return sum(part.tokens for part in cached.values()) / max(shard.file.size, 1)
-        seen = sample(Part(shard), _SAMPLE_BYTES, inputs.reading, self._encoder, inputs.sieves)
+        seen = sample(Part(shard), _SAMPLE_BYTES, inputs.reading, self._encoder, inputs.cleaners)
         return seen.tokens / max(seen.bytes, 1)
 
     def obtain(self, parts: list[Part]) -> dict[Part, TokenShard]:
@@ -75,14 +80,14 @@ class Work:
         inputs = self._inputs
         source_of = {shard: name for name, shards in inputs.shards.items() for shard in shards}
         work = Tokenize(
-            inputs.tokenizer, inputs.reading, inputs.sieves, inputs.cache, self._scratch
+            inputs.tokenizer, inputs.reading, inputs.cleaners, inputs.cache, self._scratch
         )
-        self._stages.connect()
-        with self._progress.stage("tokenize", sum(part.size for part in parts)) as stage:
-            for part, counts in self._stages.run("tokenize", work, _rows(parts), actors=True):
+        self._executor.connect()
+        with self._progress.step("tokenize", sum(part.size for part in parts)) as step:
+            for part, counts in self._executor.run("tokenize", work, _rows(parts), actors=True):
                 self.tokenized.add(part.name)
                 self._metrics.add(source_of[part.shard], **counts)
-                stage.advance(part.size, counts["tokens"])
+                step.advance(part.size, counts["tokens"])
 
     def shuffle(self, corpus: Corpus, missing: Sequence[Window]) -> None:
         recipe, dtype = self._inputs.recipe, self._inputs.tokenizer.dtype
@@ -90,7 +95,7 @@ class Work:
         shuffle = Shuffle(corpus, self._inputs.cache, dtype, recipe.block_tokens, folder)
         all_waves = list(waves(missing, recipe.scratch_limit // dtype.itemsize))
         with _committing(recipe.output) as commit:
-            self._stages.connect()
+            self._executor.connect()
             for number, wave in enumerate(all_waves, 1):
                 if len(all_waves) > 1:
                     self._progress.note(f"Wave {number} of {len(all_waves)}: {len(wave):,} blocks.")
@@ -99,11 +104,11 @@ class Work:
 
     def _scatter(self, shuffle: Shuffle, wave: Sequence[Window]) -> dict[str, Scattered]:
         runs = {}
-        with self._progress.stage("scatter", sum(window.tokens for window in wave)) as stage:
+        with self._progress.step("scatter", sum(window.tokens for window in wave)) as step:
             rows = [[job] for job in shuffle.scatter_jobs(wave)]
-            for job, run in self._stages.run("scatter", scatter, rows):
+            for job, run in self._executor.run("scatter", scatter, rows):
                 runs[job.name] = run
-                stage.advance(tokens := int(job.lengths.sum()), tokens)
+                step.advance(tokens := int(job.lengths.sum()), tokens)
         if damaged := {url for run in runs.values() for url in run.damaged}:
             raise DamagedCache(*damaged)
         return {job.name: runs[job.name] for [job] in rows}
@@ -116,14 +121,14 @@ class Work:
         commit: _Commit,
     ) -> None:
         work = Assemble(self._inputs.recipe.output, self._receipts)
-        with self._progress.stage("assemble", sum(window.tokens for window in wave)) as stage:
+        with self._progress.step("assemble", sum(window.tokens for window in wave)) as step:
             rows = [[job] for job in shuffle.assemble_jobs(wave, runs)]
-            for job, (block, uploads) in self._stages.run("assemble", work, rows):
+            for job, (block, uploads) in self._executor.run("assemble", work, rows):
                 commit(uploads)
                 self.written[block.name] = block
                 for source, tokens in job.index.tokens_by_source().items():
                     self._metrics.add(source, blocks=1, block_tokens=tokens)
-                stage.advance(block.tokens, block.tokens)
+                step.advance(block.tokens, block.tokens)
 
 
 def _committing(output: str) -> AbstractContextManager[_Commit]:

@@ -56,12 +56,12 @@ def publish(
             files = storage.walk(source)
             target.take_over(list(manifest.checksums))
             tokens = sum(block.tokens for block in missing)
-            with progress.stage("publish", tokens) as stage, hub_upload.committing(url) as commit:
+            with progress.step("publish", tokens) as step, hub_upload.committing(url) as commit:
                 for block in missing:
                     with tempfile.TemporaryDirectory() as folder:
                         paths = _on_disk(source, files, block.checksums, folder)
                         commit(hub_upload.upload(url, paths))
-                    stage.advance(block.tokens, block.tokens)
+                    step.advance(block.tokens, block.tokens)
             for name in manifest.files:
                 storage.write(f"{url}/{name}", storage.read(f"{source}/{name}"))
             if CARD not in target.files or CARD_MARK in storage.read(f"{url}/{CARD}").decode():

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from sgt_ray import storage
-from sgt_ray.cleaning.filters import Sieve
+from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.sources import batches, reader_of, refuse_lfs_pointer
 from sgt_ray.sources.shard import Part, Reading, Tally
 from sgt_ray.tokenizer import Encoder
@@ -33,7 +33,7 @@ class Sample:
 
 
 def sample(
-    part: Part, budget: int, reading: Reading, encoder: Encoder, sieves: Mapping[str, Sieve]
+    part: Part, budget: int, reading: Reading, encoder: Encoder, cleaners: Mapping[str, Cleaner]
 ) -> Sample:
     """Read about `budget` bytes from the start of a part, and count what they hold."""
     seen, tally = Sample(), Tally()
@@ -41,7 +41,7 @@ def sample(
         part = Part(part.shard)
     documents = _first_documents(part, budget, reading, seen)
     if part.shard.filters:
-        documents = sieves[part.shard.filters].sift(documents, part, tally)
+        documents = cleaners[part.shard.filters].clean(documents, part, tally)
     for _, contents in batches(documents):
         size = sum(map(len, contents))
         is_text = part.shard.format != "tokens"

@@ -1,4 +1,4 @@
-"""Running a stage's jobs on Ray Data.
+"""Running a step's jobs on Ray Data.
 
 A dataset's rows are jobs and their small results. Text and tokens go from storage to worker to
 storage, and never enter the object store.
@@ -76,8 +76,8 @@ class _Worker:
         return result
 
 
-class Stages:
-    """Runs stages, and starts or joins Ray when the first one needs it."""
+class Executor:
+    """Runs steps, and starts or joins Ray when the first one needs it."""
 
     def __init__(
         self, connection: Connection, access: nodes.Access, progress: Progress, cleanup: ExitStack

@@ -11,8 +11,9 @@ from sgt_ray.blocks import manifest as form
 from sgt_ray.cleaning.filters import EXAMPLES
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.mix import Stream
-from sgt_ray.pipeline.plan.validation import Sifted, natural_shares, total
+from sgt_ray.pipeline.plan.shares import natural_shares, total
 
 
 def side_files(inputs: Inputs, corpus: Corpus) -> dict[str, bytes]:
@@ -40,7 +41,7 @@ def _json_lines(rows: Sequence[Mapping[str, object]]) -> bytes:
 def describe(
     inputs: Inputs,
     corpus: Corpus,
-    sifted: Sequence[Sifted],
+    divisions: Sequence[Division],
     streams: Mapping[str, Stream],
     blocks: Sequence[form.Block],
     files: Mapping[str, bytes],
@@ -72,7 +73,7 @@ def describe(
             for name, content in files.items()
             if name != form.DROPPED
         },
-        sources=_source_counts(inputs, corpus, sifted, streams["train"]),
+        sources=_source_counts(inputs, corpus, divisions, streams["train"]),
         inputs=[
             form.Input(
                 source=name,
@@ -88,12 +89,12 @@ def describe(
 
 
 def _source_counts(
-    inputs: Inputs, corpus: Corpus, sifted: Sequence[Sifted], train: Stream
+    inputs: Inputs, corpus: Corpus, divisions: Sequence[Division], train: Stream
 ) -> dict[str, form.SourceCounts]:
     def amount(documents: np.ndarray) -> form.Amount:
         return form.Amount(documents=len(documents), tokens=total(corpus.lengths, documents))
 
-    available = [amount(source.train) for source in sifted]
+    available = [amount(source.train) for source in divisions]
     shares = inputs.recipe.shares or natural_shares([pool.tokens for pool in available])
     counts = {}
     for i, name in enumerate(inputs.shards):
@@ -102,18 +103,18 @@ def _source_counts(
         used = amount(train.documents[(train.documents >= first) & (train.documents < last)])
         if first <= train.documents[-1] < last:
             used.tokens -= total(corpus.lengths, train.documents) - train.tokens
-        sieved = Counter(
-            duplicate=sifted[i].duplicates, validation_copy=sifted[i].validation_copies
+        left_out = Counter(
+            duplicate=divisions[i].duplicates, validation_copy=divisions[i].validation_copies
         )
         counts[name] = form.SourceCounts(
             shards=len(inputs.shards[name]),
             shards_read=len(shards),
             read=form.Amount(documents=last - first, tokens=sum(shard.tokens for shard in shards)),
             characters=sum(shard.tally.characters for shard in shards),
-            skipped=+sum((shard.tally.reasons() for shard in shards), sieved),
+            skipped=+sum((shard.tally.reasons() for shard in shards), left_out),
             available=available[i],
             used=used,
-            validation=amount(sifted[i].validation),
+            validation=amount(divisions[i].validation),
             target_share=float(shares[i]),
             epochs=used.tokens / max(available[i].tokens, 1),
             longest_document=int(corpus.lengths[first:last].max()),

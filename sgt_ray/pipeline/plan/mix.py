@@ -1,6 +1,5 @@
 """A position in the output for each document. Pure numpy: no Ray, no I/O."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,7 +9,7 @@ import xxhash
 
 from sgt_ray.blocks.order import permutation
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.plan.validation import natural_shares, total
+from sgt_ray.pipeline.plan.shares import quotas, total
 
 
 @dataclass(frozen=True)
@@ -34,28 +33,6 @@ class Stream:
     @property
     def tokens(self) -> int:
         return int(self.ends[-1]) if len(self.ends) else 0
-
-
-def quotas(
-    sizes: Sequence[int],
-    max_epochs: Sequence[Fraction],
-    shares: Sequence[Fraction] | None,
-    total_tokens: int | None,
-) -> list[int]:
-    """The tokens that each source is to give. With a total, they add up to it."""
-    if shares is None and total_tokens is None:
-        return list(sizes)
-    shares = shares or natural_shares(sizes)
-    if total_tokens is None:
-        limits = zip(sizes, max_epochs, shares, strict=True)
-        largest = min(math.floor(size * epochs) / share for size, epochs, share in limits)
-        return [math.floor(largest * share) for share in shares]
-    exact = [total_tokens * share for share in shares]
-    whole = [math.floor(amount) for amount in exact]
-    by_remainder = sorted(range(len(exact)), key=lambda i: whole[i] - exact[i])
-    for i in by_remainder[: total_tokens - sum(whole)]:
-        whole[i] += 1
-    return whole
 
 
 def plan_training(

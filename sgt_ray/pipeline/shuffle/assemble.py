@@ -1,4 +1,4 @@
-"""The assemble stage: a slice of each run to one block and its index."""
+"""The assemble step: a slice of each run to one block and its index."""
 
 import hashlib
 import io

@@ -1,4 +1,4 @@
-"""The scatter stage: some token shards to one run, which holds their tokens in output order."""
+"""The scatter step: some token shards to one run, which holds their tokens in output order."""
 
 from dataclasses import dataclass
 from itertools import pairwise

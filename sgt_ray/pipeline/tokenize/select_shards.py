@@ -15,7 +15,8 @@ import xxhash
 
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.plan.corpus import Corpus
-from sgt_ray.pipeline.plan.validation import Sifted, sift, total, validation_quotas
+from sgt_ray.pipeline.plan.divide import Division, divide
+from sgt_ray.pipeline.plan.shares import total, validation_quotas
 from sgt_ray.pipeline.tokenize.cache import TokenShard
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.shard import Part, Shard
@@ -27,7 +28,7 @@ def reading_order(count: int) -> list[int]:
     return sorted(range(count), key=lambda place: xxhash.xxh3_64_intdigest(b"%d" % place))
 
 
-def shortest_prefixes(
+def shards_needed(
     recipe: Recipe, sizes: Sequence[Sequence[int]], lost: Sequence[int], at_least: Sequence[int]
 ) -> list[int]:
     """How many shards each source needs, given their tokens in reading order.
@@ -59,12 +60,12 @@ def shortest_prefixes(
     return counts
 
 
-def read_enough(
+def select_shards(
     recipe: Recipe,
     shards: Mapping[str, Sequence[Shard]],
     obtain: Callable[[list[Part]], Mapping[Part, TokenShard]],
     sample_density: Callable[[Shard], float],
-) -> tuple[Corpus, list[Sifted]]:
+) -> tuple[Corpus, list[Division]]:
     """`obtain` gives token shards for at least one of its parts. Density is tokens per byte."""
     orders = [reading_order(len(source)) for source in shards.values()]
     queues = [[s[i] for i in order] for s, order in zip(shards.values(), orders, strict=True)]
@@ -88,7 +89,7 @@ def read_enough(
 
     def cover(lost: list[int], at_least: list[int]) -> list[int]:
         while True:
-            counts = shortest_prefixes(recipe, list(map(sizes, queues)), lost, at_least)
+            counts = shards_needed(recipe, list(map(sizes, queues)), lost, at_least)
             wanted = (shard for queue, n in zip(queues, counts, strict=True) for shard in queue[:n])
             missing = [part for shard in wanted for part in shard.parts if part not in loaded]
             if not missing:
@@ -104,7 +105,7 @@ def read_enough(
             for (name, source), order, count in zip(shards.items(), orders, counts, strict=True)
         }
         corpus = Corpus(chosen, loaded)
-        sifted = sift(
+        divisions = divide(
             corpus.lengths,
             corpus.hashes(),
             corpus.source_bounds,
@@ -114,11 +115,11 @@ def read_enough(
         )
         lost = [
             sum(shard.tokens for shard in corpus.of_source(name)) - total(corpus.lengths, s.train)
-            for name, s in zip(shards, sifted, strict=True)
+            for name, s in zip(shards, divisions, strict=True)
         ]
         if counts == (counts := cover(lost, counts)):
             _refuse_unreadable(recipe, corpus)
-            return corpus, sifted
+            return corpus, divisions
 
 
 def _refuse_unreadable(recipe: Recipe, corpus: Corpus) -> None:

@@ -1,4 +1,4 @@
-"""The tokenize stage: a part of a shard to a token shard, streamed."""
+"""The tokenize step: a part of a shard to a token shard, streamed."""
 
 import os
 from array import array
@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from sgt_ray import sources, storage
-from sgt_ray.cleaning.filters import Sieve
+from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.tokenize.cache import Cache, Segment, TokenShard
 from sgt_ray.sources.shard import Part, Reading, Tally
@@ -28,7 +28,7 @@ class Tokenize:
 
     tokenizer: Tokenizer
     reading: Reading
-    sieves: Mapping[str, Sieve]
+    cleaners: Mapping[str, Cleaner]
     cache: Cache
     staging: str
 
@@ -73,7 +73,7 @@ class Tokenize:
         """Batches of rows, and of their documents' tokens without EOS."""
         read = sources.documents(part, self.reading, tally)
         if part.shard.filters:
-            read = self.sieves[part.shard.filters].sift(read, part, tally)
+            read = self.cleaners[part.shard.filters].clean(read, part, tally)
         for number, (rows, contents) in enumerate(sources.batches(read)):
             if part.shard.format == "tokens":
                 yield rows, [ids.astype(self.tokenizer.dtype).data for ids in contents]

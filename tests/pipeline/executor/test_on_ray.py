@@ -15,14 +15,14 @@ import requests
 from sgt_ray import SgtError
 from sgt_ray.cluster import Connection
 from sgt_ray.pipeline.executor.nodes import Access, label_selector
-from sgt_ray.pipeline.executor.ray_data import Stages
+from sgt_ray.pipeline.executor.ray_data import Executor
 from sgt_ray.progress import Progress
 from tests.helpers import SGT, contents, mtimes, run_inline, wait_for
 
 
 @pytest.fixture
 def clean(project):
-    """The blocks of an undisturbed build without Ray. Each stage has many jobs."""
+    """The blocks of an undisturbed build without Ray. Each step has many jobs."""
     for name in "ab":
         project.add(name, 2000, shards=30)
     project.settings.update(block_tokens=8000, validation_tokens=2000)
@@ -46,7 +46,7 @@ def appears(project, pattern, process):
     wait_for(lambda: any(project.folder.glob(pattern)), process)
 
 
-def test_the_driver_is_killed_in_each_stage(project, clean, head):
+def test_the_driver_is_killed_in_each_step(project, clean, head):
     finished = {}
     for pattern, how in [
         ("cache/tokens/*.index", signal.SIGKILL),
@@ -71,10 +71,10 @@ def test_the_driver_is_killed_in_each_stage(project, clean, head):
 
 
 def test_workers_are_killed(project, clean, head):
-    def kill_one(stage):
+    def kill_one(step):
         for process in psutil.Process(head.pid).children(recursive=True):
             with suppress(psutil.Error):
-                if stage in " ".join(process.cmdline()):
+                if step in " ".join(process.cmdline()):
                     process.kill()
                     return True
         return False
@@ -100,9 +100,9 @@ def test_a_job_that_keeps_killing_its_worker_fails_by_name(head, tmp_path):
         ExitStack() as cleanup,
         pytest.raises(SgtError, match=r"poison.jsonl has killed .* 3 times"),
     ):
-        stages = Stages(Connection(head.address), Access({}, []), Progress(), cleanup)
-        stages.connect()
-        list(stages.run("tokenize", work, [row], actors=True))
+        executor = Executor(Connection(head.address), Access({}, []), Progress(), cleanup)
+        executor.connect()
+        list(executor.run("tokenize", work, [row], actors=True))
     assert [(tmp_path / job.name).read_text() for job in row] == ["x", "xxx"]
 
 

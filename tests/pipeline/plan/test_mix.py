@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from sgt_ray import SgtError
 from sgt_ray.blocks.order import permutation
+from sgt_ray.pipeline.plan.divide import divide
 from sgt_ray.pipeline.plan.mix import Pool, plan_training
-from sgt_ray.pipeline.plan.validation import sift
 from sgt_ray.pipeline.shuffle.jobs import windows
 
 LENGTHS = st.lists(st.integers(2, 60) | st.integers(2, 3000), min_size=1, max_size=40)
@@ -138,28 +138,28 @@ def test_the_order_is_as_chance_would_have_it_and_new_in_each_epoch():
 @given(
     st.lists(st.lists(st.integers(2, 80), min_size=1), min_size=1, max_size=3), st.integers(0, 400)
 )
-def test_sifting_against_sets(sources, validation_tokens):
+def test_dividing_against_sets(sources, validation_tokens):
     lengths = np.concatenate(sources).astype(np.uint32)
     hashes = lengths.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bounds = [0, *accumulate(map(len, sources))]
     for dedup in (False, True):
-        sifted = sift(lengths, hashes, bounds, None, validation_tokens, dedup)
-        held_out = [int(lengths[i]) for source in sifted for i in source.validation]
+        divisions = divide(lengths, hashes, bounds, None, validation_tokens, dedup)
+        held_out = [int(lengths[i]) for source in divisions for i in source.validation]
         assert len(set(held_out)) == len(held_out)
         expected = [
             i
             for i, length in enumerate(lengths)
             if length not in held_out and not (dedup and length in lengths[:i])
         ]
-        assert [i for source in sifted for i in source.train] == expected
+        assert [i for source in divisions for i in source.train] == expected
         counted = (
-            len(s.train) + len(s.validation) + s.duplicates + s.validation_copies for s in sifted
+            len(s.train) + len(s.validation) + s.duplicates + s.validation_copies for s in divisions
         )
         assert list(counted) == list(map(len, sources))
 
 
 def test_a_large_source_holds_out_its_lowest_hashes():
     hashes = np.random.default_rng(0).integers(2**64, size=500_000, dtype=np.uint64)
-    [source] = sift(np.full(500_000, 10, np.uint32), hashes, [0, 500_000], None, 5000, True)
+    [source] = divide(np.full(500_000, 10, np.uint32), hashes, [0, 500_000], None, 5000, True)
     assert source.validation.tolist() == np.argsort(hashes)[:500].tolist()
     assert len(source.train) == 499_500

@@ -1,0 +1,42 @@
+"""Finding equal documents by their hashes."""
+
+import numpy as np
+
+
+def _starts_of_equals(ordered: np.ndarray) -> np.ndarray:
+    starts = np.ones(len(ordered), bool)
+    starts[1:] = ordered[1:] != ordered[:-1]
+    return np.flatnonzero(starts)
+
+
+def firsts_by_hash(hashes: np.ndarray) -> np.ndarray:
+    """Where each distinct hash first stands, in the order of the hashes."""
+    # np.unique would do, but its stable sort takes three times as long.
+    order = np.argsort(hashes).astype(np.uint32)
+    return np.minimum.reduceat(order, _starts_of_equals(hashes[order])) if len(order) else order
+
+
+def first_of_each(hashes: np.ndarray) -> np.ndarray:
+    # Sorting values is many times as fast as argsort, which then has only the suspects to do.
+    ordered = np.sort(hashes)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    del ordered
+    suspects = np.flatnonzero(_maybe_among(hashes, repeated))
+    keep = np.ones(len(hashes), bool)
+    keep[suspects] = False
+    keep[suspects[firsts_by_hash(hashes[suspects])]] = True
+    return keep
+
+
+def _maybe_among(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """True for all that are, and for a few more: it compares only their last bits."""
+    mask = np.uint32((1 << min(len(wanted).bit_length() + 5, 27)) - 1)
+    table = np.zeros(int(mask) + 1, bool)
+    table[wanted.astype(np.uint32) & mask] = True
+    return table[hashes.astype(np.uint32) & mask]
+
+
+def among(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    found = _maybe_among(hashes, wanted)
+    found[found] = np.isin(hashes[found], wanted)
+    return found

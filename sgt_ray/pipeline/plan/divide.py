@@ -1,0 +1,50 @@
+"""Which documents are for training, which for validation, and which for neither."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
+
+import numpy as np
+
+from sgt_ray.pipeline.plan.dedup import among, first_of_each
+from sgt_ray.pipeline.plan.shares import natural_shares, total, validation_quotas
+from sgt_ray.pipeline.plan.validation import hold_out
+
+
+@dataclass(frozen=True)
+class Division:
+    """One source's documents, by their numbers in the corpus."""
+
+    train: np.ndarray
+    validation: np.ndarray
+    duplicates: int
+    validation_copies: int
+    """Kept out of training because a validation document has the same tokens."""
+
+
+def divide(
+    lengths: np.ndarray,
+    hashes: np.ndarray,
+    bounds: Sequence[int],
+    shares: Sequence[Fraction] | None,
+    validation_tokens: int,
+    dedup: bool,
+) -> list[Division]:
+    """Source `i` has the documents from `bounds[i]` up to `bounds[i + 1]`."""
+    keep = first_of_each(hashes) if dedup else np.ones(len(hashes), bool)
+    pools = [np.flatnonzero(keep[a:b]).astype(np.uint32) + a for a, b in pairwise(bounds)]
+    shares = shares or natural_shares([total(lengths, pool) for pool in pools])
+
+    held_out = []
+    taken = np.empty(0, np.uint64)
+    for pool, quota in zip(pools, validation_quotas(validation_tokens, shares), strict=True):
+        held_out.append(hold_out(lengths, hashes, pool, taken, quota))
+        taken = np.concatenate([taken, hashes[held_out[-1]]])
+
+    divisions = []
+    for pool, validation, (a, b) in zip(pools, held_out, pairwise(bounds), strict=True):
+        train = pool[~among(hashes[pool], taken)] if len(taken) else pool
+        copies = len(pool) - len(train) - len(validation)
+        divisions.append(Division(train, validation, b - a - len(pool), copies))
+    return divisions

@@ -1,0 +1,41 @@
+"""How many tokens each source has, and how many it is to give."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+
+def total(lengths: np.ndarray, documents: np.ndarray) -> int:
+    return int(lengths[documents].sum(dtype=np.int64))
+
+
+def validation_quotas(tokens: int, shares: Sequence[Fraction]) -> list[int]:
+    return [round(tokens * share) for share in shares]
+
+
+def natural_shares(tokens: Sequence[int]) -> list[Fraction]:
+    return [Fraction(amount, max(sum(tokens), 1)) for amount in tokens]
+
+
+def quotas(
+    sizes: Sequence[int],
+    max_epochs: Sequence[Fraction],
+    shares: Sequence[Fraction] | None,
+    total_tokens: int | None,
+) -> list[int]:
+    """The tokens that each source is to give. With a total, they add up to it."""
+    if shares is None and total_tokens is None:
+        return list(sizes)
+    shares = shares or natural_shares(sizes)
+    if total_tokens is None:
+        limits = zip(sizes, max_epochs, shares, strict=True)
+        largest = min(math.floor(size * epochs) / share for size, epochs, share in limits)
+        return [math.floor(largest * share) for share in shares]
+    exact = [total_tokens * share for share in shares]
+    whole = [math.floor(amount) for amount in exact]
+    by_remainder = sorted(range(len(exact)), key=lambda i: whole[i] - exact[i])
+    for i in by_remainder[: total_tokens - sum(whole)]:
+        whole[i] += 1
+    return whole

@@ -1,0 +1,6 @@
+"""Loading a tokenizer, and encoding with it."""
+
+from sgt_ray.tokenizer.encode import Encoder
+from sgt_ray.tokenizer.load import Tokenizer, fetch_tokenizer
+
+__all__ = ["Encoder", "Tokenizer", "fetch_tokenizer"]
