@@ -24,11 +24,11 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Makes small numbers uniform, as real 
 
 def plan_synthetic(documents: int = 60_000_000, shards: int = 5000) -> None:
     """The driver's work between tokenize and scatter: 8 sources, 5% duplicates, and validation."""
-    from sgt_ray.pipeline.plan.corpus import Corpus
+    from sgt_ray.pipeline.plan.corpus import Corpus, Segment, TokenShard
     from sgt_ray.pipeline.plan.divide import divide
     from sgt_ray.pipeline.plan.mix import Pool, plan_training
-    from sgt_ray.pipeline.shuffle.jobs import Shuffle, waves, windows
-    from sgt_ray.pipeline.tokenize.cache import Cache, Segment, TokenShard
+    from sgt_ray.pipeline.shuffle.jobs import ShuffleJobs, waves, windows
+    from sgt_ray.pipeline.tokenize.cache import Cache
     from sgt_ray.sources.shard import Shard, Tally
     from sgt_ray.storage import File
 
@@ -52,10 +52,10 @@ def plan_synthetic(documents: int = 60_000_000, shards: int = 5000) -> None:
     print(f"divide and plan {time.monotonic() - started:.1f} s, at {_peak()}", end="; ")
 
     started = time.monotonic()
-    shuffle = Shuffle(corpus, Cache("/", "", 2), np.dtype("<u2"), 10**8, "/")
+    shuffle = ShuffleJobs(corpus, Cache("/", "", 2), np.dtype("<u2"), 10**8, "/")
     for wave in waves(windows({"train": stream}, 10**8), 32 * 10**9):
         run: Any = SimpleNamespace(pieces=[(1, 0)] * len(wave))
-        shuffle.assemble_jobs(wave, {job.name: run for job in shuffle.scatter_jobs(wave)})
+        shuffle.assemble_jobs(wave, {job.url: run for job in shuffle.scatter_jobs(wave)})
     print(f"the shuffle's jobs {time.monotonic() - started:.1f} s, at {_peak()}")
 
 

@@ -95,7 +95,7 @@ def plan(
     from sgt_ray.progress import Progress
     from sgt_ray.report.forecast import forecast
 
-    result = estimate(loaded, params, Progress().note)
+    result = estimate(loaded, params, Progress())
     _result(as_json, asdict(result), forecast(result))
 
 

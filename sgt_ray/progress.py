@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -17,6 +17,7 @@ from rich.text import Text
 from sgt_ray import terminal
 
 _LINE_SECONDS = 10
+_STALL_SECONDS = 60.0
 
 
 @dataclass
@@ -77,6 +78,28 @@ class Progress:
         else:
             with self.timing(name), self._lines(step):
                 yield step
+
+    @contextmanager
+    def watching(self, step: str, awaited: Callable[[], str]) -> Iterator[Callable[[], None]]:
+        """Say what is `awaited` after each idle minute. Gives a function that marks progress."""
+        over, last = threading.Event(), time.monotonic()
+
+        def moved() -> None:
+            nonlocal last
+            last = time.monotonic()
+
+        def watch() -> None:
+            told = last
+            while not over.wait(max(last, told) + _STALL_SECONDS - time.monotonic()):
+                if (now := time.monotonic()) >= max(last, told) + _STALL_SECONDS:
+                    told, idle = now, terminal.duration(now - last)
+                    self.note(f"{step} has finished nothing for {idle}. It waits for {awaited()}.")
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield moved
+        finally:
+            over.set()
 
     @contextmanager
     def _lines(self, step: Step) -> Iterator[None]:

@@ -1,8 +1,9 @@
 """The recipe: which sources go into a build, in what shares, and where it is written."""
 
 import os
+from enum import Enum
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
@@ -12,16 +13,30 @@ from sgt_ray.errors import redact
 Format = Literal["jsonl", "parquet", "tokens"]
 
 
+class Decides(Enum):
+    """What changes when a field does. Every field of a recipe declares one of these."""
+
+    TOKENS = "the cached tokens, and so the blocks too"
+    BLOCKS = "the blocks, which are made anew from the same tokens"
+    NOTHING = "neither: it is a label, a place, or a limit that can only stop a build"
+
+
+T = TypeVar("T")
+ForTokens = Annotated[T, Decides.TOKENS]
+ForBlocks = Annotated[T, Decides.BLOCKS]
+ForNeither = Annotated[T, Decides.NOTHING]
+
+
 class Filters(Settings):
     """Which of a source's documents to drop, before they are tokenized."""
 
-    min_characters: Count = 0
-    max_characters: Count | None = Field(None, gt=0)
-    min_sentence_share: float = Field(0, ge=0, le=1)
+    min_characters: ForTokens[Count] = 0
+    max_characters: ForTokens[Count | None] = Field(None, gt=0)
+    min_sentence_share: ForTokens[float] = Field(0, ge=0, le=1)
     """The least share of the text in lines that end as sentences do."""
-    blocklist: Location | None = None
+    blocklist: ForTokens[Location | None] = None
     """A file with a word or phrase on each line."""
-    function: str | None = None
+    function: ForTokens[str | None] = None
     """`module:name` or `file.py:name`. It takes the text, and returns True to keep it."""
 
     @field_validator("function")
@@ -40,21 +55,21 @@ class Filters(Settings):
 class Source(Settings):
     """One corpus: a set of shards that has one share of the output."""
 
-    path: Annotated[list[Location], BeforeValidator(as_list), Field(min_length=1)]
+    path: ForTokens[Annotated[list[Location], BeforeValidator(as_list), Field(min_length=1)]]
     """Files, folders, globs or URLs."""
-    weight: float | None = Field(None, gt=0)
+    weight: ForBlocks[float | None] = Field(None, gt=0)
     """The share of tokens, relative to the other sources' weights."""
-    max_epochs: float = Field(1, gt=0, le=10_000)
+    max_epochs: ForBlocks[float] = Field(1, gt=0, le=10_000)
     """How often the source may be repeated to fill its share."""
-    text_field: str = "text"
+    text_field: ForTokens[str] = "text"
     """The field or column that holds the text. Dots reach into objects."""
-    format: Format | None = None
+    format: ForTokens[Format | None] = None
     """Taken from the file names unless given."""
-    encoding: Encoding = "utf-8"
-    filters: Filters | None = None
-    language: str | None = None
-    license: str | None = None
-    redistribute: bool = True
+    encoding: ForTokens[Encoding] = "utf-8"
+    filters: ForTokens[Filters | None] = None
+    language: ForNeither[str | None] = None
+    license: ForNeither[str | None] = None
+    redistribute: ForNeither[bool] = True
     """False keeps the output out of public repos."""
 
     @property
@@ -65,23 +80,25 @@ class Source(Settings):
 class Recipe(Settings):
     """Everything that decides a build's bytes, and where they go."""
 
-    output: Location
-    cache: Location = Field(default="", validate_default=True)
+    output: ForNeither[Location]
+    cache: ForNeither[Location] = Field(default="", validate_default=True)
     """Token shards and scratch. By default `sgt-cache` beside the output."""
-    tokenizer: TokenizerName = "gpt2"
+    tokenizer: ForTokens[TokenizerName] = "gpt2"
     """A Hub id or the path of a tokenizer.json."""
-    eos_token: str | None = None
-    seed: int = Field(0, ge=0)
-    block_tokens: Count = Field(100_000_000, gt=0, le=2**31 - 1)
-    total_tokens: Count | None = Field(None, gt=0)
+    eos_token: ForTokens[str | None] = None
+    seed: ForBlocks[int] = Field(0, ge=0)
+    block_tokens: ForBlocks[Count] = Field(100_000_000, gt=0, le=2**31 - 1)
+    total_tokens: ForBlocks[Count | None] = Field(None, gt=0)
     """Training tokens, EOS included."""
-    validation_tokens: Count = 0
-    dedup: bool = False
-    on_bad_row: Literal["error", "skip"] = "error"
-    max_line_bytes: Size = Field(256_000_000, gt=0)
-    scratch_limit: Size = Field(64_000_000_000, gt=0)
+    validation_tokens: ForBlocks[Count] = 0
+    dedup: ForBlocks[bool] = False
+    on_bad_row: ForNeither[Literal["error", "skip"]] = "error"
+    max_bad_row_share: ForNeither[float] = Field(0.9, ge=0, le=1)
+    """With `skip`, a large shard that has a greater share of bad rows stops the build."""
+    max_line_bytes: ForNeither[Size] = Field(256_000_000, gt=0)
+    scratch_limit: ForNeither[Size] = Field(64_000_000_000, gt=0)
     """The most that the shuffle's runs may take in the cache at one time."""
-    sources: dict[str, Source] = Field(min_length=1)
+    sources: ForBlocks[dict[str, Source]] = Field(min_length=1)
 
     @field_validator("output")
     @classmethod
@@ -141,3 +158,25 @@ class Recipe(Settings):
             if source["filters"] and source["filters"]["blocklist"]:
                 source["filters"]["blocklist"] = redact(source["filters"]["blocklist"])
         return settings
+
+
+def declaration(group: type[Settings], name: str) -> Decides:
+    for note in group.model_fields[name].metadata:
+        if isinstance(note, Decides):
+            return note
+    raise TypeError(f"{group.__name__}.{name} does not declare what it decides")
+
+
+def deciding(value: Any, *kinds: Decides) -> Any:
+    """Settings as plain data, with only the fields of these kinds that are not at their default."""
+    if isinstance(value, Settings):
+        group = type(value)
+        return {
+            name: deciding(getattr(value, name), *kinds)
+            for name, field in group.model_fields.items()
+            if declaration(group, name) in kinds
+            and getattr(value, name) != field.get_default(call_default_factory=True)
+        }
+    if isinstance(value, dict):
+        return {key: deciding(inner, *kinds) for key, inner in value.items()}
+    return [deciding(inner, *kinds) for inner in value] if isinstance(value, list) else value

@@ -4,6 +4,7 @@ import hashlib
 
 from sgt_ray import Recipe
 from sgt_ray.blocks.order import Order
+from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.sources.shard import Part, Shard
 from sgt_ray.storage import File
@@ -27,9 +28,10 @@ def test_outputs_and_token_shards_keep_their_ids():
     source = {"path": "/data", "filters": {"min_characters": 5}}
     shard = Shard(File("/data/a.jsonl", 1, "1"), "1", "jsonl")
     recipe, tokenizer = Recipe(output="/out", sources={"a": source}), Tokenizer("t", b"{}", 0, 9)
-    inputs = Inputs(recipe, tokenizer, None, {"a": [shard]}, {}, {})
-    ids = inputs.recipe_id, inputs.build_id, inputs.cache.key(Part(shard))
-    assert [id[:8] for id in ids] == ["ecbd9d0e", "423be188", "26ca3290"]
+    cleaner = Cleaner.load(recipe.sources["a"].filters)
+    inputs = Inputs(recipe, tokenizer, {"a": [shard]}, {"a": cleaner}, {})
+    ids = *inputs.ids, inputs.cache.key(Part(shard)), cleaner.digest
+    assert [id[:8] for id in ids] == ["ecbd9d0e", "0b5cf920", "26ca3290", "7cb8205e"]
 
 
 def test_training_keeps_its_order_and_its_parameters_names():

@@ -3,20 +3,20 @@
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Self
+from typing import Any, Self
 
 import xxhash
 from ahocorasick_rs import BytesAhoCorasick
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError, redact
-from sgt_ray.recipe import Filters
+from sgt_ray.recipe import Decides, Filters, deciding
 from sgt_ray.sources.shard import Example, Part, Tally
 
 EXAMPLES = 3
@@ -51,9 +51,38 @@ class Cleaner:
         return cls(settings, words, code)
 
     @cached_property
+    def placeless(self) -> dict[str, Any]:
+        """The settings that are in use, with nothing about where their files lie."""
+        settings = deciding(self.settings, Decides.TOKENS)
+        if "blocklist" in settings:
+            settings["blocklist"] = True
+        if "function" in settings:
+            settings["function"] = re.sub(r"(?s).*\.py:", ".py:", settings["function"])
+        return settings
+
+    @cached_property
     def digest(self) -> str:
-        settings = self.settings.model_dump(exclude_defaults=True, exclude={"blocklist"})
-        return xxhash.xxh3_128_hexdigest(repr((settings, self.words, self.code)).encode())
+        """Covers the settings and their files' content. Empty if there is nothing to do."""
+        return self._digest(self.placeless) if self.placeless else ""
+
+    def as_released(self, places: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+        """The settings and digest as the first release spelled them, with files at `places`."""
+        settings = deciding(self.settings, Decides.TOKENS)
+        if "blocklist" in settings:
+            settings["blocklist"] = places.get("blocklist") or redact(settings["blocklist"])
+        if "function" in settings and (earlier := places.get("function")):
+            (file, _, _), name = earlier.rpartition(":"), settings["function"].rpartition(":")[2]
+            if file.endswith(".py") and ".py:" in settings["function"]:
+                settings["function"] = f"{file}:{name}"
+        return settings, self._digest(settings)
+
+    def _digest(self, settings: Mapping[str, Any]) -> str:
+        rules = {key: value for key, value in settings.items() if key != "blocklist"}
+        return xxhash.xxh3_128_hexdigest(repr((rules, self.words, self.code)).encode())
+
+    def built_in(self) -> "Cleaner":
+        """The same without the user's function."""
+        return Cleaner(self.settings.model_copy(update={"function": None}), self.words)
 
     def clean(
         self, documents: Iterable[tuple[int, str]], part: Part, tally: Tally
@@ -101,8 +130,13 @@ class Cleaner:
         name, function = self.settings.function, self._function
         try:
             verdict = function(text)
-        except Exception as error:
-            raise SgtError(f"{place}: the filter {name} raised {error!r}.") from None
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Also sys.exit, and the panics of libraries in Rust.
+            raise SgtError(
+                f"{place}: the filter {name} {_describe(error)}. Finished work is kept. Mend the "
+                "filter so that it returns True or False, then run the same command."
+            ) from None
         if verdict not in (True, False):
             raise SgtError(f"{place}: the filter {name} gave {verdict!r:.60}, not True or False.")
         return bool(verdict)
@@ -153,5 +187,11 @@ def _load(function: str, code: bytes) -> tuple[ModuleType, Callable[[str], objec
         else:
             module = import_module(where)
         return module, getattr(module, name)
-    except Exception as error:
-        raise SgtError(f"Cannot load the filter {function}: {error!r}.") from None
+    except (Exception, SystemExit) as error:
+        raise SgtError(f"Cannot load the filter {function}: it {_describe(error)}.") from None
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"called sys.exit({'' if error.code is None else repr(error.code)})"
+    return f"raised {error!r}"

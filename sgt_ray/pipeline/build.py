@@ -1,40 +1,29 @@
-"""A build, from recipe to manifest."""
+"""A build, from recipe to manifest: list, tokenize, plan, shuffle, finish."""
 
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from sgt_ray import storage
-from sgt_ray.blocks.manifest import (
-    DROPPED,
-    MANIFEST,
-    REJECTS,
-    REPORT,
-    TOKENIZER,
-    Manifest,
-    index_name,
-)
+from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.cluster import Connection, refuse_job_folder
-from sgt_ray.errors import SgtError, explaining_os_errors
+from sgt_ray.errors import explaining_os_errors
 from sgt_ray.pipeline.executor.nodes import Access
 from sgt_ray.pipeline.executor.ray_data import Executor
-from sgt_ray.pipeline.inputs import Inputs, recall_commits, record_commits
+from sgt_ray.pipeline.inputs import Inputs, list_inputs, record_commits, state_folder
 from sgt_ray.pipeline.output.describe import describe, side_files
-from sgt_ray.pipeline.output.folder import Output, refuse_too_many_blocks
-from sgt_ray.pipeline.output.receipts import Receipts
-from sgt_ray.pipeline.plan.corpus import Corpus, refuse_too_many_documents
-from sgt_ray.pipeline.plan.divide import Division
-from sgt_ray.pipeline.plan.mix import Pool, Stream, plan_training, plan_validation
-from sgt_ray.pipeline.shuffle.jobs import windows
-from sgt_ray.pipeline.shuffle.scratch import new_scratch, scratch_folder
-from sgt_ray.pipeline.tokenize.cache import state_folder
-from sgt_ray.pipeline.tokenize.select_shards import select_shards
-from sgt_ray.pipeline.work import DamagedCache, Work
+from sgt_ray.pipeline.output.folder import Output
+from sgt_ray.pipeline.output.sink import refuse_too_many_blocks, sink_for
+from sgt_ray.pipeline.plan.shares import Mixture
+from sgt_ray.pipeline.plan.step import plan
+from sgt_ray.pipeline.shuffle.assemble import Assemble
+from sgt_ray.pipeline.shuffle.jobs import ShuffleJobs, windows
+from sgt_ray.pipeline.shuffle.scratch import scratch_folder
+from sgt_ray.pipeline.shuffle.step import shuffle
+from sgt_ray.pipeline.tokenize.step import tokenize
+from sgt_ray.pipeline.tokenize.worker import Tokenize
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
-
-_SIDE_FILES = (MANIFEST, TOKENIZER, REJECTS, DROPPED, REPORT)
 
 
 @dataclass(frozen=True)
@@ -49,6 +38,7 @@ class Built:
     blocks_reused: int
     seconds: dict[str, float] = field(repr=False)
     """By step."""
+    warnings: list[str] = field(default_factory=list)
 
 
 def build(
@@ -69,132 +59,95 @@ def build(
     if not isinstance(recipe, Recipe):
         recipe = Recipe.load(recipe)
     refuse_job_folder(output=recipe.output, cache=recipe.cache)
-    refuse_too_many_blocks(recipe.output, recipe.total_tokens or 0, recipe.block_tokens)
     with explaining_os_errors():
-        if recipe.output.startswith("hf://"):
-            from sgt_ray.storage import hub_upload
-
-            hub_upload.open_repo(recipe.output, False, recipe.unshareable)
         connection = Connection(address, cpus, dashboard, verbose)
-        return _Build(recipe, overwrite, Progress(quiet)).run(connection)
+        return _build(recipe, overwrite, connection, Progress(quiet))
 
 
-class _Build:
-    def __init__(self, recipe: Recipe, overwrite: bool, progress: Progress) -> None:
-        self.recipe, self.overwrite, self.progress = recipe, overwrite, progress
-        self.state = state_folder(recipe)
-        with progress.timing("list"):
-            commits = {} if overwrite else recall_commits(recipe, progress.note)
-            self.inputs = inputs = Inputs.resolve(recipe, progress.note, commits)
-        self.receipts = Receipts(f"{self.state}/{inputs.build_id}")
-        self.output = Output(recipe.output, inputs.recipe_id, inputs.build_id, recipe.cache_folders)
+def _build(recipe: Recipe, overwrite: bool, connection: Connection, progress: Progress) -> Built:
+    sink, mixture = sink_for(recipe.output), Mixture.of(recipe)
+    refuse_too_many_blocks(sink, recipe.total_tokens or 0, recipe.block_tokens)
+    sink.prepare(recipe.unshareable)
 
-    def run(self, connection: Connection) -> Built:
-        self.output.refuse_if_taken(self.overwrite, _SIDE_FILES)
-        if manifest := self._already_built():
-            return self._built(manifest, set(), 0)
-        scratch = new_scratch(self.recipe.cache)
-        with ExitStack() as cleanup:
-            lock = cleanup.enter_context(self.output.locked(self.state))
-            self.output.refuse_if_taken(self.overwrite, _SIDE_FILES)
-            marker = cleanup.enter_context(scratch_folder(scratch))
-            record_commits(self.recipe, self.inputs.commits)
-            executor = Executor(connection, self._access(marker, lock), self.progress, cleanup)
-            work = Work(self.inputs, executor, self.progress, scratch, self.receipts)
-            manifest = self._build_mending_cache(work)
-            record_commits(self.recipe, {})  # The manifest has them now.
-        return self._built(manifest, work.tokenized, len(work.written))
+    # List: find the shards, and see what the output holds already.
+    with progress.timing("list"):
+        inputs = list_inputs(recipe, progress.note, newest=overwrite)
+    for warning in inputs.warnings:
+        progress.note(f"warning: {warning}")
+    state = state_folder(recipe.cache, recipe.output)
+    output = Output(sink, inputs.ids, state, recipe.cache_folders)
+    output.recognise(inputs.released_ids(output.manifest))
+    output.refuse_if_taken(overwrite)
+    if manifest := output.finished_build(recipe):
+        return _built(inputs, manifest, (), (), progress)
 
-    def _built(self, manifest: Manifest, tokenized: set[str], written: int) -> Built:
-        read = {entry.shard for entry in manifest.inputs if entry.rows is not None}
-        return Built(
-            self.recipe.output,
-            manifest,
-            shards_tokenized=len(tokenized),
-            shards_reused=len(read - tokenized),
-            blocks_written=written,
-            blocks_reused=len(manifest.blocks) - written,
-            seconds=dict(self.progress.seconds),
+    with _workplace(inputs, output, overwrite, connection, progress) as (scratch, executor):
+        # Tokenize: as many shards as the mixture needs, into the cache.
+        tokenizer, cache = inputs.tokenizer, inputs.cache
+        worker = Tokenize(tokenizer, inputs.reading, inputs.cleaners_by_digest, cache, scratch)
+        tokenized = tokenize(inputs.shards, mixture, worker, executor, progress)
+        corpus, divisions = tokenized.corpus, tokenized.divisions
+
+        # Plan: give each document its place, and cut the streams into blocks.
+        with progress.timing("plan"):
+            streams = plan(corpus.lengths, divisions, mixture, recipe.seed)
+        refuse_too_many_blocks(sink, streams["train"].tokens, recipe.block_tokens)
+        planned = windows(streams, recipe.block_tokens)
+
+        # Shuffle: write the blocks that are missing. Until here, the output is as it was.
+        files = side_files(tokenizer, corpus, sink.is_shared)
+        reused = output.begin([block.name for block in planned], files, progress.note)
+        written = shuffle(
+            [block for block in planned if block.name not in reused],
+            ShuffleJobs(corpus, cache, tokenizer.dtype, recipe.block_tokens, f"{scratch}/runs"),
+            Assemble(sink, output.receipts),
+            recipe.scratch_limit // tokenizer.dtype.itemsize,
+            tokenized.mend,
+            executor,
+            progress,
         )
 
-    def _access(self, marker: str, lock: str) -> Access:
-        shards = self.inputs.shards
-        urls = [marker, self.recipe.output, *(s.file.url for some in shards.values() for s in some)]
-        landmarks = [
-            (f"cache, {self.recipe.cache}", marker),
-            (f"output, {self.recipe.output}", lock),
-        ]
-        landmarks += [(f"source {name!r}", some[0].file.url) for name, some in shards.items()]
-        return Access(storage.worker_environment(urls), landmarks)
-
-    def _already_built(self) -> Manifest | None:
-        manifest = self.output.finished_manifest(self.receipts)
-        if manifest is None or (REJECTS in manifest.files and self.recipe.on_bad_row == "error"):
-            return None
-        if manifest.recipe != self.recipe.public():  # In keys that leave the blocks as they are.
-            manifest.recipe = self.recipe.public()
-            self.output.write_manifest(manifest)
-        return manifest
-
-    def _build_mending_cache(self, work: Work) -> Manifest:
-        if self.output.inputs_changed:
-            self.progress.note("The input files have changed, so the blocks will be made again.")
-        mended: set[str] = set()
-        while True:
-            try:
-                return self._build(work)
-            except DamagedCache as damage:
-                if again := mended.intersection(damage.args):
-                    raise SgtError(f"{again.pop()} is damaged again. Check its disk.") from None
-                self.progress.note(f"{len(damage.args)} token shard(s) are damaged: redoing them.")
-                mended.update(damage.args)
-                self.inputs.cache.discard(damage.args)
-                self.output.look()
-
-    def _build(self, work: Work) -> Manifest:
-        corpus, divisions = select_shards(
-            self.recipe, self.inputs.shards, work.obtain, work.density
-        )
-        for read in corpus.shards:
-            if read.tally.unterminated:
-                self.progress.note(f"{read.shard.file.name}: gave the last document its EOS.")
-        with self.progress.timing("plan"):
-            streams = _plan(self.recipe, corpus, divisions)
-        planned = windows(streams, self.recipe.block_tokens)
-        names = [window.name for window in planned]
-        files = side_files(self.inputs, corpus)
-
-        blocks = self.output.finished_blocks(names, self.receipts)
-        if blocks:
-            self.progress.note(f"Reusing {len(blocks):,} of {len(names):,} blocks.")
-        self.output.take_over([*(n for block in names for n in (block, index_name(block))), *files])
-        if missing := [window for window in planned if window.name not in blocks]:
-            work.shuffle(corpus, missing)
-        blocks |= work.written
-
-        in_order = [blocks[name] for name in names]
-        manifest = describe(self.inputs, corpus, divisions, streams, in_order, files)
-        self.output.finish(manifest, files, self.receipts)
-        return manifest
+        # Finish: the manifest goes last, so it exists only in a complete output.
+        blocks = [written.get(block.name) or reused[block.name] for block in planned]
+        manifest = describe(inputs, corpus, divisions, streams, blocks, files)
+        output.finish(manifest, files)
+    return _built(inputs, manifest, tokenized.fresh, written, progress)
 
 
-def _plan(recipe: Recipe, corpus: Corpus, divisions: Sequence[Division]) -> dict[str, Stream]:
-    pools = [
-        Pool(name, documents.train, source.epoch_limit)
-        for (name, source), documents in zip(recipe.sources.items(), divisions, strict=True)
-    ]
-    train = plan_training(
-        corpus.lengths,
-        pools,
-        recipe.shares,
-        recipe.total_tokens,
-        recipe.seed,
-        refuse_too_many_documents,
+@contextmanager
+def _workplace(
+    inputs: Inputs, output: Output, overwrite: bool, connection: Connection, progress: Progress
+) -> Iterator[tuple[str, Executor]]:
+    """Hold the output's lock, a scratch folder and, from when a step first needs it, Ray."""
+    cache = inputs.cache.folder
+    with ExitStack() as cleanup:
+        lock = cleanup.enter_context(output.locked())
+        output.refuse_if_taken(overwrite)
+        if output.inputs_changed:
+            progress.note("The input files have changed, so the blocks will be made again.")
+        scratch, marker = cleanup.enter_context(scratch_folder(cache))
+        places = {f"cache, {cache}": marker, f"output, {output.url}": lock}
+        access = Access.to(places, output.url, inputs.shards)
+        record_commits(output.state, inputs.commits)
+        yield scratch, Executor(connection, access, progress, cleanup)
+        record_commits(output.state, {})
+
+
+def _built(
+    inputs: Inputs,
+    manifest: Manifest,
+    tokenized: Collection[str],
+    written: Collection[str],
+    progress: Progress,
+) -> Built:
+    read = {entry.shard for entry in manifest.inputs if entry.rows is not None}
+    return Built(
+        inputs.recipe.output,
+        manifest,
+        shards_tokenized=len(tokenized),
+        shards_reused=len(read.difference(tokenized)),
+        blocks_written=len(written),
+        blocks_reused=len(manifest.blocks) - len(written),
+        seconds=dict(progress.seconds),
+        warnings=inputs.warnings,
     )
-    refuse_too_many_blocks(recipe.output, train.tokens, recipe.block_tokens)
-    if not recipe.validation_tokens:
-        return {"train": train}
-    validation = plan_validation(corpus.lengths, [source.validation for source in divisions])
-    if not validation.tokens:
-        raise SgtError("No document can be spared for validation. Raise `validation_tokens`.")
-    return {"train": train, "val": validation}

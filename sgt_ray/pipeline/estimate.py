@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,11 +12,12 @@ import numpy as np
 
 from sgt_ray import storage, terminal
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.inputs import Inputs, recall_commits
+from sgt_ray.pipeline.inputs import Inputs, list_inputs
 from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.plan.shares import natural_shares, quotas, validation_quotas
+from sgt_ray.pipeline.tokenize.sample import Sample, sample
+from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
-from sgt_ray.sources.sample import Sample, sample
 from sgt_ray.sources.shard import Shard
 from sgt_ray.tokenizer import Encoder
 
@@ -60,11 +61,11 @@ class _Survey:
     exact: bool
 
 
-def estimate(recipe: Recipe, parameters: int | None, note: Callable[[str], None]) -> Estimate:
-    inputs = Inputs.resolve(recipe, note, recall_commits(recipe, note))
+def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Estimate:
+    inputs = list_inputs(recipe, progress.note)
     encoder = Encoder(inputs.tokenizer)
     budget = _SAMPLE_BYTES // max(len(recipe.sources), 3) // (1 if encoder.is_fast else 8)
-    surveys = [_survey(name, inputs, encoder, budget) for name in recipe.sources]
+    surveys = [_survey(name, inputs, encoder, budget, progress) for name in recipe.sources]
     sizes = [survey.whole.tokens for survey in surveys]
     natural = natural_shares(sizes)
     shares = recipe.shares or natural
@@ -107,11 +108,17 @@ def estimate(recipe: Recipe, parameters: int | None, note: Callable[[str], None]
         round(download),
         disk,
         total / parameters if parameters else None,
-        [*_warnings(recipe, sources, round(documents)), *_disk_warnings(recipe, disk)],
+        [
+            *inputs.warnings,
+            *_warnings(recipe, sources, round(documents)),
+            *_disk_warnings(recipe, disk),
+        ],
     )
 
 
-def _survey(name: str, inputs: Inputs, encoder: Encoder, budget: int) -> _Survey:
+def _survey(
+    name: str, inputs: Inputs, encoder: Encoder, budget: int, progress: Progress
+) -> _Survey:
     shards = inputs.shards[name]
     loaded, _ = inputs.cache.load([part for shard in shards for part in shard.parts])
     cached, others = Sample(), []
@@ -128,7 +135,9 @@ def _survey(name: str, inputs: Inputs, encoder: Encoder, budget: int) -> _Survey
     def measure(place: int) -> Sample:
         parts = chosen[place][0].parts  # Where a shard can be split, not always its start.
         part = parts[place * len(parts) // len(chosen)]
-        return sample(part, budget // len(chosen), inputs.reading, encoder, inputs.cleaners)
+        with progress.watching("plan", lambda: f"a sample of {part.name}"):
+            cleaners = inputs.cleaners_by_digest
+            return sample(part, budget // len(chosen), inputs.reading, encoder, cleaners)
 
     samples = storage.each(shards[0].file.url, measure, range(len(chosen)))
     whole, size = replace(cached), sum(shard.file.size for shard in others)

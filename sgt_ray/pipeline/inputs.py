@@ -1,97 +1,128 @@
-"""A recipe, resolved: its tokenizer, its shards, and the ids that tell builds apart."""
+"""The list step: a recipe's tokenizer, shards and filters, found and pinned down."""
 
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.tokenize.cache import Cache, digest, state_folder
+from sgt_ray.pipeline import identity
+from sgt_ray.pipeline.identity import Ids
+from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.recipe import Recipe
-from sgt_ray.sources.listing import as_shards, find_files, hub_commits
+from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
+from sgt_ray.sources.overlap import reached_twice
 from sgt_ray.sources.shard import Reading, Shard
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
-
-# The keys that decide a build's blocks. A new key may join only where its value is not the default,
-# or earlier outputs would no longer be recognised.
-_RECIPE_KEYS = ("seed", "block_tokens", "total_tokens", "validation_tokens", "dedup")
-_SOURCE_KEYS = ("path", "weight", "max_epochs", "text_field", "format", "encoding", "filters")
 
 
 @dataclass(frozen=True)
 class Inputs:
     recipe: Recipe
     tokenizer: Tokenizer
-    reading: Reading
     shards: dict[str, list[Shard]]
+    """By source."""
     cleaners: dict[str, Cleaner]
-    """By digest."""
+    """By source, for those that have filters."""
     commits: dict[str, str]
 
-    @classmethod
-    def resolve(
-        cls, recipe: Recipe, note: Callable[[str], None], known_commits: Mapping[str, str]
-    ) -> "Inputs":
-        commits = hub_commits(recipe, known_commits)
-        files = find_files(recipe, commits, note)
-        tokenizer = fetch_tokenizer(recipe.tokenizer, recipe.eos_token)
-        block_bytes = recipe.block_tokens * tokenizer.dtype.itemsize
-        if recipe.scratch_limit < block_bytes:
-            raise SgtError(
-                f"scratch_limit is {recipe.scratch_limit:,} bytes, and one block takes "
-                f"{block_bytes:,}. Raise it, or lower `block_tokens`."
-            )
-        reading = Reading(
-            recipe.on_bad_row == "skip",
-            recipe.max_line_bytes,
-            tokenizer.eos_id,
-            tokenizer.vocab_size,
-        )
-        shards = {}
-        cleaners: dict[str, Cleaner] = {}
-        for name, source in recipe.sources.items():
-            cleaner = Cleaner.load(source.filters) if source.filters else None
-            cleaners |= {cleaner.digest: cleaner} if cleaner else {}
-            filters = cleaner.digest if cleaner else ""
-            shards[name] = as_shards(name, source, files[name], reading, filters)
-        return cls(recipe, tokenizer, reading, shards, cleaners, commits)
+    @property
+    def reading(self) -> Reading:
+        return _reading(self.recipe, self.tokenizer)
 
-    @cached_property
+    @property
     def cache(self) -> Cache:
         tokenizer = self.tokenizer
-        identity = f"{tokenizer.sha256}-{tokenizer.eos_id}"
-        return Cache(self.recipe.cache, identity, tokenizer.dtype.itemsize)
+        tokenizer_id = f"{tokenizer.sha256}-{tokenizer.eos_id}"
+        return Cache(self.recipe.cache, tokenizer_id, tokenizer.dtype.itemsize)
 
-    @cached_property
-    def recipe_id(self) -> str:
-        settings = self.recipe.public()
-        sources = [
-            [name, [source[key] for key in _SOURCE_KEYS]]
-            for name, source in settings["sources"].items()
+    @property
+    def cleaners_by_digest(self) -> dict[str, Cleaner]:
+        """As a shard names them."""
+        return {cleaner.digest: cleaner for cleaner in self.cleaners.values()}
+
+    @property
+    def warnings(self) -> list[str]:
+        return reached_twice(self.shards, self.recipe.dedup)
+
+    @property
+    def ids(self) -> Ids:
+        filters = {name: own.placeless for name, own in self.cleaners.items() if own.digest}
+        return self._ids(filters, {name: own.digest for name, own in self.cleaners.items()})
+
+    def released_ids(self, manifest: Manifest | None) -> list[Ids]:
+        """The ids that the first release gave this build, which named where filters' files lie.
+
+        They may have lain where they do now, or where the output's manifest says.
+        """
+        recipes = [self.recipe.public(), *([manifest.recipe] if manifest else [])]
+        found = []
+        for recipe in recipes:
+            filters, digests = {}, {}
+            for name, cleaner in self.cleaners.items():
+                places = recipe["sources"].get(name, {}).get("filters") or {}
+                filters[name], digests[name] = cleaner.as_released(places)
+            found.append(self._ids(filters, digests))
+        return found
+
+    def _ids(self, filters: Mapping[str, dict], digests: Mapping[str, str]) -> Ids:
+        shards = [
+            [(shard.file.name, shard.version, digests.get(name, "")) for shard in some]
+            for name, some in self.shards.items()
         ]
-        return digest([self.cache.tokenizer, [settings[key] for key in _RECIPE_KEYS], sources])
-
-    @cached_property
-    def build_id(self) -> str:
-        files = [
-            [[s.file.name, s.version, s.filters] for s in shards] for shards in self.shards.values()
-        ]
-        return digest([self.recipe_id, files])
+        return identity.ids(self.recipe, self.cache.tokenizer, filters, shards)
 
 
-def recall_commits(recipe: Recipe, note: Callable[[str], None]) -> dict[str, str]:
-    """The Hub commits that the unfinished build read, or else the finished one."""
+def list_inputs(recipe: Recipe, note: Callable[[str], None], newest: bool = False) -> Inputs:
+    """Hub sources stay at the commits of an earlier run, unless the `newest` are asked for."""
+    repos = hub_repos(recipe.sources.values())
+    commits = hub_commits(repos, _recall_commits(recipe, note) if repos and not newest else {})
+    files = find_files(recipe.sources, commits, [f"{recipe.output}/", *recipe.cache_folders], note)
+    tokenizer = fetch_tokenizer(recipe.tokenizer, recipe.eos_token)
+    block_bytes = recipe.block_tokens * tokenizer.dtype.itemsize
+    if recipe.scratch_limit < block_bytes:
+        raise SgtError(
+            f"scratch_limit is {recipe.scratch_limit:,} bytes, and one block takes "
+            f"{block_bytes:,}. Raise it, or lower `block_tokens`."
+        )
+    shards, cleaners = {}, {}
+    for name, source in recipe.sources.items():
+        marks = {"options": identity.token_options(recipe, source)}
+        if source.filters:
+            cleaner = cleaners[name] = Cleaner.load(source.filters)
+            marks |= {"filters": cleaner.digest, "released_filters": cleaner.as_released({})[1]}
+        found = as_shards(name, source, files[name], _reading(recipe, tokenizer))
+        shards[name] = [replace(shard, **marks) for shard in found]  # type: ignore[arg-type]
+    return Inputs(recipe, tokenizer, shards, cleaners, commits)
+
+
+def _reading(recipe: Recipe, tokenizer: Tokenizer) -> Reading:
+    return Reading(
+        recipe.on_bad_row == "skip",
+        recipe.max_line_bytes,
+        tokenizer.eos_id,
+        tokenizer.vocab_size,
+        recipe.max_bad_row_share,
+    )
+
+
+def state_folder(cache: str, output: str) -> str:
+    """Where the cache keeps what it knows of one output."""
+    return f"{cache}/builds/{identity.digest(output)}"
+
+
+def _recall_commits(recipe: Recipe, note: Callable[[str], None]) -> dict[str, str]:
+    """Those of the unfinished build, or else of the finished one."""
     commits = {}
-    if any(path.startswith("hf://") for s in recipe.sources.values() for path in s.path):
-        try:
-            commits = json.loads(storage.read(f"{state_folder(recipe)}/commits.json"))
-        except (FileNotFoundError, ValueError):
-            with suppress(SgtError):
-                commits = Manifest.read(recipe.output).commits
+    try:
+        state = state_folder(recipe.cache, recipe.output)
+        commits = json.loads(storage.read(f"{state}/commits.json"))
+    except (FileNotFoundError, ValueError):
+        with suppress(SgtError):
+            commits = Manifest.read(recipe.output).commits
     for repo, commit in commits.items():
         note(
             f"{repo} stays at the commit {commit[:12]}. A build with --overwrite takes the newest."
@@ -99,10 +130,9 @@ def recall_commits(recipe: Recipe, note: Callable[[str], None]) -> dict[str, str
     return commits
 
 
-def record_commits(recipe: Recipe, commits: dict[str, str]) -> None:
+def record_commits(state: str, commits: Mapping[str, str]) -> None:
+    """Keep them until the manifest has them, so that a build resumes on the same files."""
     if commits:
-        storage.write(
-            f"{state_folder(recipe)}/commits.json", json.dumps(commits).encode(), durable=True
-        )
+        storage.write(f"{state}/commits.json", json.dumps(commits).encode(), durable=True)
     else:
-        storage.remove([f"{state_folder(recipe)}/commits.json"])
+        storage.remove([f"{state}/commits.json"])

@@ -9,7 +9,9 @@ from sgt_ray import storage
 from sgt_ray.blocks.manifest import CARD, MANIFEST, Manifest
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError, explaining_os_errors
-from sgt_ray.pipeline.output.folder import Output, refuse_too_many_blocks
+from sgt_ray.pipeline.identity import Ids
+from sgt_ray.pipeline.output.folder import Output
+from sgt_ray.pipeline.output.sink import HubSink, refuse_too_many_blocks
 from sgt_ray.progress import Progress
 from sgt_ray.publish.card import CARD_MARK, write_card
 from sgt_ray.storage import File, hub_upload
@@ -40,7 +42,7 @@ def publish(
     """Upload what is missing from `repo`, which is OWNER/REPO[/FOLDER]. The manifest goes last."""
     source, url = as_url(output), "hf://datasets/" + repo.removeprefix("hf://datasets/").strip("/")
     manifest, progress = Manifest.read(source), Progress(quiet)
-    refuse_too_many_blocks(url, manifest.splits["train"].tokens, manifest.block_tokens)
+    refuse_too_many_blocks(HubSink(url), manifest.splits["train"].tokens, manifest.block_tokens)
     unshareable = [n for n, s in manifest.recipe["sources"].items() if not s["redistribute"]]
     is_public = hub_upload.open_repo(url, public, unshareable)
     if is_public and not public:
@@ -49,7 +51,9 @@ def publish(
         progress.note(f"{repo} exists and is private, and stays so. Change that in its settings.")
 
     with explaining_os_errors():
-        target = Output(url, manifest.recipe_id, manifest.build_id)
+        target = Output(HubSink(url), Ids(manifest.recipe_id, manifest.build_id))
+        if (there := target.manifest) and there.checksums == manifest.checksums:
+            target.recognise([Ids(there.recipe_id, there.build_id)])
         target.refuse_if_taken(overwrite, [*manifest.files, MANIFEST])
         missing = [block for block in manifest.blocks if not target.holds(block.checksums)]
         if missing or target.manifest != manifest or not target.holds(manifest.files):

@@ -36,6 +36,7 @@ def summarize(built: "Built") -> str:
             terminal.table(header, rows),
             "",
             *notes,
+            *(f"warning: {warning}" for warning in built.warnings),
             *(
                 f"{name}: {split.tokens:,} tokens in {len(split.blocks):,} block(s)"
                 for name, split in manifest.splits.items()

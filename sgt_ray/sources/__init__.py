@@ -8,6 +8,7 @@ from typing import Any
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
+from sgt_ray.sources.version import refuse_if_changed
 from sgt_ray.storage import File
 
 _BATCH_CHARACTERS = 1 << 18
@@ -20,6 +21,7 @@ def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int,
     refuse_lfs_pointer(part.shard.file)
     with storage.open_file(part.shard.file) as stream:
         yield from reader_of(part.shard).documents(stream, part, reading, tally)
+    refuse_if_changed(part.shard)
 
 
 def batches(documents: Iterable[tuple[int, Any]]) -> Iterator[tuple[list[int], list[Any]]]:

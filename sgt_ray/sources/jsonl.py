@@ -8,17 +8,20 @@ import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
+from sgt_ray.sources.bad_rows import EncodingEvidence
 from sgt_ray.sources.compression import compression_of, inflate
-from sgt_ray.sources.shard import BadRow, Part, Reading, Shard, Tally
+from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally
 
 _CHUNK_BYTES = 1 << 18
 _SPOOL_BYTES = 16 << 20
 _ARRAY_OF_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
+
+codecs.register_error("sgt-ray-mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 class _LineTooLong(Exception):
@@ -46,7 +49,13 @@ def documents(
         return row + sum(chunk.count(b"\n") for chunk in _read_between(stream, 0, start))
 
     chunks = plain if is_utf8(shard.encoding) else _recode(plain, shard.encoding)
-    row = 0
+    row, evidence, is_proof = 0, EncodingEvidence(), is_utf8(shard.encoding)
+
+    def refuse_another_encoding(at_end: bool) -> None:
+        if evidence.first and evidence.means_another_encoding(row, at_end):
+            where = f"line {line_in_file(evidence.first.row)}: {evidence.first.detail}"
+            raise _wrong_encoding(shard, f"{where}; {evidence.invalid:,} of {row:,} lines are so")
+
     try:
         if start == 0:
             chunks = _check_start(chunks, shard)
@@ -54,7 +63,15 @@ def documents(
             tally.rows = row
             if line.isspace():
                 continue
-            text = _text(line.decode(), shard.text_field, row)
+            try:
+                decoded = line.decode()
+            except UnicodeDecodeError as error:
+                text: str | BadRow | None = _undecodable(error, row, shard.encoding)
+                evidence.add(cast(BadRow, text))
+                refuse_another_encoding(at_end=False)
+            else:
+                evidence.valid_beyond_ascii += is_proof and len(decoded) < len(line)
+                text = _text(decoded, shard.text_field, row)
             if isinstance(text, BadRow):
                 if not reading.skip_bad_rows:
                     raise text._replace(row=line_in_file(row)).error(shard)
@@ -63,15 +80,20 @@ def documents(
                 yield row, text
             else:
                 tally.skipped["empty"] += 1
-    except UnicodeError as error:
-        place = f"line {line_in_file(row)}" if is_utf8(shard.encoding) else f"after line {row}"
-        raise _wrong_encoding(shard, f"{place}: {getattr(error, 'reason', error)}") from None
+        refuse_another_encoding(at_end=True)
+    except UnicodeError as error:  # Such as UTF-16 without its byte order mark.
+        raise _wrong_encoding(shard, f"after line {row}: {error}") from None
     except _LineTooLong:
         line_number = row + 1 if compression else line_in_file(row + 1)
         raise SgtError(
             f"{shard.file.name}, line {line_number}: longer than {reading.max_line_bytes:,} bytes. "
             "If one document really is that long, raise `max_line_bytes`."
         ) from None
+
+
+def _undecodable(error: UnicodeDecodeError, row: int, encoding: str) -> BadRow:
+    where = f"{error.reason} at byte {error.start + 1}" if is_utf8(encoding) else "an invalid byte"
+    return BadRow(row, INVALID_TEXT, where)
 
 
 def _text(line: str, field: str, row: int) -> str | BadRow | None:
@@ -140,7 +162,9 @@ def _check_start(chunks: Iterator[bytes], shard: Shard) -> Iterator[bytes]:
 
 
 def _recode(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    return (text.encode() for text in codecs.iterdecode(chunks, encoding))
+    """To UTF-8. What does not decode becomes a lone surrogate, and so spoils only its own line."""
+    texts = codecs.iterdecode(chunks, encoding, "sgt-ray-mark")
+    return (text.encode(errors="surrogatepass") for text in texts)
 
 
 def _next_line(stream: BinaryIO, offset: int) -> int:

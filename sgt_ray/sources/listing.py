@@ -4,17 +4,16 @@ import io
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-
-import xxhash
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError, redact
-from sgt_ray.recipe import Format, Recipe, Source
+from sgt_ray.recipe import Decides, Format, Source, deciding
 from sgt_ray.sources import jsonl, refuse_lfs_pointer, tokens
 from sgt_ray.sources.compression import compression_of
 from sgt_ray.sources.shard import Reading, Shard
+from sgt_ray.sources.version import version_of
 from sgt_ray.storage import File
 
 _FORMATS: dict[str, Format] = {
@@ -25,14 +24,17 @@ _FORMATS: dict[str, Format] = {
     ".npy": "tokens",
 }
 _HUB_REPO = re.compile(r"^(hf://datasets/[^/]+/[^/@]+)(@[^/]+)?")
-_EDGE_BYTES = 4096
 
 
-def hub_commits(recipe: Recipe, known: Mapping[str, str]) -> dict[str, str]:
-    """The commit behind each hf://datasets/OWNER/REPO[@REVISION], asked of the Hub if unknown."""
-    paths = (path for source in recipe.sources.values() for path in source.path)
-    repos = dict.fromkeys(repo[0] for path in paths if (repo := _HUB_REPO.match(path)))
-    if repos.keys() <= known.keys():
+def hub_repos(sources: Iterable[Source]) -> list[str]:
+    """Each hf://datasets/OWNER/REPO[@REVISION] among the sources' paths."""
+    paths = (path for source in sources for path in source.path)
+    return list(dict.fromkeys(repo[0] for path in paths if (repo := _HUB_REPO.match(path))))
+
+
+def hub_commits(repos: Sequence[str], known: Mapping[str, str]) -> dict[str, str]:
+    """The commit behind each repo, asked of the Hub if unknown."""
+    if known.keys() >= set(repos):
         return {repo: known[repo] for repo in repos}
     from sgt_ray.storage import hub
 
@@ -40,12 +42,14 @@ def hub_commits(recipe: Recipe, known: Mapping[str, str]) -> dict[str, str]:
 
 
 def find_files(
-    recipe: Recipe, commits: Mapping[str, str], note: Callable[[str], None]
+    sources: Mapping[str, Source],
+    commits: Mapping[str, str],
+    ours: Sequence[str],
+    note: Callable[[str], None],
 ) -> dict[str, list[File]]:
-    """Each source's input files, sorted by name."""
-    ours = [f"{recipe.output}/", *recipe.cache_folders]
+    """Each source's input files, sorted by name. `ours` are the folders that the build writes."""
     found = {}
-    for name, source in recipe.sources.items():
+    for name, source in sources.items():
         files: dict[str, File] = {}
         for written in source.path:
             path = _HUB_REPO.sub(lambda repo: f"{repo[1]}@{commits[repo[0]]}", written)
@@ -88,10 +92,8 @@ def _named_apart(files: Iterable[File]) -> Iterator[File]:
         yield replace(file, copy=seen[file.name]) if seen[file.name] > 1 else file
 
 
-def as_shards(
-    name: str, source: Source, files: list[File], reading: Reading, filters: str = ""
-) -> list[Shard]:
-    shards = [_shard(file, source, filters) for file in files]
+def as_shards(name: str, source: Source, files: list[File], reading: Reading) -> list[Shard]:
+    shards = [_shard(file, source) for file in files]
     token_files = [shard for shard in shards if shard.format == "tokens"]
     if not token_files:
         return shards
@@ -100,7 +102,7 @@ def as_shards(
             f"sources.{name} holds both text and token files, such as {token_files[0].file.name}. "
             "Choose with `format: jsonl`, `format: parquet` or `format: tokens`."
         )
-    if filters:
+    if source.filters and deciding(source.filters, Decides.TOKENS):
         raise SgtError(f"sources.{name}.filters: filters need text, and these are token files.")
     for shard in shards:
         refuse_lfs_pointer(shard.file)
@@ -139,26 +141,14 @@ def _data_files(
     return chosen
 
 
-def _shard(file: File, source: Source, filters: str) -> Shard:
+def _shard(file: File, source: Source) -> Shard:
     format = source.format or _format_of(file) or "jsonl"
     plain_lines = not compression_of(file.name) and jsonl.is_utf8(source.encoding)
     return Shard(
         file,
-        _version(file),
+        version_of(file),
         format,
         source.text_field,
         source.encoding,
-        filters,
         splittable=file.has_ranges and (format == "parquet" or (format == "jsonl" and plain_lines)),
     )
-
-
-@storage.retrying
-def _version(file: File) -> str:
-    if not storage.is_local(file.url):
-        return f"{file.size}-{file.stamp}"
-    # Copies keep modification times. An archive's last bytes hold the checksum of its content.
-    with storage.open_file(file) as stream:
-        edges = stream.read(_EDGE_BYTES)
-        stream.seek(max(file.size - _EDGE_BYTES, 0))
-        return f"{file.size}-{file.stamp}-{xxhash.xxh3_64_hexdigest(edges + stream.read())}"

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.shard import Part, Reading, Shard, Tally
+from sgt_ray.sources.bad_rows import EncodingEvidence
+from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally
 
 _BATCH_BYTES = 4 << 20
 _BUFFER_BYTES = 1 << 20
@@ -16,23 +17,36 @@ _BUFFER_BYTES = 1 << 20
 def documents(
     stream: BinaryIO, part: Part, reading: Reading, tally: Tally
 ) -> Iterator[tuple[int, str]]:
-    shard = part.shard
+    shard, evidence = part.shard, EncodingEvidence()
     try:
         file = pq.ParquetFile(
             stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         _check_column(file, shard)
-        for group in range(*part.stretch(file.num_row_groups)):
-            for text in _texts(file, group, shard.text_field):
+        first, last = part.stretch(file.num_row_groups)
+        for group in range(first, last):
+            for cell in _cells(file, group, shard.text_field):
                 tally.rows += 1
-                if text:
-                    yield tally.rows, text
-                else:
+                if not cell:
                     tally.skipped["empty"] += 1
-    except UnicodeDecodeError:
-        raise SgtError(
-            f"{shard.file.name}: the column {shard.text_field!r} is not UTF-8."
-        ) from None
+                    continue
+                try:
+                    text = cell.decode()
+                except UnicodeDecodeError as error:
+                    bad = BadRow(tally.rows, INVALID_TEXT, f"not UTF-8 ({error.reason})")
+                    if not reading.skip_bad_rows:
+                        before = sum(file.metadata.row_group(i).num_rows for i in range(first))
+                        raise bad._replace(row=before + bad.row).error(shard) from None
+                    tally.bad_rows.append(bad)
+                    evidence.add(bad)
+                else:
+                    evidence.valid_beyond_ascii += len(text) < len(cell)
+                    yield tally.rows, text
+        if evidence.means_another_encoding(tally.rows):
+            raise SgtError(
+                f"{shard.file.name}: the column {shard.text_field!r} is not UTF-8, as Parquet's "
+                f"strings must be, in {evidence.invalid:,} of {tally.rows:,} rows. Write it again."
+            )
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None) or isinstance(error, PermissionError):
             raise
@@ -53,11 +67,11 @@ def _check_column(file: pq.ParquetFile, shard: Shard) -> None:
     raise SgtError(f"{shard.file.name}: {cause}. Set `text_field` to one of {list(columns)[:30]}.")
 
 
-def _texts(file: pq.ParquetFile, group: int, field: str) -> Iterator[str | None]:
+def _cells(file: pq.ParquetFile, group: int, field: str) -> Iterator[bytes | None]:
     sizes = file.metadata.row_group(group)
     rows = min(max(_BATCH_BYTES * sizes.num_rows // max(sizes.total_byte_size, 1), 1), 1024)
     for batch in file.iter_batches(rows, [group], [field], use_threads=False):
         column = batch.column(0)
         while pa.types.is_struct(column.type):
             column = column.flatten()[0]
-        yield from column.to_pylist()
+        yield from column.cast(pa.large_binary()).to_pylist()

@@ -11,6 +11,7 @@ from sgt_ray.recipe import Format
 from sgt_ray.storage import File
 
 PART_BYTES = 64 << 20
+INVALID_TEXT = "invalid_encoding"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Shard:
     encoding: str = "utf-8"
     filters: str = ""
     """The digest of its source's filters, if there are any."""
+    released_filters: str = ""
+    """That digest as the first release made it, under which a cache may hold the tokens."""
+    options: str = ""
+    """The digest of any other settings that decide its tokens."""
     skip: int = 0
     """Token files: how many leading tokens belong to an earlier file's last document."""
     tail: tuple[tuple[File, int], ...] = ()
@@ -73,6 +78,12 @@ class BadRow(NamedTuple):
 
     def error(self, shard: Shard) -> SgtError:
         place = f"{'line' if shard.format == 'jsonl' else 'row'} {self.row}"
+        if self.reason == INVALID_TEXT and shard.format == "jsonl":
+            return SgtError(
+                f"{shard.file.name}: not {shard.encoding} text ({place}: {self.detail}). Give the "
+                "source the right `encoding:`, such as cp932 or utf-16. If only some lines are "
+                "damaged, set `on_bad_row: skip` to leave them out and have them listed."
+            )
         return SgtError(
             f"{shard.file.name}, {place}: {self.detail}.\n"
             "Mend the file, or set `on_bad_row: skip` to leave such rows out and have them listed."
@@ -108,6 +119,11 @@ class Tally:
         self.skipped += later.skipped
         self.unterminated |= later.unterminated
 
+    @property
+    def filtered(self) -> int:
+        """How many rows had text, but were dropped."""
+        return self.skipped.total() - self.skipped["empty"]
+
     def reasons(self) -> Counter[str]:
         """How many rows were left out, for each reason."""
         return self.skipped + Counter(bad.reason for bad in self.bad_rows)
@@ -121,3 +137,4 @@ class Reading:
     max_line_bytes: int
     eos_id: int
     vocab_size: int
+    max_bad_share: float = 1

@@ -19,9 +19,21 @@ class File:
     """Whether reading can start in the middle without fetching what comes before."""
     copy: int = 1
     """Tells apart the URLs that differ only in their queries."""
+    inode: tuple[int, int] | None = field(default=None, compare=False)
+    """On a disk: its device and number, which links to it share."""
+
+    @property
+    def fingerprint(self) -> object:
+        """Equal for two names of one file and, where the storage hashes content, for copies."""
+        if self.url.startswith(("s3://", "hf://")):
+            return self.size, self.stamp
+        return self.inode or (redact(self.url), self.size, self.stamp)
 
     def changed(self) -> SgtError:
-        return SgtError(f"{self.name} changed while it was in use. Run the command again.")
+        return SgtError(
+            f"{self.name} changed while it was in use. Wait until nothing writes to it, then run "
+            "the same command: finished work is kept."
+        )
 
     @cached_property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 import fcntl
 import glob
+import io
 import os
 import shutil
 import uuid
@@ -17,7 +18,7 @@ PARTIAL = ".sgt-partial"
 
 def stat(path: str) -> File:
     status = os.stat(path)
-    return File(path, status.st_size, str(status.st_mtime_ns))
+    return File(path, status.st_size, str(status.st_mtime_ns), inode=(status.st_dev, status.st_ino))
 
 
 def walk(folder: str) -> Iterator[File]:
@@ -42,10 +43,29 @@ def match(pattern: str) -> Iterator[File]:
         yield from walk(path) if os.path.isdir(path) else [stat(path)]
 
 
+class _Unchanged(io.BufferedReader):
+    """A file that must be as it was listed, both when it opens and when its `with` ends."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(io.FileIO(file.url))
+        self._file, self._opened = file, os.fstat(self.fileno())
+        if (self._opened.st_size, str(self._opened.st_mtime_ns)) != (file.size, file.stamp):
+            self.close()
+            raise file.changed()
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        # A change also explains whatever error the reader met. No program can set ctime back.
+        now = None if self.closed else os.fstat(self.fileno())
+        self.close()
+        has_changed = now and any(
+            getattr(now, mark) != getattr(self._opened, mark) for mark in ("st_size", "st_ctime_ns")
+        )
+        if has_changed and issubclass(kind or Exception, Exception):
+            raise self._file.changed() from None
+
+
 def open_file(file: File) -> BinaryIO:
-    if os.path.getsize(file.url) != file.size:
-        raise file.changed()
-    return open(file.url, "rb")
+    return _Unchanged(file)
 
 
 def read(path: str) -> bytes:

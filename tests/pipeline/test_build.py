@@ -12,7 +12,7 @@ import pytest
 from benchmarks.peers import tiktoken_ids
 from sgt_ray import SgtError, verify
 from sgt_ray.pipeline.tokenize.select_shards import reading_order
-from tests.helpers import contents, index, size_of, stream, texts_of
+from tests.helpers import ROOT, contents, index, size_of, stream, texts_of
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -167,8 +167,6 @@ def test_limits_are_refused_with_their_numbers(project, monkeypatch):
         project.build()
 
 
-def test_a_shard_of_nothing_but_bad_rows_is_not_skipped(project):
-    project.add("a", 10)
-    (project.folder / "a/other.jsonl").write_text('{"body": "x"}\n' * 10_000)
-    with pytest.raises(SgtError, match=r"other.jsonl: all of 10,000 rows are bad.*'body'"):
-        project.build(on_bad_row="skip")
+def test_only_the_sink_knows_the_hub():
+    files = (ROOT / "sgt_ray/pipeline").rglob("*.py")
+    assert [file.name for file in files if "hf://" in file.read_text()] == ["sink.py"]

@@ -7,12 +7,13 @@ import pytest
 
 from sgt_ray import Recipe
 from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.progress import Progress
 from sgt_ray.report.forecast import forecast
 from tests.helpers import contents, jsonl, size_of, texts_of
 
 
 def plan(project, parameters=None, **settings):
-    return estimate(Recipe.load(project.recipe(**settings)), parameters, print)
+    return estimate(Recipe.load(project.recipe(**settings)), parameters, Progress())
 
 
 @pytest.mark.parametrize("kind", ["gz", "jsonl", "parquet"])

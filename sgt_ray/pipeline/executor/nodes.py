@@ -5,10 +5,11 @@ import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import environ
-from typing import Any
+from typing import Any, Self
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
+from sgt_ray.sources.shard import Shard
 
 _TRAINING_LABEL = "sgt-ray/training-only"
 
@@ -21,6 +22,15 @@ class Access:
     """Holds secrets. It travels with the work, because a runtime environment shows in logs."""
     landmarks: Sequence[tuple[str, str]]
     """Files that the driver sees, each with the setting that it stands for."""
+
+    @classmethod
+    def to(
+        cls, places: Mapping[str, str], output: str, shards: Mapping[str, Sequence[Shard]]
+    ) -> Self:
+        """`places` has a file in each folder that the build writes, by its setting."""
+        urls = [*places.values(), output, *(s.file.url for some in shards.values() for s in some)]
+        sources = [(f"source {name!r}", some[0].file.url) for name, some in shards.items()]
+        return cls(storage.worker_environment(urls), [*places.items(), *sources])
 
     def __repr__(self) -> str:
         return "Access(...)"

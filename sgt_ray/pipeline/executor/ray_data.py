@@ -5,8 +5,7 @@ storage, and never enter the object store.
 """
 
 import pickle
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
@@ -17,9 +16,12 @@ from sgt_ray import storage
 from sgt_ray.cluster import Connection, real_home
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.pipeline.executor import nodes
+from sgt_ray.pipeline.executor.ledger import Ledger
+from sgt_ray.pipeline.executor.metrics import Metrics
 from sgt_ray.progress import Progress
 
 _MAX_ATTEMPTS = 3
+_NAMED_JOBS = 4
 
 
 class Job(Protocol):
@@ -33,15 +35,11 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class _Worker:
-    """Runs a row's jobs.
-
-    Ray starts a row again, without limit, whenever its worker dies. So a ledger in Ray's key-value
-    store counts each job's attempts, and keeps its result once it has one.
-    """
+    """Runs a row's jobs."""
 
     work: Callable[[Any], Any]
     access: nodes.Access
-    ledger: str
+    ledger: Ledger
 
     def __call__(self, rows: pa.Table) -> pa.Table:
         results: list[tuple[int, Any]] = []
@@ -55,24 +53,21 @@ class _Worker:
         return pa.table({"results": [pickle.dumps(results)]})
 
     def _once(self, number: int, job: Job) -> Any:
-        from ray.experimental import internal_kv as store
-
-        key = f"{self.ledger}/{number}"
-        entry = store._internal_kv_get(key)
-        attempts, results = pickle.loads(entry) if entry else (0, [])
-        if results:
-            return results[0]
-        if attempts >= _MAX_ATTEMPTS:
+        entry = self.ledger.read(number)
+        if entry.results:
+            return entry.results[0]
+        if entry.attempts >= _MAX_ATTEMPTS:
             raise SgtError(
-                f"{job.name} has killed its worker {attempts} times, so the build stops. The usual "
-                "cause is memory: give each CPU more of it (use fewer with --cpus), or lower "
-                "`max_line_bytes` or `block_tokens`. Finished work is kept."
+                f"The worker for {job.name} has died {entry.attempts} times, so the build stops. "
+                "Finished work is kept.\nIf the source has a filter function, check that it does "
+                "not crash or end its process. Otherwise the usual cause is memory: give each CPU "
+                "more of it (use fewer with --cpus), or lower `max_line_bytes` or `block_tokens`."
             )
-        store._internal_kv_put(key, pickle.dumps((attempts + 1, [])))
+        self.ledger.write(number, entry := entry.attempted_here())
         with explaining_os_errors():
             self.access.take()
             result = storage.retrying(self.work)(job)
-        store._internal_kv_put(key, pickle.dumps((attempts + 1, [result])))
+        self.ledger.write(number, entry._replace(results=(result,)))
         return result
 
 
@@ -85,6 +80,7 @@ class Executor:
         self._connection, self._access = connection, access
         self._progress, self._cleanup = progress, cleanup
         self._connected = False
+        self.metrics = Metrics()
 
     def connect(self) -> None:
         if self._connected:
@@ -112,7 +108,6 @@ class Executor:
     ) -> Iterator[tuple[J, R]]:
         """Each job with its result, as they finish. A row's jobs go to one worker together."""
         import ray.data
-        from ray.experimental import internal_kv as store
 
         jobs: list[J] = []
         items = []
@@ -124,22 +119,21 @@ class Executor:
         dataset.context.enable_progress_bars = False
         dataset.context.execution_no_progress_timeout_s = -1  # A large shard may take hours.
 
-        ledger = f"sgt-ray/{uuid.uuid4().hex}"
+        ledger, unfinished = Ledger(), dict(enumerate(jobs))
         dataset = self._map(dataset, name, _Worker(work, self._access, ledger), len(rows), actors)
         dataset.set_name(name)
         batches = iter(
             dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
         )
         try:
-            for batch in batches:
-                for results in batch["results"].to_pylist():
-                    for number, result in pickle.loads(results):
-                        if isinstance(result, SgtError):
-                            raise result
-                        yield jobs[number], result
+            with self._progress.watching(name, lambda: _awaited(dict(unfinished), ledger)) as moved:
+                for number, result in _results(batches):
+                    del unfinished[number]
+                    moved()
+                    yield jobs[number], result
         finally:
             batches.close()
-            store._internal_kv_del(ledger, del_by_prefix=True)
+            ledger.clear()
 
     def _map(self, dataset: Any, name: str, worker: _Worker, rows: int, actors: bool) -> Any:
         import ray.data
@@ -163,3 +157,21 @@ class Executor:
         pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=now, max_size=most)
         actor = type(name, (), {"__call__": staticmethod(task)})
         return dataset.map_batches(actor, compute=pool, **options)
+
+
+def _results(batches: Iterable[pa.Table]) -> Iterator[tuple[int, Any]]:
+    for batch in batches:
+        for results in batch["results"].to_pylist():
+            for number, result in pickle.loads(results):
+                if isinstance(result, SgtError):
+                    raise result
+                yield number, result
+
+
+def _awaited(unfinished: Mapping[int, Job], ledger: Ledger) -> str:
+    """The jobs that hold a step up, for people."""
+    running = ledger.under_way(unfinished)
+    names = [f"{unfinished[number].name} ({entry.worker})" for number, entry in running.items()]
+    names = names or [job.name for job in unfinished.values()]
+    more = f" and {len(names) - _NAMED_JOBS:,} more" if len(names) > _NAMED_JOBS else ""
+    return ("" if running else "a worker to do ") + ", ".join(names[:_NAMED_JOBS]) + more

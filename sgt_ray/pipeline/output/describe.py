@@ -14,9 +14,10 @@ from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.pipeline.plan.shares import natural_shares, total
+from sgt_ray.tokenizer import Tokenizer
 
 
-def side_files(inputs: Inputs, corpus: Corpus) -> dict[str, bytes]:
+def side_files(tokenizer: Tokenizer, corpus: Corpus, is_shared: bool) -> dict[str, bytes]:
     """The output's files that are no block, index or manifest."""
     rejects, dropped = [], []
     shown: Counter[tuple[str, str]] = Counter()
@@ -27,8 +28,8 @@ def side_files(inputs: Inputs, corpus: Corpus) -> dict[str, bytes]:
             shown[read.source, example.reason] += 1
             if shown[read.source, example.reason] <= EXAMPLES:
                 dropped.append(origin | example._asdict())
-    files = {form.TOKENIZER: inputs.tokenizer.definition, form.REJECTS: _json_lines(rejects)}
-    if not inputs.recipe.output.startswith("hf://"):  # What a filter drops is not for publishing.
+    files = {form.TOKENIZER: tokenizer.definition, form.REJECTS: _json_lines(rejects)}
+    if not is_shared:  # What a filter drops is not for publishing.
         files[form.DROPPED] = _json_lines(dropped)
     return {name: content for name, content in files.items() if content}
 
@@ -46,11 +47,11 @@ def describe(
     blocks: Sequence[form.Block],
     files: Mapping[str, bytes],
 ) -> form.Manifest:
-    tokenizer = inputs.tokenizer
+    tokenizer, ids = inputs.tokenizer, inputs.ids
     rows = {(read.source, read.shard): read.tally.rows for read in corpus.shards}
     return form.Manifest(
-        recipe_id=inputs.recipe_id,
-        build_id=inputs.build_id,
+        recipe_id=ids.recipe,
+        build_id=ids.build,
         commits=inputs.commits,
         recipe=inputs.recipe.public(),
         tokenizer=form.TokenizerIdentity(

@@ -3,17 +3,39 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 from sgt_ray import terminal
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.tokenize.cache import TokenShard
 from sgt_ray.sources.shard import Part, Shard, Tally
 
 BYTES_PER_DOCUMENT = 100
 """The driver's peak memory for each document, through planning and shuffling."""
+
+
+class Segment(NamedTuple):
+    """A stretch of whole documents in a token shard, which can be read and checked alone."""
+
+    documents: int
+    tokens: int
+    checksum: int
+
+
+@dataclass(frozen=True)
+class TokenShard:
+    key: str
+    lengths: np.ndarray
+    rows: np.ndarray
+    hashes: np.ndarray
+    segments: list[Segment]
+    tally: Tally
+
+    @property
+    def tokens(self) -> int:
+        return sum(segment.tokens for segment in self.segments)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,33 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
+from typing import Self
 
 import numpy as np
+
+from sgt_ray.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """What a recipe asks of its sources."""
+
+    shares: list[Fraction] | None
+    """None where the sources' sizes decide."""
+    max_epochs: dict[str, Fraction]
+    """By source."""
+    total_tokens: int | None
+    validation_tokens: int
+    dedup: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        max_epochs = {name: source.epoch_limit for name, source in recipe.sources.items()}
+        return cls(
+            recipe.shares, max_epochs, recipe.total_tokens, recipe.validation_tokens, recipe.dedup
+        )
 
 
 def total(lengths: np.ndarray, documents: np.ndarray) -> int:

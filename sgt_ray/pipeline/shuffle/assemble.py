@@ -2,11 +2,9 @@
 
 import hashlib
 import io
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +14,7 @@ from sgt_ray import storage
 from sgt_ray.blocks.manifest import Block, index_name
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.output.receipts import Receipts
+from sgt_ray.pipeline.output.sink import Delivery, Sink
 from sgt_ray.pipeline.shuffle.runs import Stretch, gather, read_stretches
 
 
@@ -76,24 +75,23 @@ class AssembleJob:
     lengths: np.ndarray
     index: Index
 
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum(dtype=np.int64))
+
 
 @dataclass(frozen=True)
 class Assemble:
-    output: str
+    sink: Sink
     receipts: Receipts
 
-    def __call__(self, job: AssembleJob) -> tuple[Block, list[Any]]:
-        """Returns the block and, for an output on the Hub, the uploads to be committed."""
-        if self.output.startswith("hf://"):
-            from sgt_ray.storage import hub_upload
-
-            with tempfile.TemporaryDirectory(prefix="sgt-ray-") as folder:
-                block = self._write(job, folder, durable=False)
-                paths = {name: f"{folder}/{name}" for name in block.checksums}
-                return block, hub_upload.upload(self.output, paths)
-        block = self._write(job, self.output, durable=True)
-        self.receipts.write(block, {n: storage.stat(f"{self.output}/{n}") for n in block.checksums})
-        return block, []
+    def __call__(self, job: AssembleJob) -> tuple[Block, Delivery]:
+        with self.sink.staging() as folder:
+            block = self._write(job, folder, durable=self.sink.stages_in_place)
+            delivery = self.sink.deliver(folder, block.checksums)
+        if delivery.in_place:
+            self.receipts.write(block, delivery.in_place)
+        return block, delivery
 
     def _write(self, job: AssembleJob, folder: str, durable: bool) -> Block:
         index, checksum = job.index.to_parquet(), hashlib.sha256()
@@ -104,7 +102,7 @@ class Assemble:
                 checksum.update(chunk)
             block = Block(
                 name=job.name,
-                tokens=int(job.lengths.sum(dtype=np.int64)),
+                tokens=job.tokens,
                 documents=len(job.index.offsets),
                 sha256=checksum.hexdigest(),
                 index_sha256=hashlib.sha256(index).hexdigest(),

@@ -64,14 +64,19 @@ def waves(blocks: Sequence[Window], max_tokens: int) -> Iterator[list[Window]]:
         yield wave
 
 
-class Shuffle:
+class ShuffleJobs:
     """Divides the corpus into the inputs of runs, and makes each wave's jobs."""
 
     def __init__(
         self, corpus: Corpus, cache: Cache, dtype: np.dtype, block_tokens: int, scratch: str
     ) -> None:
-        self._corpus, self._dtype, self._scratch = corpus, dtype, scratch
+        self._corpus, self._dtype, self.scratch = corpus, dtype, scratch
         self._rows = corpus.rows()
+        self._shard_of = {
+            cache.tokens_url(part.key): read.shard.file.name
+            for read in corpus.shards
+            for part in read.parts
+        }
         self._inputs: list[list[Stretch]] = []
         self._run_of = np.empty(len(corpus.lengths), np.uint32)
         self._start_in_run = np.empty(len(corpus.lengths), np.uint32)
@@ -126,9 +131,17 @@ class Shuffle:
             )
             if len(starts):
                 bounds = np.cumsum([0, *(cut.stop - cut.start for cut in cuts)])
-                url = f"{self._scratch}/run_{run:05}"
-                jobs.append(ScatterJob(url, self._dtype, inputs, starts, lengths, bounds))
+                url = f"{self.scratch}/run_{run:05}"
+                jobs.append(
+                    ScatterJob(
+                        self._name(inputs), url, self._dtype, inputs, starts, lengths, bounds
+                    )
+                )
         return jobs
+
+    def _name(self, inputs: Sequence[Stretch]) -> str:
+        first, *others = dict.fromkeys(self._shard_of[stretch.url] for stretch in inputs)
+        return f"the tokens of {first}" + (f" and {len(others):,} more shard(s)" if others else "")
 
     def assemble_jobs(
         self, wave: Sequence[Window], runs: Mapping[str, Scattered]

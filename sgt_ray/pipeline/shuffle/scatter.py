@@ -13,7 +13,8 @@ from sgt_ray.pipeline.shuffle.runs import Stretch, gather, read_stretches
 @dataclass(frozen=True)
 class ScatterJob:
     name: str
-    """The run's URL."""
+    """For people: the shards whose tokens it holds."""
+    url: str
     dtype: np.dtype
     inputs: list[Stretch]
     starts: np.ndarray
@@ -21,6 +22,10 @@ class ScatterJob:
     lengths: np.ndarray
     bounds: np.ndarray
     """The spans from `bounds[i]` up to `bounds[i + 1]` go to the wave's block `i`."""
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum(dtype=np.int64))
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ def scatter(job: ScatterJob) -> Scattered:
     if damaged:
         return Scattered([], damaged)
     pieces = []
-    with storage.create(job.name) as run:
+    with storage.create(job.url) as run:
         for first, last in pairwise(job.bounds.tolist()):
             size, checksum = 0, xxhash.xxh3_64()
             for chunk in gather(tokens, job.starts[first:last], job.lengths[first:last]):

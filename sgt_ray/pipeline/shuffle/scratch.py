@@ -11,17 +11,14 @@ from sgt_ray.errors import SgtError
 _OURS = re.compile(r"(sgt-[0-9a-f]{32})(/|\.lock$)")
 
 
-def new_scratch(cache: str) -> str:
-    return f"{cache}/scratch/sgt-{uuid.uuid4().hex}"
-
-
 @contextmanager
-def scratch_folder(folder: str) -> Iterator[str]:
-    """Own the folder while the build runs, and clear away its siblings whose builds have died.
+def scratch_folder(cache: str) -> Iterator[tuple[str, str]]:
+    """Own a new folder while the build runs, and clear away its siblings whose builds have died.
 
-    Gives the URL of a file in it, by which a node can tell that it shares the folder.
+    Gives it, and a file in it by which a node can tell that it shares the folder.
     """
-    parent, _, own = folder.rpartition("/")
+    parent, own = f"{cache}/scratch", f"sgt-{uuid.uuid4().hex}"
+    folder = f"{parent}/{own}"
     with storage.lock(f"{folder}.lock"):
         names = (_OURS.match(name) for name in storage.walk(parent))
         for name in {match[1] for match in names if match} - {own}:
@@ -31,7 +28,7 @@ def scratch_folder(folder: str) -> Iterator[str]:
                     storage.remove_folder(f"{parent}/{name}")
         storage.write(f"{folder}/marker", b"Scratch space of a running sgt-ray build.\n")
         try:
-            yield f"{folder}/marker"
+            yield folder, f"{folder}/marker"
         finally:
             with suppress(OSError, SgtError):  # The next build clears away whatever stays.
                 storage.remove_folder(folder)

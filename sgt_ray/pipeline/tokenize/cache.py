@@ -10,47 +10,15 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from sgt_ray import storage
-from sgt_ray.recipe import Recipe
+from sgt_ray.pipeline.identity import digest
+from sgt_ray.pipeline.plan.corpus import Segment, TokenShard
 from sgt_ray.sources.shard import BadRow, Example, Part, Tally
 
 _VERSION = 1
-
-
-def digest(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-def state_folder(recipe: Recipe) -> str:
-    """Where the cache keeps what it knows of one output."""
-    return f"{recipe.cache}/builds/{digest(recipe.output)}"
-
-
-class Segment(NamedTuple):
-    """A stretch of whole documents in a token shard, which can be read and checked alone."""
-
-    documents: int
-    tokens: int
-    checksum: int
-
-
-@dataclass(frozen=True)
-class TokenShard:
-    key: str
-    lengths: np.ndarray
-    rows: np.ndarray
-    hashes: np.ndarray
-    segments: list[Segment]
-    tally: Tally
-
-    @property
-    def tokens(self) -> int:
-        return sum(segment.tokens for segment in self.segments)
 
 
 @dataclass(frozen=True)
@@ -60,9 +28,11 @@ class Cache:
     """The tokenizer's content hash and EOS id."""
     itemsize: int
 
-    def key(self, part: Part) -> str:
+    def key(self, part: Part, released: bool = False) -> str:
         shard = part.shard
-        reading = (shard.format, shard.text_field, shard.encoding, shard.filters, shard.skip)
+        filters = (released and shard.released_filters) or shard.filters
+        reading = [shard.format, shard.text_field, shard.encoding, filters, shard.skip]
+        reading += [shard.options] if shard.options else []
         where = (shard.identity, shard.version, part.number, part.count)
         return digest([_VERSION, self.tokenizer, where, reading])
 
@@ -88,13 +58,21 @@ class Cache:
                 shard if shard and tokens and tokens.size == shard.tokens * self.itemsize else None
             )
 
-        keys = {part: key for part in parts if f"{(key := self.key(part))}.index" in files}
+        keys = {
+            part: key
+            for released in (True, False)
+            for part in parts
+            if f"{(key := self.key(part, released))}.index" in files
+        }
         shards = storage.each(self.folder, whole, keys.values())
         loaded = {part: shard for part, shard in zip(keys, shards, strict=True) if shard}
         return loaded, len(keys) - len(loaded)
 
     def discard(self, tokens_urls: Iterable[str]) -> None:
         storage.remove([url.removesuffix(".tokens") + ".index" for url in tokens_urls])
+
+    def copy_tokens(self, shard: TokenShard, key: str) -> None:
+        storage.copy(storage.stat(self.tokens_url(shard.key)), self.tokens_url(key))
 
     def _read_index(self, key: str) -> TokenShard | None:
         try:

@@ -13,12 +13,9 @@ from functools import cache
 
 import xxhash
 
-from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
 from sgt_ray.pipeline.plan.divide import Division, divide
-from sgt_ray.pipeline.plan.shares import total, validation_quotas
-from sgt_ray.pipeline.tokenize.cache import TokenShard
-from sgt_ray.recipe import Recipe
+from sgt_ray.pipeline.plan.shares import Mixture, total, validation_quotas
 from sgt_ray.sources.shard import Part, Shard
 
 _CAUTION = 0.97  # Reading 3% too much costs less than starting the actors for a second round.
@@ -29,17 +26,17 @@ def reading_order(count: int) -> list[int]:
 
 
 def shards_needed(
-    recipe: Recipe, sizes: Sequence[Sequence[int]], lost: Sequence[int], at_least: Sequence[int]
+    mixture: Mixture, sizes: Sequence[Sequence[int]], lost: Sequence[int], at_least: Sequence[int]
 ) -> list[int]:
     """How many shards each source needs, given their tokens in reading order.
 
     `lost` is what dedup and validation take from each source. The source that supports the
     smallest output grows by a shard, until it runs out or supports `total_tokens`.
     """
-    shares = recipe.shares
+    shares = mixture.shares
     if shares is None:
         return [len(tokens) for tokens in sizes]
-    max_epochs = [source.epoch_limit for source in recipe.sources.values()]
+    max_epochs = list(mixture.max_epochs.values())
     counts = list(at_least)
     have = [sum(s[:count]) - loss for s, count, loss in zip(sizes, counts, lost, strict=True)]
 
@@ -49,20 +46,20 @@ def shards_needed(
         return math.floor(have[i] * epochs) / shares[i], i
 
     queue = sorted(map(supported, range(len(sizes))))
-    while queue and queue[0][0] < (recipe.total_tokens or math.inf):
+    while queue and queue[0][0] < (mixture.total_tokens or math.inf):
         _, i = heapq.heappop(queue)
         if counts[i] < len(sizes[i]):
             have[i] += sizes[i][counts[i]]
             counts[i] += 1
             heapq.heappush(queue, supported(i))
-        elif recipe.total_tokens is None:
+        elif mixture.total_tokens is None:
             break
     return counts
 
 
 def select_shards(
-    recipe: Recipe,
     shards: Mapping[str, Sequence[Shard]],
+    mixture: Mixture,
     obtain: Callable[[list[Part]], Mapping[Part, TokenShard]],
     sample_density: Callable[[Shard], float],
 ) -> tuple[Corpus, list[Division]]:
@@ -79,17 +76,17 @@ def select_shards(
             if all(part in loaded for part in shard.parts)
         }
         density = sum(known.values()) / max(sum(shard.file.size for shard in known), 1)
-        if not known and recipe.shares and len(queue) > 1:
+        if not known and mixture.shares and len(queue) > 1:
             density = sample_density(queue[0])
         if density:
             return [known.get(s, int(s.file.size * density * _CAUTION)) for s in queue]
         # Nothing to go by, as when a filter has dropped all so far: twice as many shards will tell.
-        enough = recipe.total_tokens or 2**62
+        enough = mixture.total_tokens or 2**62
         return [known.get(s, 0 if i < 2 * len(known) else enough) for i, s in enumerate(queue)]
 
     def cover(lost: list[int], at_least: list[int]) -> list[int]:
         while True:
-            counts = shards_needed(recipe, list(map(sizes, queues)), lost, at_least)
+            counts = shards_needed(mixture, list(map(sizes, queues)), lost, at_least)
             wanted = (shard for queue, n in zip(queues, counts, strict=True) for shard in queue[:n])
             missing = [part for shard in wanted for part in shard.parts if part not in loaded]
             if not missing:
@@ -97,7 +94,7 @@ def select_shards(
             loaded.update(obtain(missing))
 
     counts = cover(
-        validation_quotas(recipe.validation_tokens, recipe.shares or ()), [1] * len(shards)
+        validation_quotas(mixture.validation_tokens, mixture.shares or ()), [1] * len(shards)
     )
     while True:
         chosen = {
@@ -109,30 +106,13 @@ def select_shards(
             corpus.lengths,
             corpus.hashes(),
             corpus.source_bounds,
-            recipe.shares,
-            recipe.validation_tokens,
-            recipe.dedup,
+            mixture.shares,
+            mixture.validation_tokens,
+            mixture.dedup,
         )
         lost = [
             sum(shard.tokens for shard in corpus.of_source(name)) - total(corpus.lengths, s.train)
             for name, s in zip(shards, divisions, strict=True)
         ]
         if counts == (counts := cover(lost, counts)):
-            _refuse_unreadable(recipe, corpus)
             return corpus, divisions
-
-
-def _refuse_unreadable(recipe: Recipe, corpus: Corpus) -> None:
-    for name in recipe.sources:
-        shards = corpus.of_source(name)
-        faulty = next((shard for shard in shards if shard.tally.bad_rows), None)
-        if faulty and recipe.on_bad_row == "error":  # Cached by a build that skipped bad rows.
-            raise faulty.tally.bad_rows[0].error(faulty.shard)
-        if not any(shard.documents for shard in shards):
-            example = faulty or max(shards, key=lambda shard: shard.tally.rows)
-            reasons = ", ".join(f"{n:,} {why}" for why, n in example.tally.reasons().items())
-            first = f" The first bad row: {faulty.tally.bad_rows[0].detail}." if faulty else ""
-            raise SgtError(
-                f"Source {name!r} has no documents. {example.shard.file.name} has "
-                f"{reasons or 'no rows'}.{first}"
-            )

@@ -1,4 +1,4 @@
-"""The tokenize step: a part of a shard to a token shard, streamed."""
+"""A tokenize actor's job: a part of a shard to a token shard, streamed."""
 
 import os
 from array import array
@@ -13,13 +13,14 @@ import xxhash
 from sgt_ray import sources, storage
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.tokenize.cache import Cache, Segment, TokenShard
+from sgt_ray.pipeline.plan.corpus import Segment, TokenShard
+from sgt_ray.pipeline.tokenize.cache import Cache
+from sgt_ray.sources.bad_rows import refuse_mostly_bad
 from sgt_ray.sources.shard import Part, Reading, Tally
 from sgt_ray.tokenizer import Encoder, Tokenizer
 
 _SEGMENT_TOKENS = 1 << 21
 _CHECKED_CHARACTERS = 8192
-_HOPELESS_ROWS = 10_000  # As from a wrong `text_field`: better known now than after every shard.
 
 
 @dataclass
@@ -59,11 +60,10 @@ class Tokenize:
                     segments[-1].tokens + len(content) // len(eos),
                     checksum.intdigest(),
                 )
-        if len(tally.bad_rows) >= _HOPELESS_ROWS and not rows and not tally.skipped:
-            raise SgtError(
-                f"{part.name}: all of {len(tally.bad_rows):,} rows are bad, which `on_bad_row: "
-                f"skip` does not pass over. The first: {tally.bad_rows[0].detail}."
-            )
+        # As from a wrong `text_field`: better known now than after every shard.
+        if not part.number:
+            good = len(rows) + tally.filtered
+            refuse_mostly_bad(part.name, tally.bad_rows, good, self.reading.max_bad_share)
         columns = np.asarray(lengths), np.asarray(rows), np.asarray(hashes)
         shard = TokenShard(key, *columns, segments, tally)
         self.cache.save(shard, self.staging)

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import threading
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from sgt_ray.cluster import Connection
 from sgt_ray.pipeline.executor.nodes import Access, label_selector
 from sgt_ray.pipeline.executor.ray_data import Executor
 from sgt_ray.progress import Progress
-from tests.helpers import SGT, contents, mtimes, run_inline, wait_for
+from tests.helpers import SGT, contents, mtimes, run_inline, sgt, wait_for
 
 
 @pytest.fixture
@@ -98,7 +99,7 @@ def test_a_job_that_keeps_killing_its_worker_fails_by_name(head, tmp_path):
     row = [SimpleNamespace(name="fine.jsonl"), SimpleNamespace(name="poison.jsonl")]
     with (
         ExitStack() as cleanup,
-        pytest.raises(SgtError, match=r"poison.jsonl has killed .* 3 times"),
+        pytest.raises(SgtError, match=r"poison.jsonl has died 3 times"),
     ):
         executor = Executor(Connection(head.address), Access({}, []), Progress(), cleanup)
         executor.connect()
@@ -174,3 +175,53 @@ def test_keys_reach_the_workers_of_the_callers_ray_and_metrics_leave_them(
         wait_for(lambda: wanted.search(requests.get(metrics, headers=token).text))
     files = hub.repos["o/blocks"].files
     assert all(files[name] == clean[name] for name in clean if name.endswith(".npy"))
+
+
+HANGING = """
+import pathlib, time
+
+def keep(text):
+    while text == "stuck" and not pathlib.Path({release!r}).exists():
+        time.sleep(0.01)
+    return True
+"""
+
+
+def test_a_stalled_step_names_the_shard_that_it_waits_for(project, head, monkeypatch):
+    release, notes = project.folder / "release", []
+    (project.folder / "f.py").write_text(HANGING.format(release=str(release)))
+    # With a quota, the driver samples a shard first.
+    texts = [f"document {i}" for i in range(99)]
+    project.add("a", [*texts[:40], "stuck", *texts[41:]], shards=3, filters={"function": "f:keep"})
+
+    def note(self, text):
+        notes.append(text)
+        if re.search(r"waits for \S*/001.jsonl.gz \(process \d+ on \S+\)\.$", text):
+            release.touch()
+
+    monkeypatch.setattr("sgt_ray.progress._STALL_SECONDS", 0.2, raising=False)
+    monkeypatch.setattr(Progress, "note", note)
+    giving_up = threading.Timer(60, release.touch)
+    giving_up.start()
+    project.build(address=head.address, total_tokens=1100)
+    giving_up.cancel()
+    assert any(re.match(r"tokenize .* waits for \S*/001.jsonl.gz \(process", n) for n in notes)
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        ("sys.exit(3)", r"\S*000.jsonl.gz, row 1: the filter \S+ called sys.exit\(3\)\..*kept"),
+        (
+            "os._exit(3)",
+            r"The worker for \S*000.jsonl.gz has died 3 times.*kept.\n.*filter function",
+        ),
+    ],
+)
+def test_a_filter_that_ends_its_process_gives_one_clear_error(project, ending, message):
+    (project.folder / "f.py").write_text(f"import os, sys\nkeep = lambda text: {ending}")
+    project.add("a", 5, shards=1, filters={"function": "f:keep"})
+    result = sgt("build", project.recipe())
+    said = "".join(line for line in result.stderr.splitlines(True) if line[:9] != "tokenize ")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch(f"error: {message}.*\n", said), said

@@ -1,0 +1,53 @@
+"""What has become of each job of a step, kept where the driver and all the workers see it.
+
+Ray starts a row of jobs again, without limit, whenever its worker dies. The ledger counts each
+job's attempts, keeps its result once it has one, and tells the driver what a stalled step is doing.
+"""
+
+import os
+import pickle
+import socket
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Entry(NamedTuple):
+    attempts: int = 0
+    worker: str = ""
+    """Who made the last attempt, for people."""
+    results: tuple[Any, ...] = ()
+    """The job's one result, once it has finished."""
+
+    def attempted_here(self) -> "Entry":
+        return Entry(self.attempts + 1, f"process {os.getpid()} on {socket.gethostname()}")
+
+
+def _store() -> Any:
+    from ray.experimental import internal_kv
+
+    return internal_kv
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """It lives in Ray's key-value store, which costs no process of its own."""
+
+    prefix: str = field(default_factory=lambda: f"sgt-ray/{uuid.uuid4().hex}/")
+
+    def read(self, job: int) -> Entry:
+        entry = _store()._internal_kv_get(f"{self.prefix}{job}")
+        return pickle.loads(entry) if entry else Entry()
+
+    def write(self, job: int, entry: Entry) -> None:
+        _store()._internal_kv_put(f"{self.prefix}{job}", pickle.dumps(entry))
+
+    def under_way(self, jobs: Iterable[int]) -> dict[int, Entry]:
+        """Those of these jobs that a worker has begun and not finished."""
+        begun = {int(key.rpartition(b"/")[2]) for key in _store()._internal_kv_list(self.prefix)}
+        entries = {job: self.read(job) for job in jobs if job in begun}
+        return {job: entry for job, entry in entries.items() if not entry.results}
+
+    def clear(self) -> None:
+        _store()._internal_kv_del(self.prefix, del_by_prefix=True)

@@ -1,0 +1,89 @@
+"""The hashes that tell recipes, builds and token shards apart.
+
+Each field of the recipe declares what it decides, and counts here only where it is not at its
+default. So a new field changes no id until someone uses it, and then cannot be forgotten.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import xxhash
+
+from sgt_ray.errors import redact
+from sgt_ray.recipe import Decides, Recipe, Source, deciding
+
+# Stored ids spell out these keys, in this order and even at these defaults. The tables only keep
+# that spelling: they are closed, and any other key that decides something is hashed after them.
+_SPELLED_IN_RECIPE = {
+    "seed": 0,
+    "block_tokens": 100_000_000,
+    "total_tokens": None,
+    "validation_tokens": 0,
+    "dedup": False,
+}
+_SPELLED_IN_SOURCE = {
+    "path": None,
+    "weight": None,
+    "max_epochs": 1.0,
+    "text_field": "text",
+    "format": None,
+    "encoding": "utf-8",
+    "filters": None,
+}
+_SPELLED_IN_FILTERS = {
+    "min_characters": 0,
+    "max_characters": None,
+    "min_sentence_share": 0.0,
+    "blocklist": None,
+    "function": None,
+}
+_IN_TOKENIZER_ID = ("tokenizer", "eos_token")
+
+
+class Ids(NamedTuple):
+    recipe: str
+    """Covers the recipe's keys that decide the tokens or the blocks."""
+    build: str
+    """Covers those, the input files, and the content of the filters' files."""
+
+
+def digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def ids(
+    recipe: Recipe,
+    tokenizer_id: str,
+    filters: Mapping[str, Mapping[str, Any]],
+    shards: Sequence[Sequence[tuple[str, str, str]]],
+) -> Ids:
+    """`filters` is by source. A shard is its name, its version and the digest of its filters."""
+    settings = deciding(recipe, Decides.TOKENS, Decides.BLOCKS)
+    sources = []
+    for name, source in settings["sources"].items():
+        source["path"] = [redact(path) for path in source["path"]]
+        source["filters"] = _SPELLED_IN_FILTERS | dict(filters[name]) if name in filters else None
+        sources.append([name, _spelled(source, _SPELLED_IN_SOURCE)])
+    own = _without(settings, "sources", *_IN_TOKENIZER_ID)
+    recipe_id = digest([tokenizer_id, _spelled(own, _SPELLED_IN_RECIPE), sources])
+    return Ids(recipe_id, digest([recipe_id, shards]))
+
+
+def token_options(recipe: Recipe, source: Source) -> str:
+    """Covers what decides a source's tokens and has no place of its own in a token shard's key."""
+    options = [
+        _without(deciding(recipe, Decides.TOKENS), *_IN_TOKENIZER_ID),
+        _without(deciding(source, Decides.TOKENS), *_SPELLED_IN_SOURCE),
+    ]
+    return digest(options) if any(options) else ""
+
+
+def _spelled(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Any]:
+    values = [settings.get(key, default) for key, default in defaults.items()]
+    others = _without(settings, *defaults)
+    return [*values, others] if others else values
+
+
+def _without(settings: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}

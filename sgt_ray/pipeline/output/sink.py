@@ -1,0 +1,101 @@
+"""Where a build's blocks go: a folder or a bucket, or a repo on the Hugging Face Hub.
+
+A worker writes a block into `staging()` and then calls `deliver`. The driver hands each delivery
+to the function that `accepting()` gives.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from sgt_ray import storage
+from sgt_ray.blocks.manifest import CARD
+from sgt_ray.errors import SgtError
+from sgt_ray.storage import File
+
+
+class Delivery(NamedTuple):
+    in_place: dict[str, File]
+    """The files that the output already shows, by name."""
+    uploads: list[Any]
+    """Those that show only once the driver has committed them."""
+
+
+@dataclass(frozen=True)
+class FolderSink:
+    """A folder or a bucket, which workers write to directly."""
+
+    url: str
+    max_blocks: ClassVar[int] = 100_000  # Names have five digits.
+    is_shared: ClassVar[bool] = False
+    stages_in_place: ClassVar[bool] = True
+    comes_with: ClassVar[tuple[str, ...]] = ()
+
+    def prepare(self, unshareable: Sequence[str]) -> None:
+        """Nothing to do: a folder appears with its first file."""
+
+    def lock_folder(self, state: str) -> str:
+        return self.url
+
+    def staging(self) -> AbstractContextManager[str]:
+        return nullcontext(self.url)
+
+    def deliver(self, folder: str, names: Iterable[str]) -> Delivery:
+        return Delivery({name: storage.stat(f"{folder}/{name}") for name in names}, [])
+
+    def accepting(self) -> AbstractContextManager[Callable[[Delivery], None]]:
+        return nullcontext(lambda delivery: None)
+
+
+@dataclass(frozen=True)
+class HubSink:
+    """A dataset repo. Workers upload, and the driver commits in batches.
+
+    The Hub's client is imported late, so that other builds do not wait for it.
+    """
+
+    url: str
+    max_blocks: ClassVar[int] = 5000  # A folder takes 10,000 files, and each block is two.
+    is_shared: ClassVar[bool] = True
+    stages_in_place: ClassVar[bool] = False
+    comes_with: ClassVar[tuple[str, ...]] = (CARD,)
+
+    def prepare(self, unshareable: Sequence[str]) -> None:
+        from sgt_ray.storage import hub_upload
+
+        hub_upload.open_repo(self.url, False, unshareable)
+
+    def lock_folder(self, state: str) -> str:
+        return state  # In the repo, a lock would cost commits.
+
+    def staging(self) -> AbstractContextManager[str]:
+        return tempfile.TemporaryDirectory(prefix="sgt-ray-")
+
+    def deliver(self, folder: str, names: Iterable[str]) -> Delivery:
+        from sgt_ray.storage import hub_upload
+
+        return Delivery({}, hub_upload.upload(self.url, {n: f"{folder}/{n}" for n in names}))
+
+    @contextmanager
+    def accepting(self) -> Iterator[Callable[[Delivery], None]]:
+        from sgt_ray.storage import hub_upload
+
+        with hub_upload.committing(self.url) as commit:
+            yield lambda delivery: commit(delivery.uploads)
+
+
+Sink = FolderSink | HubSink
+
+
+def sink_for(url: str) -> Sink:
+    return HubSink(url) if url.startswith("hf://") else FolderSink(url)
+
+
+def refuse_too_many_blocks(sink: Sink, tokens: int, block_tokens: int) -> None:
+    if (blocks := -(-tokens // block_tokens)) > sink.max_blocks:
+        raise SgtError(
+            f"{tokens:,} tokens make {blocks:,} blocks, and {sink.url} can hold "
+            f"{sink.max_blocks:,}. Raise `block_tokens`."
+        )

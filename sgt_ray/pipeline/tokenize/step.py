@@ -1,0 +1,160 @@
+"""The tokenize step, as the driver sees it: which shards are cached, and which go to the actors."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.executor.ray_data import Executor
+from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
+from sgt_ray.pipeline.plan.divide import Division
+from sgt_ray.pipeline.plan.shares import Mixture
+from sgt_ray.pipeline.tokenize.sample import sample
+from sgt_ray.pipeline.tokenize.select_shards import select_shards
+from sgt_ray.pipeline.tokenize.worker import Tokenize
+from sgt_ray.progress import Progress
+from sgt_ray.sources.bad_rows import refuse_mostly_bad
+from sgt_ray.sources.shard import Part, Reading, Shard
+from sgt_ray.tokenizer import Encoder
+
+_SAMPLE_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    corpus: Corpus
+    divisions: list[Division]
+    fresh: set[str]
+    """The shards that this run tokenized."""
+    mend: Callable[[Collection[str]], None]
+    """Makes the token shards at these URLs again, should they turn out to be damaged."""
+
+
+def tokenize(
+    shards: Mapping[str, Sequence[Shard]],
+    mixture: Mixture,
+    worker: Tokenize,
+    executor: Executor,
+    progress: Progress,
+) -> Tokenized:
+    """Get the tokens of as many shards as the mixture needs into the cache."""
+    supply = _Supply(shards, worker, executor, progress)
+    corpus, divisions = select_shards(shards, mixture, supply.obtain, supply.density)
+    for name in shards:
+        _refuse_unreadable(name, corpus, worker.reading)
+    for read in corpus.shards:
+        if read.tally.unterminated:
+            progress.note(f"{read.shard.file.name}: gave the last document its EOS.")
+    return Tokenized(corpus, divisions, supply.fresh, supply.mend)
+
+
+class _Supply:
+    """Token shards, from the cache or else from the actors."""
+
+    def __init__(
+        self,
+        shards: Mapping[str, Sequence[Shard]],
+        worker: Tokenize,
+        executor: Executor,
+        progress: Progress,
+    ) -> None:
+        self._worker, self._cache = worker, worker.cache
+        self._executor, self._progress = executor, progress
+        self._source_of = {shard: name for name, some in shards.items() for shard in some}
+        self._given: dict[str, tuple[Part, TokenShard]] = {}
+        self._mended: set[str] = set()
+        self.fresh: set[str] = set()
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._worker.tokenizer)
+
+    def density(self, shard: Shard) -> float:
+        """About how many tokens a shard has for each stored byte."""
+        cached = self._cache.load(shard.parts)[0]
+        if len(cached) == len(shard.parts):
+            return sum(part.tokens for part in cached.values()) / max(shard.file.size, 1)
+        # A user's function may hang or crash, so it runs only on workers.
+        cleaners = {key: cleaner.built_in() for key, cleaner in self._worker.cleaners.items()}
+        with self._progress.watching("tokenize", lambda: f"a sample of {shard.file.name}"):
+            seen = sample(Part(shard), _SAMPLE_BYTES, self._worker.reading, self._encoder, cleaners)
+        return seen.tokens / max(seen.bytes, 1)
+
+    def obtain(self, parts: list[Part]) -> dict[Part, TokenShard]:
+        """The parts that are cached or, if none is, all of them, freshly tokenized."""
+        parts = list(dict.fromkeys(parts))
+        loaded, damaged = self._cache.load(parts)
+        if reused := {part.name for part in loaded} - self.fresh:
+            self._progress.note(f"Reusing the cached tokens of {len(reused):,} shard(s).")
+        if not loaded:
+            if damaged:
+                self._progress.note(f"{damaged} token shard(s) are damaged: redoing them.")
+            loaded = self._tokenize(parts)
+        self._given |= {self._cache.tokens_url(t.key): (part, t) for part, t in loaded.items()}
+        return loaded
+
+    def mend(self, urls: Collection[str]) -> None:
+        if again := self._mended.intersection(urls):
+            raise SgtError(f"{again.pop()} is damaged again. Check its disk.")
+        self._progress.note(f"{len(urls)} token shard(s) are damaged: redoing them.")
+        self._mended.update(urls)
+        self._cache.discard(urls)
+        planned = dict(self._given[url] for url in urls)
+        for part, fresh in self._tokenize(list(planned)).items():
+            if fresh.hashes.tobytes() != planned[part].hashes.tobytes():
+                raise SgtError(
+                    f"{part.name} gave other documents than when it was first tokenized. A filter "
+                    "must give the same answer each time. Mend it, then build with a new `output`."
+                )
+            if fresh.key != planned[part].key:  # The plan reads it under its released key.
+                self._cache.copy_tokens(fresh, planned[part].key)
+
+    def _tokenize(self, parts: list[Part]) -> dict[Part, TokenShard]:
+        self._executor.connect()
+        with self._progress.step("tokenize", sum(part.size for part in parts)) as step:
+            rows = _rows(parts)
+            for part, counts in self._executor.run("tokenize", self._worker, rows, actors=True):
+                self.fresh.add(part.name)
+                self._executor.metrics.add(self._source_of[part.shard], **counts)
+                step.advance(part.size, counts["tokens"])
+        loaded, _ = self._cache.load(parts)
+        if len(loaded) < len(parts):
+            raise SgtError(
+                f"What the workers wrote to {self._cache.folder} cannot be read back from it."
+            )
+        return loaded
+
+
+def _rows(parts: list[Part]) -> list[list[Part]]:
+    """The large parts first, so that none is left for the end, and tiny ones in groups."""
+    most = min(4 << 20, sum(part.size for part in parts) // 64)
+    rows: list[list[Part]] = []
+    filled = 0
+    for part in sorted(parts, key=lambda part: -part.size):
+        if not rows or filled + part.size > most:
+            rows.append([])
+            filled = 0
+        rows[-1].append(part)
+        filled += part.size
+    return rows
+
+
+def _refuse_unreadable(source: str, corpus: Corpus, reading: Reading) -> None:
+    """Workers check as they read, but the cache may be from a build with laxer rules."""
+    shards = corpus.of_source(source)
+    faulty = [read for read in shards if read.tally.bad_rows]
+    for read in faulty:
+        if not reading.skip_bad_rows:
+            raise read.tally.bad_rows[0].error(read.shard)
+        good = read.documents + read.tally.filtered
+        refuse_mostly_bad(read.shard.file.name, read.tally.bad_rows, good, reading.max_bad_share)
+    if not any(read.documents for read in shards):
+        example = faulty[0] if faulty else max(shards, key=lambda read: read.tally.rows)
+        counts: Counter[str] = example.tally.reasons()
+        reasons = ", ".join(f"{n:,} {why}" for why, n in counts.items())
+        first = f" The first bad row: {faulty[0].tally.bad_rows[0].detail}." if faulty else ""
+        raise SgtError(
+            f"Source {source!r} has no documents. {example.shard.file.name} has "
+            f"{reasons or 'no rows'}.{first}"
+        )

@@ -1,0 +1,45 @@
+"""Telling a few bad rows, which a build may skip, from a file that is wrong as a whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sgt_ray.errors import SgtError
+from sgt_ray.sources.shard import BadRow
+
+LARGE_SHARD_ROWS = 10_000
+_FEW_INVALID_ROWS = 4
+_ENOUGH_INVALID_ROWS = 100
+
+
+def refuse_mostly_bad(name: str, bad: Sequence[BadRow], good: int, max_share: float) -> None:
+    """`good` counts the rows with text, kept or not. Empty rows prove nothing either way."""
+    rows = len(bad) + good
+    if rows >= LARGE_SHARD_ROWS and len(bad) > max_share * rows:
+        raise SgtError(
+            f"{name}: {len(bad):,} of {rows:,} rows are bad, which is more than "
+            f"`max_bad_row_share` ({max_share:g}) lets a build skip. The first is row "
+            f"{bad[0].row}: {bad[0].detail}.\nMend the file or `text_field`, or raise that key."
+        )
+
+
+@dataclass
+class EncodingEvidence:
+    """Whether rows that do not decode are stray damage, or mean another encoding.
+
+    Text in another encoding is almost never valid UTF-8, so valid rows beyond ASCII speak for
+    damage. ASCII rows say little, since most encodings share them.
+    """
+
+    invalid: int = 0
+    valid_beyond_ascii: int = 0
+    first: BadRow | None = None
+
+    def add(self, bad: BadRow) -> None:
+        self.invalid += 1
+        self.first = self.first or bad
+
+    def means_another_encoding(self, rows: int, at_end: bool = True) -> bool:
+        if self.invalid <= (0 if at_end else _ENOUGH_INVALID_ROWS):
+            return False
+        is_stray = self.invalid <= max(_FEW_INVALID_ROWS, rows // 1000) and 2 * self.invalid < rows
+        return self.invalid > self.valid_beyond_ascii and not is_stray

@@ -1,0 +1,35 @@
+"""Telling whether a shard is still the file that was listed."""
+
+from contextlib import suppress
+
+import xxhash
+
+from sgt_ray import storage
+from sgt_ray.sources.shard import Shard
+from sgt_ray.storage import File
+
+_EDGE_BYTES = 4096
+
+
+@storage.retrying
+def version_of(file: File) -> str:
+    if not storage.is_local(file.url):
+        return f"{file.size}-{file.stamp}"
+    # Copies keep modification times. An archive's last bytes hold the checksum of its content.
+    with storage.open_file(file) as stream:
+        edges = stream.read(_EDGE_BYTES)
+        stream.seek(max(file.size - _EDGE_BYTES, 0))
+        return f"{file.size}-{file.stamp}-{xxhash.xxh3_64_hexdigest(edges + stream.read())}"
+
+
+def refuse_if_changed(shard: Shard) -> None:
+    """Call this after reading: a response that is under way does not show a change behind it."""
+    if shard.file.url.startswith("hf://"):  # It is read at one commit.
+        return
+    with suppress(PermissionError):  # A signed URL may have expired since.
+        try:
+            now = version_of(storage.stat(shard.file.url))
+        except FileNotFoundError:
+            raise shard.file.changed() from None
+        if not shard.version.startswith(now):  # A token file's goes on with its neighbours'.
+            raise shard.file.changed()

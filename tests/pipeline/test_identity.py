@@ -1,0 +1,136 @@
+"""What makes a recipe another recipe, and a token shard another token shard."""
+
+import json
+import shutil
+
+import pytest
+
+from sgt_ray import Recipe, SgtError, Source, build
+from sgt_ray.pipeline.inputs import list_inputs
+from sgt_ray.recipe import Decides, Filters, ForBlocks, ForNeither, ForTokens, declaration
+from tests.helpers import byte_tokenizer, mtimes
+
+GROUPS = {"": Recipe, "sources.a.": Source, "sources.a.filters.": Filters}
+ANOTHER_VALUE = {
+    "output": "elsewhere",
+    "cache": "elsewhere",
+    "tokenizer": "other.json",
+    "eos_token": "unused0",
+    "seed": 1,
+    "block_tokens": 99,
+    "total_tokens": 99,
+    "validation_tokens": 99,
+    "dedup": True,
+    "on_bad_row": "skip",
+    "max_bad_row_share": 0.5,
+    "max_line_bytes": 99,
+    "scratch_limit": "1GB",
+    "sources": "{renamed: {path: a, weight: 1}}",
+    "sources.a.path": "b",
+    "sources.a.weight": 2,
+    "sources.a.max_epochs": 2,
+    "sources.a.text_field": "body",
+    "sources.a.format": "parquet",
+    "sources.a.encoding": "cp932",
+    "sources.a.filters": "{min_characters: 9}",
+    "sources.a.language": "ja",
+    "sources.a.license": "MIT",
+    "sources.a.redistribute": False,
+    "sources.a.filters.min_characters": 9,
+    "sources.a.filters.max_characters": 9,
+    "sources.a.filters.min_sentence_share": 0.5,
+    "sources.a.filters.blocklist": "words.txt",
+    "sources.a.filters.function": "f.py:keep",
+}
+
+
+@pytest.fixture
+def recipe(project):
+    project.add("b", 4)
+    project.settings["sources"].clear()
+    project.add("a", 20, weight=1)
+    for name, extra in {"bytes.json": 1, "other.json": 2}.items():
+        (project.folder / name).write_text(json.dumps(byte_tokenizer(extra)))
+    (project.folder / "words.txt").write_text("17")
+    (project.folder / "f.py").write_text("keep = lambda text: ' 3 ' not in text")
+    return project.recipe()
+
+
+def identity(recipe):
+    """The recipe's id, the build's id and the keys of its token shards."""
+    inputs = list_inputs(recipe, print)
+    shards = [shard for some in inputs.shards.values() for shard in some]
+    return *inputs.ids, [inputs.cache.key(shard.parts[0]) for shard in shards]
+
+
+def change(before, after):
+    differs = [a != b for a, b in zip(identity(before), identity(after), strict=True)]
+    kinds = {(True,) * 3: Decides.TOKENS, (True, True, False): Decides.BLOCKS}
+    return (kinds | {(False,) * 3: Decides.NOTHING})[tuple(differs)]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "name"), [(p, name) for p, group in GROUPS.items() for name in group.model_fields]
+)
+def test_each_field_declares_what_it_decides_and_does_so(recipe, prefix, name):
+    changed = Recipe.load(recipe, [f"{prefix}{name}={ANOTHER_VALUE[prefix + name]}"])
+    assert change(Recipe.load(recipe), changed) == declaration(GROUPS[prefix], name)
+
+
+class LaterSource(Source):
+    casing: ForTokens[str] = "kept"
+    priority: ForBlocks[int] = 0
+
+
+class LaterRecipe(Recipe):
+    prefix: ForTokens[str] = ""
+    rounds: ForBlocks[int] = 1
+    owner: ForNeither[str] = ""
+    sources: ForBlocks[dict[str, LaterSource]]
+
+
+@pytest.mark.parametrize(
+    ("setting", "decides"),
+    [
+        ("rounds=1", Decides.NOTHING),
+        ("sources.a.filters.min_characters=0", Decides.NOTHING),
+        ("owner=me", Decides.NOTHING),
+        ("rounds=2", Decides.BLOCKS),
+        ("sources.a.priority=2", Decides.BLOCKS),
+        ("prefix=x", Decides.TOKENS),
+        ("sources.a.casing=lower", Decides.TOKENS),
+    ],
+)
+def test_a_new_field_counts_by_its_declaration_and_only_when_used(recipe, setting, decides):
+    assert change(Recipe.load(recipe), LaterRecipe.load(recipe, [setting])) == decides
+
+
+def test_a_field_that_declares_nothing_is_refused(recipe):
+    class Careless(Recipe):
+        shuffle: bool = True
+
+    with pytest.raises(TypeError, match=r"Careless.shuffle does not declare"):
+        identity(Careless.load(recipe))
+
+
+@pytest.mark.parametrize("function", ["f.py:keep", "f:keep"])
+def test_filter_files_count_by_content_and_not_by_place(project, recipe, inline, function):
+    filters = {"blocklist": "words.txt", "function": function}
+    places = {name: str(project.folder / name) for name in ("cache", "a")}
+    source = {"path": places["a"], "filters": filters}
+    project.build(output=str(project.output), cache=places["cache"], sources={"a": source})
+    before = mtimes(project.output, "*/*")
+    second = project.folder / "second-submission"
+    second.mkdir()
+    for name in ("recipe.yaml", "bytes.json", "words.txt", "f.py"):
+        shutil.copy(project.folder / name, second)
+
+    assert build(second / "recipe.yaml").blocks_written == 0
+    assert mtimes(project.output, "*/*") == before
+    reseeded = Recipe.load(second / "recipe.yaml", ["seed=1", "output=other"])
+    assert build(reseeded).shards_tokenized == 0
+
+    (second / "f.py").write_text("keep = bool\nother = bool")
+    assert build(second / "recipe.yaml").shards_tokenized == 2
+    with pytest.raises(SgtError, match="another recipe"):
+        build(Recipe.load(second / "recipe.yaml", ["sources.a.filters.function=f.py:other"]))

@@ -1,0 +1,147 @@
+"""Files that change under a build, or that it reaches more than once."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+from sgt_ray import SgtError
+from sgt_ray.cli import main
+from sgt_ray.tokenizer import Encoder
+from tests.helpers import EOS, jsonl, texts_of
+from tests.hub import SIGNATURE
+
+pytestmark = pytest.mark.usefixtures("inline")
+
+LINES = [f"{i:099}" for i in range(20_000)]
+
+
+def overwrite(path, offset, content):
+    with open(path, "r+b") as stream:
+        stream.seek(offset)
+        stream.write(content)
+
+
+def keeping_the_date(path):
+    before = path.stat()
+    overwrite(path, 10**6, b"7")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def replaced(path):
+    path.with_name("new").write_bytes(jsonl(LINES[::-1]))
+    path.with_name("new").replace(path)
+
+
+CHANGES = {
+    "cut at a line's end": lambda path: os.truncate(path, len(jsonl(LINES[:10_000]))),
+    "cut within a line": lambda path: os.truncate(path, 10**6 + 5),
+    "appended to": lambda path: overwrite(path, path.stat().st_size, jsonl(["more"])),
+    "edited": lambda path: overwrite(path, 10**6, b"7"),
+    "edited, keeping the date": keeping_the_date,
+    "replaced": replaced,
+    "removed": os.unlink,
+}
+
+
+def once_before(monkeypatch, owner, method, action):
+    original = getattr(owner, method)
+
+    def first(*arguments, **options):
+        monkeypatch.setattr(owner, method, original)
+        action()
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, first)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_file_that_changes_while_it_is_read_stops_the_build(project, monkeypatch, change):
+    project.add_file("a.jsonl", jsonl(LINES))
+    once_before(monkeypatch, Encoder, "encode", lambda: CHANGES[change](project.folder / "a.jsonl"))
+    with pytest.raises(SgtError, match=r"a.jsonl changed while it was in use"):
+        project.build(on_bad_row="skip", block_tokens="1M")
+    assert not list(project.folder.glob("cache/tokens/*"))
+
+
+def test_a_file_that_changes_after_it_was_listed_stops_the_build(project, monkeypatch):
+    project.add("a", ["the smaller shard, which is read first here"])
+    project.add_file("b.jsonl", jsonl(["old"] * 99))
+    path = project.folder / "b.jsonl"
+    once_before(monkeypatch, Encoder, "encode", lambda: overwrite(path, 10, b"new"))
+    with pytest.raises(SgtError, match=r"b.jsonl changed while it was in use"):
+        project.build()
+
+
+def test_a_token_file_that_shrinks_stops_the_build(project, monkeypatch):
+    path = project.folder / "a.npy"
+    np.save(path, np.array([1, 2, 3, EOS] * 300_000, np.uint16))
+    project.settings["sources"]["a"] = {"path": "a.npy"}
+    chunks = iter(range(10**6))
+    frombuffer = np.frombuffer
+
+    def shrinking(*arguments):
+        if next(chunks) == 3:
+            os.truncate(path, 128 + (1 << 20))
+        return frombuffer(*arguments)
+
+    monkeypatch.setattr("sgt_ray.sources.tokens.np.frombuffer", shrinking)
+    with pytest.raises(SgtError, match=r"a.npy changed while it was in use"):
+        project.build(block_tokens="1M")
+    assert not list(project.folder.glob("cache/tokens/*"))
+
+
+def test_a_remote_file_that_changes_while_it_is_read(project, monkeypatch, bucket, hub):
+    bucket.put_object(Key="a.jsonl", Body=jsonl(LINES))
+    hub.web = {"a.jsonl": jsonl(LINES)}
+    for path, change in {
+        f"s3://{bucket.name}/a.jsonl": lambda: bucket.put_object(Key="a.jsonl", Body=b"{}"),
+        f"{hub.url}/web/a.jsonl?Signature={SIGNATURE}": lambda: hub.web.update({"a.jsonl": b"{}"}),
+    }.items():
+        once_before(monkeypatch, Encoder, "encode", change)
+        with pytest.raises(SgtError, match=r"a.jsonl changed while it was in use"):
+            project.build(sources={"a": {"path": path}}, block_tokens="1M")
+
+
+def warnings_of(project, capsys, **settings):
+    """Those of `plan`, which `build` must give too, before its work and in its result."""
+    results = []
+    for command in ("plan", "build"):
+        with pytest.raises(SystemExit) as ending:
+            main([command, str(project.recipe(**settings)), "--json"])
+        assert not ending.value.code
+        output = capsys.readouterr()
+        results.append([w for w in json.loads(output.out)["warnings"] if "reached" in w])
+    assert results[0] == results[1]
+    assert all(warning in output.err.partition("tokenize")[0] for warning in results[1])
+    return results[1]
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_file_under_two_names_is_named(project, capsys, link):
+    project.add("a", 10)
+    link(project.folder / "a/000.jsonl.gz", project.folder / "a/latest.jsonl.gz")
+    [warning] = warnings_of(project, capsys)
+    assert "a/000.jsonl.gz" in warning and "a/latest.jsonl.gz" in warning
+    assert "dedup: true" in warning
+
+
+def test_a_file_in_two_sources_is_named(project, capsys, bucket):
+    bucket.put_object(Key="data/a.jsonl", Body=jsonl(texts_of("remote", 5)))
+    project.add("a", 10)
+    paths = {"b": "a/001.*", "c": f"s3://{bucket.name}/data", "d": f"s3://{bucket.name}/*/*"}
+    project.settings["sources"] |= {name: {"path": path} for name, path in paths.items()}
+    local, remote = warnings_of(project, capsys)
+    assert "001.jsonl.gz in 'a'" in local and "001.jsonl.gz in 'b'" in local
+    assert "data/a.jsonl in 'c'" in remote and "data/a.jsonl in 'd'" in remote
+
+
+def test_no_warning_where_nothing_is_used_twice(project, capsys):
+    project.add_file("a.jsonl", b'{"text": "one", "title": "two"}')
+    sources = {
+        "a": {"path": ["a.jsonl", "*.jsonl"]},
+        "b": {"path": "a.jsonl", "text_field": "title"},
+    }
+    assert warnings_of(project, capsys, sources=sources) == []
+    assert sorted(project.texts()) == ["one", "two"]
