@@ -8,6 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from sgt_ray.blocks.reader import Blocks
+from sgt_ray.errors import SgtError
+from sgt_ray.storage.local import map_file
 from sgt_ray.storage.node_cache import NodeCache
 
 _OPEN_BLOCKS = 4  # An evicted copy keeps its disk space for as long as it is mapped.
@@ -33,5 +35,12 @@ class CachedBlocks(Blocks):
 
     def _map(self, number: int) -> np.ndarray:
         entry = self.entries[number]
-        with self._cache.fetched(f"{self.output}/{entry.name}", entry.sha256) as path:
-            return self._load(str(path), entry.tokens)
+        try:
+            with self._cache.fetched(f"{self._build.root}/{entry.name}", entry.sha256) as path:
+                content, _ = map_file(str(path))
+        except FileNotFoundError as error:
+            raise self._build.fault(entry.name, error) from None
+        except SgtError:
+            self._build.refuse_if_rebuilt(entry.name)
+            raise
+        return self._tokens_in(content, number)

@@ -1,6 +1,5 @@
 """An output in other trainers' formats, written a block at a time."""
 
-import hashlib
 import os
 import re
 import struct
@@ -10,8 +9,8 @@ from typing import BinaryIO, Literal
 import numpy as np
 
 from sgt_ray import storage
-from sgt_ray.blocks.manifest import Manifest
-from sgt_ray.blocks.reader import HEADER_BYTES, Blocks, as_url
+from sgt_ray.blocks.opened import OpenedBuild
+from sgt_ray.blocks.reader import HEADER_BYTES, as_url, split_of
 from sgt_ray.errors import SgtError
 
 ExportFormat = Literal["megatron", "llmc"]
@@ -26,7 +25,7 @@ def export(
     overwrite: bool = False,
 ) -> list[str]:
     """Returns the files written."""
-    folder, splits = as_url(to), Manifest.read(as_url(output)).splits
+    folder, build = as_url(to), OpenedBuild(as_url(output))
     if folder.startswith("hf://"):
         raise SgtError("--to must be a folder or an s3:// URL.")
     earlier = [name for name in storage.walk(folder) if re.fullmatch(_EXPORTED[format], name)]
@@ -34,26 +33,22 @@ def export(
         raise SgtError(f"{folder} holds {earlier[0]}. Pass --overwrite, or choose another folder.")
     storage.remove([f"{folder}/{name}" for name in earlier])
     write = _megatron if format == "megatron" else _llmc
-    return [url for split in splits for url in write(Blocks(output, split), f"{folder}/{split}")]
+    splits = build.manifest.splits
+    return [url for split in splits for url in write(build, split, f"{folder}/{split}")]
 
 
-def _copy_tokens(blocks: Blocks, number: int, target: BinaryIO) -> None:
-    entry, digest = blocks.entries[number], hashlib.sha256()
-    with storage.open_file(storage.stat(f"{blocks.output}/{entry.name}")) as stream:
-        digest.update(stream.read(HEADER_BYTES))
-        for chunk in storage.chunks(stream):
-            digest.update(chunk)
-            target.write(chunk)
-    if digest.hexdigest() != entry.sha256:
-        raise SgtError(f"{blocks.output}/{entry.name} is damaged. Run `sgt verify`, then build.")
+def _copy_tokens(build: OpenedBuild, name: str, target: BinaryIO) -> None:
+    for number, chunk in enumerate(build.chunks(name)):
+        target.write(chunk if number else chunk[HEADER_BYTES:])
 
 
-def _megatron(blocks: Blocks, prefix: str) -> Iterator[str]:
+def _megatron(build: OpenedBuild, split: str, prefix: str) -> Iterator[str]:
     """Each document is one sequence. Ids are below 2^31, so uint32 reads the same as int32."""
+    blocks = split_of(build, split)
     numbers = range(len(blocks.entries))
     with storage.create(f"{prefix}.bin") as target:
-        for number in numbers:
-            _copy_tokens(blocks, number, target)
+        for entry in blocks.entries:
+            _copy_tokens(build, entry.name, target)
     yield f"{prefix}.bin"
     lengths = [blocks.index(number)["length"].to_numpy().astype("<i4") for number in numbers]
     with storage.create(f"{prefix}.idx") as target:
@@ -74,11 +69,12 @@ def megatron_index(lengths: list[np.ndarray], itemsize: int) -> Iterable[bytes]:
         yield np.arange(first, min(first + (1 << 20), count + 1), dtype="<i8").tobytes()
 
 
-def _llmc(blocks: Blocks, prefix: str) -> Iterator[str]:
+def _llmc(build: OpenedBuild, split: str, prefix: str) -> Iterator[str]:
     """A file for each block, because the header counts tokens in 32 bits."""
+    blocks = split_of(build, split)
     magic = (20240520, 1) if blocks.dtype.itemsize == 2 else (20240801, 7)
     for number, entry in enumerate(blocks.entries):
         with storage.create(url := f"{prefix}_{number:06}.bin") as target:
             target.write(struct.pack("<3i1012x", *magic, entry.tokens))
-            _copy_tokens(blocks, number, target)
+            _copy_tokens(build, entry.name, target)
         yield url

@@ -1,5 +1,7 @@
 """Reading an output's blocks as one stream of tokens."""
 
+import io
+import mmap
 import operator
 import os
 from collections.abc import Iterator, Sequence
@@ -9,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sgt_ray import storage
-from sgt_ray.blocks.manifest import TOKENIZER, Manifest, index_name
+from sgt_ray.blocks.manifest import TOKENIZER, index_name
+from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.errors import SgtError, redact
 
 if TYPE_CHECKING:
@@ -42,13 +45,18 @@ def as_url(output: str | os.PathLike[str]) -> str:
 class Blocks:
     """A split of an output: `len(blocks)` tokens, and `blocks[a:b]` as an array, across blocks.
 
-    Local blocks are memory-mapped. Remote ones are read by range.
+    Local blocks are memory-mapped. Remote ones are read by range. If the output is built again,
+    this reader and its pickled copies give the build that was opened, or raise `SgtError`.
     """
 
     def __init__(self, output: str | os.PathLike[str], split: str = "train") -> None:
-        self.output = as_url(output)
+        self._open(OpenedBuild(as_url(output)), split)
+
+    def _open(self, build: OpenedBuild, split: str) -> None:
+        self._build = build
+        self.output = build.output
         self.split = split
-        self.manifest = Manifest.read(self.output)
+        self.manifest = build.manifest
         if split not in self.manifest.splits:
             raise SgtError(
                 f"{self.output} has no split {split!r}, only {', '.join(self.manifest.splits)}. "
@@ -63,8 +71,12 @@ class Blocks:
         self.index = lru_cache(2)(self._index)
         """A block's index, by its number: a row for each document that starts in it."""
 
+    def open_split(self, split: str) -> "Blocks":
+        """Another split of the same build."""
+        return split_of(self._build, split)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Blocks, (self.output, self.split)
+        return split_of, (self._build, self.split)
 
     def __repr__(self) -> str:
         return f"Blocks({self.output!r}, split={self.split!r})"
@@ -92,11 +104,11 @@ class Blocks:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        url = f"{self.output}/{index_name(self.entries[number].name)}"
+        name = index_name(self.entries[number].name)
         try:
-            return pq.ParquetFile(pa.BufferReader(storage.read(url))).read()
+            return pq.ParquetFile(pa.BufferReader(self._build.read(name))).read()
         except (OSError, pa.ArrowException) as error:
-            raise _damaged(url, error) from None
+            raise self._build.fault(name, error) from None
 
     def documents(self, number: int, places: Sequence[int]) -> list[Document]:
         """Some rows of a block's index."""
@@ -123,32 +135,33 @@ class Blocks:
         """The tokenizer that made the blocks, from the output's own copy."""
         from sgt_ray.tokenizer import Tokenizer
 
-        definition = storage.read(f"{self.output}/{TOKENIZER}")
+        definition = self._build.read(TOKENIZER)
         return Tokenizer(self.manifest.tokenizer.name, definition, self.eos_id, self.vocab_size)
 
     def _read(self, number: int, start: int, stop: int) -> np.ndarray:
         if storage.is_local(self.output):
             return self._mapped(number)[start:stop]
-        url = f"{self.output}/{self.entries[number].name}"
         tokens = np.empty(stop - start, self.dtype)
         offset = HEADER_BYTES + start * self.dtype.itemsize
-        if storage.read_into(url, offset, tokens.data.cast("B")) != tokens.nbytes:
-            raise _damaged(url, "it is too short")
+        self._build.read_into(self.entries[number].name, offset, tokens.data.cast("B"))
         return tokens
 
     def _map(self, number: int) -> np.ndarray:
-        entry = self.entries[number]
-        return self._load(f"{self.output}/{entry.name}", entry.tokens)
+        return self._tokens_in(self._build.map(self.entries[number].name), number)
 
-    def _load(self, path: str, length: int) -> np.ndarray:
-        try:
-            tokens = np.load(path, mmap_mode="r")
-        except (OSError, ValueError, EOFError) as error:
-            raise _damaged(path, error) from None
-        if tokens.shape != (length,) or tokens.dtype != self.dtype:
-            raise _damaged(path, f"it holds {tokens.shape} of {tokens.dtype}")
-        return np.asarray(tokens)
+    def _tokens_in(self, content: mmap.mmap, number: int) -> np.ndarray:
+        """`np.load` would open the path again, and might find another build's file there."""
+        entry, header = self.entries[number], io.BytesIO(content[:HEADER_BYTES])
+        with self._build.explaining(entry.name):
+            np.lib.format.read_magic(header)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(header)
+            if shape != (entry.tokens,) or dtype != self.dtype:
+                raise self._build.fault(entry.name, f"it holds {shape} of {dtype}")
+            return np.frombuffer(content, dtype, entry.tokens, header.tell())
 
 
-def _damaged(url: str, cause: object) -> SgtError:
-    return SgtError(f"{url} is missing or damaged ({cause}). `sgt build` makes it again.")
+def split_of(build: OpenedBuild, split: str) -> Blocks:
+    """A reader of a build that is open already. Pickles call this by name."""
+    blocks = Blocks.__new__(Blocks)
+    blocks._open(build, split)
+    return blocks

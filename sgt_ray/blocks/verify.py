@@ -15,8 +15,9 @@ import pyarrow.parquet as pq
 import xxhash
 
 from sgt_ray import storage
-from sgt_ray.blocks.manifest import MANIFEST, Manifest, block_name, index_name
-from sgt_ray.blocks.reader import INDEX_COLUMNS, Blocks, as_url
+from sgt_ray.blocks.manifest import MANIFEST, block_name, index_name
+from sgt_ray.blocks.opened import OpenedBuild
+from sgt_ray.blocks.reader import INDEX_COLUMNS, Blocks, as_url, split_of
 from sgt_ray.blocks.retrace import check_sample
 from sgt_ray.errors import explaining_os_errors
 from sgt_ray.progress import Progress
@@ -49,20 +50,24 @@ class Verdict:
 def verify(output: str | os.PathLike[str], sample: int = 0, *, quiet: bool = True) -> Verdict:
     """Read every file of an output, and compare `sample` documents with their sources."""
     url = as_url(output)
-    manifest = Manifest.read(url)
+    build = OpenedBuild(url)
+    manifest = build.manifest
     verdict = Verdict(url, len(manifest.blocks), sum(block.tokens for block in manifest.blocks))
 
     def fault(name: str, problem: str) -> None:
+        build.refuse_if_rebuilt(name)
         verdict.faults.append(f"{url}/{name}: {problem}")
 
     with explaining_os_errors(), Progress(quiet).step("verify", verdict.tokens) as step:
-        files = storage.walk(url)
+        files = storage.walk(build.root)
         for name in sorted(files.keys() - manifest.checksums.keys()):
             if name.startswith(("train/block_", "val/block_")):
                 fault(name, "is not in the manifest, so it belongs to another build")
         for name, sha256 in manifest.files.items():
             _read_checked(files, name, sha256, fault)
-        checks = {split: _SplitCheck(Blocks(url, split), files, fault) for split in manifest.splits}
+        checks = {
+            split: _SplitCheck(split_of(build, split), files, fault) for split in manifest.splits
+        }
         for check in checks.values():
             for number, entry in enumerate(check.blocks.entries):
                 check.block(number)
@@ -77,10 +82,11 @@ def verify(output: str | os.PathLike[str], sample: int = 0, *, quiet: bool = Tru
 
 
 def _read_checked(files: dict[str, File], name: str, sha256: str, fault: _Fault) -> bytes | None:
-    if name not in files:
+    try:
+        content = storage.read(files[name].url)
+    except (KeyError, FileNotFoundError):
         fault(name, "is missing")
         return None
-    content = storage.read(files[name].url)
     if hashlib.sha256(content).hexdigest() == sha256:
         return content
     fault(name, f"fails its checksum (it has {len(content):,} bytes)")

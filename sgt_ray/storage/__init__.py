@@ -59,6 +59,23 @@ def read_into(url: str, offset: int, buffer: memoryview) -> int:
     return _storage(url).read_into(url, offset, buffer)
 
 
+@retrying
+def version(url: str) -> str | None:
+    """On a disk or in S3: changes when other content replaces the file. None if none is seen."""
+    return _storage(url).version(url)
+
+
+@retrying
+def read_version_into(url: str, version: str, offset: int, buffer: memoryview) -> int:
+    """`read_into` for S3, which raises FileExistsError if the file is now another version."""
+    return _storage(url).read_into(url, offset, buffer, IfMatch=version)
+
+
+def pinned(url: str) -> str:
+    """On the Hub, the same place at the commit that it now names. Elsewhere, the URL itself."""
+    return _storage(url).pinned(url) if url.startswith("hf://") else url
+
+
 def create(
     url: str, *, staging: str | None = None, durable: bool = False
 ) -> AbstractContextManager[BinaryIO]:

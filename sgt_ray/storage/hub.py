@@ -110,6 +110,11 @@ def commit_of(repo_url: str) -> str:
         return str(api().dataset_info(place.repo, revision=place.revision, expand=["sha"]).sha)
 
 
+def pinned(url: str) -> str:
+    place = Place.of(url)
+    return f"hf://datasets/{place.repo}@{commit_of(url)}/{place.path}".rstrip("/")
+
+
 def _file(url: str, entry: hf.RepoFile) -> File:
     sha256 = entry.lfs.sha256 if entry.lfs else None
     return File(url, entry.size, sha256 or entry.blob_id, sha256)

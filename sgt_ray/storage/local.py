@@ -3,6 +3,7 @@
 import fcntl
 import glob
 import io
+import mmap
 import os
 import shutil
 import uuid
@@ -124,3 +125,23 @@ def lock(path: str) -> Iterator[bool]:
         finally:
             if held:
                 remove([path])
+
+
+def version(path: str) -> str | None:
+    try:
+        with open(path, "rb") as stream:  # NFS may answer a bare stat from its cache.
+            return _version_of(stream)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def map_file(path: str) -> tuple[mmap.mmap, str]:
+    """A file in memory, and the version of that very file."""
+    with open(path, "rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), _version_of(stream)
+
+
+def _version_of(stream: BinaryIO) -> str:
+    # Inodes are reused, and a copy may keep its original's modification time.
+    status = os.fstat(stream.fileno())
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

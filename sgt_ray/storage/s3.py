@@ -34,6 +34,10 @@ class Conflict(FileExistsError):
     """The file is not as the request's condition says."""
 
 
+class _Forbidden(SgtError):
+    """Also the answer for a missing file, to keys that may not list the bucket."""
+
+
 @cache
 def _connect(*environment: str | None) -> tuple[Any, Any]:
     session = boto3.Session()
@@ -76,10 +80,16 @@ def _translating(url: str) -> Iterator[None]:
             raise Conflict(errno.EEXIST, "Changed by another writer", url) from None
         if status == 416:
             raise EOFError from None
-        raise passing_error(url, 408 if code == "RequestTimeout" else status, {}) or SgtError(
+        refusal = (
             f"{url}: S3 refuses with {code}. Check the keys (AWS_ACCESS_KEY_ID and "
             "AWS_SECRET_ACCESS_KEY, or `aws configure`) and the bucket's permissions."
-        ) from None
+        )
+        if code in ("403", "AccessDenied"):
+            raise _Forbidden(
+                f"{refusal} Keys that may not list the bucket get this for a missing file too."
+            ) from None
+        passing = passing_error(url, 408 if code == "RequestTimeout" else status, {})
+        raise passing or SgtError(refusal) from None
     except (
         exceptions.ConnectionError,
         exceptions.HTTPClientError,
@@ -110,6 +120,13 @@ def stat(url: str) -> File:
         raise FileNotFoundError(errno.ENOENT, "A bucket, not a file", url)
     head = _call("head_object", url)
     return File(url, head["ContentLength"], head["ETag"])
+
+
+def version(url: str) -> str | None:
+    try:
+        return stat(url).stamp
+    except (FileNotFoundError, _Forbidden):
+        return None
 
 
 def walk(folder: str) -> Iterator[File]:
@@ -146,8 +163,8 @@ def read(url: str) -> bytes:
     return b"".join(_fetch(url))
 
 
-def read_into(url: str, offset: int, buffer: memoryview) -> int:
-    return remote.fill(buffer, _fetch(url, **byte_range(offset, len(buffer))))
+def read_into(url: str, offset: int, buffer: memoryview, **condition: str) -> int:
+    return remote.fill(buffer, _fetch(url, **byte_range(offset, len(buffer)), **condition))
 
 
 class _Upload:

@@ -115,7 +115,7 @@ def _on_blocks(config: TrainConfig, rank: int, world: int) -> Objective:
 
     @lru_cache(1)
     def held_out() -> tuple[np.ndarray, np.ndarray]:
-        split = Blocks(config.data, "val")
+        split = blocks.open_split("val")
         tokens = split[: config.validation_tokens + 1].astype(np.int64)
         documents = list(split.between(0, len(tokens)))
         numbers = np.array([sources.index(document.source) for document in documents])

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from sgt_ray import Blocks, SgtError
 from sgt_ray.blocks.order import Order
 from sgt_ray.training import BlockLoader
+from sgt_ray.training.data.objectives import make_objective
 from tests.helpers import contents, stream
 
 
@@ -95,5 +96,18 @@ def test_remote_blocks_are_fetched_once_for_all_ranks_and_checked(blocks, hub, t
     read(0, cache_dir=tmp_path / "few", cache_bytes=45_000)
     assert count > 4 >= len(list(tmp_path.glob("few/*.copy")))
     repo.commit({"train/block_00001.npy": repo.files["train/block_00002.npy"]})
+    remote = Blocks("hf://datasets/o/blocks")
     with pytest.raises(SgtError, match=r"block_00001.npy fails its checksum"):
         read(0, cache_dir=tmp_path / "damaged")
+
+
+def test_a_run_neither_trains_nor_validates_on_a_later_build(project, inline, configure):
+    project.add("a", 100)
+    project.build(validation_tokens=500)
+    objective = make_objective(configure(data=str(project.output)), None, 0, 1)
+    project.add("a", 200, shards=4)
+    project.build(validation_tokens=500)
+    with pytest.raises(SgtError, match=r"val/block_00000.npy .*has been built again"):
+        next(objective.validation())
+    with pytest.raises(SgtError, match=r"train/block_00000.npy .*has been built again"):
+        objective.batch(0)
