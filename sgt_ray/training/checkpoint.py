@@ -1,22 +1,22 @@
-"""Checkpoints: OUTPUT/checkpoints/step_00000100/, on a disk or in S3.
+"""A checkpoint: OUTPUT/checkpoints/step_00000100/, on a disk or in S3.
 
-One exists once its state.json does. On a disk the whole folder appears by one rename.
+Its state.json holds the checksums of the other files, and one of itself. No file is used unchecked.
 """
 
+import hashlib
 import json
 import os
-import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
 import torch
 from pydantic import BaseModel
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from sgt_ray import storage
@@ -25,10 +25,17 @@ from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
 from sgt_ray.storage.node_cache import NodeCache, node_folder
 from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.training import history
+from sgt_ray.training.history import STATE
 from sgt_ray.training.models.sgt import Shape, Transformer
 
 FORMAT_VERSION = 1
-_STATE, _MODEL, _OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
+_MODEL, _OPTIMIZER = "model.safetensors", "optimizer.safetensors"
+# The files that each use of a checkpoint reads, besides state.json. The smallest come first.
+FOR_PLANNING = (TOKENIZER,)
+FOR_WEIGHTS = (TOKENIZER, _MODEL)
+FOR_RESUMING = (TOKENIZER, _MODEL, _OPTIMIZER)
+_STATE_CHECKSUM = "state_checksum"
 _CACHE_BYTES = 64_000_000_000
 
 
@@ -43,42 +50,76 @@ class State(BaseModel):
     """Name, EOS id and vocabulary size. Its definition is in tokenizer.json."""
     metrics: dict[str, float]
     checksums: dict[str, str] = {}
-    """In S3, where a file may be cut short on its way."""
+    """The SHA-256 of each other file. The first release recorded them only in S3."""
+
+
+class Damaged(SgtError):
+    """Its arguments are the file's URL, and what is wrong with the file."""
+
+    @property
+    def fault(self) -> str:
+        return f"{self.args[0]} is damaged: {self.args[1]}."
+
+    def __str__(self) -> str:
+        return f"{self.fault} Restore it from a copy, or use another checkpoint."
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     url: str
     state: State
+    checked: set[str] = field(default_factory=set, compare=False)
+    """The files that were found sound, and need no hashing again."""
 
     @classmethod
     def open(cls, where: str | os.PathLike[str]) -> Self:
         """A checkpoint's own folder, or a run's output, which stands for its latest."""
         url = as_url(where)
-        url = next(reversed(_complete(url)), url)
-        try:
-            fields = json.loads(storage.read(f"{url}/{_STATE}"))
-            if fields.get("format_version", 0) > FORMAT_VERSION:
-                raise SgtError(f"A later sgt-ray wrote {url}. Upgrade.")
-            return cls(url, State.model_validate(fields))
-        except (FileNotFoundError, NotADirectoryError):
-            raise SgtError(
-                f"{url} is no checkpoint, nor a training run's output with one."
-            ) from None
-        except ValueError:
-            raise _damaged(f"{url}/{_STATE}") from None
+        return cls.at(next(iter(history.usable(url)), url))
 
     @classmethod
-    def latest(cls, output: str) -> Self | None:
-        return cls.open(output) if _complete(output) else None
+    def at(cls, url: str, step: int | None = None) -> Self:
+        """`step` is the one under which a run's output lists it."""
+        try:
+            state = _read_state(url)
+        except (FileNotFoundError, NotADirectoryError):
+            if step is not None:
+                raise Damaged(f"{url}/{STATE}", "it is missing") from None
+            raise SgtError(
+                f"{url} is no checkpoint, nor a training run's output with one: it has no {STATE}."
+            ) from None
+        if step not in (None, state.step):
+            raise Damaged(f"{url}/{STATE}", f"it says step {state.step}, and its folder {step}")
+        return cls(url, state)
+
+    def check(self, files: Iterable[str]) -> None:
+        """Raises `Damaged`. Remote tensors are fetched to this node, ready for loading."""
+        for name in files:
+            if name == TOKENIZER:
+                self.tokenizer()
+            else:
+                with self._tensor_file(name) as path, safe_open(path, "pt"):
+                    pass  # Without a checksum, opening it still tells whether it is cut short.
+
+    def check_in_place(self, files: Iterable[str]) -> None:
+        """Like `check`, but it reads what is stored, and neither makes nor trusts a node's copy."""
+        if storage.is_local(self.url):
+            self.check(files)
+            return
+        for name in files:
+            if name in self.state.checksums:
+                self._compare(name)
 
     def tokenizer(self) -> Tokenizer | None:
-        fields = self.state.tokenizer
-        return (
-            Tokenizer(definition=storage.read(f"{self.url}/{TOKENIZER}"), **fields)
-            if fields
-            else None
-        )
+        if not self.state.tokenizer:
+            return None
+        url = f"{self.url}/{TOKENIZER}"
+        with _reading(url):
+            definition = storage.read(url)
+            self._expect(TOKENIZER, hashlib.sha256(definition).hexdigest())
+            if TOKENIZER not in self.state.checksums:
+                json.loads(definition)
+        return Tokenizer(definition=definition, **self.state.tokenizer)
 
     def model(self, device: torch.device) -> Transformer:
         with torch.device("meta"):
@@ -93,25 +134,88 @@ class Checkpoint:
             optimizer.state[parameters[name]][moment] = tensor
 
     def _tensors(self, name: str, device: torch.device) -> dict[str, torch.Tensor]:
+        with self._tensor_file(name) as path:
+            return load_file(path, str(device))
+
+    @contextmanager
+    def _tensor_file(self, name: str) -> Iterator[str]:
+        """The file's path on this node, once it has passed its checksum."""
         url = f"{self.url}/{name}"
-        try:
+        with _reading(url):
             if storage.is_local(url):
-                return load_file(url, str(device))
-            sha256 = self.state.checksums.get(name) or storage.sha256(storage.stat(url))
-            with NodeCache(node_folder("checkpoints"), _CACHE_BYTES).fetched(url, sha256) as path:
-                return load_file(path, str(device))
-        except (SafetensorError, FileNotFoundError):
-            raise _damaged(url) from None
+                if name in self.state.checksums and name not in self.checked:
+                    self._compare(name)
+                yield url
+            else:
+                with self._fetched(name) as path:
+                    yield str(path)
+        self.checked.add(name)
+
+    @contextmanager
+    def _fetched(self, name: str) -> Iterator[Path]:
+        url, folder = f"{self.url}/{name}", node_folder("checkpoints")
+        sha256 = self.state.checksums.get(name) or storage.sha256(storage.stat(url))
+        cache, earlier = NodeCache(folder, _CACHE_BYTES), set(folder.glob("*"))
+        try:
+            with cache.fetched(url, sha256) as path:
+                # A download is checked as it arrives. An earlier one has lain on a disk since.
+                is_known = name in self.checked or path not in earlier
+                if is_known or storage.sha256(storage.stat(str(path))) == sha256:
+                    yield path
+                    return
+                path.unlink(missing_ok=True)
+            with cache.fetched(url, sha256) as path:
+                yield path
+        except SgtError:
+            self._compare(name)  # Tells damage from a failed connection, which condemns nothing.
+            raise
+
+    def _compare(self, name: str) -> None:
+        url = f"{self.url}/{name}"
+        with _reading(url):
+            self._expect(name, storage.sha256(storage.stat(url)))
+
+    def _expect(self, name: str, sha256: str) -> None:
+        if self.state.checksums.get(name, sha256) != sha256:
+            raise Damaged(f"{self.url}/{name}", "it fails its checksum")
 
 
-def _damaged(url: str) -> SgtError:
-    return SgtError(f"{url} is damaged. Remove its folder to go back to the checkpoint before it.")
+@contextmanager
+def _reading(url: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise Damaged(url, "it is missing") from None
+    except (SafetensorError, ValueError):
+        raise Damaged(url, "it is cut short or malformed") from None
 
 
-def _complete(output: str) -> list[str]:
-    names = storage.walk(f"{output}/checkpoints") if not os.path.isfile(output) else {}
-    steps = (match[1] for name in names if (match := re.fullmatch(rf"(step_\d+)/{_STATE}", name)))
-    return [f"{output}/checkpoints/{step}" for step in sorted(steps)]
+def _read_state(folder: str) -> State:
+    url = f"{folder}/{STATE}"
+    content = storage.read(url)
+    try:
+        fields = dict(json.loads(content))
+        recorded = fields.pop(_STATE_CHECKSUM, None)
+        # A 1 that has flipped to a 3 is no later format.
+        was_ours = recorded == _checksum(fields | {"format_version": FORMAT_VERSION})
+        if fields.get("format_version", 0) > FORMAT_VERSION and not was_ours:
+            raise SgtError(f"A later sgt-ray wrote {folder}. Upgrade.")
+        # The first release recorded none. A stray key tells that from damage to the key's name.
+        has_none = recorded is None and fields.keys() <= State.model_fields.keys()
+        if not has_none and recorded != _checksum(fields):
+            raise Damaged(url, "it fails its checksum")
+        return State.model_validate(fields)
+    except (ValueError, TypeError):
+        raise Damaged(url, "it is cut short or malformed") from None
+
+
+def _state_bytes(state: State) -> bytes:
+    fields = json.loads(state.model_dump_json())
+    return json.dumps(fields | {_STATE_CHECKSUM: _checksum(fields)}, indent=1).encode()
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def save(
@@ -122,7 +226,7 @@ def save(
     tokenizer: Tokenizer | None,
     keep: int,
 ) -> None:
-    url = f"{output}/checkpoints/step_{state.step:08}"
+    url = history.url_of(output, state.step)
     moments = {
         f"{name}.{moment}": tensor
         for name, parameter in model.named_parameters()
@@ -136,10 +240,12 @@ def save(
             raise SgtError(f"Cannot write {url}: {error}. Earlier checkpoints are whole.") from None
         if tokenizer:
             (folder / TOKENIZER).write_bytes(tokenizer.definition)
-        (_rename if storage.is_local(output) else _upload)(folder, url, state)
-    for old in _complete(output)[:-keep]:
-        storage.remove([f"{old}/{_STATE}"])
-        storage.remove_folder(old)
+        checksums = {name: storage.sha256(file) for name, file in storage.walk(str(folder)).items()}
+        (folder / STATE).write_bytes(
+            _state_bytes(state.model_copy(update={"checksums": checksums}))
+        )
+        (_rename if storage.is_local(output) else _upload)(folder, url)
+    history.prune(output, keep)
 
 
 @contextmanager
@@ -155,20 +261,18 @@ def _staging(output: str) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _rename(folder: Path, url: str, state: State) -> None:
-    (folder / _STATE).write_text(state.model_dump_json(indent=1), "utf-8")
+def _rename(folder: Path, url: str) -> None:
     for file in folder.iterdir():
         with file.open("rb") as stream:
             os.fsync(stream)
-    shutil.rmtree(url, ignore_errors=True)  # What is left of one without a state.json.
+    shutil.rmtree(url, ignore_errors=True)  # A damaged checkpoint of the same step.
     Path(url).parent.mkdir(exist_ok=True)
     folder.rename(url)
 
 
-def _upload(folder: Path, url: str, state: State) -> None:
-    checksums = {}
-    for name, file in storage.walk(str(folder)).items():
-        checksums[name] = storage.sha256(file)
-        storage.copy(file, f"{url}/{name}")
-    sealed = state.model_copy(update={"checksums": checksums})
-    storage.write(f"{url}/{_STATE}", sealed.model_dump_json(indent=1).encode())
+def _upload(folder: Path, url: str) -> None:
+    if storage.walk(url):  # A damaged or unfinished checkpoint of the same step.
+        history.remove(url)
+    files = storage.walk(str(folder))
+    for name in sorted(files, key=lambda name: name == STATE):
+        storage.copy(files[name], f"{url}/{name}")

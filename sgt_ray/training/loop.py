@@ -8,6 +8,7 @@ from contextlib import closing, nullcontext
 import torch
 
 from sgt_ray.errors import SgtError
+from sgt_ray.progress import Progress
 from sgt_ray.training import checkpoint
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import prefetched
@@ -31,10 +32,21 @@ def train(
     config: TrainConfig,
     device: torch.device | str = "cpu",
     report: Callable[[Metrics], None] = lambda metrics: None,
+    note: Callable[[str], None] = lambda text: Progress().note(text),
 ) -> None:
-    """Train from the output's last checkpoint, if it has one. Every rank calls `report`."""
+    """Train from the output's newest sound checkpoint, if it has any.
+
+    Every rank calls `report`. Only rank 0 calls `note`, to say where the run starts and why.
+    """
     device, (rank, world) = torch.device(device), rank_and_world()
-    run = Run.prepare(config, rank, world)
+    # NCCL carries the ranks' agreement on a checkpoint through the current device.
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        run = Run.prepare(config, rank, world)
+    if rank == 0:
+        run.choice.record()
+        if run.choice.faults or not run.is_finished:
+            for text in run.notes:
+                note(text)
     if run.is_finished:
         return
     objective, model = run.objective, run.model(device)

@@ -3,7 +3,7 @@
 import os
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -12,7 +12,8 @@ from sgt_ray import storage, terminal
 from sgt_ray.cluster import Connection, real_home, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
-from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training import history
+from sgt_ray.training.checkpoint import FOR_RESUMING, Checkpoint, Damaged
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.setup import Run
@@ -32,17 +33,25 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> Checkpoint:
     refuse_job_folder(output=config.output)
     rank_rows(config.global_batch, 0, config.workers or 1)
     with explaining_os_errors():
-        run = Run.prepare(config)
-        if run.is_finished:
-            progress.note(f"All {run.steps:,} steps are done already.")
-            return Checkpoint.open(config.output)
+        # The driver may be a small head. The workers, which load the tensors, check them.
+        run = Run.prepare(config, check_tensors=False)
+        faults = {}
+        if run.resumed and run.is_finished:  # Then no worker would start.
+            try:
+                run.resumed.check_in_place(FOR_RESUMING)
+            except Damaged as damage:
+                faults[run.resumed.url] = damage.fault
+            else:
+                for fault in run.choice.faults.values():
+                    progress.note(fault)
+                progress.note(f"All {run.steps:,} steps are done already.")
+                return run.resumed
         with storage.lock(f"{config.output}/.sgt-lock") as held:
             if not held:
                 raise SgtError(f"Another run is writing {config.output}.")
             for note in run.objective.notes:
                 progress.note(note)
-            if run.resumed:
-                progress.note(f"Resuming from {run.resumed.url}")
+            history.mark(faults)
             with (
                 connection.open(progress.note) as is_private,
                 mock.patch.dict(os.environ, _PROMPT_POLLING),
@@ -70,13 +79,14 @@ def _fit_with_restarts(
         f"{'GPU' if scaling.use_gpu else 'CPU'} worker(s)."
     )
 
-    def work() -> None:  # A closure, because Ray shows `train_loop_config` in its dashboard.
-        _work(config, environment, scaling.resources_per_worker["CPU"])
-
     options = _ray_storage(config.output, environment)
     options["worker_runtime_env"] = {} if scaling.use_gpu else _KEEP_MEMORY
-    failures, last = 0, Checkpoint.latest(config.output)
-    with _relay(progress, steps) as relay, connection.silenced("ray.train"):
+    failures, last = 0, history.usable(config.output)[:1]
+    with _relay(progress, steps) as (relay, note), connection.silenced("ray.train"):
+
+        def work() -> None:  # A closure, because Ray shows `train_loop_config` in its dashboard.
+            _work(config, environment, scaling.resources_per_worker["CPU"], note)
+
         while True:
             run_config = RunConfig(
                 name=f"sgt-{uuid.uuid4().hex[:8]}",
@@ -92,15 +102,19 @@ def _fit_with_restarts(
                 for failure in getattr(error, "worker_failures", {}).values():
                     if isinstance(failure, SgtError):
                         raise failure from None
-                failures = failures + 1 if last == (last := Checkpoint.latest(config.output)) else 1
+                before, last = last, history.usable(config.output)[:1]
+                failures = failures + 1 if last == before else 1
                 if failures > config.max_restarts:
                     raise SgtError(
                         f"Training failed {failures} time(s) in a row:\n{error}"
                     ) from None
-                progress.note(f"A worker failed. Restarting from {last.url if last else 'step 0'}")
+                start = "the newest sound checkpoint" if last else "step 0"
+                progress.note(f"A worker failed. Restarting from {start}.")
 
 
-def _work(config: TrainConfig, environment: Mapping[str, str], threads: int) -> None:
+def _work(
+    config: TrainConfig, environment: Mapping[str, str], threads: int, note: Callable[[str], None]
+) -> None:
     import ray.train.torch
     import torch
 
@@ -110,7 +124,7 @@ def _work(config: TrainConfig, environment: Mapping[str, str], threads: int) -> 
     torch.set_num_threads(threads)
     try:
         with explaining_os_errors():
-            train(config, ray.train.torch.get_device(), ray.train.report)
+            train(config, ray.train.torch.get_device(), ray.train.report, note)
     except torch.OutOfMemoryError:
         raise SgtError(
             "The GPU ran out of memory. Lower `micro_batch`, or set `activation_checkpointing`."
@@ -159,8 +173,8 @@ def _ray_storage(output: str, environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 @contextmanager
-def _relay(progress: Progress, steps: int) -> Iterator[Any]:
-    """A Ray Train callback that brings the metrics from its controller to our terminal."""
+def _relay(progress: Progress, steps: int) -> Iterator[tuple[Any, Callable[[str], None]]]:
+    """Two ways to our terminal: a Ray Train callback for the metrics, and a function for notes."""
     from ray.train import UserCallback
     from ray.util.queue import Queue
 
@@ -171,13 +185,13 @@ def _relay(progress: Progress, steps: int) -> Iterator[Any]:
             queue.put(metrics[0])
 
     def show() -> None:
-        for metrics in iter(queue.get, None):
-            progress.note(describe(metrics, steps))
+        for item in iter(queue.get, None):
+            progress.note(item if isinstance(item, str) else describe(item, steps))
 
     printer = threading.Thread(target=show, daemon=True)
     printer.start()
     try:
-        yield Relay()
+        yield Relay(), queue.put
     finally:
         queue.put(None)
         printer.join()

@@ -6,7 +6,8 @@ from typing import Self
 import torch
 
 from sgt_ray.errors import SgtError, redact
-from sgt_ray.training.checkpoint import Checkpoint, State
+from sgt_ray.training import choose
+from sgt_ray.training.checkpoint import FOR_PLANNING, FOR_RESUMING, FOR_WEIGHTS, Checkpoint, State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.objectives import Objective, make_objective
 from sgt_ray.training.models.sgt import Shape, Transformer
@@ -24,15 +25,31 @@ class Run:
     config: TrainConfig
     objective: Objective
     shape: Shape
-    resumed: Checkpoint | None
+    choice: choose.Choice
+    """Among the output's own checkpoints."""
     weights: Checkpoint | None
     """The checkpoint that is resumed, or else `init_from`."""
+    notes: list[str]
+    """What to tell the user about where the run starts."""
 
     @classmethod
-    def prepare(cls, config: TrainConfig, rank: int = 0, world: int = 1) -> Self:
-        """Refuses whatever does not fit together, and loads no weights."""
-        resumed = Checkpoint.latest(config.output)
-        weights = resumed or (Checkpoint.open(config.init_from) if config.init_from else None)
+    def prepare(
+        cls, config: TrainConfig, rank: int = 0, world: int = 1, check_tensors: bool = True
+    ) -> Self:
+        """Refuses whatever does not fit together. It loads no weights, and writes nothing.
+
+        Without `check_tensors` it reads only small files, so it may choose too new a checkpoint.
+        """
+        files = FOR_RESUMING if check_tensors else FOR_PLANNING
+        choice = choose.newest_sound(config.output, files, world)
+        weights = resumed = choice.checkpoint
+        notes = list(choice.faults.values())
+        if resumed or notes:
+            notes.append(f"Resuming from {resumed.url}" if resumed else "Starting from step 0")
+        if config.init_from and not resumed:
+            needed = FOR_WEIGHTS if check_tensors else FOR_PLANNING
+            weights, about_weights = choose.named(config.init_from, needed, world)
+            notes += about_weights
         if resumed:
             _refuse_other_settings(config, resumed)
         pretrained = weights.tokenizer() if weights else None
@@ -43,7 +60,8 @@ class Run:
                 "that data, or choose a new `output` with `init_from` set to this one."
             )
         if not weights:
-            return cls(config, objective, shape_of(config, objective.vocab_size), None, None)
+            shape = shape_of(config, objective.vocab_size)
+            return cls(config, objective, shape, choice, None, notes)
         shape = weights.state.shape
         if shape.causal == (config.objective == "mlm"):
             kind = "a causal" if shape.causal else "a masked"
@@ -52,7 +70,11 @@ class Run:
             pretrained and objective.tokenizer and pretrained.sha256 != objective.tokenizer.sha256
         ):
             raise SgtError(f"{weights.url} has another tokenizer than {config.data}.")
-        return cls(config, objective, shape, resumed, weights)
+        return cls(config, objective, shape, choice, weights, notes)
+
+    @property
+    def resumed(self) -> Checkpoint | None:
+        return self.choice.checkpoint
 
     @property
     def first_step(self) -> int:

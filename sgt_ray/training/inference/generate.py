@@ -5,8 +5,10 @@ import os
 import torch
 
 from sgt_ray.errors import SgtError
+from sgt_ray.progress import Progress
 from sgt_ray.tokenizer import Encoder
-from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training import choose
+from sgt_ray.training.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.data.prompts import Template
 from sgt_ray.training.step import autocast
 
@@ -15,7 +17,9 @@ class TextModel:
     """A causal checkpoint, which is prompted in the way that it was trained."""
 
     def __init__(self, where: str | os.PathLike[str]) -> None:
-        checkpoint = Checkpoint.open(where)
+        checkpoint, notes = choose.named(where, FOR_WEIGHTS)
+        for note in notes:
+            Progress().note(note)
         config, tokenizer = checkpoint.state.config, checkpoint.tokenizer()
         if not checkpoint.state.shape.causal or not tokenizer:
             raise SgtError(f"{checkpoint.url} is a masked LM, which does not continue text.")

@@ -1,0 +1,99 @@
+"""Choosing the newest sound checkpoint, the same on every rank."""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from sgt_ray import storage
+from sgt_ray.blocks.reader import as_url
+from sgt_ray.errors import SgtError
+from sgt_ray.training import history
+from sgt_ray.training.checkpoint import Checkpoint, Damaged
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Choice:
+    checkpoint: Checkpoint | None
+    """None if the run has finished no checkpoint yet."""
+    faults: dict[str, str]
+    """What is wrong with each of the newer checkpoints, by its URL."""
+    was_marked: bool = False
+
+    def record(self) -> None:
+        """For a run that goes on from here, so that its pruning knows which are sound."""
+        if self.checkpoint:
+            history.mark(self.faults)
+            if self.was_marked:
+                history.unmark(self.checkpoint.url)
+
+
+def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Choice:
+    """The newest checkpoint whose state and `files` are sound. All `world` ranks must call it."""
+    entries = _from_each_rank(history.entries(output), world)[0]
+    faults = {}
+    # Marked ones come last, in case their files have been restored.
+    for entry in sorted(entries, key=lambda entry: entry.is_marked):
+        if entry.is_unfinished:
+            faults[entry.url] = f"{entry.url}/{history.STATE} is missing: an upload did not finish."
+            continue
+        try:
+            checkpoint = _checked(entry.url, files, world, entry)
+        except Damaged as damage:
+            faults[entry.url] = damage.fault
+            continue
+        newer = [other.url for other in entries if other.step > entry.step]
+        faults = {url: faults.get(url) or history.marked_fault(url) for url in newer}
+        return Choice(checkpoint, faults, entry.is_marked)
+    if all(entry.is_unfinished and not entry.is_marked for entry in entries):
+        return Choice(None, faults)
+    listed = "".join(f"  {faults[entry.url]}\n" for entry in entries)
+    raise SgtError(
+        f"{output} has no sound checkpoint:\n{listed}"
+        "Restore one from a copy, or train again from step 0 with another `output`."
+    )
+
+
+def named(
+    where: str | os.PathLike[str], files: Sequence[str], world: int = 1
+) -> tuple[Checkpoint, list[str]]:
+    """A checkpoint's own folder, or the newest sound one of a run's output, and what to say."""
+    url = as_url(where)
+    choice = newest_sound(url, files, world)
+    if not choice.checkpoint:
+        return _checked(url, files, world), []
+    notes = [*choice.faults.values(), f"Using {choice.checkpoint.url}"]
+    return choice.checkpoint, notes if choice.faults else []
+
+
+def _checked(
+    url: str, files: Sequence[str], world: int, entry: history.Entry | None = None
+) -> Checkpoint:
+    """One rank hashes a shared disk's files. From S3 each node has copies, so one on each does."""
+    places = _from_each_rank("" if storage.is_local(url) else socket.gethostname(), world)
+    rank = dist.get_rank() if world > 1 else 0
+    error = None
+    try:
+        checkpoint = Checkpoint.at(url, entry.step if entry else None)
+        if places.index(places[rank]) == rank:
+            if entry and entry.is_marked:  # A sound copy on this node does not clear it.
+                checkpoint.check_in_place(files)
+            checkpoint.check(files)
+    except SgtError as own:
+        error = own
+    if first := next(filter(None, _from_each_rank(error, world)), None):
+        raise first
+    checkpoint.checked.update(files)
+    return checkpoint
+
+
+def _from_each_rank(value: T, world: int) -> list[T]:
+    values: list[Any] = [value] * world
+    if world > 1:
+        dist.all_gather_object(values, value)
+    return values
