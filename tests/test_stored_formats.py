@@ -2,15 +2,21 @@
 
 import hashlib
 
-from sgt_ray import Recipe
+import pytest
+from safetensors.numpy import load_file
+
+from sgt_ray import Blocks, Recipe, verify
 from sgt_ray.blocks.order import Order
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.sources.shard import Part, Shard
 from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.loop import train
 from sgt_ray.training.models.sgt import Shape, Transformer
-from tests.helpers import contents
+from tests import released
+from tests.helpers import EOS, contents, flip, mtimes
 
 
 def test_a_build_keeps_its_bytes(project, inline):
@@ -39,3 +45,87 @@ def test_training_keeps_its_order_and_its_parameters_names():
     assert [*order.starts(3), *order.starts(700)] == [0, 20, 9610, 9630]
     names = " ".join(Transformer(Shape(9, 1, 2, 1, 2)).state_dict())
     assert hashlib.sha256(names.encode()).hexdigest()[:8] == "60f63644"
+
+
+@pytest.fixture
+def stored(project):
+    """Gives the project a released output and cache, and returns the output's texts."""
+    released.write_inputs(project)
+    return released.write_build(project.folder)
+
+
+def test_a_released_output_opens(project, stored):
+    blocks = Blocks(project.output)
+    assert blocks[:].tolist() == [token for text in stored for token in (*text.encode(), EOS)]
+    sources = [document.source for document in blocks.between(0, len(blocks))]
+    assert sources == [text.split()[0] for text in stored]
+    verdict = verify(project.output, sample=20)
+    assert not verdict.faults and verdict.sampled == 20
+
+
+def test_building_a_released_output_again_does_nothing(project, stored, inline):
+    before = contents(project.output, "**/*.*"), mtimes(project.output)
+    built = project.build()
+    assert (built.shards_tokenized, built.blocks_written) == (0, 0) and not any(inline.values())
+    assert (contents(project.output, "**/*.*"), mtimes(project.output)) == before
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_released_output_gets_a_lost_block_back(project, stored, inline, is_finished):
+    before = contents(project.output)
+    (project.output / "train/block_00001.npy").unlink()
+    if not is_finished:  # Then only the claim and the receipts speak for the other blocks.
+        (project.output / "manifest.json").unlink()
+    built = project.build()
+    assert (built.shards_tokenized, built.blocks_written) == (0, 1)
+    assert contents(project.output) == before and not verify(project.output).faults
+
+
+def test_a_released_cache_serves_a_new_seed(project, stored, inline):
+    built = project.build(output="other", seed=released.SEED + 1)
+    assert (built.shards_tokenized, built.shards_reused) == (0, 4) and not inline["tokenize"]
+    texts = project.texts(output="other")
+    assert texts != stored and sorted(texts) == sorted(stored)
+
+
+def resume(project, **changes):
+    steps = []
+    config = TrainConfig(**released.train_settings(project.folder) | changes)
+    train(config, report=lambda metrics: steps.append(metrics["step"]))
+    return steps
+
+
+def test_a_released_checkpoint_resumes(project, stored):
+    weights = released.write_checkpoint(project.folder, 2)
+    assert resume(project) == [3, 4]
+    last = project.folder / "run/checkpoints/step_00000004"
+    trained, moments = (load_file(last / f"{name}.safetensors") for name in ("model", "optimizer"))
+    assert trained.keys() == weights.keys()
+    for name, weight in weights.items():  # Two small steps on, from the stored weights and moments.
+        assert 0 < abs(trained[name] - weight).max() < 0.002 and moments[f"{name}.step"] == 4
+
+
+@pytest.mark.parametrize(("is_flipped", "steps"), [(False, [3, 4]), (True, [2, 3, 4])])
+def test_a_released_checkpoint_in_s3_is_checked_and_resumes(
+    project, stored, bucket, monkeypatch, is_flipped, steps
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project.folder / "node"))
+    for step in (1, 2):
+        released.write_checkpoint(project.folder, step, for_s3=True)
+    if is_flipped:
+        flip(project.folder / "run/checkpoints/step_00000002/model.safetensors", -9)
+    for name, content in contents(project.folder, "run/**/*.*").items():
+        bucket.put_object(Key=name, Body=content)
+    assert resume(project, output=f"s3://{bucket.name}/run") == steps
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "optimizer.safetensors", "tokenizer.json", "state.json"]
+)
+def test_damage_that_shows_without_checksums_is_passed_over(project, stored, name):
+    for step in (1, 2):
+        released.write_checkpoint(project.folder, step)
+    path = project.folder / "run/checkpoints/step_00000002" / name
+    content = path.read_bytes()
+    path.write_bytes(content.replace(b": 2,", b": 3,", 1) if name == "state.json" else content[:-9])
+    assert resume(project) == [2, 3, 4]
