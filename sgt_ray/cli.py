@@ -30,7 +30,9 @@ OutputFolder = Annotated[
 ]
 CheckpointFolder = Annotated[
     str,
-    typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a run's output for its latest."),
+    typer.Argument(
+        metavar="CHECKPOINT", help="A checkpoint, or a run's output for its newest sound one."
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,

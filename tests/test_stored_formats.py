@@ -129,3 +129,22 @@ def test_damage_that_shows_without_checksums_is_passed_over(project, stored, nam
     content = path.read_bytes()
     path.write_bytes(content.replace(b": 2,", b": 3,", 1) if name == "state.json" else content[:-9])
     assert resume(project) == [2, 3, 4]
+
+
+def test_a_released_output_is_recognised_after_its_filter_files_have_moved(project, stored, inline):
+    before = contents(project.output), mtimes(project.output, "*/*")
+    (project.folder / "moved").mkdir()
+    for name in ("f.py", "words.txt"):
+        (project.folder / name).rename(project.folder / "moved" / name)
+    filters = {"function": "moved/f.py:keep", "blocklist": "moved/words.txt"}
+    project.settings["sources"]["filtered"]["filters"] = filters
+    for _ in range(2):  # The first run writes the new places into the manifest.
+        assert project.build().blocks_written == 0 and not any(inline.values())
+    assert (contents(project.output), mtimes(project.output, "*/*")) == before
+
+
+def test_a_damaged_released_token_shard_is_made_again(project, stored, inline):
+    for path in project.folder.glob("cache/tokens/*.tokens"):
+        flip(path, 3)
+    assert project.build(output="other").shards_tokenized == 4
+    assert project.texts(output="other") == stored

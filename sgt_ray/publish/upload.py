@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sgt_ray import storage
-from sgt_ray.blocks.manifest import CARD, MANIFEST, Manifest
+from sgt_ray.blocks.manifest import CARD, MANIFEST
+from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.pipeline.identity import Ids
@@ -41,7 +42,8 @@ def publish(
 ) -> Published:
     """Upload what is missing from `repo`, which is OWNER/REPO[/FOLDER]. The manifest goes last."""
     source, url = as_url(output), "hf://datasets/" + repo.removeprefix("hf://datasets/").strip("/")
-    manifest, progress = Manifest.read(source), Progress(quiet)
+    build, progress = OpenedBuild(source), Progress(quiet)
+    manifest = build.manifest
     refuse_too_many_blocks(HubSink(url), manifest.splits["train"].tokens, manifest.block_tokens)
     unshareable = [n for n, s in manifest.recipe["sources"].items() if not s["redistribute"]]
     is_public = hub_upload.open_repo(url, public, unshareable)
@@ -67,7 +69,7 @@ def publish(
                         commit(hub_upload.upload(url, paths))
                     step.advance(block.tokens, block.tokens)
             for name in manifest.files:
-                storage.write(f"{url}/{name}", storage.read(f"{source}/{name}"))
+                storage.write(f"{url}/{name}", build.read(name))
             if CARD not in target.files or CARD_MARK in storage.read(f"{url}/{CARD}").decode():
                 storage.write(f"{url}/{CARD}", write_card(manifest, url).encode())
             else:

@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sgt_ray import storage
@@ -18,15 +18,19 @@ def node_folder(use: str) -> Path:
 class NodeCache:
     def __init__(self, folder: str | os.PathLike[str], limit_bytes: int) -> None:
         self._folder, self._limit = Path(folder).expanduser(), limit_bytes
+        self._sound: set[str] = set()
 
     @contextmanager
-    def fetched(self, url: str, sha256: str) -> Iterator[Path]:
-        """The copy's path. Open it inside the `with`: afterwards it may be evicted."""
+    def fetched(self, url: str, sha256: str, is_checked: bool = False) -> Iterator[Path]:
+        """The copy's path. Open it inside the `with`: afterwards it may be evicted.
+
+        A copy that was there already is hashed once, unless another process has just checked it.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / f"{sha256}.copy"
         while True:
             with self._locked(fcntl.LOCK_SH, "evict.lock"):
-                if path.exists():
+                if path.exists() and (is_checked or self._is_sound(path, sha256)):
                     path.touch()
                     yield path
                     return
@@ -34,6 +38,17 @@ class NodeCache:
             with self._locked(fcntl.LOCK_EX, "fetch.lock"):
                 if not path.exists():
                     self._fetch(url, sha256, path)
+                    self._sound.add(sha256)
+
+    def _is_sound(self, path: Path, sha256: str) -> bool:
+        """A damaged copy is removed."""
+        if sha256 not in self._sound:
+            with suppress(FileNotFoundError), open(path, "rb") as copy:
+                if hashlib.file_digest(copy, "sha256").hexdigest() == sha256:
+                    self._sound.add(sha256)
+                elif os.path.samestat(os.fstat(copy.fileno()), path.stat()):  # Not yet replaced.
+                    path.unlink()
+        return sha256 in self._sound
 
     @contextmanager
     def _locked(self, mode: int, name: str) -> Iterator[None]:

@@ -153,18 +153,10 @@ class Checkpoint:
 
     @contextmanager
     def _fetched(self, name: str) -> Iterator[Path]:
-        url, folder = f"{self.url}/{name}", node_folder("checkpoints")
+        url, cache = f"{self.url}/{name}", NodeCache(node_folder("checkpoints"), _CACHE_BYTES)
         sha256 = self.state.checksums.get(name) or storage.sha256(storage.stat(url))
-        cache, earlier = NodeCache(folder, _CACHE_BYTES), set(folder.glob("*"))
         try:
-            with cache.fetched(url, sha256) as path:
-                # A download is checked as it arrives. An earlier one has lain on a disk since.
-                is_known = name in self.checked or path not in earlier
-                if is_known or storage.sha256(storage.stat(str(path))) == sha256:
-                    yield path
-                    return
-                path.unlink(missing_ok=True)
-            with cache.fetched(url, sha256) as path:
+            with cache.fetched(url, sha256, is_checked=name in self.checked) as path:
                 yield path
         except SgtError:
             self._compare(name)  # Tells damage from a failed connection, which condemns nothing.

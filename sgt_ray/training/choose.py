@@ -4,7 +4,6 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -13,8 +12,7 @@ from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
 from sgt_ray.training import history
 from sgt_ray.training.checkpoint import Checkpoint, Damaged
-
-T = TypeVar("T")
+from sgt_ray.training.step import from_each_rank
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Choice:
 
 def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Choice:
     """The newest checkpoint whose state and `files` are sound. All `world` ranks must call it."""
-    entries = _from_each_rank(history.entries(output), world)[0]
+    entries = from_each_rank(history.entries(output), world)[0]
     faults = {}
     # Marked ones come last, in case their files have been restored.
     for entry in sorted(entries, key=lambda entry: entry.is_marked):
@@ -75,7 +73,7 @@ def _checked(
     url: str, files: Sequence[str], world: int, entry: history.Entry | None = None
 ) -> Checkpoint:
     """One rank hashes a shared disk's files. From S3 each node has copies, so one on each does."""
-    places = _from_each_rank("" if storage.is_local(url) else socket.gethostname(), world)
+    places = from_each_rank("" if storage.is_local(url) else socket.gethostname(), world)
     rank = dist.get_rank() if world > 1 else 0
     error = None
     try:
@@ -86,14 +84,7 @@ def _checked(
             checkpoint.check(files)
     except SgtError as own:
         error = own
-    if first := next(filter(None, _from_each_rank(error, world)), None):
+    if first := next(filter(None, from_each_rank(error, world)), None):
         raise first
     checkpoint.checked.update(files)
     return checkpoint
-
-
-def _from_each_rank(value: T, world: int) -> list[T]:
-    values: list[Any] = [value] * world
-    if world > 1:
-        dist.all_gather_object(values, value)
-    return values

@@ -11,6 +11,7 @@ from sgt_ray.training.checkpoint import FOR_PLANNING, FOR_RESUMING, FOR_WEIGHTS,
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.objectives import Objective, make_objective
 from sgt_ray.training.models.sgt import Shape, Transformer
+from sgt_ray.training.step import from_each_rank
 
 
 def shape_of(config: TrainConfig, vocab_size: int) -> Shape:
@@ -54,6 +55,11 @@ class Run:
             _refuse_other_settings(config, resumed)
         pretrained = weights.tokenizer() if weights else None
         objective = make_objective(config, pretrained, rank, world)
+        if len(set(from_each_rank(objective.fingerprint, world))) > 1:
+            raise SgtError(
+                f"The workers see different data at {config.data}. If it was being built again, "
+                "run the same command when that is done."
+            )
         if resumed and resumed.state.data_fingerprint != objective.fingerprint:
             raise SgtError(
                 f"{config.output} was trained on other data than {config.data} now holds. Restore "

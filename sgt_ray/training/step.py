@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from sgt_ray.training.models.sgt import IGNORE, Transformer
+
+T = TypeVar("T")
 
 # Dense bf16 FLOP/s, from the makers' data sheets. The first match in the device's name counts.
 _PEAK_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12, "A100": 312e12}
@@ -40,6 +42,13 @@ def rank_and_world() -> tuple[int, int]:
 def sum_over_ranks(values: Tensor) -> Tensor:
     if dist.is_initialized():
         dist.all_reduce(values)
+    return values
+
+
+def from_each_rank(value: T, world: int) -> list[T]:
+    values: list[Any] = [value] * world
+    if world > 1:
+        dist.all_gather_object(values, value)
     return values
 
 

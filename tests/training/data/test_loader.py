@@ -111,3 +111,17 @@ def test_a_run_neither_trains_nor_validates_on_a_later_build(project, inline, co
         next(objective.validation())
     with pytest.raises(SgtError, match=r"train/block_00000.npy .*has been built again"):
         objective.batch(0)
+
+
+def test_a_copy_that_rotted_on_the_node_is_fetched_again(blocks, bucket, tmp_path):
+    for name, content in contents(blocks, "**/*.*").items():
+        bucket.put_object(Key=f"out/{name}", Body=content)
+
+    def first_batch():
+        return BlockLoader(f"s3://{bucket.name}/out", 32, 8, cache_dir=tmp_path).batch(0)[0]
+
+    sound = first_batch()
+    for copy in tmp_path.glob("*.copy"):
+        content = copy.read_bytes()
+        copy.write_bytes(content[:128] + bytes(len(content) - 128))
+    assert first_batch().tolist() == sound.tolist()
