@@ -7,6 +7,7 @@ import gzip
 import json
 import os
 import sys
+from collections.abc import Iterator
 from functools import cache
 from multiprocessing import Pool
 from pathlib import Path
@@ -92,23 +93,23 @@ def ray_data(corpus: Path, work: Path, cpus: int) -> int:
     """Plain Ray Data: read_json, a pool of tiktoken actors, random_shuffle, and np.save."""
     from sgt_ray.cluster import Connection
 
-    with Connection(address="local", cpus=cpus).open(print):
-        import ray.data
+    with Connection(address="local", cpus=cpus).open(print) as link:
+        return sum(link.stream(_ray_data, corpus, work, cpus))
 
-        # Read first and whole: actors that hold every CPU would starve the read tasks.
-        paths = [str(shard) for shard in shards_of(corpus)]
-        texts = ray.data.read_json(paths, lines=True).select_columns(["text"]).materialize()
-        actors = ray.data.ActorPoolStrategy(size=cpus)
-        encoded = texts.map_batches(_RayEncoder, compute=actors, batch_size=1024, num_cpus=1)
-        shuffled = encoded.materialize().random_shuffle(seed=0)
-        tokens = 0
-        for number, batch in enumerate(
-            shuffled.iter_batches(batch_size=None, batch_format="pyarrow")
-        ):
-            block = np.frombuffer(b"".join(batch["tokens"].to_pylist()), np.uint16)
-            np.save(work / f"{number}.npy", block)
-            tokens += len(block)
-        return tokens
+
+def _ray_data(note: object, corpus: Path, work: Path, cpus: int) -> Iterator[int]:
+    import ray.data
+
+    # Read first and whole: actors that hold every CPU would starve the read tasks.
+    paths = [str(shard) for shard in shards_of(corpus)]
+    texts = ray.data.read_json(paths, lines=True).select_columns(["text"]).materialize()
+    actors = ray.data.ActorPoolStrategy(size=cpus)
+    encoded = texts.map_batches(_RayEncoder, compute=actors, batch_size=1024, num_cpus=1)
+    shuffled = encoded.materialize().random_shuffle(seed=0)
+    for number, batch in enumerate(shuffled.iter_batches(batch_size=None, batch_format="pyarrow")):
+        block = np.frombuffer(b"".join(batch["tokens"].to_pylist()), np.uint16)
+        np.save(work / f"{number}.npy", block)
+        yield len(block)
 
 
 def datatrove(corpus: Path, work: Path, cpus: int) -> int:

@@ -80,28 +80,6 @@ class Progress:
                 yield step
 
     @contextmanager
-    def watching(self, step: str, awaited: Callable[[], str]) -> Iterator[Callable[[], None]]:
-        """Say what is `awaited` after each idle minute. Gives a function that marks progress."""
-        over, last = threading.Event(), time.monotonic()
-
-        def moved() -> None:
-            nonlocal last
-            last = time.monotonic()
-
-        def watch() -> None:
-            told = last
-            while not over.wait(max(last, told) + _STALL_SECONDS - time.monotonic()):
-                if (now := time.monotonic()) >= max(last, told) + _STALL_SECONDS:
-                    told, idle = now, terminal.duration(now - last)
-                    self.note(f"{step} has finished nothing for {idle}. It waits for {awaited()}.")
-
-        threading.Thread(target=watch, daemon=True).start()
-        try:
-            yield moved
-        finally:
-            over.set()
-
-    @contextmanager
     def _lines(self, step: Step) -> Iterator[None]:
         over = threading.Event()
 
@@ -119,3 +97,28 @@ class Progress:
         finally:
             over.set()
         tell()
+
+
+@contextmanager
+def watching(
+    step: str, awaited: Callable[[], str], note: Callable[[str], None]
+) -> Iterator[Callable[[], None]]:
+    """Say what is `awaited` after each idle minute. Gives a function that marks progress."""
+    over, last = threading.Event(), time.monotonic()
+
+    def moved() -> None:
+        nonlocal last
+        last = time.monotonic()
+
+    def watch() -> None:
+        told = last
+        while not over.wait(max(last, told) + _STALL_SECONDS - time.monotonic()):
+            if (now := time.monotonic()) >= max(last, told) + _STALL_SECONDS:
+                told, idle = now, terminal.duration(now - last)
+                note(f"{step} has finished nothing for {idle}. It waits for {awaited()}.")
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield moved
+    finally:
+        over.set()

@@ -162,8 +162,7 @@ def submit(head, *arguments):
 def run_inline(monkeypatch):
     """Runs the steps' jobs in this process, last first, and keeps their names by step."""
     from sgt_ray import storage
-    from sgt_ray.pipeline.executor.metrics import Metrics
-    from sgt_ray.pipeline.executor.ray_data import Executor
+    from sgt_ray.pipeline.executor import Executor
 
     ran = {"tokenize": [], "scatter": [], "assemble": []}
 
@@ -175,5 +174,5 @@ def run_inline(monkeypatch):
 
     monkeypatch.setattr(Executor, "connect", lambda self: None)
     monkeypatch.setattr(Executor, "run", run)
-    monkeypatch.setattr(Metrics, "add", lambda *arguments, **amounts: None)
+    monkeypatch.setattr(Executor, "count", lambda *arguments, **amounts: None)
     return ran

@@ -60,6 +60,12 @@ class Cleaner:
             settings["function"] = re.sub(r"(?s).*\.py:", ".py:", settings["function"])
         return settings
 
+    @property
+    def with_file_names(self) -> dict[str, Any]:
+        """The same, with the files' names but not their folders."""
+        files = self.settings.model_dump(include={"blocklist", "function"}, exclude_none=True)
+        return self.placeless | {key: redact(url).rpartition("/")[2] for key, url in files.items()}
+
     @cached_property
     def digest(self) -> str:
         """Covers the settings and their files' content. Empty if there is nothing to do."""

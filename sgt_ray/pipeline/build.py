@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.cluster import Connection, refuse_job_folder
 from sgt_ray.errors import explaining_os_errors
+from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.executor.nodes import Access
-from sgt_ray.pipeline.executor.ray_data import Executor
 from sgt_ray.pipeline.inputs import Inputs, list_inputs, record_commits, state_folder
 from sgt_ray.pipeline.output.describe import describe, side_files
 from sgt_ray.pipeline.output.folder import Output
@@ -84,7 +84,7 @@ def _build(recipe: Recipe, overwrite: bool, connection: Connection, progress: Pr
     with _workplace(inputs, output, overwrite, connection, progress) as (scratch, executor):
         # Tokenize: as many shards as the mixture needs, into the cache.
         tokenizer, cache = inputs.tokenizer, inputs.cache
-        worker = Tokenize(tokenizer, inputs.reading, inputs.cleaners_by_digest, cache, scratch)
+        worker = Tokenize(tokenizer, inputs.reading, inputs.cleaners, cache, scratch)
         tokenized = tokenize(inputs.shards, mixture, worker, executor, progress)
         corpus, divisions = tokenized.corpus, tokenized.divisions
 
@@ -127,7 +127,8 @@ def _workplace(
             progress.note("The input files have changed, so the blocks will be made again.")
         scratch, marker = cleanup.enter_context(scratch_folder(cache))
         places = {f"cache, {cache}": marker, f"output, {output.url}": lock}
-        access = Access.to(places, output.url, inputs.shards)
+        urls = {name: [s.file.url for s in some] for name, some in inputs.shards.items()}
+        access = Access.to(places, output.url, urls)
         record_commits(output.state, inputs.commits)
         yield scratch, Executor(connection, access, progress, cleanup)
         record_commits(output.state, {})

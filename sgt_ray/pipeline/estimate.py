@@ -16,7 +16,7 @@ from sgt_ray.pipeline.inputs import Inputs, list_inputs
 from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.plan.shares import natural_shares, quotas, validation_quotas
 from sgt_ray.pipeline.tokenize.sample import Sample, sample
-from sgt_ray.progress import Progress
+from sgt_ray.progress import Progress, watching
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.shard import Shard
 from sgt_ray.tokenizer import Encoder
@@ -135,8 +135,8 @@ def _survey(
     def measure(place: int) -> Sample:
         parts = chosen[place][0].parts  # Where a shard can be split, not always its start.
         part = parts[place * len(parts) // len(chosen)]
-        with progress.watching("plan", lambda: f"a sample of {part.name}"):
-            cleaners = inputs.cleaners_by_digest
+        with watching("plan", lambda: f"a sample of {part.name}", progress.note):
+            cleaners = inputs.cleaners
             return sample(part, budget // len(chosen), inputs.reading, encoder, cleaners)
 
     samples = storage.each(shards[0].file.url, measure, range(len(chosen)))

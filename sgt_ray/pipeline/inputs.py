@@ -12,7 +12,8 @@ from sgt_ray.errors import SgtError
 from sgt_ray.pipeline import identity
 from sgt_ray.pipeline.identity import Ids
 from sgt_ray.pipeline.tokenize.cache import Cache
-from sgt_ray.recipe import Recipe
+from sgt_ray.progress import watching
+from sgt_ray.recipe import Filters, Recipe
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
 from sgt_ray.sources.overlap import reached_twice
 from sgt_ray.sources.shard import Reading, Shard
@@ -40,18 +41,19 @@ class Inputs:
         return Cache(self.recipe.cache, tokenizer_id, tokenizer.dtype.itemsize)
 
     @property
-    def cleaners_by_digest(self) -> dict[str, Cleaner]:
-        """As a shard names them."""
-        return {cleaner.digest: cleaner for cleaner in self.cleaners.values()}
-
-    @property
     def warnings(self) -> list[str]:
         return reached_twice(self.shards, self.recipe.dedup)
 
     @property
     def ids(self) -> Ids:
-        filters = {name: own.placeless for name, own in self.cleaners.items() if own.digest}
-        return self._ids(filters, {name: own.digest for name, own in self.cleaners.items()})
+        """The build's id knows a filter's files by content alone. The recipe's has their names,
+        so that editing one builds again in place, while pointing at another is another recipe.
+        """
+        used = {name: cleaner for name, cleaner in self.cleaners.items() if cleaner.digest}
+        digests = {name: cleaner.digest for name, cleaner in used.items()}
+        by_name = self._ids({name: own.with_file_names for name, own in used.items()}, digests)
+        by_content = self._ids({name: own.placeless for name, own in used.items()}, digests)
+        return Ids(by_name.recipe, by_content.build)
 
     def released_ids(self, manifest: Manifest | None) -> list[Ids]:
         """The ids that the first release gave this build, which named where filters' files lie.
@@ -92,11 +94,17 @@ def list_inputs(recipe: Recipe, note: Callable[[str], None], newest: bool = Fals
     for name, source in recipe.sources.items():
         marks = {"options": identity.token_options(recipe, source)}
         if source.filters:
-            cleaner = cleaners[name] = Cleaner.load(source.filters)
+            cleaner = cleaners[name] = _load_cleaner(name, source.filters, note)
             marks |= {"filters": cleaner.digest, "released_filters": cleaner.as_released({})[1]}
+            marks["cleaner"] = name if cleaner.digest else ""
         found = as_shards(name, source, files[name], _reading(recipe, tokenizer))
         shards[name] = [replace(shard, **marks) for shard in found]  # type: ignore[arg-type]
     return Inputs(recipe, tokenizer, shards, cleaners, commits)
+
+
+def _load_cleaner(source: str, filters: Filters, note: Callable[[str], None]) -> Cleaner:
+    with watching("list", lambda: f"the filters of {source!r} to load", note):
+        return Cleaner.load(filters)
 
 
 def _reading(recipe: Recipe, tokenizer: Tokenizer) -> Reading:

@@ -7,6 +7,7 @@ from sgt_ray.errors import SgtError
 from sgt_ray.sources.shard import BadRow
 
 LARGE_SHARD_ROWS = 10_000
+IF_DAMAGED = "If those rows are only damaged, `max_bad_row_share: 1` skips them."
 _FEW_INVALID_ROWS = 4
 _ENOUGH_INVALID_ROWS = 100
 
@@ -30,16 +31,20 @@ class EncodingEvidence:
     damage. ASCII rows say little, since most encodings share them.
     """
 
+    max_bad_share: float
     invalid: int = 0
+    invalid_bytes: int = 0
     valid_beyond_ascii: int = 0
     first: BadRow | None = None
 
-    def add(self, bad: BadRow) -> None:
+    def add(self, bad: BadRow, content: bytes) -> None:
         self.invalid += 1
+        self.invalid_bytes += len(content) - len(content.decode(errors="ignore").encode())
         self.first = self.first or bad
 
     def means_another_encoding(self, rows: int, at_end: bool = True) -> bool:
-        if self.invalid <= (0 if at_end else _ENOUGH_INVALID_ROWS):
+        if self.max_bad_share == 1 or self.invalid <= (0 if at_end else _ENOUGH_INVALID_ROWS):
             return False
-        is_stray = self.invalid <= max(_FEW_INVALID_ROWS, rows // 1000) and 2 * self.invalid < rows
+        are_few = self.invalid <= max(_FEW_INVALID_ROWS, rows // 1000) and 2 * self.invalid < rows
+        is_stray = are_few or (self.invalid_bytes == 1 and rows > 1)
         return self.invalid > self.valid_beyond_ascii and not is_stray

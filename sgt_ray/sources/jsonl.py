@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, cast
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.bad_rows import EncodingEvidence
+from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import compression_of, inflate
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally
 
@@ -49,12 +49,13 @@ def documents(
         return row + sum(chunk.count(b"\n") for chunk in _read_between(stream, 0, start))
 
     chunks = plain if is_utf8(shard.encoding) else _recode(plain, shard.encoding)
-    row, evidence, is_proof = 0, EncodingEvidence(), is_utf8(shard.encoding)
+    row, evidence, is_proof = 0, EncodingEvidence(reading.max_bad_share), is_utf8(shard.encoding)
 
     def refuse_another_encoding(at_end: bool) -> None:
         if evidence.first and evidence.means_another_encoding(row, at_end):
             where = f"line {line_in_file(evidence.first.row)}: {evidence.first.detail}"
-            raise _wrong_encoding(shard, f"{where}; {evidence.invalid:,} of {row:,} lines are so")
+            counts = f"{evidence.invalid:,} of {row:,} lines are invalid"
+            raise SgtError(f"{_wrong_encoding(shard, f'{where}; {counts}')} {IF_DAMAGED}")
 
     try:
         if start == 0:
@@ -67,7 +68,7 @@ def documents(
                 decoded = line.decode()
             except UnicodeDecodeError as error:
                 text: str | BadRow | None = _undecodable(error, row, shard.encoding)
-                evidence.add(cast(BadRow, text))
+                evidence.add(cast(BadRow, text), line)
                 refuse_another_encoding(at_end=False)
             else:
                 evidence.valid_beyond_ascii += is_proof and len(decoded) < len(line)
@@ -81,8 +82,10 @@ def documents(
             else:
                 tally.skipped["empty"] += 1
         refuse_another_encoding(at_end=True)
-    except UnicodeError as error:  # Such as UTF-16 without its byte order mark.
-        raise _wrong_encoding(shard, f"after line {row}: {error}") from None
+    except UnicodeError as error:
+        raise _wrong_encoding(
+            shard, f"after line {row}: {getattr(error, 'reason', error)}"
+        ) from None
     except _LineTooLong:
         line_number = row + 1 if compression else line_in_file(row + 1)
         raise SgtError(
@@ -162,8 +165,12 @@ def _check_start(chunks: Iterator[bytes], shard: Shard) -> Iterator[bytes]:
 
 
 def _recode(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    """To UTF-8. What does not decode becomes a lone surrogate, and so spoils only its own line."""
-    texts = codecs.iterdecode(chunks, encoding, "sgt-ray-mark")
+    """To UTF-8. What does not decode becomes a lone surrogate, and so spoils only its own line.
+
+    In UTF-16 and UTF-32 it stays an error, because a stray byte there hides all later line ends.
+    """
+    keeps_lines = "\n".encode(encoding) == b"\n"
+    texts = codecs.iterdecode(chunks, encoding, "sgt-ray-mark" if keeps_lines else "strict")
     return (text.encode(errors="surrogatepass") for text in texts)
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.bad_rows import EncodingEvidence
+from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally
 
 _BATCH_BYTES = 4 << 20
@@ -17,7 +17,7 @@ _BUFFER_BYTES = 1 << 20
 def documents(
     stream: BinaryIO, part: Part, reading: Reading, tally: Tally
 ) -> Iterator[tuple[int, str]]:
-    shard, evidence = part.shard, EncodingEvidence()
+    shard, evidence = part.shard, EncodingEvidence(reading.max_bad_share)
     try:
         file = pq.ParquetFile(
             stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
@@ -38,14 +38,15 @@ def documents(
                         before = sum(file.metadata.row_group(i).num_rows for i in range(first))
                         raise bad._replace(row=before + bad.row).error(shard) from None
                     tally.bad_rows.append(bad)
-                    evidence.add(bad)
+                    evidence.add(bad, cell)
                 else:
                     evidence.valid_beyond_ascii += len(text) < len(cell)
                     yield tally.rows, text
         if evidence.means_another_encoding(tally.rows):
             raise SgtError(
                 f"{shard.file.name}: the column {shard.text_field!r} is not UTF-8, as Parquet's "
-                f"strings must be, in {evidence.invalid:,} of {tally.rows:,} rows. Write it again."
+                f"strings must be, in {evidence.invalid:,} of {tally.rows:,} rows. "
+                f"Write it again. {IF_DAMAGED}"
             )
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None) or isinstance(error, PermissionError):

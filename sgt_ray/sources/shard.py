@@ -24,8 +24,10 @@ class Shard:
     format: Format
     text_field: str = "text"
     encoding: str = "utf-8"
+    cleaner: str = ""
+    """The source whose filters it passes through, if there are any."""
     filters: str = ""
-    """The digest of its source's filters, if there are any."""
+    """The digest of those filters."""
     released_filters: str = ""
     """That digest as the first release made it, under which a cache may hold the tokens."""
     options: str = ""

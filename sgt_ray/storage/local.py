@@ -55,14 +55,21 @@ class _Unchanged(io.BufferedReader):
             raise file.changed()
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        # A change also explains whatever error the reader met. No program can set ctime back.
-        now = None if self.closed else os.fstat(self.fileno())
+        was_written = not self.closed and self._was_written(os.fstat(self.fileno()))
         self.close()
-        has_changed = now and any(
-            getattr(now, mark) != getattr(self._opened, mark) for mark in ("st_size", "st_ctime_ns")
-        )
-        if has_changed and issubclass(kind or Exception, Exception):
+        # A change also explains whatever error the reader met.
+        if was_written and issubclass(kind or Exception, Exception):
             raise self._file.changed() from None
+
+    def _was_written(self, now: os.stat_result) -> bool:
+        """A program can set mtime back, but not ctime, which a new link or mode moves as well."""
+
+        def differs(*marks: str) -> bool:
+            return any(getattr(now, f"st_{m}") != getattr(self._opened, f"st_{m}") for m in marks)
+
+        return differs("size", "mtime_ns") or (
+            differs("ctime_ns") and not differs("nlink", "mode", "uid", "gid")
+        )
 
 
 def open_file(file: File) -> BinaryIO:

@@ -6,10 +6,9 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from sgt_ray import storage, terminal
-from sgt_ray.cluster import Connection, real_home, refuse_job_folder
+from sgt_ray.cluster import Connection, Note, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.training import history
@@ -52,29 +51,29 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> Checkpoint:
             for note in run.objective.notes:
                 progress.note(note)
             history.mark(faults)
-            with (
-                connection.open(progress.note) as is_private,
-                mock.patch.dict(os.environ, _PROMPT_POLLING),
-            ):
-                _fit_with_restarts(config, connection, is_private, run.steps, progress)
+            urls = [config.data, config.output, config.init_from, config.validation_data]
+            with connection.open(progress.note) as link:
+                environment = {**storage.worker_environment(filter(None, urls)), **link.environment}
+                cluster = connection.cpus, link.is_private, environment
+                list(link.stream(_fit_with_restarts, config, run.steps, *cluster))
         return Checkpoint.open(config.output)
 
 
 def _fit_with_restarts(
+    note: Note,
     config: TrainConfig,
-    connection: Connection,
-    is_private: bool,
     steps: int,
-    progress: Progress,
-) -> None:
+    cpus: int | None,
+    is_private: bool,
+    environment: Mapping[str, str],
+) -> Iterator[None]:
     """Ray's own restarts would also repeat a user's mistake or a non-finite loss."""
     from ray.train import RunConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
 
-    urls = [config.data, config.output, config.init_from or "", config.validation_data or ""]
-    environment = storage.worker_environment(urls) | real_home(is_private)
-    scaling = _scaling(config, connection.cpus, is_private, progress)
-    progress.note(
+    os.environ.update(_PROMPT_POLLING)
+    scaling = _scaling(config, cpus, is_private, note)
+    note(
         f"Training for {steps:,} steps on {scaling.num_workers} "
         f"{'GPU' if scaling.use_gpu else 'CPU'} worker(s)."
     )
@@ -82,10 +81,10 @@ def _fit_with_restarts(
     options = _ray_storage(config.output, environment)
     options["worker_runtime_env"] = {} if scaling.use_gpu else _KEEP_MEMORY
     failures, last = 0, history.usable(config.output)[:1]
-    with _relay(progress, steps) as (relay, note), connection.silenced("ray.train"):
+    with _relay(note, steps) as (relay, workers_note):
 
         def work() -> None:  # A closure, because Ray shows `train_loop_config` in its dashboard.
-            _work(config, environment, scaling.resources_per_worker["CPU"], note)
+            _work(config, environment, scaling.resources_per_worker["CPU"], workers_note)
 
         while True:
             run_config = RunConfig(
@@ -95,7 +94,7 @@ def _fit_with_restarts(
             )
             try:
                 TorchTrainer(work, scaling_config=scaling, run_config=run_config).fit()
-                return
+                break
             except SystemExit:  # Ray Train answers Ctrl-C by exiting as if all were well.
                 raise KeyboardInterrupt from None
             except TrainingFailedError as error:
@@ -109,7 +108,8 @@ def _fit_with_restarts(
                         f"Training failed {failures} time(s) in a row:\n{error}"
                     ) from None
                 start = "the newest sound checkpoint" if last else "step 0"
-                progress.note(f"A worker failed. Restarting from {start}.")
+                note(f"A worker failed. Restarting from {start}.")
+    yield
 
 
 def _work(
@@ -131,7 +131,7 @@ def _work(
         ) from None
 
 
-def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, progress: Progress) -> Any:
+def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, note: Note) -> Any:
     import ray.train
 
     gpus = int(ray.cluster_resources().get("GPU", 0))
@@ -146,7 +146,7 @@ def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, progress: 
             raise SgtError(f"{shortage} Change `workers` or `device`.")
         if config.device == "auto" or not config.workers:
             raise SgtError(f"{shortage} To wait for a cluster to grow, set `device` and `workers`.")
-        progress.note(f"{shortage} Waiting for more to join.")
+        note(f"{shortage} Waiting for more to join.")
     threads = 1 if use_gpu else max(min(max(sizes), (cpus or have) // workers), 1)
     resources = {"CPU": threads} if not use_gpu else {"CPU": 1, "GPU": 1}
     return ray.train.ScalingConfig(
@@ -173,7 +173,7 @@ def _ray_storage(output: str, environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 @contextmanager
-def _relay(progress: Progress, steps: int) -> Iterator[tuple[Any, Callable[[str], None]]]:
+def _relay(note: Note, steps: int) -> Iterator[tuple[Any, Callable[[str], None]]]:
     """Two ways to our terminal: a Ray Train callback for the metrics, and a function for notes."""
     from ray.train import UserCallback
     from ray.util.queue import Queue
@@ -186,7 +186,7 @@ def _relay(progress: Progress, steps: int) -> Iterator[tuple[Any, Callable[[str]
 
     def show() -> None:
         for item in iter(queue.get, None):
-            progress.note(item if isinstance(item, str) else describe(item, steps))
+            note(item if isinstance(item, str) else describe(item, steps))
 
     printer = threading.Thread(target=show, daemon=True)
     printer.start()

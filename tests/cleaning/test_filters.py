@@ -3,6 +3,7 @@ import json
 import pytest
 
 from sgt_ray import SgtError, verify
+from sgt_ray.progress import Progress
 from tests.helpers import texts_of
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -117,3 +118,29 @@ def test_quotas_are_met_after_dedup(project):
     second = project.build(dedup=True, total_tokens=10_000).manifest.sources["second"]
     assert (second.used.tokens, second.shards_read) == (5000, 5)
     assert len(set(project.texts())) == 150
+
+
+def test_equal_filter_files_each_serve_their_own_source(project):
+    for name in ("cat", "dog"):
+        project.add(
+            name, [f"{name} 1", f"{name} 2", "bird"], filters={"function": f"{name}/f.py:keep"}
+        )
+        (project.folder / name / "f.py").write_text(
+            "keep = lambda text: text[:3] == __file__[-8:-5]"
+        )
+    project.build()
+    assert sorted(project.texts()) == ["cat 1", "cat 2", "dog 1", "dog 2"]
+
+
+def test_a_filter_that_hangs_as_it_loads_is_named(project, monkeypatch):
+    release, notes = project.folder / "release", []
+    (project.folder / "f.py").write_text(
+        "import os, time\n"
+        "for _ in range(1000):\n"
+        f"    os.path.exists({str(release)!r}) or time.sleep(0.01)\n"
+        "keep = bool"
+    )
+    monkeypatch.setattr("sgt_ray.progress._STALL_SECONDS", 0.05)
+    monkeypatch.setattr(Progress, "note", lambda self, text: (notes.append(text), release.touch()))
+    kept(project, ["text"], function="f:keep")
+    assert notes[0].endswith("It waits for the filters of 'a' to load.")

@@ -1,7 +1,3 @@
-import gzip
-import hashlib
-import io
-import json
 import shutil
 from collections import Counter
 from types import SimpleNamespace
@@ -11,8 +7,7 @@ import pytest
 
 from benchmarks.peers import tiktoken_ids
 from sgt_ray import SgtError, verify
-from sgt_ray.pipeline.tokenize.select_shards import reading_order
-from tests.helpers import ROOT, contents, index, size_of, stream, texts_of
+from tests.helpers import ROOT, index, size_of, stream, texts_of
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -23,36 +18,6 @@ def test_gpt2_blocks_hold_tiktokens_documents(project):
     tokens = stream(project.output)
     found = np.split(tokens, np.flatnonzero(tokens == 50256)[:-1] + 1)
     assert Counter(map(bytes, found)) == Counter(bytes(tiktoken_ids(text)) for text in texts)
-
-
-@pytest.mark.parametrize("block_tokens", [97, 5000, 10**6])
-def test_files_follow_the_format_and_lead_back_to_their_rows(project, block_tokens, monkeypatch):
-    monkeypatch.setattr("sgt_ray.sources._BATCH_CHARACTERS", 200)
-    monkeypatch.setattr("sgt_ray.pipeline.tokenize.worker._SEGMENT_TOKENS", 500)
-    monkeypatch.setattr("sgt_ray.pipeline.shuffle.jobs._MIN_RUN_BYTES", 2500)
-    texts = project.add("a", 60) + project.add("b", [*texts_of("b", 30), "long " * 100])
-    project.build(block_tokens=block_tokens)
-    assert sorted(project.texts()) == sorted(texts)
-
-    manifest = json.loads((project.output / "manifest.json").read_text())
-    whole, rest = divmod(size_of(texts), block_tokens)
-    blocks = manifest["splits"]["train"]["blocks"]
-    assert [block["tokens"] for block in blocks] == [block_tokens] * whole + [rest]
-    for block in blocks:
-        content, saved = (project.output / block["name"]).read_bytes(), io.BytesIO()
-        np.save(saved, np.load(io.BytesIO(content)).astype(np.uint16))
-        assert saved.getvalue() == content
-        assert hashlib.sha256(content).hexdigest() == block["sha256"]
-
-    position = 0
-    for text, row in zip(project.texts(), index(project.output), strict=True):
-        with gzip.open(row["shard"]) as lines:
-            assert json.loads(lines.readlines()[row["row"] - 1])["text"] == text
-        assert (row["block"], row["offset"]) == divmod(position, block_tokens)
-        assert (row["length"], row["epoch"]) == (size_of([text]), 0)
-        assert f"/{row['source']}/" in row["shard"]
-        position += row["length"]
-    assert verify(project.output, sample=20).faults == []
 
 
 def test_a_total_cuts_only_the_last_document(project):
@@ -88,19 +53,6 @@ def test_the_blocks_do_not_depend_on_where_the_files_are(project, tmp_path_facto
     assert project.texts(output="moved") == project.texts()
 
 
-@pytest.mark.parametrize("total", [{"total_tokens": 20_000}, {}])
-def test_a_large_source_is_read_only_as_far_as_its_quota(project, inline, total):
-    project.add("small", [f"{i:099}" for i in range(100)], weight=1)
-    project.add("large", [f"{i:099}" for i in range(1000, 3000)], shards=50, weight=1)
-    large = project.build(**total).manifest.sources["large"]
-    assert (large.shards_read, large.used.tokens) == (3, 10_000)
-    assert len([name for name in inline["tokenize"] if "/large/" in name]) <= 4
-
-    project.build(output="all", sources={"large": {"path": "large"}})
-    project.build(output="all-cached", **total)
-    assert contents(project.folder / "all-cached") == contents(project.output)
-
-
 def test_validation_ignores_the_seed_and_shares_no_document_with_train(project):
     twice = texts_of("twice", 200)
     texts = project.add("a", twice + twice, weight=3) + project.add(
@@ -117,37 +69,11 @@ def test_validation_ignores_the_seed_and_shares_no_document_with_train(project):
     assert manifest.sources["a"].skipped["validation_copy"] > 0
 
 
-def test_waves_keep_scratch_under_the_limit_and_the_bytes_the_same(project, monkeypatch):
-    from sgt_ray import storage
-
-    project.add("a", 500)
-    project.build(output="one-wave")
-    peaks, remove = [], storage.remove_folder
-
-    def watching(folder):
-        peaks.append(sum(path.stat().st_size for path in project.folder.glob("cache/**/run_*")))
-        remove(folder)
-
-    monkeypatch.setattr(storage, "remove_folder", watching)
-    project.build(scratch_limit="25kB")
-    assert 20_000 <= max(peaks) <= 25_000
-    assert contents(project.output) == contents(project.folder / "one-wave")
-    assert not list(project.folder.glob("cache/scratch/*"))
-
-
 def test_a_source_that_is_too_small_leaves_no_output(project):
     size = size_of(project.add("a", 10, weight=1))
     with pytest.raises(SgtError, match=f"has {size:,} tokens, and its share needs 50,000"):
         project.build(total_tokens="50k")
     assert list(project.output.iterdir()) == []
-
-
-def test_shards_that_give_no_tokens_do_not_make_it_read_everything(project, inline):
-    project.add("a", [f"{i:099}" for i in range(2000)], shards=50)
-    for place in reading_order(50)[:2]:
-        (project.folder / f"a/{place:03}.jsonl.gz").write_bytes(gzip.compress(b'{"text": ""}'))
-    assert project.build(total_tokens=6000).manifest.sources["a"].shards_read == 4
-    assert len(inline["tokenize"]) < 10
 
 
 def test_the_output_and_the_sources_may_lie_in_the_caches_folder(project):

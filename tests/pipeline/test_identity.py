@@ -134,3 +134,16 @@ def test_filter_files_count_by_content_and_not_by_place(project, recipe, inline,
     assert build(second / "recipe.yaml").shards_tokenized == 2
     with pytest.raises(SgtError, match="another recipe"):
         build(Recipe.load(second / "recipe.yaml", ["sources.a.filters.function=f.py:other"]))
+
+
+def test_another_name_is_another_recipe_unless_the_content_is_the_same(project, recipe, inline):
+    def build_with(name):
+        project.settings["sources"]["a"]["filters"] = {"blocklist": name}
+        return project.build()
+
+    build_with("words.txt")
+    shutil.copy(project.folder / "words.txt", project.folder / "renamed.txt")
+    assert build_with("renamed.txt").blocks_written == 0
+    (project.folder / "other.txt").write_text("18")
+    with pytest.raises(SgtError, match="another recipe"):
+        build_with("other.txt")

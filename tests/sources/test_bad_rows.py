@@ -40,9 +40,7 @@ def lines(texts, encoding):
 
 
 @pytest.mark.parametrize("word", ["plain", "日本語"])
-@pytest.mark.parametrize(
-    ("encoding", "damage"), [("utf-8", b"\xff"), ("cp932", b"\x81 "), ("utf-16-le", b"\x00\xdc")]
-)
+@pytest.mark.parametrize(("encoding", "damage"), [("utf-8", b"\xff"), ("cp932", b"\x81 ")])
 @pytest.mark.parametrize("place", [0, 2])
 def test_an_invalid_byte_spoils_only_its_line(project, word, encoding, damage, place):
     texts = [f"{word} {i}" for i in range(3)]
@@ -56,6 +54,23 @@ def test_an_invalid_byte_spoils_only_its_line(project, word, encoding, damage, p
     assert sorted(project.texts()) == texts[:place] + texts[place + 1 :]
     assert json.loads((project.output / "rejects.jsonl").read_text())["row"] == place + 1
     assert verify(project.output, sample=9).faults == []
+
+
+def test_a_stray_byte_in_utf_16_does_not_swallow_the_later_lines(project):
+    rows = lines([f"text {i}" for i in range(99)], "utf-16-le")
+    project.add_file("a.jsonl", b"".join([*rows[:50], b"x", *rows[50:]]), encoding="utf-16-le")
+    with pytest.raises(SgtError, match=r"a.jsonl: not utf-16-le text"):
+        project.build(on_bad_row="skip")
+
+
+def test_damage_that_looks_like_another_encoding_can_be_skipped_on_request(project):
+    project.add_file("a.jsonl", jsonl(["fine"]) + b'{"text": "\xff"}\n')
+    project.build(on_bad_row="skip")
+    project.add_file("a.jsonl", jsonl(["fine"] * 99) + b'{"text": "\xff"}\n' * 9)
+    with pytest.raises(SgtError, match=r"9 of 108 lines are invalid.*`max_bad_row_share: 1`"):
+        project.build(on_bad_row="skip")
+    project.build(on_bad_row="skip", max_bad_row_share=1)
+    assert project.texts() == ["fine"] * 99
 
 
 def test_many_texts_cut_in_mid_character_are_still_bad_rows(project):

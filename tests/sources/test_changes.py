@@ -65,6 +65,13 @@ def test_a_file_that_changes_while_it_is_read_stops_the_build(project, monkeypat
     assert not list(project.folder.glob("cache/tokens/*"))
 
 
+@pytest.mark.parametrize("touch", [lambda p: p.chmod(0o400), lambda p: os.link(p, f"{p}.backup")])
+def test_a_new_link_or_mode_is_no_change(project, monkeypatch, touch):
+    project.add_file("a.jsonl", jsonl(LINES))
+    once_before(monkeypatch, Encoder, "encode", lambda: touch(project.folder / "a.jsonl"))
+    assert project.build(block_tokens="1M").manifest.splits["train"].documents == len(LINES)
+
+
 def test_a_file_that_changes_after_it_was_listed_stops_the_build(project, monkeypatch):
     project.add("a", ["the smaller shard, which is read first here"])
     project.add_file("b.jsonl", jsonl(["old"] * 99))

@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from sgt_ray import SgtError
-from sgt_ray.progress import Progress
 from sgt_ray.training.checkpoint import Checkpoint
 from sgt_ray.training.loop import train
 from sgt_ray.training.ray_job import _scaling
@@ -72,4 +71,4 @@ def test_asking_for_more_than_there_is_does_not_hang(
     monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 2})
     monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": 2}}])
     with pytest.raises(SgtError, match=message):
-        _scaling(configure(**changes), None, is_private, Progress())
+        _scaling(configure(**changes), None, is_private, print)

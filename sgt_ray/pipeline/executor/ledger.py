@@ -17,17 +17,17 @@ class Entry(NamedTuple):
     attempts: int = 0
     worker: str = ""
     """Who made the last attempt, for people."""
-    results: tuple[Any, ...] = ()
-    """The job's one result, once it has finished."""
+    result: bytes = b""
+    """Pickled, once the job has finished."""
 
     def attempted_here(self) -> "Entry":
         return Entry(self.attempts + 1, f"process {os.getpid()} on {socket.gethostname()}")
 
 
 def _store() -> Any:
-    from ray.experimental import internal_kv
+    from sgt_ray.cluster import ray_internals  # Late, because it imports Ray.
 
-    return internal_kv
+    return ray_internals
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Ledger:
     prefix: str = field(default_factory=lambda: f"sgt-ray/{uuid.uuid4().hex}/")
 
     def read(self, job: int) -> Entry:
-        entry = _store()._internal_kv_get(f"{self.prefix}{job}")
+        entry = _store().get(f"{self.prefix}{job}")
         return pickle.loads(entry) if entry else Entry()
 
     def write(self, job: int, entry: Entry) -> None:
-        _store()._internal_kv_put(f"{self.prefix}{job}", pickle.dumps(entry))
+        _store().put(f"{self.prefix}{job}", pickle.dumps(entry))
 
     def under_way(self, jobs: Iterable[int]) -> dict[int, Entry]:
         """Those of these jobs that a worker has begun and not finished."""
-        begun = {int(key.rpartition(b"/")[2]) for key in _store()._internal_kv_list(self.prefix)}
+        begun = {int(key.rpartition(b"/")[2]) for key in _store().keys(self.prefix)}
         entries = {job: self.read(job) for job in jobs if job in begun}
-        return {job: entry for job, entry in entries.items() if not entry.results}
+        return {job: entry for job, entry in entries.items() if not entry.result}
 
     def clear(self) -> None:
-        _store()._internal_kv_del(self.prefix, del_by_prefix=True)
+        _store().delete(self.prefix)

@@ -4,12 +4,12 @@ import errno
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from os import environ
 from typing import Any, Self
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.shard import Shard
 
 _TRAINING_LABEL = "sgt-ray/training-only"
 
@@ -25,12 +25,12 @@ class Access:
 
     @classmethod
     def to(
-        cls, places: Mapping[str, str], output: str, shards: Mapping[str, Sequence[Shard]]
+        cls, places: Mapping[str, str], output: str, sources: Mapping[str, Sequence[str]]
     ) -> Self:
-        """`places` has a file in each folder that the build writes, by its setting."""
-        urls = [*places.values(), output, *(s.file.url for some in shards.values() for s in some)]
-        sources = [(f"source {name!r}", some[0].file.url) for name, some in shards.items()]
-        return cls(storage.worker_environment(urls), [*places.items(), *sources])
+        """`places` has a file in each folder to be written, by setting. `sources` has URLs."""
+        urls = [*places.values(), output, *chain(*sources.values())]
+        firsts = [(f"source {name!r}", some[0]) for name, some in sources.items()]
+        return cls(storage.worker_environment(urls), [*places.items(), *firsts])
 
     def __repr__(self) -> str:
         return "Access(...)"

@@ -1,61 +1,51 @@
-"""Running a step's jobs on Ray Data.
+"""Running a step's jobs on Ray Data, in the process that is connected to Ray.
 
 A dataset's rows are jobs and their small results. Text and tokens go from storage to worker to
-storage, and never enter the object store.
+storage, and never enter the object store. Jobs and results pass through here still pickled.
 """
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
-
-import pyarrow as pa
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from sgt_ray import storage
-from sgt_ray.cluster import Connection, real_home
+from sgt_ray.cluster import Note
 from sgt_ray.errors import SgtError, explaining_os_errors
-from sgt_ray.pipeline.executor import nodes
+from sgt_ray.pipeline.executor import metrics, nodes
 from sgt_ray.pipeline.executor.ledger import Ledger
-from sgt_ray.pipeline.executor.metrics import Metrics
-from sgt_ray.progress import Progress
+from sgt_ray.progress import watching
 
 _MAX_ATTEMPTS = 3
 _NAMED_JOBS = 4
 
 
-class Job(Protocol):
-    @property
-    def name(self) -> str: ...
-
-
-J = TypeVar("J", bound=Job)
-R = TypeVar("R")
-
-
-@dataclass(frozen=True)
-class _Worker:
+@dataclass
+class Worker:
     """Runs a row's jobs."""
 
-    work: Callable[[Any], Any]
+    work: bytes
     access: nodes.Access
-    ledger: Ledger
+    ledger: Ledger = field(default_factory=Ledger)
 
-    def __call__(self, rows: pa.Table) -> pa.Table:
-        results: list[tuple[int, Any]] = []
-        for jobs in rows["jobs"].to_pylist():
-            for number, job in pickle.loads(jobs):
-                try:
-                    results.append((number, self._once(number, job)))
-                except SgtError as error:  # As a result, it reaches the user without a traceback.
-                    results.append((number, error))
-                    break
-        return pa.table({"results": [pickle.dumps(results)]})
+    @cached_property
+    def _work(self) -> Callable[[Any], Any]:
+        return storage.retrying(pickle.loads(self.work))
 
-    def _once(self, number: int, job: Job) -> Any:
+    def __call__(self, row: bytes) -> list[tuple[int, bytes]]:
+        results = []
+        for number, job in pickle.loads(row):
+            try:
+                results.append((number, self._once(number, job)))
+            except SgtError as error:  # As a result, it reaches the user without a traceback.
+                return [*results, (number, pickle.dumps(error))]
+        return results
+
+    def _once(self, number: int, job: Any) -> bytes:
         entry = self.ledger.read(number)
-        if entry.results:
-            return entry.results[0]
+        if entry.result:
+            return entry.result
         if entry.attempts >= _MAX_ATTEMPTS:
             raise SgtError(
                 f"The worker for {job.name} has died {entry.attempts} times, so the build stops. "
@@ -66,112 +56,90 @@ class _Worker:
         self.ledger.write(number, entry := entry.attempted_here())
         with explaining_os_errors():
             self.access.take()
-            result = storage.retrying(self.work)(job)
-        self.ledger.write(number, entry._replace(results=(result,)))
+            result = pickle.dumps(self._work(job))
+        self.ledger.write(number, entry._replace(result=result))
         return result
 
 
-class Executor:
-    """Runs steps, and starts or joins Ray when the first one needs it."""
+@dataclass(frozen=True)
+class Step:
+    name: str
+    worker: Worker
+    rows: list[bytes]
+    """Each a list of jobs with their numbers."""
+    job_names: list[str]
+    actors: bool
+    max_cpus: int | None
 
-    def __init__(
-        self, connection: Connection, access: nodes.Access, progress: Progress, cleanup: ExitStack
-    ) -> None:
-        self._connection, self._access = connection, access
-        self._progress, self._cleanup = progress, cleanup
-        self._connected = False
-        self.metrics = Metrics()
 
-    def connect(self) -> None:
-        if self._connected:
-            return
-        with self._progress.timing("start"):
-            is_private = self._cleanup.enter_context(self._connection.open(self._progress.note))
-            import ray.data  # noqa: F401  It sets up its logger, which we then quieten.
+def prepare(note: Note, to_prove: nodes.Access | None) -> Iterator[None]:
+    import ray.data  # noqa: F401
 
-            environment = {**self._access.environment, **real_home(is_private)}
-            self._access = replace(self._access, environment=environment)
-            if not is_private:
-                nodes.prove(self._access)
-        self._cleanup.enter_context(self._connection.silenced("ray.data"))
-        if not nodes.data_nodes():
-            self._progress.note("The cluster has no CPU workers yet. The build waits for them.")
-        self._connected = True
+    metrics.register()
+    if to_prove:
+        nodes.prove(to_prove)
+    if not nodes.data_nodes():
+        note("The cluster has no CPU workers yet. The build waits for them.")
+    yield
 
-    def run(
-        self,
-        name: str,
-        work: Callable[[J], R],
-        rows: Sequence[Sequence[J]],
-        *,
-        actors: bool = False,
-    ) -> Iterator[tuple[J, R]]:
-        """Each job with its result, as they finish. A row's jobs go to one worker together."""
-        import ray.data
 
-        jobs: list[J] = []
-        items = []
-        for row in rows:
-            items.append({"jobs": pickle.dumps(list(enumerate(row, len(jobs))))})
-            jobs += row
-        dataset = ray.data.from_items(items, override_num_blocks=len(items))
-        del items
-        dataset.context.enable_progress_bars = False
-        dataset.context.execution_no_progress_timeout_s = -1  # A large shard may take hours.
+def run(note: Note, step: Step) -> Iterator[tuple[int, bytes]]:
+    """Each job's number with its result, as they finish."""
+    ledger, unfinished = step.worker.ledger, dict(enumerate(step.job_names))
+    options = {"batch_size": None, "batch_format": "pyarrow", "prefetch_batches": 0}
+    batches = iter(_dataset(step).iter_batches(**options))
+    try:
+        with watching(step.name, lambda: _awaited(dict(unfinished), ledger), note) as moved:
+            for batch in batches:
+                for results in batch["results"].to_pylist():
+                    for number, result in pickle.loads(results):
+                        del unfinished[number]
+                        moved()
+                        yield number, result
+    finally:
+        batches.close()
+        ledger.clear()
 
-        ledger, unfinished = Ledger(), dict(enumerate(jobs))
-        dataset = self._map(dataset, name, _Worker(work, self._access, ledger), len(rows), actors)
-        dataset.set_name(name)
-        batches = iter(
-            dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-        )
-        try:
-            with self._progress.watching(name, lambda: _awaited(dict(unfinished), ledger)) as moved:
-                for number, result in _results(batches):
-                    del unfinished[number]
-                    moved()
-                    yield jobs[number], result
-        finally:
-            batches.close()
-            ledger.clear()
 
-    def _map(self, dataset: Any, name: str, worker: _Worker, rows: int, actors: bool) -> Any:
-        import ray.data
+def _dataset(step: Step) -> Any:
+    import pyarrow as pa
+    import ray.data
 
-        options: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow", "num_cpus": 1}
-        options["label_selector"] = nodes.label_selector()
-        limit = self._connection.cpus
+    worker, rows = step.worker, len(step.rows)
+    items = [{"jobs": row} for row in step.rows]
+    dataset: Any = ray.data.from_items(items, override_num_blocks=rows)
+    dataset.context.enable_progress_bars = False
+    dataset.context.execution_no_progress_timeout_s = -1  # A large shard may take hours.
 
-        # The dashboard names an operator after its function or class.
-        def task(batch: pa.Table) -> pa.Table:
-            return worker(batch)
+    def task(batch: pa.Table) -> pa.Table:
+        return pa.table({"results": [pickle.dumps(worker(r)) for r in batch["jobs"].to_pylist()]})
 
-        task.__name__ = name
-        if not actors:
-            return dataset.map_batches(
-                task, compute=ray.data.TaskPoolStrategy(size=limit), **options
-            )
-        most = min(rows, limit or rows)
+    # The dashboard names an operator after its function or class.
+    task.__name__ = step.name
+    function: Any = task
+    compute: Any = ray.data.TaskPoolStrategy(size=step.max_cpus)
+    if step.actors:
+        most = min(rows, step.max_cpus or rows)
         cpus = sum(int(node["Resources"]["CPU"]) for node in nodes.data_nodes())
         now = max(1, min(most, cpus))
-        pool = ray.data.ActorPoolStrategy(min_size=1, initial_size=now, max_size=most)
-        actor = type(name, (), {"__call__": staticmethod(task)})
-        return dataset.map_batches(actor, compute=pool, **options)
+        compute = ray.data.ActorPoolStrategy(min_size=1, initial_size=now, max_size=most)
+        function = type(step.name, (), {"__call__": staticmethod(task)})
+    dataset = dataset.map_batches(
+        function,
+        compute=compute,
+        batch_size=None,
+        batch_format="pyarrow",
+        num_cpus=1,
+        label_selector=nodes.label_selector(),
+    )
+    dataset.set_name(step.name)
+    return dataset
 
 
-def _results(batches: Iterable[pa.Table]) -> Iterator[tuple[int, Any]]:
-    for batch in batches:
-        for results in batch["results"].to_pylist():
-            for number, result in pickle.loads(results):
-                if isinstance(result, SgtError):
-                    raise result
-                yield number, result
-
-
-def _awaited(unfinished: Mapping[int, Job], ledger: Ledger) -> str:
+def _awaited(unfinished: Mapping[int, str], ledger: Ledger) -> str:
     """The jobs that hold a step up, for people."""
     running = ledger.under_way(unfinished)
-    names = [f"{unfinished[number].name} ({entry.worker})" for number, entry in running.items()]
-    names = names or [job.name for job in unfinished.values()]
+    names = [f"{unfinished[number]} ({entry.worker})" for number, entry in running.items()]
+    names = names or list(unfinished.values())
     more = f" and {len(names) - _NAMED_JOBS:,} more" if len(names) > _NAMED_JOBS else ""
     return ("" if running else "a worker to do ") + ", ".join(names[:_NAMED_JOBS]) + more

@@ -112,7 +112,7 @@ class Output:
             )
         if overwrite:
             return
-        if self._claim and self._claim.recipe_id not in self._recipe_ids:
+        if self._claim and not self._is_ours and not self.inputs_changed:
             raise SgtError(
                 f"{self.url} holds {'a' if self.manifest else 'part of a'} build of another "
                 "recipe. Choose another `output`, or pass --overwrite to replace it."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import Block
-from sgt_ray.pipeline.executor.ray_data import Executor
+from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.output.sink import Delivery
 from sgt_ray.pipeline.shuffle.assemble import Assemble, AssembleJob
 from sgt_ray.pipeline.shuffle.jobs import ShuffleJobs, Window, waves
@@ -62,5 +62,5 @@ def _assemble(
         for job, result in executor.run("assemble", assemble, [[job] for job in jobs]):
             yield result
             for source, tokens in job.index.tokens_by_source().items():
-                executor.metrics.add(source, blocks=1, block_tokens=tokens)
+                executor.count(source, blocks=1, block_tokens=tokens)
             step.advance(job.tokens, job.tokens)

@@ -40,8 +40,8 @@ def sample(
     if part.shard.format == "parquet":  # A part may have no row group.
         part = Part(part.shard)
     documents = _first_documents(part, budget, reading, seen)
-    if part.shard.filters:
-        documents = cleaners[part.shard.filters].clean(documents, part, tally)
+    if part.shard.cleaner:
+        documents = cleaners[part.shard.cleaner].clean(documents, part, tally)
     for _, contents in batches(documents):
         size = sum(map(len, contents))
         is_text = part.shard.format != "tokens"

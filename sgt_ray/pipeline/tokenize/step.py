@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.executor.ray_data import Executor
+from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
 from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.pipeline.tokenize.sample import sample
 from sgt_ray.pipeline.tokenize.select_shards import select_shards
 from sgt_ray.pipeline.tokenize.worker import Tokenize
-from sgt_ray.progress import Progress
+from sgt_ray.progress import Progress, watching
 from sgt_ray.sources.bad_rows import refuse_mostly_bad
 from sgt_ray.sources.shard import Part, Reading, Shard
 from sgt_ray.tokenizer import Encoder
@@ -77,7 +77,7 @@ class _Supply:
             return sum(part.tokens for part in cached.values()) / max(shard.file.size, 1)
         # A user's function may hang or crash, so it runs only on workers.
         cleaners = {key: cleaner.built_in() for key, cleaner in self._worker.cleaners.items()}
-        with self._progress.watching("tokenize", lambda: f"a sample of {shard.file.name}"):
+        with watching("tokenize", lambda: f"a sample of {shard.file.name}", self._progress.note):
             seen = sample(Part(shard), _SAMPLE_BYTES, self._worker.reading, self._encoder, cleaners)
         return seen.tokens / max(seen.bytes, 1)
 
@@ -116,7 +116,7 @@ class _Supply:
             rows = _rows(parts)
             for part, counts in self._executor.run("tokenize", self._worker, rows, actors=True):
                 self.fresh.add(part.name)
-                self._executor.metrics.add(self._source_of[part.shard], **counts)
+                self._executor.count(self._source_of[part.shard], **counts)
                 step.advance(part.size, counts["tokens"])
         loaded, _ = self._cache.load(parts)
         if len(loaded) < len(parts):

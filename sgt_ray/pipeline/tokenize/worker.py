@@ -72,8 +72,8 @@ class Tokenize:
     def _encoded(self, part: Part, tally: Tally) -> Iterator[tuple[list[int], list[memoryview]]]:
         """Batches of rows, and of their documents' tokens without EOS."""
         read = sources.documents(part, self.reading, tally)
-        if part.shard.filters:
-            read = self.cleaners[part.shard.filters].clean(read, part, tally)
+        if part.shard.cleaner:
+            read = self.cleaners[part.shard.cleaner].clean(read, part, tally)
         for number, (rows, contents) in enumerate(sources.batches(read)):
             if part.shard.format == "tokens":
                 yield rows, [ids.astype(self.tokenizer.dtype).data for ids in contents]

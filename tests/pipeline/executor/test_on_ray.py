@@ -6,19 +6,16 @@ import re
 import signal
 import subprocess
 import threading
-from contextlib import ExitStack, suppress
-from types import SimpleNamespace
+from contextlib import suppress
 
 import psutil
 import pytest
 import requests
 
 from sgt_ray import SgtError
-from sgt_ray.cluster import Connection
-from sgt_ray.pipeline.executor.nodes import Access, label_selector
-from sgt_ray.pipeline.executor.ray_data import Executor
+from sgt_ray.pipeline.executor.nodes import label_selector
 from sgt_ray.progress import Progress
-from tests.helpers import SGT, contents, mtimes, run_inline, sgt, wait_for
+from tests.helpers import SGT, contents, mtimes, run_inline, sgt, texts_of, wait_for
 
 
 @pytest.fixture
@@ -89,22 +86,19 @@ def test_workers_are_killed(project, clean, head):
     assert contents(project.output) == clean
 
 
-def test_a_job_that_keeps_killing_its_worker_fails_by_name(head, tmp_path):
-    def work(job):
-        with open(tmp_path / job.name, "a") as log:
-            log.write("x")
-        if job.name == "poison.jsonl":
-            os._exit(1)
-
-    row = [SimpleNamespace(name="fine.jsonl"), SimpleNamespace(name="poison.jsonl")]
-    with (
-        ExitStack() as cleanup,
-        pytest.raises(SgtError, match=r"poison.jsonl has died 3 times"),
-    ):
-        executor = Executor(Connection(head.address), Access({}, []), Progress(), cleanup)
-        executor.connect()
-        list(executor.run("tokenize", work, [row], actors=True))
-    assert [(tmp_path / job.name).read_text() for job in row] == ["x", "xxx"]
+def test_only_the_job_that_kills_its_worker_is_tried_again_and_then_named(project, head):
+    (project.folder / "f.py").write_text(
+        "import os\n"
+        "def keep(text):\n"
+        f"    with open({str(project.folder)!r} + '/' + text, 'a') as log: log.write('x')\n"
+        "    return text == 'fine' or os._exit(1)"
+    )
+    project.add("large", ["".join(texts_of("large", 500))], shards=1)  # So the others share a row.
+    project.add("a", ["fine"], filters={"function": "f:keep"})
+    project.add("b", ["bad"], filters={"function": "f:keep"})
+    with pytest.raises(SgtError, match=r"b/000.jsonl.gz has died 3 times"):
+        project.build(address=head.address)
+    assert [(project.folder / name).read_text() for name in ("fine", "bad")] == ["x", "xxx"]
 
 
 def actors_on(node):
@@ -188,6 +182,8 @@ def keep(text):
 
 
 def test_a_stalled_step_names_the_shard_that_it_waits_for(project, head, monkeypatch):
+    import ray
+
     release, notes = project.folder / "release", []
     (project.folder / "f.py").write_text(HANGING.format(release=str(release)))
     # With a quota, the driver samples a shard first.
@@ -199,11 +195,12 @@ def test_a_stalled_step_names_the_shard_that_it_waits_for(project, head, monkeyp
         if re.search(r"waits for \S*/001.jsonl.gz \(process \d+ on \S+\)\.$", text):
             release.touch()
 
-    monkeypatch.setattr("sgt_ray.progress._STALL_SECONDS", 0.2, raising=False)
+    monkeypatch.setattr("sgt_ray.progress._STALL_SECONDS", 0.2)
     monkeypatch.setattr(Progress, "note", note)
     giving_up = threading.Timer(60, release.touch)
     giving_up.start()
-    project.build(address=head.address, total_tokens=1100)
+    with ray.init(head.address):  # In this process, where the minute is shortened.
+        project.build(total_tokens=1100)
     giving_up.cancel()
     assert any(re.match(r"tokenize .* waits for \S*/001.jsonl.gz \(process", n) for n in notes)
 

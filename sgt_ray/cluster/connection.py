@@ -1,0 +1,99 @@
+"""Which Ray to use, and the link through which functions run where that Ray is connected.
+
+When Ray fails, its core ends the connected process without a word. It also prints where it likes,
+and reads its settings on import. So a child process holds the connection, unless the caller has
+made one already. This process stays alive to explain, and its environment stays as it was.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from sgt_ray.cluster.parent import child_link
+from sgt_ray.errors import SgtError
+
+T = TypeVar("T")
+Note = Callable[[str], None]
+
+
+class Link(Protocol):
+    """Its functions must be importable by name, and their arguments and results picklable."""
+
+    is_private: bool
+    """Whether this Ray is ours, and so on this machine alone."""
+    environment: Mapping[str, str]
+    """What a worker must set in order to work as this process would."""
+
+    def stream(self, function: Callable[..., Iterator[T]], *arguments: Any) -> Iterator[T]:
+        """What `function(note, *arguments)` yields. After stopping early, close the link."""
+
+    def tell(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call a quick function without waiting for it, also during a stream."""
+
+
+@dataclass(frozen=True)
+class Connection:
+    """An existing `ray.init()` comes first, then the address, then a private Ray."""
+
+    address: str | None = None
+    cpus: int | None = None
+    dashboard: bool = False
+    verbose: bool = False
+
+    @contextmanager
+    def open(self, note: Note) -> Iterator[Link]:
+        """Returns at once. Ray starts in the background, and the first stream waits for it."""
+        ray = sys.modules.get("ray")
+        if ray and ray.is_initialized():
+            with nullcontext() if self.verbose else _ray_data_silenced():
+                yield _CallersRay(note)
+            return
+        address = self.address or os.environ.get("RAY_ADDRESS", "local")
+        if "://" in address:
+            raise SgtError(
+                f"Cannot join Ray at {address}. On a node of the cluster use `--address auto` or "
+                "HOST:6379. From elsewhere use `ray job submit`. To run on this machine, whatever "
+                "RAY_ADDRESS says, use `--address local`."
+            )
+        with child_link(address, self.cpus, self.dashboard, self.verbose, note) as link:
+            yield link
+
+
+class _CallersRay:
+    def __init__(self, note: Note) -> None:
+        self._note = note
+        self.is_private = False
+        self.environment: Mapping[str, str] = {}
+
+    def stream(self, function: Callable[..., Iterator[T]], *arguments: Any) -> Iterator[T]:
+        return function(self._note, *arguments)
+
+    def tell(self, function: Callable[..., None], *arguments: Any) -> None:
+        function(*arguments)
+
+
+@contextmanager
+def _ray_data_silenced() -> Iterator[None]:
+    import ray.data  # noqa: F401  It sets up its logger, which we then quieten.
+
+    logger = logging.getLogger("ray.data")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def refuse_job_folder(**settings: str) -> None:
+    """`ray job submit` runs a job in a copy of its working folder, which Ray later deletes."""
+    for setting, path in settings.items():
+        if "/runtime_resources/working_dir_files/" in path:
+            raise SgtError(
+                f"`{setting}` would land in the job's temporary working folder, {path}, and be "
+                f"lost with it. Pass --set {setting}=s3://..., or a path that all nodes share."
+            )
