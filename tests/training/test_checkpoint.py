@@ -7,13 +7,13 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from sgt_ray import SgtError, storage
 from sgt_ray.cli import main
+from sgt_ray.cluster import Connection
 from sgt_ray.training import ray_job
 from sgt_ray.training.checkpoint import Checkpoint
 from sgt_ray.training.loop import train
@@ -244,17 +244,19 @@ def test_weights_are_hashed_once_and_need_no_optimizer(short, use, hashed):
 def drive(monkeypatch, hashed):
     """`sgt train`'s driver, with its worker in this process. Gives what the driver hashed."""
 
-    def fit(config, connection, is_private, steps, progress):
+    def fit(note, config, *cluster):
         own = list(hashed)
-        train(config, note=progress.note)
+        train(config, note=note)
         hashed[:] = own
+        yield
 
     def drive(config):
         hashed.clear()
-        last = ray_job.train_on_ray(config, SimpleNamespace(open=lambda note: nullcontext(True)))
+        last = ray_job.train_on_ray(config, Connection(verbose=True))
         assert last.url == at(config, config.steps)
         return list(hashed)
 
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
     monkeypatch.setattr(ray_job, "_fit_with_restarts", fit)
     return drive
 
@@ -297,7 +299,9 @@ def test_copies_on_the_node_do_not_clear_a_runs_only_checkpoint(short, bucket, d
 RANK = """
 import json, sys, torch.distributed as dist
 from sgt_ray import storage
+from sgt_ray.cluster import Connection
 from sgt_ray.training.config import TrainConfig
+from sgt_ray.cluster import Connection
 from sgt_ray.training.loop import train
 
 path, rank = sys.argv[1:]
