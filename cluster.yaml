@@ -1,5 +1,5 @@
 # A Ray cluster on AWS for `ray up cluster.yaml`. See docs/cluster.md.
-# It is checked against Ray's schema, but has not been tried on AWS.
+# It is checked against Ray's schema and scheduler, but has not been tried on AWS.
 
 cluster_name: sgt-ray
 auth_mode: token
@@ -18,10 +18,13 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    # No CPUs for tasks. Its 16 GiB plan about 150M documents.
+    # No CPUs for tasks, which also tells a build that the cluster can grow.
+    # Its 16 GiB plan about 150M documents.
     resources: {CPU: 0}
     node_config:
       InstanceType: r6i.large
+      # EC2 looks these public parameters up at launch, so they serve in every region.
+      ImageId: &ubuntu resolve:ssm:/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
 
@@ -31,6 +34,7 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: m6i.4xlarge
+      ImageId: *ubuntu
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: *disk
       # Ray gives a role to the head alone, and creates this one with it. It can reach S3.
@@ -44,13 +48,17 @@ available_node_types:
     labels: {sgt-ray/training-only: "true"}
     node_config:
       InstanceType: p5.48xlarge
+      # Ubuntu 24.04 with an NVIDIA driver of 580 or later, which the torch in jobs/train.yaml needs.
+      ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3}}
       IamInstanceProfile: *role
 
 # Ray's defaults would use the image's Python, and may install a nightly Ray.
 setup_commands:
-  - test -d ~/ray-env || (python3 -m pip install --user uv && python3 -m uv venv --seed --python 3.11 ~/ray-env)
+  # Ubuntu's own Python takes no packages. One version of uv gives every node the same Python.
+  - test -x ~/.local/bin/uv || (curl -LsSf https://astral.sh/uv/0.13.15/install.sh | sh)
+  - test -d ~/ray-env || ~/.local/bin/uv venv --seed --python 3.11 ~/ray-env
   - grep -q ray-env ~/.bashrc || echo 'export PATH="$HOME/ray-env/bin:$PATH"' >> ~/.bashrc
   - ~/ray-env/bin/pip install "ray[data,default]==2.61.0" boto3
 head_setup_commands: []

@@ -4,6 +4,7 @@ import gzip
 import json
 import pickle
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -143,12 +144,12 @@ def sgt(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
 
 
-def wait_for(condition, process=None):
+def wait_for(condition, process=None, pause=0.005):
     deadline = time.monotonic() + 120
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
         assert process is None or process.poll() is None, "the process ended first"
-        time.sleep(0.005)
+        time.sleep(pause)
     return result
 
 
@@ -176,3 +177,16 @@ def run_inline(monkeypatch):
     monkeypatch.setattr(Executor, "run", run)
     monkeypatch.setattr(Executor, "count", lambda *arguments, **amounts: None)
     return ran
+
+
+def start_build(project, address, *options):
+    command = [*SGT, "build", project.path, "--address", address, "--json", *options]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background jobs, as a test run may be, hand on that they ignore Ctrl-C.
+    return subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **pipes
+    )
+
+
+def appears(project, pattern, process):
+    wait_for(lambda: any(project.folder.glob(pattern)), process)

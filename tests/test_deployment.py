@@ -1,11 +1,16 @@
 """The files that put sgt-ray on a cluster."""
 
 import json
+import re
+import tomllib
 from importlib import resources
+from importlib.metadata import version
 
 import jsonschema
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from sgt_ray import Recipe
 from tests.helpers import ROOT, contents, submit
@@ -42,3 +47,30 @@ def test_a_job_fails_if_its_output_would_be_lost(head):
     job = submit(head, "jobs/build.py", "sgt_ray/demo/recipe.yaml")
     assert job.returncode != 0
     assert "`output` would land in the job's temporary working folder" in job.stdout
+
+
+def test_every_node_type_names_a_current_image():
+    types = yaml.safe_load((ROOT / "cluster.yaml").read_text())["available_node_types"]
+    images = {name: one["node_config"].get("ImageId", "") for name, one in types.items()}
+    assert all(re.fullmatch(r"resolve:ssm:/aws/service/.*24\.04/.*", i) for i in images.values())
+    assert [name for name, image in images.items() if "nvidia-driver" in image] == ["gpu"]
+
+
+def test_jobs_and_clusters_get_the_versions_that_are_tested():
+    constraints = (ROOT / "constraints.txt").read_text().split()
+    packages = yaml.safe_load((ROOT / "jobs/train.yaml").read_text())["pip"]
+    assert [one for one in packages if "==" in one] == constraints
+    assert Requirement(constraints[0]).specifier.contains(version("torch"))
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    [allowed] = [r.specifier for r in map(Requirement, project["dependencies"]) if r.name == "ray"]
+    major, minor, *_ = Version(version("ray")).release
+    assert [f"{major}.{minor + step}" in allowed for step in (-1, 0, 1)] == [False, True, False]
+    assert re.search(r"ray\[.*\]==([\d.]+)", (ROOT / "cluster.yaml").read_text())[1] in allowed
+
+
+def test_one_module_holds_what_is_private_to_ray():
+    private = re.compile(r"\bray(\.\w+)*\.(_\w+|experimental)|from ray\S* import _|\bunittest\b")
+    files = (ROOT / "sgt_ray").rglob("*.py")
+    assert [file.name for file in files if private.search(file.read_text())] == ["ray_internals.py"]
+    assert "unittest" not in (ROOT / "sgt_ray/cluster/ray_internals.py").read_text()

@@ -14,14 +14,18 @@ from typing import Any, NamedTuple
 
 
 class Entry(NamedTuple):
-    attempts: int = 0
+    nodes: tuple[str, ...] = ()
+    """The id of the node on which each attempt was made."""
     worker: str = ""
     """Who made the last attempt, for people."""
     result: bytes = b""
     """Pickled, once the job has finished."""
 
     def attempted_here(self) -> "Entry":
-        return Entry(self.attempts + 1, f"process {os.getpid()} on {socket.gethostname()}")
+        import ray
+
+        node = ray.get_runtime_context().get_node_id()
+        return Entry((*self.nodes, node), f"process {os.getpid()} on {socket.gethostname()}")
 
 
 def _store() -> Any:

@@ -12,6 +12,7 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError
 
 _TRAINING_LABEL = "sgt-ray/training-only"
+_HEAD = "node:__internal_head__"
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,23 @@ def label_selector() -> dict[str, str]:
     return selector
 
 
-def _with_cpus() -> list[dict[str, Any]]:
+def cluster_grows() -> bool:
+    """A head without CPUs is the mark of a cluster whose workers come and go with the work."""
+    return any(_HEAD in node["Resources"] and "CPU" not in node["Resources"] for node in _living())
+
+
+def living_ids() -> set[str]:
+    return {node["NodeID"] for node in _living()}
+
+
+def _living() -> list[dict[str, Any]]:
     import ray
 
-    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _with_cpus() -> list[dict[str, Any]]:
+    return [node for node in _living() if node["Resources"].get("CPU")]
 
 
 def prove(access: Access) -> None:

@@ -5,7 +5,7 @@ storage, and never enter the object store. Jobs and results pass through here st
 """
 
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,9 @@ from sgt_ray.pipeline.executor import metrics, nodes
 from sgt_ray.pipeline.executor.ledger import Ledger
 from sgt_ray.progress import watching
 
-_MAX_ATTEMPTS = 3
+_MAX_DEATHS = 3
+_MAX_LOST_NODES = 20
+_ROOM_TO_GROW = 512
 _NAMED_JOBS = 4
 
 
@@ -46,19 +48,32 @@ class Worker:
         entry = self.ledger.read(number)
         if entry.result:
             return entry.result
-        if entry.attempts >= _MAX_ATTEMPTS:
-            raise SgtError(
-                f"The worker for {job.name} has died {entry.attempts} times, so the build stops. "
-                "Finished work is kept.\nIf the source has a filter function, check that it does "
-                "not crash or end its process. Otherwise the usual cause is memory: give each CPU "
-                "more of it (use fewer with --cpus), or lower `max_line_bytes` or `block_tokens`."
-            )
+        _refuse_if_fatal(job.name, entry.nodes)
         self.ledger.write(number, entry := entry.attempted_here())
         with explaining_os_errors():
             self.access.take()
             result = pickle.dumps(self._work(job))
         self.ledger.write(number, entry._replace(result=result))
         return result
+
+
+def _refuse_if_fatal(job: str, failed_on: Sequence[str]) -> None:
+    """A worker that went down with its node, as spot instances do, says nothing about the job."""
+    if len(failed_on) < _MAX_DEATHS:
+        return
+    living = nodes.living_ids()
+    if (deaths := sum(node in living for node in failed_on)) >= _MAX_DEATHS:
+        raise SgtError(
+            f"The worker for {job} has died {deaths} times, so the build stops. "
+            "Finished work is kept.\nIf the source has a filter function, check that it does "
+            "not crash or end its process. Otherwise the usual cause is memory: give each CPU "
+            "more of it (use fewer with --cpus), or lower `max_line_bytes` or `block_tokens`."
+        )
+    if (lost := len(set(failed_on) - living)) >= _MAX_LOST_NODES:
+        raise SgtError(
+            f"{lost} nodes were lost while they worked on {job}, so the build stops. Finished "
+            "work is kept. Use nodes that last longer than spot instances, or split that shard."
+        )
 
 
 @dataclass(frozen=True)
@@ -105,11 +120,10 @@ def _dataset(step: Step) -> Any:
     import pyarrow as pa
     import ray.data
 
-    worker, rows = step.worker, len(step.rows)
     items = [{"jobs": row} for row in step.rows]
-    dataset: Any = ray.data.from_items(items, override_num_blocks=rows)
-    dataset.context.enable_progress_bars = False
-    dataset.context.execution_no_progress_timeout_s = -1  # A large shard may take hours.
+    dataset: Any = ray.data.from_items(items, override_num_blocks=len(items))
+    _configure(dataset.context)
+    worker = step.worker
 
     def task(batch: pa.Table) -> pa.Table:
         return pa.table({"results": [pickle.dumps(worker(r)) for r in batch["jobs"].to_pylist()]})
@@ -118,22 +132,45 @@ def _dataset(step: Step) -> Any:
     task.__name__ = step.name
     function: Any = task
     compute: Any = ray.data.TaskPoolStrategy(size=step.max_cpus)
-    if step.actors:
-        most = min(rows, step.max_cpus or rows)
-        cpus = sum(int(node["Resources"]["CPU"]) for node in nodes.data_nodes())
-        now = max(1, min(most, cpus))
-        compute = ray.data.ActorPoolStrategy(min_size=1, initial_size=now, max_size=most)
+    if step.actors or nodes.cluster_grows():
         function = type(step.name, (), {"__call__": staticmethod(task)})
-    dataset = dataset.map_batches(
-        function,
-        compute=compute,
-        batch_size=None,
-        batch_format="pyarrow",
-        num_cpus=1,
-        label_selector=nodes.label_selector(),
-    )
+        compute = _actor_pool(min(len(items), step.max_cpus or len(items)))
+    options = {"batch_size": None, "batch_format": "pyarrow", "num_cpus": 1}
+    dataset = dataset.map_batches(function, compute=compute, **options)
     dataset.set_name(step.name)
     return dataset
+
+
+def _configure(context: Any) -> None:
+    """A dataset has its own copy of the context, so a caller's other datasets stay as they are."""
+    context.enable_progress_bars = False
+    context.execution_no_progress_timeout_s = -1  # A large shard may take hours.
+    # Only here does it also reach the request that Ray Data sends the autoscaler. Without the
+    # labels, that request is answered with GPU nodes once the CPU nodes run out.
+    context.execution_options.label_selector = nodes.label_selector()
+    # With one row to an actor, a pool's load never reaches the default of 1.75.
+    context.autoscaling_config.actor_pool_util_upscaling_threshold = 1
+    # A node may be lost while its actors start.
+    context.max_consecutive_actor_init_deaths = _ROOM_TO_GROW
+
+
+def _actor_pool(most: int) -> Any:
+    """An actor for each CPU, and more as nodes join.
+
+    Ray Data asks the autoscaler for twice what it has, one round at a time, and is refused whole
+    where that is too much. Actors that wait for a CPU get all the nodes that there can be at once.
+    """
+    import ray.data
+
+    cpus = sum(int(node["Resources"]["CPU"]) for node in nodes.data_nodes())
+    grows = nodes.cluster_grows()
+    first = max(1, min(most, cpus + _ROOM_TO_GROW * grows))
+    return ray.data.ActorPoolStrategy(
+        min_size=first if grows else 1,
+        initial_size=first,
+        max_size=most,
+        max_tasks_in_flight_per_actor=1,  # A queued row would wait while other CPUs are idle.
+    )
 
 
 def _awaited(unfinished: Mapping[int, str], ledger: Ledger) -> str:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import subprocess
 import threading
 from contextlib import suppress
 
@@ -15,33 +14,15 @@ import requests
 from sgt_ray import SgtError
 from sgt_ray.pipeline.executor.nodes import label_selector
 from sgt_ray.progress import Progress
-from tests.helpers import SGT, contents, mtimes, run_inline, sgt, texts_of, wait_for
-
-
-@pytest.fixture
-def clean(project):
-    """The blocks of an undisturbed build without Ray. Each step has many jobs."""
-    for name in "ab":
-        project.add(name, 2000, shards=30)
-    project.settings.update(block_tokens=8000, validation_tokens=2000)
-    with pytest.MonkeyPatch.context() as patch:
-        run_inline(patch)
-        project.build(output="clean", cache="clean-cache")
-    project.recipe()
-    return contents(project.folder / "clean")
-
-
-def start(project, address, *options):
-    command = [*SGT, "build", project.path, "--address", address, "--json", *options]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A shell's background jobs, as a test run may be, hand on that they ignore Ctrl-C.
-    return subprocess.Popen(
-        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **pipes
-    )
-
-
-def appears(project, pattern, process):
-    wait_for(lambda: any(project.folder.glob(pattern)), process)
+from tests.helpers import (
+    appears,
+    contents,
+    mtimes,
+    sgt,
+    start_build,
+    texts_of,
+    wait_for,
+)
 
 
 def test_the_driver_is_killed_in_each_step(project, clean, head):
@@ -52,7 +33,7 @@ def test_the_driver_is_killed_in_each_step(project, clean, head):
         ("out/*/block_*.npy", signal.SIGKILL),
         ("out/train/block_00020.npy", signal.SIGINT),
     ]:
-        driver = start(project, head.address)
+        driver = start_build(project, head.address)
         appears(project, pattern, driver)
         driver.send_signal(how)
         _, stderr = driver.communicate()
@@ -61,7 +42,7 @@ def test_the_driver_is_killed_in_each_step(project, clean, head):
         for done in ("cache/tokens/*.index", "out/*/block_*.npy"):
             finished = mtimes(project.folder, done) | finished
 
-    result = json.loads(start(project, head.address, "--cpus", "1").communicate()[0])
+    result = json.loads(start_build(project, head.address, "--cpus", "1").communicate()[0])
     assert contents(project.output) == clean
     assert result["shards_tokenized"] == 0 and result["blocks_reused"] > 0
     assert finished.items() <= mtimes(project.folder).items()
@@ -77,7 +58,7 @@ def test_workers_are_killed(project, clean, head):
                     return True
         return False
 
-    driver = start(project, head.address)
+    driver = start_build(project, head.address)
     appears(project, "cache/tokens/*.index", driver)
     wait_for(lambda: kill_one("(tokenize)"), driver)
     wait_for(lambda: kill_one("(assemble)"), driver)
@@ -99,37 +80,6 @@ def test_only_the_job_that_kills_its_worker_is_tried_again_and_then_named(projec
     with pytest.raises(SgtError, match=r"b/000.jsonl.gz has died 3 times"):
         project.build(address=head.address)
     assert [(project.folder / name).read_text() for name in ("fine", "bad")] == ["x", "xxx"]
-
-
-def actors_on(node):
-    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
-    titles = []
-    for process in raylet.children(recursive=True):
-        with suppress(psutil.Error):
-            titles.append(" ".join(process.cmdline()))
-    return sum("MapBatches" in title for title in titles)
-
-
-def test_a_cluster_grows_from_no_workers_spares_its_gpu_node_and_loses_a_node(project, clean):
-    from ray.cluster_utils import Cluster
-
-    small = {"object_store_memory": 100 << 20, "include_dashboard": False}
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, **small})
-    try:
-        driver = start(project, cluster.address)
-        assert "no CPU workers yet" in driver.stderr.readline()
-        label = {"sgt-ray/training-only": "true"}
-        gpu = cluster.add_node(num_cpus=2, num_gpus=1, labels=label, **small)
-        nodes = [cluster.add_node(num_cpus=1, **small)]
-        appears(project, "cache/tokens/*.index", driver)
-        assert (actors_on(gpu), actors_on(nodes[0])) == (0, 1)
-        nodes.append(cluster.add_node(num_cpus=1, **small))
-        cluster.remove_node(nodes[0], allow_graceful=False)
-        _, stderr = driver.communicate(timeout=200)
-    finally:
-        cluster.shutdown()
-    assert driver.returncode == 0, stderr
-    assert contents(project.output) == clean
 
 
 def test_only_gpu_nodes_are_used_where_there_are_no_others(monkeypatch):
