@@ -13,6 +13,7 @@ import numpy as np
 from sgt_ray import storage, terminal
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.inputs import Inputs, list_inputs
+from sgt_ray.pipeline.output.sink import sink_for
 from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.plan.shares import natural_shares, quotas, validation_quotas
 from sgt_ray.pipeline.tokenize.sample import Sample, sample
@@ -112,6 +113,7 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
             *inputs.warnings,
             *_warnings(recipe, sources, round(documents)),
             *_disk_warnings(recipe, disk),
+            *sink_for(recipe.output).size_warnings(output),
         ],
     )
 

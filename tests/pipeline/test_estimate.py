@@ -57,3 +57,18 @@ def test_shares_sizes_and_warnings(project, hub, monkeypatch):
         "for 40k tokens",
     ]:
         assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("output", "tokens", "warns"),
+    [
+        ("hf://datasets/o/r", "60B", True),
+        ("hf://datasets/o/r", "50B", False),
+        ("out", "60B", False),
+    ],
+)
+def test_a_hub_output_beyond_a_free_account_is_warned_of(project, output, tokens, warns):
+    project.add("a", 10, weight=1)
+    result = plan(project, output=output, total_tokens=tokens, block_tokens="100M")
+    assert ("about 120 GB, and a free account holds 100 GB" in forecast(result)) == warns
+    assert any("free account" in warning for warning in result.warnings) == warns

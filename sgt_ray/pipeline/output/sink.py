@@ -10,10 +10,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from sgt_ray import storage
+from sgt_ray import storage, terminal
 from sgt_ray.blocks.manifest import CARD
 from sgt_ray.errors import SgtError
 from sgt_ray.storage import File
+
+_FREE_PRIVATE_BYTES = 100 * 10**9
 
 
 class Delivery(NamedTuple):
@@ -32,6 +34,9 @@ class FolderSink:
     is_shared: ClassVar[bool] = False
     stages_in_place: ClassVar[bool] = True
     comes_with: ClassVar[tuple[str, ...]] = ()
+
+    def size_warnings(self, size: int) -> list[str]:
+        return []  # A bucket has no quota, and a disk is judged together with the cache.
 
     def prepare(self, unshareable: Sequence[str]) -> None:
         """Nothing to do: a folder appears with its first file."""
@@ -61,6 +66,15 @@ class HubSink:
     is_shared: ClassVar[bool] = True
     stages_in_place: ClassVar[bool] = False
     comes_with: ClassVar[tuple[str, ...]] = (CARD,)
+
+    def size_warnings(self, size: int) -> list[str]:
+        if size <= _FREE_PRIVATE_BYTES:
+            return []
+        return [
+            f"{self.url} would take about {terminal.size(size)}, and a free account holds "
+            f"{terminal.size(_FREE_PRIVATE_BYTES)} in all its private repos. Use a paid account "
+            "or a public repo, lower `total_tokens`, or choose another `output`."
+        ]
 
     def prepare(self, unshareable: Sequence[str]) -> None:
         from sgt_ray.storage import hub_upload
