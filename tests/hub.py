@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -47,7 +48,11 @@ class Hub(ThreadingHTTPServer):
         self.serves_ranges = True
         self.requests = Counter()
         self.faults = {}
-        """By route, what the next requests meet: a status, "drop", "lands" or None."""
+        """By route, what the next requests meet.
+
+        A status, or one with its headers: the request has no effect. "lands": it has its effect,
+        and the answer is 504. "drop": half of the answer. "stall": no answer. None: no fault.
+        """
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def add(self, name, files, **options):
@@ -67,12 +72,16 @@ _ROUTES = {
     "paths": _API + r"/paths-info/(.+)",
     "preupload": _API + r"/preupload/(.+)",
     "commit": _API + r"/commit/(.+)",
+    "xet_token": _API + r"/xet-write-token/(.+)",
     "info": _API + r"(?:/revision/(.+))?",
     "batch": r"/datasets/(.+)\.git/info/lfs/objects/batch",
     "resolve": r"/datasets/([^/]+/[^/]+)/resolve/([^/]+)/(.+)",
     "put": r"/lfs/(.+)",
+    "xorb": r"/v1/xorbs/(.+)",
+    "xet": r"/v\d/(.+)",
     "web": r"/web/(.+)",
 }
+_WITHOUT_REPO = ("create", "validate", "put", "xorb", "xet", "web")
 
 
 def _is_lfs(path):
@@ -86,6 +95,11 @@ def _entry(path, content):
     return entry | ({"lfs": lfs} if _is_lfs(path) else {})
 
 
+def _oid(path, content):
+    entry = _entry(path, content)
+    return entry.get("lfs", entry)["oid"]
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
@@ -93,14 +107,20 @@ class _Handler(BaseHTTPRequestHandler):
     def dispatch(self):
         hub, url = self.server, urlsplit(self.path)
         self.query = parse_qs(url.query)
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = self.read_body()
         route, match = next((r, m) for r, p in _ROUTES.items() if (m := re.fullmatch(p, url.path)))
         arguments = [unquote(group or "") for group in match.groups()]
         hub.requests[route] += 1
         self.fault = hub.faults[route].pop(0) if hub.faults.get(route) else None
+        if self.fault == "stall":
+            return self.rfile.read()  # Until the client hangs up.
+        if self.fault == 429:
+            return self.send(429, {}, {"RateLimit": '"api";r=0;t=77'})
         if isinstance(self.fault, int):
-            return self.send(self.fault, {}, {"RateLimit": '"api";r=0;t=77'})
-        if route in ("create", "validate", "put", "web"):
+            return self.send(self.fault, {})
+        if isinstance(self.fault, tuple):
+            return self.send(self.fault[0], {}, self.fault[1])
+        if route in _WITHOUT_REPO:
             return getattr(self, route)(*arguments)
         repo, is_owner = hub.repos.get(arguments[0]), TOKEN in self.headers.get("Authorization", "")
         if not repo or (repo.private and not is_owner):
@@ -111,10 +131,22 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_POST = do_PUT = dispatch
 
+    def read_body(self):
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b""
+        while chunk := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
+            body += chunk
+        return body
+
     def send(self, status, content, headers=()):
+        status = 504 if self.fault == "lands" else status
+        if status >= 500:  # From a gateway, which knows no JSON.
+            content = b"<html>Try again</html>"
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
-        for name, value in {"Content-Length": len(content), **dict(headers)}.items():
+        usual = {"Content-Length": len(content), "RateLimit": '"api";r=900;t=288'}
+        for name, value in (usual | dict(headers)).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(content[: len(content) // 2] if self.fault == "drop" else content)
@@ -159,6 +191,9 @@ class _Handler(BaseHTTPRequestHandler):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
         modes = {path: "lfs" if _is_lfs(path) else "regular" for path in paths}
         files = [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]
+        for file in files:
+            if file["path"] in repo.files:
+                file["oid"] = _oid(file["path"], repo.files[file["path"]])
         self.send(200, {"files": files})
 
     def batch(self, repo):
@@ -174,6 +209,17 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.lfs[oid] = self.body
         self.send(200, b"")
 
+    def xet_token(self, repo, revision):
+        expiry = int(time.time()) + 3600
+        self.send(200, {"casUrl": self.server.url, "accessToken": "xet", "exp": expiry})
+
+    def xorb(self, name):
+        """Xet's chunks are taken and not kept, so what it uploads cannot be committed."""
+        self.send(200, {"was_inserted": True})
+
+    def xet(self, path):
+        self.send(*((200, {"result": 1}) if self.path == "/v1/shards" else (404, {})))
+
     def commit(self, repo, revision):
         changes = {}
         for line in map(json.loads, self.body.splitlines()):
@@ -188,9 +234,7 @@ class _Handler(BaseHTTPRequestHandler):
                 changes[value["path"]] = None
         repo.commit(changes)
         url = f"{self.server.url}/datasets/x/y/commit/{repo.sha}"
-        return self.send(
-            504 if self.fault == "lands" else 200, {"commitUrl": url, "commitOid": repo.sha}
-        )
+        return self.send(200, {"commitUrl": url, "commitOid": repo.sha})
 
     def resolve(self, repo, revision, path):
         self.file(repo.at(revision).get(path))

@@ -1,11 +1,13 @@
 """Files in dataset repos on the Hugging Face Hub: hf://datasets/OWNER/REPO[@REVISION]/PATH."""
 
 import errno
+import hashlib
 import io
+import json
 import logging
 import os
 import re
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple
@@ -14,6 +16,7 @@ from urllib.parse import unquote
 import httpx2
 import huggingface_hub as hf
 from huggingface_hub import errors, utils
+from huggingface_hub.utils import _http
 
 from sgt_ray.errors import SgtError, redact
 from sgt_ray.storage import remote, web
@@ -21,6 +24,10 @@ from sgt_ray.storage.file import File
 from sgt_ray.storage.retry import retrying
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_SILENT_SECONDS = 120  # For each read or write, so an upload that moves is never cut off.
+_XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3}) ([^)]*)\)")
+
+Operation = hf.CommitOperationAdd | hf.CommitOperationDelete
 
 
 class Place(NamedTuple):
@@ -49,6 +56,22 @@ def _redacting(record: logging.LogRecord) -> bool:
 utils.disable_progress_bars()
 for _handler in logging.getLogger("huggingface_hub").handlers:
     _handler.addFilter(_redacting)
+
+
+def _fill_in_timeouts(request: httpx2.Request) -> None:
+    given = request.extensions.get("timeout") or httpx2.Timeout(None).as_dict()
+    request.extensions["timeout"] = {step: given[step] or _SILENT_SECONDS for step in given}
+
+
+def _with_timeouts(make_client: Callable[[], httpx2.Client]) -> httpx2.Client:
+    # A hook, because listings pass `timeout=None`, which overrides the client's own setting.
+    client = make_client()
+    client.event_hooks["request"].append(_fill_in_timeouts)
+    return client
+
+
+# By itself the client waits for ever. The factory that we wrap may be the caller's own.
+hf.set_client_factory(partial(_with_timeouts, _http._GLOBAL_CLIENT_FACTORY))
 
 
 def _endpoint() -> str:
@@ -85,21 +108,40 @@ def _refusal(url: str, status: int, headers: Mapping[str, str]) -> Exception:
             f"{repo} does not exist, or is private to others. Check the name, or {_LOG_IN}."
         )
     cause = redact(headers.get("X-Error-Message", "no reason given"))
-    return SgtError(f"{url}: the Hub refuses with {status} ({cause}). Check your token's rights.")
+    return SgtError(
+        f"{url}: the Hub refuses with {status} ({cause}). Check the account's storage quota and "
+        "your token's rights, then run the same command: finished work is kept."
+    )
+
+
+def _translated(url: str, error: Exception) -> Exception:
+    """A ConnectionError if trying again may help, or else the refusal in our words."""
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return SgtError(f"{url} is on the Hub, and HF_HUB_OFFLINE is set. Unset it.")
+    cause = error.__cause__ if isinstance(error, RuntimeError) else error  # As uploads wrap it.
+    headers: Mapping[str, str]
+    if isinstance(cause, errors.HfHubHTTPError):
+        status, headers = cause.response.status_code, cause.response.headers
+    elif answer := _XET_STATUS.search(str(error)):
+        # Xet calls even a refusal a ConnectionError, and keeps only the reply's status line.
+        status, headers = int(answer[1]), {"X-Error-Message": answer[2]}
+    else:
+        return ConnectionError(f"{url}: {redact(str(error))} ({type(error).__name__})")
+    return web.passing_error(url, status, headers) or _refusal(url, status, headers)
 
 
 @contextmanager
 def translating(url: str) -> Iterator[None]:
     try:
         yield
-    except (errors.HfHubHTTPError, httpx2.TransportError, RuntimeError) as error:
-        cause = error.__cause__ if isinstance(error, RuntimeError) else error
-        if isinstance(cause, errors.HfHubHTTPError):
-            status, headers = cause.response.status_code, cause.response.headers
-            raise web.passing_error(url, status, headers) or _refusal(
-                url, status, headers
-            ) from None
-        raise ConnectionError(f"{url}: {redact(str(error))} ({type(error).__name__})") from None
+    except (
+        errors.HfHubHTTPError,
+        httpx2.TransportError,
+        ConnectionError,
+        RuntimeError,
+        json.JSONDecodeError,  # The client parses some replies first, even a gateway's error page.
+    ) as error:
+        raise _translated(url, error) from None
 
 
 @retrying
@@ -131,9 +173,13 @@ def stat(url: str) -> File:
     raise FileNotFoundError(errno.ENOENT, "Not found", url)
 
 
+def _root(url: str) -> str:
+    """The URL without its path in the repo."""
+    return url.removesuffix(f"/{Place.of(url).path}")
+
+
 def walk(folder: str) -> Iterator[File]:
-    place = Place.of(folder)
-    root = folder.removesuffix(f"/{place.path}") if place.path else folder
+    place, root = Place.of(folder), _root(folder)
     with suppress(FileNotFoundError), translating(folder):
         for entry in api().list_repo_tree(path_in_repo=place.path, recursive=True, **place.options):
             if isinstance(entry, hf.RepoFile):
@@ -163,31 +209,35 @@ def read_into(url: str, offset: int, buffer: memoryview) -> int:
     return remote.fill(buffer, _fetch(url, offset, len(buffer)))
 
 
-def commit(
-    url: str, operations: Sequence[hf.CommitOperationAdd | hf.CommitOperationDelete]
-) -> None:
+def commit(url: str, operations: Sequence[Operation]) -> None:
     """Make one commit in the repo of a URL, and try again only if it did not land."""
     place, is_repeat = Place.of(url), False
+    message = f"sgt-ray: {operations[-1].path_in_repo} ({len(operations)} files)"
 
     @retrying
     def attempt() -> None:
         nonlocal is_repeat
+        if is_repeat and _has_landed(url, operations):
+            return
+        is_repeat = True
         with translating(url):
-            if not (is_repeat and _has_landed(place, operations)):
-                is_repeat = True
-                message = f"sgt-ray: {operations[-1].path_in_repo} ({len(operations)} files)"
-                api().create_commit(operations=operations, commit_message=message, **place.options)
+            api().create_commit(operations=operations, commit_message=message, **place.options)
 
     attempt()
 
 
-def _has_landed(
-    place: Place, operations: Sequence[hf.CommitOperationAdd | hf.CommitOperationDelete]
-) -> bool:
-    paths = [operation.path_in_repo for operation in operations]
-    entries = api().get_paths_info(paths=paths, **place.options)
-    stamps = {e.path: _file("", e).stamp for e in entries if isinstance(e, hf.RepoFile)}
-    return all(stamps.get(o.path_in_repo) == getattr(o, "_local_oid", None) for o in operations)
+def _has_landed(url: str, operations: Sequence[Operation]) -> bool:
+    """Whether the repo holds exactly the added content, and none of the deleted files."""
+    root, paths = _root(url), [operation.path_in_repo for operation in operations]
+    with translating(url):
+        entries = api().get_paths_info(paths=paths, **Place.of(url).options)
+    files = [_file(f"{root}/{e.path}", e) for e in entries if isinstance(e, hf.RepoFile)]
+    there = {f.url: f.sha256 or hashlib.sha256(read(f.url)).hexdigest() for f in files}
+    return there == {
+        f"{root}/{operation.path_in_repo}": operation.upload_info.sha256.hex()
+        for operation in operations
+        if isinstance(operation, hf.CommitOperationAdd)
+    }
 
 
 @contextmanager

@@ -24,13 +24,21 @@ Refusal = Callable[[int, Mapping[str, str]], Exception]
 
 
 def passing_error(name: str, status: int, headers: Mapping[str, str]) -> ConnectionError | None:
+    seconds = _asked_pause(headers)
     if status == 429:
-        asked = f"{headers.get('RateLimit', '')} t={headers.get('Retry-After', '')}"
-        seconds = re.search(r"\bt=(\d+)", asked)
-        return Throttled(f"{name}: too many requests", int(seconds[1]) if seconds else 0)
+        return Throttled(f"{name}: too many requests", seconds)
     if status == 408 or status >= 500:
-        return ConnectionError(f"{name}: the server answered {status}")
+        message = f"{name}: the server answered {status}"
+        return Throttled(message, seconds) if seconds else ConnectionError(message)
     return None
+
+
+def _asked_pause(headers: Mapping[str, str]) -> int:
+    # The Hub puts RateLimit on every reply: r requests remain for the next t seconds.
+    if spent := re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", "")):
+        return int(spent[1])
+    seconds = headers.get("Retry-After", "")
+    return int(seconds) if seconds.isdecimal() else 0
 
 
 @contextmanager

@@ -1,6 +1,9 @@
+import hashlib
+
 import pytest
 
 from sgt_ray import SgtError
+from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.publish.upload import publish
 from tests.helpers import contents
 
@@ -28,6 +31,53 @@ def test_publishing_resumes_and_ends_with_the_manifest(project, hub):
     project.build(output="other", seed=1)
     with pytest.raises(SgtError, match="another recipe"):
         publish(project.folder / "other", "o/blocks")
+
+
+def is_whole(files):
+    manifest = Manifest.model_validate_json(files["manifest.json"])
+    stored = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    return manifest.checksums.items() <= stored.items()
+
+
+@pytest.mark.parametrize("command", ["publish", "build"])
+@pytest.mark.parametrize(
+    "faults",
+    [[502] * 6, ["lands"], [422]],
+    ids=["beyond the client's own retries", "after its effect", "refused"],
+)
+def test_whichever_request_fails_a_run_ends_complete_or_says_so(project, hub, command, faults):
+    """Each run replaces another build, so that it also has files to delete."""
+    hub.page_size = 1000
+    project.add("a", 20)
+    project.build(output="hf://datasets/o/earlier", block_tokens=800)
+    project.build()
+    earlier = hub.repos["o/earlier"].files
+
+    def run(name):
+        if command == "publish":
+            publish(project.output, name, overwrite=True)
+        else:
+            project.build(output=f"hf://datasets/{name}", overwrite=True)
+
+    sound = hub.add("o/sound", earlier, private=True)
+    hub.requests.clear()
+    run("o/sound")
+    assert contents(project.output).items() <= sound.files.items()
+
+    for route, number in [(r, n) for r, count in hub.requests.items() for n in range(count)]:
+        name = f"o/{route}-{number}"
+        repo = hub.add(name, earlier, private=True)
+        hub.lfs, hub.faults = {}, {route: [None] * number + faults}
+        try:
+            run(name)
+        except SgtError:
+            assert faults == [422], name
+            run(name)
+        assert len(hub.faults[route]) < len(faults), name
+        assert repo.files.keys() == sound.files.keys(), name
+        assert contents(project.output).items() <= repo.files.items(), name
+        assert repo.files.keys() - repo.history[-2].keys() == {"manifest.json"}, name
+        assert all(is_whole(files) for files in repo.history if "manifest.json" in files), name
 
 
 def test_what_may_not_be_shared_stays_out_of_public_repos(project, hub):
