@@ -14,9 +14,12 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from sgt_ray import storage
 from sgt_ray.cluster import LOOPBACK
+from sgt_ray.storage import retry, s3, servers
 from tests.helpers import Project, run_inline, wait_for
 from tests.hub import TOKEN, Hub
+from tests.s3 import Store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -51,9 +54,13 @@ def inline(monkeypatch):
 
 @pytest.fixture
 def no_waiting(monkeypatch):
-    """Retries do not sleep. The pauses that they asked for are kept."""
+    """Retries do not sleep, and know nothing of other tests. Their pauses are kept."""
     pauses = []
     monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: sum(pauses)))
+    monkeypatch.setattr(retry, "_quiet_until", 0)
+    monkeypatch.setattr(servers, "_answered", set())
+    monkeypatch.delenv("SGT_ANSWERED_SERVERS", raising=False)
     return pauses
 
 
@@ -127,3 +134,27 @@ def bucket(s3_server, monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
     s3 = boto3.Session().resource("s3", endpoint_url=s3_server)
     return s3.create_bucket(Bucket=f"b{secrets.token_hex(4)}")
+
+
+@pytest.fixture
+def store(bucket, s3_server, monkeypatch, no_waiting):
+    """A store with quirks, through which the product reaches `bucket`, at `store.root`."""
+    with Store(s3_server) as server:
+        server.root = f"s3://{bucket.name}"
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server
+
+
+@pytest.fixture
+def become_worker(monkeypatch, no_waiting):
+    """Forget all but what a driver of these URLs hands to a worker's new process."""
+
+    def become(*urls):
+        environment = storage.worker_environment(urls)
+        s3._connect.cache_clear()
+        monkeypatch.setattr(servers, "_answered", set())
+        monkeypatch.delenv("SGT_RETRY_SECONDS", raising=False)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+
+    return become

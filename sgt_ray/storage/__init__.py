@@ -1,13 +1,15 @@
 """Files by path or URL. Each kind of storage is a module with the functions that it can serve."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from importlib import import_module
+from multiprocessing.pool import ThreadPool
 from types import ModuleType
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
+from sgt_ray.storage import retry, servers
 from sgt_ray.storage.file import File
 from sgt_ray.storage.retry import retrying
 
@@ -77,13 +79,15 @@ def pinned(url: str) -> str:
 
 
 def create(
-    url: str, *, staging: str | None = None, durable: bool = False
+    url: str, *, staging: str | None = None, durable: bool = False, size: int = 0
 ) -> AbstractContextManager[BinaryIO]:
     """Write a file that appears whole or not at all.
 
     On a disk it grows in `staging` (by default its own folder), and `durable` makes it outlast
-    a power cut.
+    a power cut. In S3, a file of over 167 GB needs its `size`, or a bound on it.
     """
+    if url.startswith("s3://"):
+        return _storage(url).create(url, size)
     return _storage(url).create(url, staging, durable)
 
 
@@ -104,6 +108,7 @@ def remove_folder(folder: str) -> None:
     _storage(folder).remove_folder(folder)
 
 
+@retrying
 def abandon_uploads(folder: str) -> None:
     """Free what killed workers left of blocks and runs in S3, which no listing shows."""
     if folder.startswith("s3://"):
@@ -132,7 +137,7 @@ def sha256(file: File) -> str:
 
 @retrying
 def copy(file: File, url: str) -> None:
-    with open_file(file) as stream, create(url) as target:
+    with open_file(file) as stream, create(url, size=file.size) as target:
         for chunk in chunks(stream):
             target.write(chunk)
 
@@ -140,12 +145,35 @@ def copy(file: File, url: str) -> None:
 def worker_environment(urls: Iterable[str]) -> dict[str, str]:
     """The settings and secrets that another process needs for these URLs."""
     storages = {_storage(url) for url in urls if url.startswith(("s3://", "hf://"))}
-    return {key: value for kind in storages for key, value in kind.worker_environment().items()}
+    modules = [retry, servers, *storages]
+    return {key: value for module in modules for key, value in module.worker_environment().items()}
+
+
+def for_pyarrow(url: str, environment: Mapping[str, str]) -> tuple[str, Any]:
+    """A path, and the pyarrow file system that it is in: None for a disk.
+
+    `environment` is what `worker_environment` gives for the URL.
+    """
+    if is_local(url):
+        return url, None
+    from sgt_ray.storage.s3_pyarrow import file_system
+
+    return url.removeprefix("s3://"), file_system(url, environment)
 
 
 def each(url: str, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Make many small requests of the storage at `url`: side by side where latency is the cost."""
     if is_local(url):
         return [request(item) for item in items]
-    with ThreadPoolExecutor(16) as threads:
-        return list(threads.map(request, items))
+
+    def outcome(item: T) -> Future[R]:
+        future: Future[R] = Future()
+        try:
+            future.set_result(request(item))
+        except BaseException as error:  # The pool would hang on a panic of a library in Rust.
+            future.set_exception(error)
+        return future
+
+    # Unlike an executor, this pool lets Ctrl-C leave behind threads that wait out an outage.
+    with ThreadPool(16) as threads:
+        return [future.result() for future in threads.imap(outcome, items)]

@@ -13,17 +13,28 @@ import psutil
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
+from sgt_ray.storage.retry import briefly
 
 _RENEW_SECONDS = 10.0
 _MISSED_RENEWALS = 4
+_WRONG_STAMP = f'"{"0" * 32}"'
+NO_CONDITIONAL_WRITES = (
+    "This store has no conditional writes (If-None-Match and If-Match), without which two runs "
+    "could write one folder at once. It can hold sources, but put `output` and `cache` on a disk "
+    "or in a store that has them."
+)
 
 Swap = Callable[[str, str | None, bytes], str | None]
 """Writes a file if it has this stamp (None: if there is no file). Gives the new stamp, or None."""
 
 
-def _write(url: str, swap: Swap, stamp: str | None, name: str) -> str | None:
+def _holder(name: str) -> bytes:
     holder = {"name": name, "host": socket.gethostname(), "pid": os.getpid(), "at": time.time()}
-    if new := swap(url, stamp, json.dumps(holder).encode()):
+    return json.dumps(holder).encode()
+
+
+def _write(url: str, swap: Swap, stamp: str | None, name: str) -> str | None:
+    if new := swap(url, stamp, _holder(name)):
         return new
     with suppress(FileNotFoundError):  # A write whose answer was lost conflicts with its own retry.
         if json.loads(storage.read(url)).get("name") == name:
@@ -47,6 +58,12 @@ def _acquire(url: str, swap: Swap, name: str) -> str | None:
     return _write(url, swap, stamp, name)
 
 
+def _refuse_ignored_conditions(url: str, swap: Swap, name: str) -> None:
+    """Some stores accept a condition and write regardless. Neither of these is true of our lock."""
+    if any(swap(url, stamp, _holder(name)) for stamp in (None, _WRONG_STAMP)):
+        raise SgtError(f"{url}: a write with a false condition succeeded. {NO_CONDITIONAL_WRITES}")
+
+
 @contextmanager
 def hold(url: str, swap: Swap) -> Iterator[bool]:
     name, released = uuid.uuid4().hex, threading.Event()
@@ -58,17 +75,20 @@ def hold(url: str, swap: Swap) -> Iterator[bool]:
     def renew() -> None:
         nonlocal stamp
         while stamp and not released.wait(_RENEW_SECONDS):
-            with suppress(SgtError):
+            # After an outage, a long pause would look like our death to another process.
+            with suppress(SgtError), briefly():
                 stamp = _write(url, swap, stamp, name)
 
     renewing = threading.Thread(target=renew, daemon=True)
     renewing.start()
     try:
+        _refuse_ignored_conditions(url, swap, name)
         yield True
     finally:
         released.set()
         renewing.join()
         if stamp:
-            storage.remove([url])
+            with suppress(SgtError), briefly():  # A lock that stays is taken over by the next run.
+                storage.remove([url])
     if not stamp:
         raise SgtError(f"Another process took over {url} while we ran. Run the command again.")

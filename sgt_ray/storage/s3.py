@@ -1,32 +1,41 @@
 """Files in S3, or in any store that speaks its protocol."""
 
+import base64
 import errno
-import io
+import hashlib
 import os
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 from threading import Lock
 from typing import Any, BinaryIO, cast
 
 import urllib3
+from requests.structures import CaseInsensitiveDict
 
 from sgt_ray.errors import SgtError
-from sgt_ray.storage import lease, remote
+from sgt_ray.storage import lease, remote, servers
 from sgt_ray.storage.file import File
 from sgt_ray.storage.retry import retrying
+from sgt_ray.storage.s3_upload import Upload
 from sgt_ray.storage.web import byte_range, passing_error
 
 try:
     import boto3
+    import botocore.session
     from botocore import config, exceptions
 except ImportError:
     raise SgtError('s3:// needs the s3 extra. In the clone, run: pip install ".[s3]"') from None
 
-_PART_BYTES = 16 << 20
 _SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION")
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# botocore asks for a role's keys once, for 1 s, which fails when many processes start together.
+# More than this would keep a machine without keys waiting for its error: it is 12 s at worst.
+_ROLE_DEFAULTS = {
+    name: (name, f"AWS_{name.upper()}", default, int)
+    for name, default in [("metadata_service_num_attempts", 3), ("metadata_service_timeout", 2)]
+}
 _connecting = Lock()
 
 
@@ -38,11 +47,35 @@ class _Forbidden(SgtError):
     """Also the answer for a missing file, to keys that may not list the bucket."""
 
 
+class _Unsupported(SgtError):
+    """The store does not take a request of this form."""
+
+
 @cache
 def _connect(*environment: str | None) -> tuple[Any, Any]:
-    session = boto3.Session()
-    settings = config.Config(max_pool_connections=16, retries={"mode": "standard"})
-    return session, session.client("s3", config=settings)
+    session = boto3.Session(botocore_session=botocore.session.Session(_ROLE_DEFAULTS))
+    settings = config.Config(
+        max_pool_connections=16,
+        connect_timeout=10,
+        retries={"mode": "standard", "total_max_attempts": 1},  # `retrying` does that.
+        # Several stores refuse boto3's newer checksums. All know Content-MD5.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    client = session.client("s3", config=settings)
+    client.meta.events.register("before-sign.s3.DeleteObjects", _replace_checksum_by_md5)
+    return session, client
+
+
+def _md5(content: bytes) -> str:
+    return base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
+
+
+def _replace_checksum_by_md5(request: Any, **_: Any) -> None:
+    """Deleting requires a checksum, so boto3 adds its CRC32 whatever the settings."""
+    for name in ("x-amz-checksum-crc32", "x-amz-sdk-checksum-algorithm", "Content-MD5"):
+        del request.headers[name]
+    request.headers["Content-MD5"] = _md5(request.body)
 
 
 def _connection() -> tuple[Any, Any]:
@@ -70,38 +103,52 @@ def _translating(url: str) -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
-        code = error.response["Error"].get("Code")
-        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-        if code == "NoSuchBucket":
-            raise SgtError(f"{url}: there is no such bucket.") from None
-        if status == 404:
-            raise FileNotFoundError(errno.ENOENT, "Not found", url) from None
-        if status in (409, 412):
-            raise Conflict(errno.EEXIST, "Changed by another writer", url) from None
-        if status == 416:
-            raise EOFError from None
-        refusal = (
-            f"{url}: S3 refuses with {code}. Check the keys (AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY, or `aws configure`) and the bucket's permissions."
-        )
-        if code in ("403", "AccessDenied"):
-            raise _Forbidden(
-                f"{refusal} Keys that may not list the bucket get this for a missing file too."
-            ) from None
-        passing = passing_error(url, 408 if code == "RequestTimeout" else status, {})
-        raise passing or SgtError(refusal) from None
+        servers.record_answer(url)
+        raise _refusal(url, error.response) from None
     except (
         exceptions.ConnectionError,
         exceptions.HTTPClientError,
         exceptions.IncompleteReadError,
         urllib3.exceptions.HTTPError,
     ) as error:
-        raise ConnectionError(f"{url}: the connection failed ({type(error).__name__})") from None
+        endpoint = _connection()[1].meta.endpoint_url
+        message = f"{url}: the connection to {endpoint} failed ({type(error).__name__})"
+        raise servers.connection_error(url, message) from None
     except exceptions.BotoCoreError as error:
+        if isinstance(error, exceptions.NoCredentialsError | exceptions.CredentialRetrievalError):
+            _connect.cache_clear()  # A client that was made without keys never looks again.
+            if servers.has_answered(url):  # There were keys, so their service may just be busy.
+                raise ConnectionError(f"{url}: no keys from the machine's role ({error})") from None
         raise SgtError(
             f"{url}: {error}. S3 takes its keys from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
             "`aws configure`, or the machine's role."
         ) from None
+    servers.record_answer(url)
+
+
+def _refusal(url: str, response: Mapping[str, Any]) -> Exception:
+    code, status = response["Error"].get("Code"), response["ResponseMetadata"]["HTTPStatusCode"]
+    if code == "NoSuchBucket":
+        return SgtError(f"{url}: there is no such bucket.")
+    if status == 404:
+        return FileNotFoundError(errno.ENOENT, "Not found", url)
+    if status in (409, 412):
+        return Conflict(errno.EEXIST, "Changed by another writer", url)
+    if status == 416:
+        return EOFError()
+    if status == 501 or code in ("NotImplemented", "InvalidArgument", "InvalidRequest"):
+        return _Unsupported(f"{url}: S3 refuses with {code} ({response['Error'].get('Message')}).")
+    message = (
+        f"{url}: S3 refuses with {code}. Check the keys (AWS_ACCESS_KEY_ID and "
+        "AWS_SECRET_ACCESS_KEY, or `aws configure`) and the bucket's permissions."
+    )
+    if code in ("403", "AccessDenied"):
+        return _Forbidden(
+            f"{message} Keys that may not list the bucket get this for a missing file too."
+        )
+    headers = CaseInsensitiveDict(response["ResponseMetadata"]["HTTPHeaders"])
+    passing = passing_error(url, 408 if code == "RequestTimeout" else status, headers)
+    return passing or SgtError(message)
 
 
 def _split(url: str) -> tuple[str, str]:
@@ -111,8 +158,23 @@ def _split(url: str) -> tuple[str, str]:
 
 def _call(action: str, url: str, **options: Any) -> Any:
     bucket, key = _split(url)
+    if "Body" in options:
+        options["ContentMD5"] = _md5(options["Body"])
     with _translating(url):
         return getattr(_connection()[1], action)(Bucket=bucket, Key=key, **options)
+
+
+@retrying
+def region(url: str) -> str:
+    """The bucket's region, which S3 gives even with a refusal. Empty if the store names none."""
+    with _translating(url):
+        try:
+            answer = _connection()[1].head_bucket(Bucket=_split(url)[0])
+        except exceptions.ClientError as error:
+            answer = error.response
+            if answer["ResponseMetadata"]["HTTPStatusCode"] != 403:
+                raise
+    return answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", "").lower()
 
 
 def stat(url: str) -> File:
@@ -167,46 +229,9 @@ def read_into(url: str, offset: int, buffer: memoryview, **condition: str) -> in
     return remote.fill(buffer, _fetch(url, **byte_range(offset, len(buffer)), **condition))
 
 
-class _Upload:
-    """One request for a small file, and a multipart upload for a large one."""
-
-    def __init__(self, url: str) -> None:
-        self._call = partial(retrying(_call), url=url)
-        self._buffer = io.BytesIO()
-        self._id = None
-        self._parts: list[dict[str, Any]] = []
-
-    def write(self, content: bytes) -> None:
-        self._buffer.write(content)
-        # An upload has at most 10,000 parts, so they grow.
-        if self._buffer.tell() >= _PART_BYTES << len(self._parts) // 2000:
-            self._send_part()
-
-    def _send_part(self) -> None:
-        self._id = self._id or self._call("create_multipart_upload")["UploadId"]
-        number, body = len(self._parts) + 1, self._buffer.getvalue()
-        sent = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=body)
-        self._parts.append({"PartNumber": number, "ETag": sent["ETag"]})
-        self._buffer = io.BytesIO()
-
-    def complete(self) -> None:
-        if self._id is None:
-            self._call("put_object", Body=self._buffer.getvalue())
-            return
-        if self._buffer.tell():
-            self._send_part()
-        parts = {"Parts": self._parts}
-        self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload=parts)
-
-    def abort(self) -> None:
-        if self._id:
-            with suppress(OSError, SgtError):
-                self._call("abort_multipart_upload", UploadId=self._id)
-
-
 @contextmanager
-def create(url: str, staging: str | None, durable: bool) -> Iterator[BinaryIO]:
-    upload = _Upload(url)
+def create(url: str, size: int) -> Iterator[BinaryIO]:
+    upload = Upload(url, size, partial(retrying(_call), url=url))
     try:
         yield cast(BinaryIO, upload)
         upload.complete()
@@ -250,6 +275,8 @@ def _swap(url: str, stamp: str | None, content: bytes) -> str | None:
         return _call("put_object", url, Body=content, **condition)["ETag"]
     except (Conflict, FileNotFoundError):
         return None
+    except _Unsupported as error:
+        raise SgtError(f"{error} {lease.NO_CONDITIONAL_WRITES}") from None
 
 
 lock = partial(lease.hold, swap=_swap)

@@ -78,7 +78,9 @@ def _fit_with_restarts(
         f"{'GPU' if scaling.use_gpu else 'CPU'} worker(s)."
     )
 
-    options = _ray_storage(config.output, environment)
+    # Ray Train keeps its own notes there, and checks that all the nodes share it.
+    path, files = storage.for_pyarrow(f"{config.output}/ray", environment)
+    options = {"storage_path": path, "storage_filesystem": files}
     options["worker_runtime_env"] = {} if scaling.use_gpu else _KEEP_MEMORY
     failures, last = 0, history.usable(config.output)[:1]
     with _relay(note, steps) as (relay, workers_note):
@@ -152,24 +154,6 @@ def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, note: Note
     return ray.train.ScalingConfig(
         num_workers=workers, use_gpu=use_gpu, resources_per_worker=resources
     )
-
-
-def _ray_storage(output: str, environment: Mapping[str, str]) -> dict[str, Any]:
-    """Ray Train keeps its own notes there, and checks that all the nodes share it."""
-    if storage.is_local(output):
-        return {"storage_path": f"{output}/ray"}
-    from pyarrow.fs import S3FileSystem
-
-    files = S3FileSystem(
-        access_key=environment.get("AWS_ACCESS_KEY_ID"),
-        secret_key=environment.get("AWS_SECRET_ACCESS_KEY"),
-        session_token=environment.get("AWS_SESSION_TOKEN") or None,
-        region=environment.get("AWS_DEFAULT_REGION", "us-east-1"),
-        endpoint_override=environment.get(
-            "AWS_ENDPOINT_URL_S3", environment.get("AWS_ENDPOINT_URL")
-        ),
-    )
-    return {"storage_path": f"{output.removeprefix('s3://')}/ray", "storage_filesystem": files}
 
 
 @contextmanager

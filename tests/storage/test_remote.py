@@ -60,7 +60,7 @@ def test_from_and_to_s3(project, shards, bucket):
 
 
 def test_a_large_s3_file_appears_whole_or_not_at_all(bucket, monkeypatch):
-    monkeypatch.setattr("sgt_ray.storage.s3._PART_BYTES", 5 << 20)
+    monkeypatch.setattr("sgt_ray.storage.s3_upload._PART_BYTES", 5 << 20)
     url, piece = f"s3://{bucket.name}/big", os.urandom(3 << 20)
     with pytest.raises(KeyboardInterrupt), storage.create(url) as file:
         file.write(piece * 2)
@@ -189,7 +189,7 @@ def test_urls_that_differ_only_in_their_queries(project, hub):
 
 
 @pytest.mark.parametrize(
-    ("faults", "message"), [([403], "refuses with 403"), ([None] + ["drop"] * 99, "That failed 7")]
+    ("faults", "message"), [([403], "refuses with 403"), ([None] + ["drop"] * 99, "That failed")]
 )
 def test_a_url_that_fails_is_an_error_without_its_signature(project, hub, faults, message):
     hub.web, hub.faults, hub.serves_ranges = (

@@ -1,0 +1,40 @@
+"""Which servers have answered, which tells an outage from a mistyped address.
+
+A server is the start of a URL: s3://bucket, hf://datasets or https://host.
+"""
+
+import os
+import re
+
+from sgt_ray.errors import redact
+from sgt_ray.storage.retry import NeverAnswered
+
+_ANSWERED_THE_DRIVER = "SGT_ANSWERED_SERVERS"
+_answered: set[str] = set()
+
+
+def _server(url: str) -> str:
+    return re.sub(r"(://[^/]*).*", r"\1", redact(url))
+
+
+def _all_answered() -> set[str]:
+    return _answered.union(os.environ.get(_ANSWERED_THE_DRIVER, "").split())
+
+
+def record_answer(url: str) -> None:
+    _answered.add(_server(url))
+
+
+def has_answered(url: str) -> bool:
+    return _server(url) in _all_answered()
+
+
+def connection_error(url: str, message: str) -> ConnectionError:
+    """The error for a request that got no answer."""
+    return ConnectionError(message) if has_answered(url) else NeverAnswered(message)
+
+
+def worker_environment() -> dict[str, str]:
+    """So that a worker which starts during an outage waits."""
+    servers = " ".join(sorted(_all_answered()))
+    return {_ANSWERED_THE_DRIVER: servers} if servers else {}
