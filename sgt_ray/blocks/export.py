@@ -46,12 +46,14 @@ def _megatron(build: OpenedBuild, split: str, prefix: str) -> Iterator[str]:
     """Each document is one sequence. Ids are below 2^31, so uint32 reads the same as int32."""
     blocks = split_of(build, split)
     numbers = range(len(blocks.entries))
-    with storage.create(f"{prefix}.bin") as target:
+    size = sum(entry.tokens for entry in blocks.entries) * blocks.dtype.itemsize
+    with storage.create(f"{prefix}.bin", size=size) as target:
         for entry in blocks.entries:
             _copy_tokens(build, entry.name, target)
     yield f"{prefix}.bin"
     lengths = [blocks.index(number)["length"].to_numpy().astype("<i4") for number in numbers]
-    with storage.create(f"{prefix}.idx") as target:
+    size = 42 + 20 * sum(map(len, lengths))  # What `megatron_index` yields.
+    with storage.create(f"{prefix}.idx", size=size) as target:
         for chunk in megatron_index(lengths, blocks.dtype.itemsize):
             target.write(chunk)
     yield f"{prefix}.idx"

@@ -19,7 +19,7 @@ from huggingface_hub import errors, utils
 from huggingface_hub.utils import _http
 
 from sgt_ray.errors import SgtError, redact
-from sgt_ray.storage import remote, web
+from sgt_ray.storage import remote, servers, web
 from sgt_ray.storage.file import File
 from sgt_ray.storage.retry import retrying
 
@@ -63,15 +63,16 @@ def _fill_in_timeouts(request: httpx2.Request) -> None:
     request.extensions["timeout"] = {step: given[step] or _SILENT_SECONDS for step in given}
 
 
-def _with_timeouts(make_client: Callable[[], httpx2.Client]) -> httpx2.Client:
+def _with_hooks(make_client: Callable[[], httpx2.Client]) -> httpx2.Client:
     # A hook, because listings pass `timeout=None`, which overrides the client's own setting.
     client = make_client()
     client.event_hooks["request"].append(_fill_in_timeouts)
+    client.event_hooks["response"].append(lambda response: servers.record_answer("hf://datasets"))
     return client
 
 
 # By itself the client waits for ever. The factory that we wrap may be the caller's own.
-hf.set_client_factory(partial(_with_timeouts, _http._GLOBAL_CLIENT_FACTORY))
+hf.set_client_factory(partial(_with_hooks, _http._GLOBAL_CLIENT_FACTORY))
 
 
 def _endpoint() -> str:
@@ -126,7 +127,8 @@ def _translated(url: str, error: Exception) -> Exception:
         # Xet calls even a refusal a ConnectionError, and keeps only the reply's status line.
         status, headers = int(answer[1]), {"X-Error-Message": answer[2]}
     else:
-        return ConnectionError(f"{url}: {redact(str(error))} ({type(error).__name__})")
+        message = f"{url}: {redact(str(error))} ({type(error).__name__})"
+        return servers.connection_error(url, message)
     return web.passing_error(url, status, headers) or _refusal(url, status, headers)
 
 

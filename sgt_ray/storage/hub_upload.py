@@ -8,7 +8,7 @@ from huggingface_hub import CommitOperationAdd
 
 from sgt_ray.errors import SgtError
 from sgt_ray.storage import hub
-from sgt_ray.storage.retry import retrying
+from sgt_ray.storage.retry import briefly, retrying
 
 _COMMIT_FILES = 100
 _COMMIT_SECONDS = 600  # A crash costs no more uploads than these.
@@ -71,7 +71,7 @@ def committing(output: str) -> Iterator[Callable[[Sequence[CommitOperationAdd]],
     try:
         yield add
     except BaseException:
-        with suppress(SgtError):  # Keep what has been uploaded, if the Hub lets us.
+        with suppress(SgtError), briefly():  # Keep what has been uploaded, if the Hub lets us.
             flush()
         raise
     flush()

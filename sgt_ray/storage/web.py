@@ -12,7 +12,7 @@ import urllib3
 import xxhash
 
 from sgt_ray.errors import SgtError, redact
-from sgt_ray.storage import remote
+from sgt_ray.storage import remote, servers
 from sgt_ray.storage.file import File
 from sgt_ray.storage.retry import Throttled
 
@@ -50,6 +50,7 @@ def get(
         with _session().get(
             url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS
         ) as response:
+            servers.record_answer(name)
             status = response.status_code
             if status >= 400 and status != 416:  # 416: the range starts past the end.
                 raise passing_error(name, status, response.headers) or refusal(
@@ -58,7 +59,8 @@ def get(
             yield response
     except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
         # Their own messages quote the query string, where signatures live.
-        raise ConnectionError(f"{name}: the connection failed ({type(error).__name__})") from None
+        message = f"{name}: the connection failed ({type(error).__name__})"
+        raise servers.connection_error(name, message) from None
 
 
 def byte_range(offset: int, size: int | None = None) -> dict[str, str]:

@@ -11,6 +11,7 @@ from sgt_ray import storage, terminal
 from sgt_ray.cluster import Connection, Note, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
+from sgt_ray.storage import retry
 from sgt_ray.training import history
 from sgt_ray.training.checkpoint import FOR_RESUMING, Checkpoint, Damaged
 from sgt_ray.training.config import TrainConfig
@@ -71,7 +72,8 @@ def _fit_with_restarts(
     from ray.train import RunConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
 
-    os.environ.update(_PROMPT_POLLING)
+    os.environ.update(_PROMPT_POLLING | dict(environment))
+    retry.send_notes_to(note)
     scaling = _scaling(config, cpus, is_private, note)
     note(
         f"Training for {steps:,} steps on {scaling.num_workers} "
@@ -123,6 +125,7 @@ def _work(
     from sgt_ray.training.loop import train
 
     os.environ.update(environment)
+    retry.send_notes_to(note)
     torch.set_num_threads(threads)
     try:
         with explaining_os_errors():

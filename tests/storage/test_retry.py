@@ -8,8 +8,10 @@ import threading
 import pytest
 
 from sgt_ray import SgtError, storage, verify
+from sgt_ray.pipeline.shuffle.scratch import scratch_folder
 from sgt_ray.storage import lease, retry
 from sgt_ray.storage.retry import Throttled, retrying
+from tests.conftest import free_port
 from tests.helpers import wait_for
 from tests.s3 import refusal
 
@@ -178,3 +180,21 @@ def test_a_lock_is_renewed_promptly_after_an_outage(store, bucket, no_waiting, m
         before = renewed_at()
         wait_for(lambda: not store.faults and renewed_at() > before)
     assert max(no_waiting) <= 3 and not list(bucket.objects.all())
+
+
+def test_ctrl_c_in_an_outage_does_not_wait_to_remove_scratch(store, no_waiting):
+    with pytest.raises(KeyboardInterrupt), scratch_folder(store.root):
+        store.faults = [None] * FOR_EVER
+        raise KeyboardInterrupt
+    assert sum(no_waiting) <= 6
+
+
+@pytest.mark.parametrize("url", ["hf://datasets/o/data/a.jsonl", "{address}/a.jsonl"])
+@pytest.mark.parametrize("request_of", [storage.stat, storage.read])
+def test_a_mistyped_hub_or_url_fails_within_seconds(hub, no_waiting, monkeypatch, url, request_of):
+    address = f"http://127.0.0.1:{free_port()}"
+    monkeypatch.setenv("HF_ENDPOINT", address)
+    monkeypatch.setattr("sgt_ray.storage.servers._answered", set())
+    with pytest.raises(SgtError, match="has never answered"):
+        request_of(url.format(address=address))
+    assert sum(no_waiting) <= 3

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from sgt_ray import SgtError, storage, verify
+from sgt_ray.blocks.export import export
 from sgt_ray.storage import s3
-from tests.helpers import ROOT
+from tests.helpers import ROOT, stream
 from tests.s3 import Role, refusal
 
 MIB = 1 << 20
@@ -28,8 +29,8 @@ def test_pyarrow_is_sent_to_the_region_of_the_bucket(store, bucket, may_list):
     store.region, store.may_list = "ap-northeast-1", may_list
     url = f"{store.root}/run/ray"
     path, files = storage.for_pyarrow(url, storage.worker_environment([url]))
-    with pickle.loads(pickle.dumps(files)).open_output_stream(f"{path}/note") as stream:
-        stream.write(b"hello")
+    with pickle.loads(pickle.dumps(files)).open_output_stream(f"{path}/note") as note:
+        note.write(b"hello")
     assert storage.read(f"{url}/note") == b"hello"
 
 
@@ -137,3 +138,10 @@ def test_a_machine_without_keys_fails_at_once(store, role, no_waiting):
     with pytest.raises(SgtError, match="S3 takes its keys from"):
         storage.read(f"{store.root}/file")
     assert not no_waiting
+
+
+def test_a_megatron_export_sizes_its_parts(store, project, inline, small_parts):
+    project.add("a", 400)
+    project.build()
+    export(str(project.output), "megatron", f"{store.root}/export")
+    assert storage.read(f"{store.root}/export/train.bin") == stream(project.output).tobytes()

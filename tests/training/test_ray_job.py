@@ -43,9 +43,10 @@ def test_a_killed_worker_and_a_move_to_one_worker_end_at_the_undisturbed_loss(co
     assert final_loss(config) == pytest.approx(final_loss(calm), abs=1e-4)
 
 
-def test_a_workers_error_comes_back_as_a_message(configure, head):
-    config = configure(learning_rate=1e30, warmup_steps=0)
-    result = sgt("train", f"{config.output}.yaml", "--address", head.address)
+def test_a_workers_error_comes_back_as_a_message(configure, head, store, tmp_path):
+    store.region = "ap-northeast-1"  # Ray Train must find it, though our variable says us-east-1.
+    configure(learning_rate=1e30, warmup_steps=0, output=f"{store.root}/run")
+    result = sgt("train", tmp_path / "run.yaml", "--address", head.address)
     assert result.returncode == 1 and "is not finite" in result.stderr
     assert "Traceback" not in result.stderr and "Restarting" not in result.stderr
 

@@ -5,7 +5,9 @@ storage, and never enter the object store. Jobs and results pass through here st
 """
 
 import pickle
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,6 +18,7 @@ from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.pipeline.executor import metrics, nodes
 from sgt_ray.pipeline.executor.ledger import Ledger
 from sgt_ray.progress import watching
+from sgt_ray.storage import retry
 
 _MAX_DEATHS = 3
 _MAX_LOST_NODES = 20
@@ -36,6 +39,7 @@ class Worker:
         return storage.retrying(pickle.loads(self.work))
 
     def __call__(self, row: bytes) -> list[tuple[int, bytes]]:
+        retry.send_notes_to(self.ledger.leave_note)
         results = []
         for number, job in pickle.loads(row):
             try:
@@ -104,7 +108,10 @@ def run(note: Note, step: Step) -> Iterator[tuple[int, bytes]]:
     options = {"batch_size": None, "batch_format": "pyarrow", "prefetch_batches": 0}
     batches = iter(_dataset(step).iter_batches(**options))
     try:
-        with watching(step.name, lambda: _awaited(dict(unfinished), ledger), note) as moved:
+        with (
+            _relaying(ledger, note),
+            watching(step.name, lambda: _awaited(dict(unfinished), ledger), note) as moved,
+        ):
             for batch in batches:
                 for results in batch["results"].to_pylist():
                     for number, result in pickle.loads(results):
@@ -114,6 +121,25 @@ def run(note: Note, step: Step) -> Iterator[tuple[int, bytes]]:
     finally:
         batches.close()
         ledger.clear()
+
+
+@contextmanager
+def _relaying(ledger: Ledger, note: Note) -> Iterator[None]:
+    """Pass on what the workers say, at most once a minute."""
+    over = threading.Event()
+
+    def relay() -> None:
+        said = ""
+        while not over.wait(2):
+            if (text := ledger.latest_note()) not in ("", said):
+                note(said := text)
+                over.wait(60)
+
+    threading.Thread(target=relay, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
 
 
 def _dataset(step: Step) -> Any:

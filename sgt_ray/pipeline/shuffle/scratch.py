@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
+from sgt_ray.storage.retry import briefly
 
 _OURS = re.compile(r"(sgt-[0-9a-f]{32})(/|\.lock$)")
 
@@ -30,5 +31,5 @@ def scratch_folder(cache: str) -> Iterator[tuple[str, str]]:
         try:
             yield folder, f"{folder}/marker"
         finally:
-            with suppress(OSError, SgtError):  # The next build clears away whatever stays.
+            with suppress(OSError, SgtError), briefly():  # The next build clears what stays.
                 storage.remove_folder(folder)

@@ -172,3 +172,16 @@ def test_a_filter_that_ends_its_process_gives_one_clear_error(project, ending, m
     said = "".join(line for line in result.stderr.splitlines(True) if line[:9] != "tokenize ")
     assert (result.returncode, result.stdout) == (1, "")
     assert re.fullmatch(f"error: {message}.*\n", said), said
+
+
+def test_workers_wait_out_an_outage_and_say_so(project, clean, head, store, bucket):
+    for name, content in contents(project.folder, "[ab]/*").items():
+        bucket.put_object(Key=name, Body=content)
+    project.recipe(sources={name: {"path": f"{store.root}/{name}"} for name in "ab"})
+    driver = start_build(project, head.address)
+    assert driver.stderr.readline().startswith("tokenize")
+    store.faults = [None] * 10**6
+    assert any(line.startswith("Waiting for storage") and "s3://" in line for line in driver.stderr)
+    store.faults = []
+    assert driver.wait(200) == 0
+    assert contents(project.output, "*/*.npy").items() <= clean.items()
