@@ -143,7 +143,9 @@ class _Handler(BaseHTTPRequestHandler):
         status = 504 if self.fault == "lands" else status
         if status >= 500:  # From a gateway, which knows no JSON.
             content = b"<html>Try again</html>"
-        content = content if isinstance(content, bytes) else json.dumps(content).encode()
+        if not isinstance(content, bytes):
+            content = json.dumps(content).encode()
+            headers = {"Content-Type": "application/json"} | dict(headers)
         self.send_response(status)
         usual = {"Content-Length": len(content), "RateLimit": '"api";r=900;t=288'}
         for name, value in (usual | dict(headers)).items():

@@ -21,7 +21,7 @@ from huggingface_hub.utils import _http
 from sgt_ray.errors import SgtError, redact
 from sgt_ray.storage import remote, servers, web
 from sgt_ray.storage.file import File
-from sgt_ray.storage.retry import retrying
+from sgt_ray.storage.retry import TimedOut, retrying
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 _SILENT_SECONDS = 120  # For each read or write, so an upload that moves is never cut off.
@@ -63,11 +63,17 @@ def _fill_in_timeouts(request: httpx2.Request) -> None:
     request.extensions["timeout"] = {step: given[step] or _SILENT_SECONDS for step in given}
 
 
+def _record_answer(response: httpx2.Response) -> None:
+    # The Hub's API speaks JSON. Any web server at a wrong HF_ENDPOINT can send a page.
+    if "json" in response.headers.get("Content-Type", ""):
+        servers.record_answer("hf://datasets")
+
+
 def _with_hooks(make_client: Callable[[], httpx2.Client]) -> httpx2.Client:
     # A hook, because listings pass `timeout=None`, which overrides the client's own setting.
     client = make_client()
     client.event_hooks["request"].append(_fill_in_timeouts)
-    client.event_hooks["response"].append(lambda response: servers.record_answer("hf://datasets"))
+    client.event_hooks["response"].append(_record_answer)
     return client
 
 
@@ -127,7 +133,10 @@ def _translated(url: str, error: Exception) -> Exception:
         # Xet calls even a refusal a ConnectionError, and keeps only the reply's status line.
         status, headers = int(answer[1]), {"X-Error-Message": answer[2]}
     else:
-        message = f"{url}: {redact(str(error))} ({type(error).__name__})"
+        problem = "its reply is not JSON" if isinstance(cause, json.JSONDecodeError) else error
+        message = redact(f"{url} at {_endpoint()}: {problem} ({type(error).__name__})")
+        if isinstance(cause, httpx2.TimeoutException) and servers.has_answered(url):
+            return TimedOut(message)
         return servers.connection_error(url, message)
     return web.passing_error(url, status, headers) or _refusal(url, status, headers)
 

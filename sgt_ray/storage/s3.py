@@ -17,7 +17,7 @@ from requests.structures import CaseInsensitiveDict
 from sgt_ray.errors import SgtError
 from sgt_ray.storage import lease, remote, servers
 from sgt_ray.storage.file import File
-from sgt_ray.storage.retry import retrying
+from sgt_ray.storage.retry import NoKeys, retrying
 from sgt_ray.storage.s3_upload import Upload
 from sgt_ray.storage.web import byte_range, passing_error
 
@@ -36,6 +36,8 @@ _ROLE_DEFAULTS = {
     name: (name, f"AWS_{name.upper()}", default, int)
     for name, default in [("metadata_service_num_attempts", 3), ("metadata_service_timeout", 2)]
 }
+_BAD_KEYS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")  # These come with a 400.
+_ANY_ENDPOINT = "s3://"
 _connecting = Lock()
 
 
@@ -62,7 +64,15 @@ def _connect(*environment: str | None) -> tuple[Any, Any]:
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    client = session.client("s3", config=settings)
+    try:
+        client = session.client("s3", config=settings)
+    except ValueError as error:
+        if not str(error).startswith("Invalid endpoint"):
+            raise
+        raise SgtError(
+            "The S3 endpoint is not a URL. Write AWS_ENDPOINT_URL (or AWS_ENDPOINT_URL_S3, or "
+            "endpoint_url in ~/.aws/config) as https://HOST[:PORT] or http://HOST[:PORT]."
+        ) from None
     client.meta.events.register("before-sign.s3.DeleteObjects", _replace_checksum_by_md5)
     return session, client
 
@@ -98,12 +108,21 @@ def worker_environment() -> dict[str, str]:
     return environment
 
 
+def _endpoint() -> str:
+    return _connection()[1].meta.endpoint_url
+
+
+def _record_answer() -> None:
+    servers.record_answer(_endpoint())
+    servers.record_answer(_ANY_ENDPOINT)  # Without keys, there may be no client to name its own.
+
+
 @contextmanager
 def _translating(url: str) -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
-        servers.record_answer(url)
+        _record_answer()
         raise _refusal(url, error.response) from None
     except (
         exceptions.ConnectionError,
@@ -111,35 +130,44 @@ def _translating(url: str) -> Iterator[None]:
         exceptions.IncompleteReadError,
         urllib3.exceptions.HTTPError,
     ) as error:
-        endpoint = _connection()[1].meta.endpoint_url
+        endpoint = _endpoint()
         message = f"{url}: the connection to {endpoint} failed ({type(error).__name__})"
-        raise servers.connection_error(url, message) from None
+        raise servers.connection_error(endpoint, message) from None
     except exceptions.BotoCoreError as error:
-        if isinstance(error, exceptions.NoCredentialsError | exceptions.CredentialRetrievalError):
-            _connect.cache_clear()  # A client that was made without keys never looks again.
-            if servers.has_answered(url):  # There were keys, so their service may just be busy.
-                raise ConnectionError(f"{url}: no keys from the machine's role ({error})") from None
-        raise SgtError(
+        message = (
             f"{url}: {error}. S3 takes its keys from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
             "`aws configure`, or the machine's role."
-        ) from None
-    servers.record_answer(url)
+        )
+        if isinstance(error, exceptions.NoCredentialsError | exceptions.CredentialRetrievalError):
+            _connect.cache_clear()  # A client that was made without keys never looks again.
+            if servers.has_answered(_ANY_ENDPOINT):  # There were keys: their service may be busy.
+                raise ConnectionError(f"{url}: no keys from the machine's role ({error})") from None
+            raise NoKeys(message) from None  # botocore gives up at a role's first slow answer.
+        raise SgtError(message) from None
+    _record_answer()
 
 
 def _refusal(url: str, response: Mapping[str, Any]) -> Exception:
     code, status = response["Error"].get("Code"), response["ResponseMetadata"]["HTTPStatusCode"]
+    refuses = f"{url}: S3 refuses with {code} ({response['Error'].get('Message') or status})."
     if code == "NoSuchBucket":
         return SgtError(f"{url}: there is no such bucket.")
     if status == 404:
         return FileNotFoundError(errno.ENOENT, "Not found", url)
+    if code == "OperationAborted":  # A 409 that asks to try again.
+        return ConnectionError(refuses)
+    if status == 507:
+        return SgtError(
+            f"{refuses} It is full. Make room, then run the same command: finished work is kept."
+        )
     if status in (409, 412):
         return Conflict(errno.EEXIST, "Changed by another writer", url)
     if status == 416:
         return EOFError()
     if status == 501 or code in ("NotImplemented", "InvalidArgument", "InvalidRequest"):
-        return _Unsupported(f"{url}: S3 refuses with {code} ({response['Error'].get('Message')}).")
+        return _Unsupported(refuses)
     message = (
-        f"{url}: S3 refuses with {code}. Check the keys (AWS_ACCESS_KEY_ID and "
+        f"{refuses} Check the keys (AWS_ACCESS_KEY_ID and "
         "AWS_SECRET_ACCESS_KEY, or `aws configure`) and the bucket's permissions."
     )
     if code in ("403", "AccessDenied"):
@@ -148,7 +176,8 @@ def _refusal(url: str, response: Mapping[str, Any]) -> Exception:
         )
     headers = CaseInsensitiveDict(response["ResponseMetadata"]["HTTPHeaders"])
     passing = passing_error(url, 408 if code == "RequestTimeout" else status, headers)
-    return passing or SgtError(message)
+    kind = _Unsupported if status == 400 and code not in _BAD_KEYS else SgtError
+    return passing or kind(message)
 
 
 def _split(url: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Writing a file to S3 as it is made."""
 
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -22,7 +23,8 @@ class Upload:
         self._url, self._call = url, call
         self._part_bytes = max(_PART_BYTES, -(-size // _MAX_PARTS))
         self._buffer = bytearray()
-        self._id = None
+        self._id: str | None = None
+        self._mark = uuid.uuid4().hex  # Tells our file from an older one at the same URL.
         self._parts: list[dict[str, Any]] = []
 
     def write(self, content: bytes) -> None:
@@ -37,7 +39,9 @@ class Upload:
                 f"{self._url} is over {_MAX_PARTS * self._part_bytes:,} bytes, the most that an "
                 f"upload of {_MAX_PARTS:,} parts holds here. Write it to a disk and copy it over."
             )
-        self._id = self._id or self._call("create_multipart_upload")["UploadId"]
+        if self._id is None:
+            started = self._call("create_multipart_upload", Metadata={"sgt-upload": self._mark})
+            self._id = started["UploadId"]
         sent = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=body)
         self._parts.append({"PartNumber": number, "ETag": sent["ETag"]})
         del self._buffer[: self._part_bytes]
@@ -48,7 +52,11 @@ class Upload:
             return
         self._send_part()
         parts = {"Parts": self._parts}
-        self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload=parts)
+        try:
+            self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload=parts)
+        except FileNotFoundError:  # Also what a repeat gets, if only the first answer was lost.
+            if self._mark not in self._call("head_object")["Metadata"].values():
+                raise
 
     def abort(self) -> None:
         if self._id:

@@ -1,6 +1,6 @@
 """Which servers have answered, which tells an outage from a mistyped address.
 
-A server is the start of a URL: s3://bucket, hf://datasets or https://host.
+A server is the start of a URL: hf://datasets or https://host, which for S3 is its endpoint.
 """
 
 import os

@@ -20,14 +20,14 @@ _TIMEOUT_SECONDS = 60
 _session = cache(requests.Session)
 
 Refusal = Callable[[int, Mapping[str, str]], Exception]
-"""Words the error for a status from 400 to 499."""
+"""Words the error for a status that trying again will not change."""
 
 
 def passing_error(name: str, status: int, headers: Mapping[str, str]) -> ConnectionError | None:
     seconds = _asked_pause(headers)
     if status == 429:
         return Throttled(f"{name}: too many requests", seconds)
-    if status == 408 or status >= 500:
+    if status == 408 or (status >= 500 and status != 507):  # 507: the store is full.
         message = f"{name}: the server answered {status}"
         return Throttled(message, seconds) if seconds else ConnectionError(message)
     return None

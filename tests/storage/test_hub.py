@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import httpx2
 import huggingface_hub as hf
 import pytest
 from huggingface_hub.utils._xet import abort_xet_session
@@ -11,8 +13,9 @@ from huggingface_hub.utils._xet import abort_xet_session
 from sgt_ray import SgtError, storage
 from sgt_ray.storage import hub as hub_storage
 from sgt_ray.storage import hub_upload
-from sgt_ray.storage.retry import Throttled
+from sgt_ray.storage.retry import Throttled, retrying
 from tests.helpers import ROOT
+from tests.s3 import Server
 
 REPO = "hf://datasets/o/r"
 
@@ -116,3 +119,33 @@ def test_being_offline_on_purpose_is_not_waited_out(hub, repo, monkeypatch, no_w
     with pytest.raises(SgtError, match="HF_HUB_OFFLINE"):
         storage.walk(REPO)
     assert not no_waiting
+
+
+@pytest.mark.parametrize(("first", "later", "rounds"), [(720, 720, 2), (3600, 120, 6)])
+def test_silence_is_announced_and_counts_in_full(
+    repo, monkeypatch, no_waiting, capsys, first, later, rounds
+):
+    storage.walk(REPO)
+    spent = []
+    clock = SimpleNamespace(monotonic=lambda: sum(spent) + sum(no_waiting))
+    monkeypatch.setattr("tenacity.time", clock)
+
+    @retrying
+    def request():
+        assert len(spent) != 1 or "Waiting for storage" in capsys.readouterr().err
+        spent.append(later if spent else first)
+        with hub_storage.translating(REPO):
+            raise httpx2.ReadTimeout("timed out")
+
+    with pytest.raises(SgtError):
+        request()
+    assert len(spent) == rounds
+
+
+def test_a_web_page_is_no_answer_from_the_hub(hub, monkeypatch, no_waiting):
+    with Server() as site:
+        site.answer = lambda *request: (200, {"Content-Type": "text/html"}, b"<html></html>")
+        monkeypatch.setenv("HF_ENDPOINT", site.url)
+        with pytest.raises(SgtError, match=f"(?s){site.url}.*Check the address"):
+            storage.pinned(REPO)
+    assert sum(no_waiting) <= 3

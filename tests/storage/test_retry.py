@@ -198,3 +198,26 @@ def test_a_mistyped_hub_or_url_fails_within_seconds(hub, no_waiting, monkeypatch
     with pytest.raises(SgtError, match="has never answered"):
         request_of(url.format(address=address))
     assert sum(no_waiting) <= 3
+
+
+def test_a_note_gives_the_pause_that_was_asked_for(no_waiting, capsys):
+    failing(Throttled("busy", 10), times=1)()
+    failing(Throttled("busy", 3600), times=1)()
+    note = capsys.readouterr().err.splitlines()[-1]
+    assert "a pause of 1:00:00" in note and "in all" not in note
+
+
+def test_a_pause_of_a_day_needs_that_much_patience(no_waiting, monkeypatch):
+    with pytest.raises(SgtError, match=r"a pause of 24:00:00.*SGT_RETRY_SECONDS"):
+        failing(Throttled("busy", 86400))()
+    assert not no_waiting
+    monkeypatch.setenv("SGT_RETRY_SECONDS", "86400")
+    assert failing(Throttled("busy", 86400), times=1)() == "done"
+
+
+def test_an_answer_counts_for_all_buckets_of_its_endpoint(store, bucket, become_worker):
+    bucket.meta.client.create_bucket(Bucket=f"{bucket.name}-other")
+    storage.walk(store.root)
+    become_worker(store.root)
+    store.faults = [None] * 10
+    assert storage.walk(f"{store.root}-other") == {}

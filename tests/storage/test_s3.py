@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -101,7 +102,7 @@ def test_a_store_without_conditional_writes_is_named_before_a_build(
 
 def test_expired_keys_are_not_blamed_on_conditional_writes(store):
     store.faults = [refusal(400, "ExpiredToken")]
-    with pytest.raises(SgtError, match=r"ExpiredToken. Check the keys"):
+    with pytest.raises(SgtError, match=r"ExpiredToken \(The store says no.\). Check.*ions.$"):
         storage.lock(f"{store.root}/lock").__enter__()
 
 
@@ -133,11 +134,11 @@ def test_a_worker_waits_for_its_role(store, role, become_worker, no_waiting, fau
     assert storage.read(url) == b"hello" and no_waiting
 
 
-def test_a_machine_without_keys_fails_at_once(store, role, no_waiting):
+def test_a_machine_without_keys_fails_within_seconds(store, role, no_waiting):
     role.faults = [404] * 99
     with pytest.raises(SgtError, match="S3 takes its keys from"):
         storage.read(f"{store.root}/file")
-    assert not no_waiting
+    assert sum(no_waiting) <= 6
 
 
 def test_a_megatron_export_sizes_its_parts(store, project, inline, small_parts):
@@ -145,3 +146,53 @@ def test_a_megatron_export_sizes_its_parts(store, project, inline, small_parts):
     project.build()
     export(str(project.output), "megatron", f"{store.root}/export")
     assert storage.read(f"{store.root}/export/train.bin") == stream(project.output).tobytes()
+
+
+def test_a_driver_outlasts_a_slow_answer_from_its_role(store, role, monkeypatch):
+    monkeypatch.setenv("AWS_METADATA_SERVICE_TIMEOUT", "1")
+    role.faults = ["stall"]
+    assert storage.read(f"{store.root}/file") == b"hello"
+
+
+def test_a_full_store_is_a_refusal(store, no_waiting):
+    store.faults = [refusal(507, "XMinioStorageFull")]
+    with pytest.raises(SgtError, match=r"XMinioStorageFull \(The store says no.\).*full"):
+        storage.write(f"{store.root}/file", b"hello")
+    assert not no_waiting
+
+
+def test_an_endpoint_needs_its_scheme(store, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", store.url.removeprefix("http://"))
+    with pytest.raises(SgtError, match=r"AWS_ENDPOINT_URL.*https://"):
+        storage.walk(store.root)
+
+
+@pytest.mark.parametrize("lands", [True, False])
+def test_a_vanished_upload_counts_only_if_it_landed(store, small_parts, lands):
+    storage.write(url := f"{store.root}/file", bytes(2000))
+    answer = store.answer
+
+    def lose_the_completion(method, path, *rest):
+        if method != "POST" or "uploadId" not in path:
+            return answer(method, path, *rest)
+        if lands:
+            answer(method, path, *rest)
+        store.answer, store.faults = answer, [refusal(404, "NoSuchUpload")]
+        return None
+
+    store.answer = lose_the_completion
+    with nullcontext() if lands else pytest.raises(FileNotFoundError):
+        storage.write(url, content := os.urandom(2000))
+    assert (storage.read(url) == content) == lands
+
+
+def test_an_unknown_400_may_mean_no_conditional_writes(store):
+    store.conditions = {"If-None-Match": refusal(400, "BadRequest")}
+    with pytest.raises(SgtError, match=r"BadRequest.*no conditional writes"):
+        storage.lock(f"{store.root}/lock").__enter__()
+
+
+def test_an_aborted_operation_is_made_again(store):
+    store.faults = [refusal(409, "OperationAborted")]
+    storage.write(f"{store.root}/file", b"hello")
+    assert storage.read(f"{store.root}/file") == b"hello"
