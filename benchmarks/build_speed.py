@@ -15,7 +15,7 @@ from peers import PEERS, gpt2_file, shards_of
 
 from sgt_ray import terminal
 
-OURS, WARM = "sgt build", "sgt build, new seed, warm cache"
+OURS, WARM, EARLIER = "sgt build", "sgt build, new seed, warm cache", "the earlier sgt build"
 
 
 def repeat_corpus(corpus: Path, times: int, target: Path) -> Path:
@@ -37,6 +37,9 @@ def main() -> None:
     parser.add_argument("--cpus", type=int, default=os.cpu_count())
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--datatrove-python", default=sys.executable, help="one that has datatrove")
+    parser.add_argument(
+        "--earlier", type=Path, help="a checkout of an earlier version, to time too"
+    )
     options = parser.parse_args()
     for name in ("tokenizer.json", "merges.txt", "vocab.json"):
         gpt2_file(name)
@@ -51,6 +54,16 @@ def main() -> None:
                 runs[OURS].append(measure(build))
                 shutil.rmtree(Path(work, "out"))
                 runs[WARM].append(measure([*build, "--set", "seed=1"]))
+            if options.earlier:
+                with tempfile.TemporaryDirectory(dir=root) as work:
+                    build = [*SGT, "build", write_recipe(corpus, Path(work)), "--json"]
+                    there = [
+                        "env",
+                        "-C",
+                        options.earlier,
+                        f"PYTHONPATH={options.earlier.resolve()}",
+                    ]
+                    runs[EARLIER].append(measure([*there, *build, "--cpus", options.cpus]))
             for peer in options.peers:
                 python = options.datatrove_python if peer == "datatrove" else sys.executable
                 with tempfile.TemporaryDirectory(dir=root) as work:

@@ -7,62 +7,13 @@ import random
 import re
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable
-from fractions import Fraction
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from measure import SGT, measure, write_recipe
 from peers import shards_of
-
-_SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Makes small numbers uniform, as real hashes are.
-
-
-def plan_synthetic(documents: int = 60_000_000, shards: int = 5000) -> None:
-    """The driver's work between tokenize and scatter: 8 sources, 5% duplicates, and validation."""
-    from sgt_ray.pipeline.plan.corpus import Corpus, Segment, TokenShard
-    from sgt_ray.pipeline.plan.divide import divide
-    from sgt_ray.pipeline.plan.mix import Pool, plan_training
-    from sgt_ray.pipeline.shuffle.jobs import ShuffleJobs, waves, windows
-    from sgt_ray.pipeline.tokenize.cache import Cache
-    from sgt_ray.sources.shard import Shard, Tally
-    from sgt_ray.storage import File
-
-    rng, each = np.random.default_rng(0), documents // shards
-    sources: dict[str, list[Shard]] = {f"source {i}": [] for i in range(8)}
-    loaded = {}
-    for number in range(shards):
-        shard = Shard(File(f"/{number}.jsonl.gz", 1, ""), "", "jsonl")
-        lengths = rng.lognormal(6.4, 1, each).astype(np.uint32) + 2
-        hashes = rng.integers(10 * documents, size=each).astype(np.uint64) * _SPREAD
-        segments = [Segment(each, int(lengths.sum()), 0)]
-        rows = np.arange(1, each + 1, dtype=np.uint32)
-        loaded[shard.parts[0]] = TokenShard(str(number), lengths, rows, hashes, segments, Tally())
-        sources[f"source {number % 8}"].append(shard)
-
-    started, shares = time.monotonic(), [Fraction(1, 8)] * 8
-    corpus = Corpus(sources, loaded)
-    divisions = divide(corpus.lengths, corpus.hashes(), corpus.source_bounds, shares, 10**7, True)
-    pools = [Pool(name, s.train, Fraction(2)) for name, s in zip(sources, divisions, strict=True)]
-    stream = plan_training(corpus.lengths, pools, shares, 60 * 10**9, 0)
-    print(f"divide and plan {time.monotonic() - started:.1f} s, at {_peak()}", end="; ")
-
-    started = time.monotonic()
-    shuffle = ShuffleJobs(corpus, Cache("/", "", 2), np.dtype("<u2"), 10**8, "/")
-    for wave in waves(windows({"train": stream}, 10**8), 32 * 10**9):
-        run: Any = SimpleNamespace(pieces=[(1, 0)] * len(wave))
-        shuffle.assemble_jobs(wave, {job.url: run for job in shuffle.scatter_jobs(wave)})
-    print(f"the shuffle's jobs {time.monotonic() - started:.1f} s, at {_peak()}")
-
-
-def _peak() -> str:
-    import resource
-
-    return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB"
 
 
 def _write(work: Path, name: str, content: bytes) -> None:
@@ -86,10 +37,47 @@ def _build(label: str, corpus: Path, work: Path, **settings: object) -> None:
     )
 
 
+def _synthetic(case: str, work: Path) -> None:
+    run = measure([sys.executable, Path(__file__).with_name("synthetic.py"), case, work])
+    print(run.stdout.strip())
+
+
 def planner(corpus: Path, work: Path) -> None:
-    program = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import scale"
-    run = measure([sys.executable, "-c", f"{program}; scale.plan_synthetic()"])
-    print(f"60M documents: {run.stdout.strip()}")
+    _synthetic("planner", work)
+
+
+def requests(corpus: Path, work: Path) -> None:
+    _synthetic("requests", work)
+
+
+def reads(corpus: Path, work: Path) -> None:
+    """The bytes that the shuffle's jobs read, as the kernel counts them in this process."""
+    import psutil
+
+    from sgt_ray import build
+    from sgt_ray.pipeline.executor import Executor
+
+    read: Counter[str] = Counter()
+
+    def run(self: Executor, step: str, worker: Any, rows: Any, actors: bool = False) -> Any:
+        for job in (job for row in rows for job in row):
+            before = psutil.Process().io_counters().read_chars
+            result = worker(job)
+            read[step] += psutil.Process().io_counters().read_chars - before
+            yield job, result
+
+    originals = dict(vars(Executor))
+    stand_ins = dict.fromkeys(["start_early", "connect", "count"], lambda *_, **__: None)
+    for name, method in (stand_ins | {"run": run}).items():
+        setattr(Executor, name, method)
+    for limit in (256, 128, 26, 4):
+        read.clear()
+        settings = {"output": f"{limit}", "block_tokens": "1M", "scratch_limit": f"{limit}MB"}
+        train = build(write_recipe(corpus, work, **settings), quiet=True).manifest.splits["train"]
+        times = (read.total() - read["tokenize"]) / (2 * train.tokens)
+        print(f"scratch_limit {limit}MB: the shuffle reads {times:.2f} times the output's size")
+    for name in [*stand_ins, "run"]:
+        setattr(Executor, name, originals[name])
 
 
 def tiny_shards(corpus: Path, work: Path) -> None:
@@ -164,6 +152,8 @@ CASES: dict[str, Callable[[Path, Path], None]] = {
     case.__name__: case
     for case in (
         planner,
+        requests,
+        reads,
         tiny_shards,
         small_blocks,
         short_documents,

@@ -98,6 +98,8 @@ class Recipe(Settings):
     max_line_bytes: ForNeither[Size] = Field(256_000_000, gt=0)
     scratch_limit: ForNeither[Size] = Field(64_000_000_000, gt=0)
     """The most that the shuffle's runs may take in the cache at one time."""
+    shuffle_in_memory: ForNeither[bool] = True
+    """Whether blocks come straight from the cache where one machine's memory can hold it."""
     sources: ForBlocks[dict[str, Source]] = Field(min_length=1)
 
     @field_validator("output")

@@ -165,7 +165,7 @@ def run_inline(monkeypatch):
     from sgt_ray import storage
     from sgt_ray.pipeline.executor import Executor
 
-    ran = {"tokenize": [], "scatter": [], "assemble": []}
+    ran = {"tokenize": [], "scatter": [], "merge": [], "assemble": []}
 
     def run(self, name, work, rows, actors=False):
         work = pickle.loads(pickle.dumps(work))
@@ -173,7 +173,8 @@ def run_inline(monkeypatch):
             ran[name].append(job.name)
             yield job, pickle.loads(pickle.dumps(storage.retrying(work)(job)))
 
-    monkeypatch.setattr(Executor, "connect", lambda self: None)
+    monkeypatch.setattr(Executor, "connect", lambda self: setattr(self, "local_memory", 2**30))
+    monkeypatch.setattr(Executor, "start_early", lambda self: None)
     monkeypatch.setattr(Executor, "run", run)
     monkeypatch.setattr(Executor, "count", lambda *arguments, **amounts: None)
     return ran

@@ -15,10 +15,12 @@ def permutation(count: int, *entropy: int) -> np.ndarray:
     It rests on PCG64's raw output, which numpy keeps fixed, as it does not `Generator.shuffle`.
     """
     mask = np.uint64((1 << count.bit_length()) - 1)
-    keys = np.random.PCG64(np.random.SeedSequence(entropy)).random_raw(count) & ~mask
-    keys |= np.arange(count, dtype=np.uint64)
+    keys = np.random.PCG64(np.random.SeedSequence(entropy)).random_raw(count)
+    keys &= ~mask  # All in place, since a build permutes hundreds of millions.
+    keys |= np.arange(count, dtype=np.uint32)
     keys.sort()
-    return (keys & mask).astype(np.uint32)
+    keys &= mask
+    return keys.astype(np.uint32)
 
 
 class Order:

@@ -11,16 +11,21 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection as Channel
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sgt_ray.cluster.options import Options
 
 
 def main() -> None:
     channel, sending = Channel(int(sys.argv[1])), threading.Lock()
     os.set_inheritable(channel.fileno(), False)
     # Ray hands its workers the folder of the script in sys.argv, where a user's filter may lie.
-    sys.path[:], sys.argv[:], environment, address, cpus, dashboard, verbose = channel.recv()
+    sys.path[:], sys.argv[:] = channel.recv()
+    options, environment = channel.recv()
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     from sgt_ray.errors import SgtError, explaining_os_errors
@@ -33,10 +38,10 @@ def main() -> None:
         send("note", text)
 
     streams: SimpleQueue[Any] = SimpleQueue()
-    listening = (channel, streams.put, address == "local")
+    listening = (channel, streams.put, options.address == "local")
     threading.Thread(target=_listen, args=listening, daemon=True).start()
     try:
-        _connect(address, cpus, dashboard, verbose, note)
+        _connect(options, note)
         os.environ.update(environment)
         for function, arguments in iter(streams.get, None):
             with explaining_os_errors():
@@ -71,14 +76,13 @@ def _listen(channel: Channel, queue: Callable[[Any], None], is_private: bool) ->
         os._exit(1)
 
 
-def _connect(
-    address: str, cpus: int | None, dashboard: bool, verbose: bool, note: Callable[[str], None]
-) -> None:
+def _connect(wanted: "Options", note: Callable[[str], None]) -> None:
     import ray
 
     from sgt_ray.cluster import ray_internals
     from sgt_ray.errors import SgtError
 
+    address, cpus, dashboard, verbose, runtime_environments = wanted
     level = logging.INFO if verbose else logging.CRITICAL
     options: dict[str, Any] = {"logging_level": level, "log_to_driver": verbose}
     try:
@@ -86,7 +90,9 @@ def _connect(
             ray.init(address, **options)
             return
         if not (dashboard or verbose):
-            ray_internals.skip_monitors()
+            ray_internals.start_leanly(runtime_environments)
+        # Ray Data will need it, and `init` mostly waits for other processes.
+        threading.Thread(target=import_module, args=["pandas"], daemon=True).start()
         url = ray.init("local", num_cpus=cpus, include_dashboard=dashboard, **options).dashboard_url
     except Exception as error:
         if address != "local":

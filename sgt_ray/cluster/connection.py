@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from sgt_ray.cluster.options import Options
 from sgt_ray.cluster.parent import child_link
 from sgt_ray.errors import SgtError
 
@@ -44,23 +45,38 @@ class Connection:
     dashboard: bool = False
     verbose: bool = False
 
+    @property
+    def is_private(self) -> bool:
+        return not _caller_has_ray() and self._address == "local"
+
+    @property
+    def is_watched(self) -> bool:
+        return self.dashboard or self.verbose
+
+    @property
+    def _address(self) -> str:
+        return self.address or os.environ.get("RAY_ADDRESS", "local")
+
     @contextmanager
-    def open(self, note: Note) -> Iterator[Link]:
+    def open(self, note: Note, runtime_environments: bool = True) -> Iterator[Link]:
         """Returns at once. Ray starts in the background, and the first stream waits for it."""
-        ray = sys.modules.get("ray")
-        if ray and ray.is_initialized():
+        if _caller_has_ray():
             with nullcontext() if self.verbose else _ray_data_silenced():
                 yield _CallersRay(note)
             return
-        address = self.address or os.environ.get("RAY_ADDRESS", "local")
-        if "://" in address:
+        if "://" in (address := self._address):
             raise SgtError(
                 f"Cannot join Ray at {address}. On a node of the cluster use `--address auto` or "
                 "HOST:6379. From elsewhere use `ray job submit`. To run on this machine, whatever "
                 "RAY_ADDRESS says, use `--address local`."
             )
-        with child_link(address, self.cpus, self.dashboard, self.verbose, note) as link:
+        options = Options(address, self.cpus, self.dashboard, self.verbose, runtime_environments)
+        with child_link(options, note) as link:
             yield link
+
+
+def _caller_has_ray() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 class _CallersRay:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sgt_ray.cluster import private
+from sgt_ray.cluster.options import Options
 from sgt_ray.errors import SgtError
 
 T = TypeVar("T")
@@ -22,10 +23,8 @@ _LEAVING_SECONDS = 10
 
 
 @contextmanager
-def child_link(
-    address: str, cpus: int | None, dashboard: bool, verbose: bool, note: Callable[[str], None]
-) -> Iterator["_ChildLink"]:
-    is_private = address == "local"
+def child_link(options: Options, note: Callable[[str], None]) -> Iterator["_ChildLink"]:
+    is_private, verbose = options.address == "local", options.verbose
     with ExitStack() as stack:
         environment = stack.enter_context(private.offline_environment()) if is_private else {}
         ours, theirs = socket.socketpair()
@@ -41,8 +40,9 @@ def child_link(
                 start_new_session=True,  # Ctrl-C is ours to handle.
             )
         try:
-            link = _ChildLink(address, child, channel, note)
-            channel.send((sys.path, sys.argv, link.environment, address, cpus, dashboard, verbose))
+            link = _ChildLink(options.address, child, channel, note)
+            channel.send((sys.path, sys.argv))
+            channel.send((options, link.environment))
             yield link
         finally:
             channel.close()

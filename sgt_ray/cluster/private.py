@@ -19,6 +19,8 @@ LOOPBACK = {
     "RAY_AUTH_MODE": "token",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+# Ray starts a worker for each CPU at once. This way they import while they wait for work.
+_PRELOAD = {"RAY_preload_python_modules": "ray.data"}
 _VITAL = ("gcs_server", "raylet")
 
 
@@ -27,7 +29,7 @@ def offline_environment() -> Iterator[dict[str, str]]:
     """Unless this file is in its home, a Ray head asks cloud metadata addresses where it runs."""
     with tempfile.TemporaryDirectory(prefix="sgt-ray-home-", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        yield LOOPBACK | {"HOME": home, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        yield LOOPBACK | _PRELOAD | {"HOME": home, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 class Vitals:

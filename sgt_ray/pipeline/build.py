@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
-from sgt_ray.blocks.manifest import Manifest
+from sgt_ray import storage
+from sgt_ray.blocks.manifest import MANIFEST, Manifest
 from sgt_ray.cluster import Connection, refuse_job_folder
 from sgt_ray.errors import explaining_os_errors
 from sgt_ray.pipeline.executor import Executor
@@ -16,10 +17,9 @@ from sgt_ray.pipeline.output.folder import Output
 from sgt_ray.pipeline.output.sink import refuse_too_many_blocks, sink_for
 from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.pipeline.plan.step import plan
-from sgt_ray.pipeline.shuffle.assemble import Assemble
-from sgt_ray.pipeline.shuffle.jobs import ShuffleJobs, windows
+from sgt_ray.pipeline.plan.windows import windows
 from sgt_ray.pipeline.shuffle.scratch import scratch_folder
-from sgt_ray.pipeline.shuffle.step import shuffle
+from sgt_ray.pipeline.shuffle.step import Room, shuffle
 from sgt_ray.pipeline.tokenize.step import tokenize
 from sgt_ray.pipeline.tokenize.worker import Tokenize
 from sgt_ray.progress import Progress
@@ -59,15 +59,17 @@ def build(
     if not isinstance(recipe, Recipe):
         recipe = Recipe.load(recipe)
     refuse_job_folder(output=recipe.output, cache=recipe.cache)
-    with explaining_os_errors():
-        connection = Connection(address, cpus, dashboard, verbose)
-        return _build(recipe, overwrite, connection, Progress(quiet))
+    connection, progress = Connection(address, cpus, dashboard, verbose), Progress(quiet)
+    with explaining_os_errors(), closing(Executor(connection, progress)) as executor:
+        return _build(recipe, overwrite, executor, progress)
 
 
-def _build(recipe: Recipe, overwrite: bool, connection: Connection, progress: Progress) -> Built:
+def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progress) -> Built:
     sink, mixture = sink_for(recipe.output), Mixture.of(recipe)
     refuse_too_many_blocks(sink, recipe.total_tokens or 0, recipe.block_tokens)
     sink.prepare(recipe.unshareable)
+    if storage.is_local(sink.url) and not os.path.exists(f"{sink.url}/{MANIFEST}"):
+        executor.start_early()
 
     # List: find the shards, and see what the output holds already.
     with progress.timing("list"):
@@ -81,7 +83,7 @@ def _build(recipe: Recipe, overwrite: bool, connection: Connection, progress: Pr
     if manifest := output.finished_build(recipe):
         return _built(inputs, manifest, (), (), progress)
 
-    with _workplace(inputs, output, overwrite, connection, progress) as (scratch, executor):
+    with _workplace(inputs, output, overwrite, executor, progress) as scratch:
         # Tokenize: as many shards as the mixture needs, into the cache.
         tokenizer, cache = inputs.tokenizer, inputs.cache
         worker = Tokenize(tokenizer, inputs.reading, inputs.cleaners, cache, scratch)
@@ -97,14 +99,10 @@ def _build(recipe: Recipe, overwrite: bool, connection: Connection, progress: Pr
         # Shuffle: write the blocks that are missing. Until here, the output is as it was.
         files = side_files(tokenizer, corpus, sink.is_shared)
         reused = output.begin([block.name for block in planned], files, progress.note)
+        missing = [block for block in planned if block.name not in reused]
+        room = Room(scratch, recipe.scratch_limit, recipe.shuffle_in_memory)
         written = shuffle(
-            [block for block in planned if block.name not in reused],
-            ShuffleJobs(corpus, cache, tokenizer.dtype, recipe.block_tokens, f"{scratch}/runs"),
-            Assemble(sink, output.receipts),
-            recipe.scratch_limit // tokenizer.dtype.itemsize,
-            tokenized.mend,
-            executor,
-            progress,
+            missing, corpus, cache, tokenized.mend, room, sink, output.receipts, executor, progress
         )
 
         # Finish: the manifest goes last, so it exists only in a complete output.
@@ -116,21 +114,22 @@ def _build(recipe: Recipe, overwrite: bool, connection: Connection, progress: Pr
 
 @contextmanager
 def _workplace(
-    inputs: Inputs, output: Output, overwrite: bool, connection: Connection, progress: Progress
-) -> Iterator[tuple[str, Executor]]:
-    """Hold the output's lock, a scratch folder and, from when a step first needs it, Ray."""
+    inputs: Inputs, output: Output, overwrite: bool, executor: Executor, progress: Progress
+) -> Iterator[str]:
+    """Hold the output's lock and a scratch folder, for as long as there are workers."""
     cache = inputs.cache.folder
     with ExitStack() as cleanup:
         lock = cleanup.enter_context(output.locked())
         output.refuse_if_taken(overwrite)
         if output.inputs_changed:
             progress.note("The input files have changed, so the blocks will be made again.")
-        scratch, marker = cleanup.enter_context(scratch_folder(cache))
+        scratch, marker = cleanup.enter_context(scratch_folder(cache, inputs.cache_keys))
         places = {f"cache, {cache}": marker, f"output, {output.url}": lock}
         urls = {name: [s.file.url for s in some] for name, some in inputs.shards.items()}
-        access = Access.to(places, output.url, urls)
+        cleanup.callback(executor.close)
+        executor.access = Access.to(places, output.url, urls)
         record_commits(output.state, inputs.commits)
-        yield scratch, Executor(connection, access, progress, cleanup)
+        yield scratch
         record_commits(output.state, {})
 
 

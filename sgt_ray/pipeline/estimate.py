@@ -1,5 +1,6 @@
 """What a build will come to, from file sizes, the cache and a small sample. No Ray."""
 
+import itertools
 import math
 import os
 import shutil
@@ -16,6 +17,7 @@ from sgt_ray.pipeline.inputs import Inputs, list_inputs
 from sgt_ray.pipeline.output.sink import sink_for
 from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.plan.shares import natural_shares, quotas, validation_quotas
+from sgt_ray.pipeline.shuffle.route import Load, choose_route
 from sgt_ray.pipeline.tokenize.sample import Sample, sample
 from sgt_ray.progress import Progress, watching
 from sgt_ray.recipe import Recipe
@@ -26,6 +28,7 @@ _SAMPLED_SHARDS = 8
 _SAMPLE_BYTES = 24 << 20  # Over all the sources.
 _CACHED_BYTES_PER_DOCUMENT = 16
 _MANY_EPOCHS = 4
+_MANY_REQUESTS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Estimate:
     blocks: int
     download_bytes: int
     disk_bytes: dict[str, int]
-    """What the cache still needs, the most scratch at one time, and the output."""
+    """What the cache still needs, and the most that scratch and the output take at one time."""
     tokens_per_parameter: float | None
     warnings: list[str]
 
@@ -77,7 +80,7 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
 
     sources, itemsize = {}, inputs.tokenizer.dtype.itemsize
     languages: Counter[str] = Counter()
-    download = cache = documents = 0.0
+    download = cache = stored = documents = 0.0
     for i, (name, source) in enumerate(recipe.sources.items()):
         whole, cached, epochs = surveys[i].whole, surveys[i].cached, used[i] / left[i]
         sources[name] = SourceEstimate(
@@ -97,10 +100,15 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
         to_do = max(read - cached.bytes / max(whole.bytes, 1), 0)
         download += to_do * whole.bytes * surveys[i].remote_share
         cache += to_do * (whole.tokens * itemsize + whole.documents * _CACHED_BYTES_PER_DOCUMENT)
+        stored += read * whole.tokens * itemsize
         documents += whole.documents * max(read, epochs)
 
     total, output = sum(used), (sum(used) + recipe.validation_tokens) * itemsize
-    disk = {"cache": round(cache), "scratch": min(output, recipe.scratch_limit), "output": output}
+    load = Load(round(stored), output, recipe.block_tokens * itemsize, round(documents))
+    scratch = load.scratch_bytes(output, load.documents)
+    disk = {"cache": round(cache), "scratch": min(scratch, recipe.scratch_limit), "output": output}
+    if choose_route(load, recipe.scratch_limit, 0, _has_room(recipe)).waits_in_output:
+        disk["output"] = scratch
     return Estimate(
         sources,
         {language: tokens / max(total, 1) for language, tokens in languages.items()},
@@ -113,6 +121,7 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
             *inputs.warnings,
             *_warnings(recipe, sources, round(documents)),
             *_disk_warnings(recipe, disk),
+            *_shuffle_warnings(recipe, load),
             *sink_for(recipe.output).size_warnings(output),
         ],
     )
@@ -179,6 +188,34 @@ def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int
         refuse_too_many_documents(documents)
     except SgtError as error:
         yield str(error)
+
+
+def _has_room(recipe: Recipe) -> bool:
+    return bool(sink_for(recipe.output).spare_room)
+
+
+def _shuffle_warnings(recipe: Recipe, load: Load) -> Iterator[str]:
+    """As on a cluster. One machine whose memory holds the cache does better."""
+    has_room = _has_room(recipe)
+    route = choose_route(load, recipe.scratch_limit, 0, has_room)
+    if (reads := route.reads(load)) > 3:
+        whole = load.scratch_bytes(load.output_bytes, load.documents)
+        size = (reads - 1) * load.cache_bytes + load.output_bytes
+        enough = next(
+            limit
+            for limit in itertools.count(whole // 2, whole // 20 + 1)
+            if choose_route(load, limit, 0, has_room).reads(load) <= 3
+        )
+        yield (
+            f"The shuffle would read each token {reads} times, {terminal.size(size)} in all, "
+            f"because scratch cannot wait in {recipe.output}. With `scratch_limit: "
+            f"{math.ceil(enough / 1e6)}MB` it would be three times at most."
+        )
+    elif (requests := route.requests(load)) > _MANY_REQUESTS:
+        yield (
+            f"The shuffle would make about {terminal.count(requests)} requests. A larger "
+            "`block_tokens`, or a `scratch_limit` of about 300 blocks, makes far fewer."
+        )
 
 
 def _disk_warnings(recipe: Recipe, disk: dict[str, int]) -> Iterator[str]:

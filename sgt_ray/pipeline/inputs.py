@@ -41,6 +41,10 @@ class Inputs:
         return Cache(self.recipe.cache, tokenizer_id, tokenizer.dtype.itemsize)
 
     @property
+    def cache_keys(self) -> set[str]:
+        return self.cache.keys(shard for shards in self.shards.values() for shard in shards)
+
+    @property
     def warnings(self) -> list[str]:
         return reached_twice(self.shards, self.recipe.dedup)
 

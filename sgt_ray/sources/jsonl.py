@@ -19,6 +19,7 @@ from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Ta
 _CHUNK_BYTES = 1 << 18
 _SPOOL_BYTES = 16 << 20
 _ARRAY_OF_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
+_parse = json.JSONDecoder().decode
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
 
 codecs.register_error("sgt-ray-mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
@@ -102,7 +103,7 @@ def _undecodable(error: UnicodeDecodeError, row: int, encoding: str) -> BadRow:
 def _text(line: str, field: str, row: int) -> str | BadRow | None:
     try:
         # Files that were joined end to end have a BOM on later lines too.
-        value: Any = json.loads(line.removeprefix("\ufeff"))
+        value: Any = _parse(line.removeprefix("\ufeff"))
     except RecursionError:
         return BadRow(row, "too_deep", "the JSON is nested too deeply")
     except ValueError as error:
@@ -119,6 +120,8 @@ def _text(line: str, field: str, row: int) -> str | BadRow | None:
         return BadRow(row, "invalid_json", f"invalid JSON ({cause})")
     if not isinstance(value, dict):
         return BadRow(row, "not_an_object", f"the row is {_json_type(value)}, not an object")
+    if type(text := value.get(field)) is str:
+        return text
     fields = value
     for key in (field,) if field in value else field.split("."):
         if not isinstance(value, dict) or key not in value:
@@ -203,14 +206,20 @@ def _lines(chunks: Iterable[bytes], limit: int) -> Iterator[bytes]:
             unfinished.truncate()
             return line
 
-        for chunk in chunks:
-            for line in io.BytesIO(chunk):  # Several times as fast as bytes.split.
-                waiting, is_whole = unfinished.tell(), line.endswith(b"\n")
-                if waiting + len(line) - is_whole > limit:
-                    raise _LineTooLong
-                if waiting or not is_whole:
-                    unfinished.write(line)
-                if is_whole:
-                    yield finish() if waiting else line
+        def hold(piece: bytes) -> None:
+            if unfinished.tell() + len(piece) - piece.endswith(b"\n") > limit:
+                raise _LineTooLong
+            unfinished.write(piece)
+
+        for chunk in filter(None, chunks):
+            lines = io.BytesIO(chunk).readlines()  # Several times as fast as bytes.split.
+            rest = b"" if chunk.endswith(b"\n") else lines.pop()
+            # Only the first line can have begun earlier, and none is longer than its chunk.
+            suspects = 1 if len(chunk) <= limit else len(lines)
+            for line in lines[:suspects]:
+                hold(line)
+                yield finish()
+            yield from lines[suspects:]
+            hold(rest)
         if unfinished.tell():
             yield finish()

@@ -6,15 +6,18 @@ import io
 import mmap
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from sgt_ray.storage.file import File
 
 PARTIAL = ".sgt-partial"
+_SYNC_SECONDS = 0.1
 
 
 def stat(path: str) -> File:
@@ -92,11 +95,8 @@ def create(path: str, staging: str | None, durable: bool) -> Iterator[BinaryIO]:
     partial = f"{staging or folder}/.{uuid.uuid4().hex}{PARTIAL}"
     try:
         os.makedirs(folder, exist_ok=True)
-        with open(partial, "wb") as stream:
+        with open(partial, "wb") as stream, _syncing(stream) if durable else nullcontext():
             yield stream
-            if durable:
-                stream.flush()
-                os.fsync(stream)
         os.replace(partial, path)
     except OSError as error:
         if error.errno and error.filename in (None, partial):
@@ -105,6 +105,26 @@ def create(path: str, staging: str | None, durable: bool) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             os.unlink(partial)
+
+
+@contextmanager
+def _syncing(stream: BinaryIO) -> Iterator[None]:
+    """Have the disk write while the file still grows, so that little is left to wait for."""
+    is_written = threading.Event()
+
+    def keep_syncing() -> None:
+        while not is_written.wait(_SYNC_SECONDS):
+            os.fsync(stream)
+
+    with ThreadPoolExecutor(1) as thread:
+        syncing = thread.submit(keep_syncing)
+        try:
+            yield
+        finally:
+            is_written.set()
+    syncing.result()  # The system reports a failed write only once.
+    stream.flush()
+    os.fsync(stream)
 
 
 def remove(paths: Iterable[str]) -> None:
@@ -121,6 +141,8 @@ def lock(path: str) -> Iterator[bool]:
     """The kernel frees this lock when its process dies, however it dies."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "a") as stream:
+        with suppress(OSError):  # In a shared folder, other users must be able to try it.
+            os.fchmod(stream.fileno(), 0o666)
         try:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # The last holder may have removed the file between our opening and locking it.

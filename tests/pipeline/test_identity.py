@@ -25,6 +25,7 @@ ANOTHER_VALUE = {
     "max_bad_row_share": 0.5,
     "max_line_bytes": 99,
     "scratch_limit": "1GB",
+    "shuffle_in_memory": False,
     "sources": "{renamed: {path: a, weight: 1}}",
     "sources.a.path": "b",
     "sources.a.weight": 2,

@@ -28,7 +28,7 @@ class Entry(NamedTuple):
         return Entry((*self.nodes, node), f"process {os.getpid()} on {socket.gethostname()}")
 
 
-def _store() -> Any:
+def store() -> Any:
     from sgt_ray.cluster import ray_internals  # Late, because it imports Ray.
 
     return ray_internals
@@ -41,24 +41,24 @@ class Ledger:
     prefix: str = field(default_factory=lambda: f"sgt-ray/{uuid.uuid4().hex}/")
 
     def read(self, job: int) -> Entry:
-        entry = _store().get(f"{self.prefix}job/{job}")
+        entry = store().get(f"{self.prefix}job/{job}")
         return pickle.loads(entry) if entry else Entry()
 
     def write(self, job: int, entry: Entry) -> None:
-        _store().put(f"{self.prefix}job/{job}", pickle.dumps(entry))
+        store().put(f"{self.prefix}job/{job}", pickle.dumps(entry))
 
     def under_way(self, jobs: Iterable[int]) -> dict[int, Entry]:
         """Those of these jobs that a worker has begun and not finished."""
-        begun = {int(key.rpartition(b"/")[2]) for key in _store().keys(f"{self.prefix}job/")}
+        begun = {int(key.rpartition(b"/")[2]) for key in store().keys(f"{self.prefix}job/")}
         entries = {job: self.read(job) for job in jobs if job in begun}
         return {job: entry for job, entry in entries.items() if not entry.result}
 
     def leave_note(self, text: str) -> None:
         """From a worker, for the user. Many say the same, so only the latest is kept."""
-        _store().put(f"{self.prefix}note", text.encode())
+        store().put(f"{self.prefix}note", text.encode())
 
     def latest_note(self) -> str:
-        return (_store().get(f"{self.prefix}note") or b"").decode()
+        return (store().get(f"{self.prefix}note") or b"").decode()
 
     def clear(self) -> None:
-        _store().delete(self.prefix)
+        store().delete(self.prefix)

@@ -12,6 +12,7 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError
 
 _TRAINING_LABEL = "sgt-ray/training-only"
+_WORKER_BYTES = 1 << 29
 _HEAD = "node:__internal_head__"
 
 
@@ -67,6 +68,14 @@ def label_selector() -> dict[str, str]:
 def cluster_grows() -> bool:
     """A head without CPUs is the mark of a cluster whose workers come and go with the work."""
     return any(_HEAD in node["Resources"] and "CPU" not in node["Resources"] for node in _living())
+
+
+def local_memory() -> int:
+    """The memory that can hold files, if one node does all the work, and else 0."""
+    if len(workers := data_nodes()) != 1 or cluster_grows():
+        return 0
+    resources = workers[0]["Resources"]  # Ray counts what was free, within a container's limit.
+    return max(int(resources.get("memory", 0) - resources["CPU"] * _WORKER_BYTES), 0)
 
 
 def living_ids() -> set[str]:

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 from sgt_ray.cluster import Connection, Link
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.executor import metrics, nodes, ray_data
+from sgt_ray.pipeline.executor.worker import Worker
 from sgt_ray.progress import Progress
 
 
@@ -23,28 +24,38 @@ R = TypeVar("R")
 
 
 class Executor:
-    """Starts or joins Ray when the first step needs it."""
+    """Starts or joins Ray when the first step needs it. Closing it ends the workers."""
 
-    def __init__(
-        self, connection: Connection, access: nodes.Access, progress: Progress, cleanup: ExitStack
-    ) -> None:
-        self._connection, self._access = connection, access
-        self._progress, self._cleanup = progress, cleanup
+    def __init__(self, connection: Connection, progress: Progress) -> None:
+        self._connection, self._progress, self._cleanup = connection, progress, ExitStack()
         self._is_connected = False
+        self.access = nodes.Access({}, [])
+        self.local_memory = 0
+        """Once connected: the bytes that the page cache can hold, if one node does all the work."""
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     @cached_property
     def _link(self) -> Link:
-        return self._cleanup.enter_context(self._connection.open(self._progress.note))
+        opening = self._connection.open(self._progress.note, runtime_environments=False)
+        return self._cleanup.enter_context(opening)
+
+    def start_early(self) -> None:
+        """Let a private Ray start while this process does other things."""
+        if self._connection.is_private:
+            _ = self._link
 
     def connect(self) -> None:
-        if not self._is_connected:
-            with self._progress.timing("start"):
-                link, access = self._link, self._access
-                self._access = replace(
-                    access, environment={**access.environment, **link.environment}
-                )
-                list(link.stream(ray_data.prepare, None if link.is_private else self._access))
-            self._is_connected = True
+        if self._is_connected:
+            return
+        with self._progress.timing("start"):
+            link = self._link
+            environment = {**self.access.environment, **link.environment}
+            self.access = replace(self.access, environment=environment)
+            to_prove = None if link.is_private else self.access
+            [self.local_memory] = link.stream(ray_data.prepare, to_prove)
+        self._is_connected = True
 
     def run(
         self,
@@ -60,9 +71,12 @@ class Executor:
         for row in rows:
             pickled.append(pickle.dumps(list(enumerate(row, len(jobs)))))
             jobs += row
-        worker = ray_data.Worker(pickle.dumps(work), self._access)
+        worker = Worker(pickle.dumps(work), self.access)
         names = [job.name for job in jobs]
-        step = ray_data.Step(name, worker, pickled, names, actors, self._connection.cpus)
+        # Where someone may look at the dashboard, each step shows there as a dataset.
+        shares_pool = self._link.is_private and not self._connection.is_watched
+        cpus = self._connection.cpus
+        step = ray_data.Step(name, worker, pickled, names, actors, shares_pool, cpus)
         for number, content in self._link.stream(ray_data.run, step):
             if isinstance(result := pickle.loads(content), SgtError):
                 raise result

@@ -10,10 +10,11 @@ import numpy as np
 from sgt_ray.blocks import manifest as form
 from sgt_ray.cleaning.filters import EXAMPLES
 from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.plan.chunks import slices, total
 from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.mix import Stream
-from sgt_ray.pipeline.plan.shares import natural_shares, total
+from sgt_ray.pipeline.plan.shares import natural_shares
 from sgt_ray.tokenizer import Tokenizer
 
 
@@ -97,13 +98,12 @@ def _source_counts(
 
     available = [amount(source.train) for source in divisions]
     shares = inputs.recipe.shares or natural_shares([pool.tokens for pool in available])
+    documents, tokens = _used(corpus.source_bounds, train)
     counts = {}
     for i, name in enumerate(inputs.shards):
         first, last = corpus.source_bounds[i : i + 2]
         shards = corpus.of_source(name)
-        used = amount(train.documents[(train.documents >= first) & (train.documents < last)])
-        if first <= train.documents[-1] < last:
-            used.tokens -= total(corpus.lengths, train.documents) - train.tokens
+        used = form.Amount(documents=int(documents[i]), tokens=int(tokens[i]))
         left_out = Counter(
             duplicate=divisions[i].duplicates, validation_copy=divisions[i].validation_copies
         )
@@ -121,3 +121,14 @@ def _source_counts(
             longest_document=int(corpus.lengths[first:last].max()),
         )
     return counts
+
+
+def _used(source_bounds: Sequence[int], train: Stream) -> np.ndarray:
+    """Each source's documents and tokens in a stream."""
+    used = np.zeros((2, len(source_bounds) - 1), np.int64)
+    for some in slices(len(train.documents)):
+        sources = np.searchsorted(source_bounds, train.documents[some], "right") - 1
+        lengths = np.diff(train.ends[some], prepend=train.ends[some.start - 1] if some.start else 0)
+        used[0] += np.bincount(sources, minlength=used.shape[1])
+        used[1] += np.bincount(sources, lengths, minlength=used.shape[1]).astype(np.int64)
+    return used

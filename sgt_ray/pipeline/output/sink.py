@@ -35,6 +35,11 @@ class FolderSink:
     stages_in_place: ClassVar[bool] = True
     comes_with: ClassVar[tuple[str, ...]] = ()
 
+    @property
+    def spare_room(self) -> str | None:
+        """A folder in which scratch files may take the room of the blocks that are to come."""
+        return f"{self.url}/.sgt-scratch"
+
     def size_warnings(self, size: int) -> list[str]:
         return []  # A bucket has no quota, and a disk is judged together with the cache.
 
@@ -66,6 +71,7 @@ class HubSink:
     is_shared: ClassVar[bool] = True
     stages_in_place: ClassVar[bool] = False
     comes_with: ClassVar[tuple[str, ...]] = (CARD,)
+    spare_room: ClassVar[str | None] = None
 
     def size_warnings(self, size: int) -> list[str]:
         if size <= _FREE_PRIVATE_BYTES:

@@ -1,8 +1,11 @@
 """What the driver knows of the tokenized documents: lengths, rows and hashes, never tokens."""
 
+import ctypes
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +15,7 @@ from sgt_ray import terminal
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.shard import Part, Shard, Tally
 
-BYTES_PER_DOCUMENT = 100
+BYTES_PER_DOCUMENT = 34
 """The driver's peak memory for each document, through planning and shuffling."""
 
 
@@ -24,11 +27,12 @@ class Segment(NamedTuple):
     checksum: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class TokenShard:
     key: str
     lengths: np.ndarray
-    rows: np.ndarray
+    row_steps: np.ndarray
+    """From each document's row to the next one's, starting at 0. Mostly a byte holds them."""
     hashes: np.ndarray
     segments: list[Segment]
     tally: Tally
@@ -36,6 +40,11 @@ class TokenShard:
     @property
     def tokens(self) -> int:
         return sum(segment.tokens for segment in self.segments)
+
+
+def row_steps(rows: np.ndarray) -> np.ndarray:
+    steps = np.diff(rows, prepend=0)
+    return steps.astype(np.min_scalar_type(steps.max(initial=0)))
 
 
 @dataclass(frozen=True)
@@ -70,18 +79,39 @@ class Corpus:
         firsts = accumulate(map(len, sources.values()), initial=0)
         self.source_bounds = [self.shard_bounds[first] for first in firsts]
         self.parts = [part for shard in self.shards for part in shard.parts]
-        self.lengths = np.concatenate([part.lengths for part in self.parts])
+        self._part_bounds = [0, *accumulate(len(part.lengths) for part in self.parts)]
+        self._rows_before = [
+            rows
+            for shard in self.shards
+            for rows in accumulate((part.tally.rows for part in shard.parts[:-1]), initial=0)
+        ]
+        self.lengths, self.hashes = self._pooled("lengths", "<u4"), self._pooled("hashes", "<u8")
 
-    def hashes(self) -> np.ndarray:
-        return np.concatenate([part.hashes for part in self.parts])
+    def _pooled(self, column: str, dtype: str) -> np.ndarray:
+        """The parts' arrays as one, of which they become views."""
+        pooled = np.empty(self._part_bounds[-1], dtype)
+        for part, (first, last) in zip(self.parts, pairwise(self._part_bounds), strict=True):
+            pooled[first:last] = getattr(part, column)
+            setattr(part, column, pooled[first:last])
+        with suppress(AttributeError):  # glibc would keep what the parts' arrays took.
+            ctypes.CDLL(None).malloc_trim(0)
+        return pooled
 
-    def rows(self) -> np.ndarray:
-        """Each document's row in its shard."""
-        rows = []
-        for shard in self.shards:
-            before = accumulate((part.tally.rows for part in shard.parts), initial=0)
-            rows += [part.rows + offset for part, offset in zip(shard.parts, before, strict=False)]
-        return np.concatenate(rows)
+    def forget_hashes(self) -> None:
+        """They take twice the room of the lengths, and are not needed once sources are divided."""
+        self.hashes = np.empty(0, np.uint64)
+        for part in self.parts:
+            part.hashes = self.hashes
+
+    def rows(self, documents: slice) -> np.ndarray:
+        """The rows of consecutive documents in their shards."""
+        first = bisect_right(self._part_bounds, documents.start) - 1
+        rows = [
+            self._rows_before[i] + np.cumsum(self.parts[i].row_steps, dtype=np.uint32)
+            for i in range(first, bisect_left(self._part_bounds, documents.stop))
+        ]
+        skipped = self._part_bounds[first]
+        return np.concatenate(rows)[documents.start - skipped : documents.stop - skipped]
 
     def of_source(self, name: str) -> list[ReadShard]:
         return [shard for shard in self.shards if shard.source == name]

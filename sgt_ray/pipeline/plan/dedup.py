@@ -2,6 +2,10 @@
 
 import numpy as np
 
+from sgt_ray.pipeline.plan.chunks import slices
+
+_AT_A_TIME = 1 << 24
+
 
 def _starts_of_equals(ordered: np.ndarray) -> np.ndarray:
     starts = np.ones(len(ordered), bool)
@@ -17,6 +21,19 @@ def firsts_by_hash(hashes: np.ndarray) -> np.ndarray:
 
 
 def first_of_each(hashes: np.ndarray) -> np.ndarray:
+    """True where a hash stands for the first time. It takes a share of the hashes at a time."""
+    bits = min((len(hashes) // _AT_A_TIME).bit_length(), 8)
+    shares = np.empty(len(hashes), np.uint8)
+    for some in slices(len(hashes)):
+        shares[some] = hashes[some] >> np.uint64(56) >> np.uint64(8 - bits)
+    keep = np.empty(len(hashes), bool)
+    for share in range(1 << bits):
+        places = np.flatnonzero(shares == share)
+        keep[places] = _first_of_each(hashes[places])
+    return keep
+
+
+def _first_of_each(hashes: np.ndarray) -> np.ndarray:
     # Sorting values is many times as fast as argsort, which then has only the suspects to do.
     ordered = np.sort(hashes)
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]

@@ -7,8 +7,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from sgt_ray.pipeline.plan.chunks import those, total
 from sgt_ray.pipeline.plan.dedup import among, first_of_each
-from sgt_ray.pipeline.plan.shares import natural_shares, total, validation_quotas
+from sgt_ray.pipeline.plan.shares import natural_shares, validation_quotas
 from sgt_ray.pipeline.plan.validation import hold_out
 
 
@@ -32,8 +33,12 @@ def divide(
     dedup: bool,
 ) -> list[Division]:
     """Source `i` has the documents from `bounds[i]` up to `bounds[i + 1]`."""
-    keep = first_of_each(hashes) if dedup else np.ones(len(hashes), bool)
-    pools = [np.flatnonzero(keep[a:b]).astype(np.uint32) + a for a, b in pairwise(bounds)]
+    keep = first_of_each(hashes) if dedup else None
+    pools = []
+    for first, last in pairwise(bounds):
+        every = np.arange(first, last, dtype=np.uint32)
+        pools.append(every if keep is None else those(every, keep.__getitem__))
+    del keep, every
     shares = shares or natural_shares([total(lengths, pool) for pool in pools])
 
     held_out = []
@@ -43,8 +48,9 @@ def divide(
         taken = np.concatenate([taken, hashes[held_out[-1]]])
 
     divisions = []
-    for pool, validation, (a, b) in zip(pools, held_out, pairwise(bounds), strict=True):
-        train = pool[~among(hashes[pool], taken)] if len(taken) else pool
+    for validation, (first, last) in zip(held_out, pairwise(bounds), strict=True):
+        pool = pools.pop(0)  # So that it is freed as its copy is made.
+        train = those(pool, lambda some: ~among(hashes[some], taken)) if len(taken) else pool
         copies = len(pool) - len(train) - len(validation)
-        divisions.append(Division(train, validation, b - a - len(pool), copies))
+        divisions.append(Division(train, validation, last - first - len(pool), copies))
     return divisions

@@ -1,6 +1,7 @@
 """A position in the output for each document. Pure numpy: no Ray, no I/O."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -9,7 +10,9 @@ import xxhash
 
 from sgt_ray.blocks.order import permutation
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.plan.shares import quotas, total
+from sgt_ray.pipeline.plan import chunks
+from sgt_ray.pipeline.plan.chunks import running_totals, slices, total
+from sgt_ray.pipeline.plan.shares import quotas
 
 
 @dataclass(frozen=True)
@@ -91,33 +94,72 @@ def _pick(
     if not quota:
         return pool.documents[:0], np.empty(0, np.uint16)
     source = xxhash.xxh3_64_intdigest(pool.name.encode())
-    epochs = [
-        pool.documents[permutation(len(pool.documents), epoch, source, seed)]
-        for epoch in range(-(-quota // size))
-    ]
-    ends = np.cumsum(lengths[epochs[-1]], dtype=np.int64) + size * (len(epochs) - 1)
-    last = int(np.searchsorted(ends, quota))
-    overshoots = 2 * (int(ends[last]) - quota) > int(lengths[epochs[-1][last]])
-    leave_last = not reach and (overshoots or int(ends[last]) > size * pool.max_epochs)
+    epochs = [_permuted(pool.documents, epoch, source, seed) for epoch in range(-(-quota // size))]
+    before = size * (len(epochs) - 1)
+    last, end = _reaching(lengths, epochs[-1], quota - before)
+    overshoots = 2 * (before + end - quota) > int(lengths[epochs[-1][last]])
+    leave_last = not reach and (overshoots or before + end > size * pool.max_epochs)
     epochs[-1] = epochs[-1][: last if leave_last else last + 1]
     numbers = np.repeat(np.arange(len(epochs), dtype=np.uint16), [len(e) for e in epochs])
     return np.concatenate(epochs), numbers
 
 
+def _permuted(documents: np.ndarray, *entropy: int) -> np.ndarray:
+    order = permutation(len(documents), *entropy)
+    for some in slices(len(order)):
+        order[some] = documents[order[some]]
+    return order
+
+
+def _reaching(lengths: np.ndarray, documents: np.ndarray, tokens: int) -> tuple[int, int]:
+    """The place of the document that brings the total to `tokens`, and the total with it."""
+    some, ends = next(one for one in running_totals(lengths, documents) if one[1][-1] >= tokens)
+    place = int(ends.searchsorted(tokens))
+    return some.start + place, int(ends[place])
+
+
 def _merge(
-    lengths: np.ndarray, picks: Sequence[tuple[np.ndarray, np.ndarray]], wanted: Sequence[int]
+    lengths: np.ndarray, picks: list[tuple[np.ndarray, np.ndarray]], wanted: Sequence[int]
 ) -> Stream:
-    """Interleave the sources by the fraction of its quota that each has reached."""
+    """Interleave the sources by the fraction of its quota that each has reached.
 
-    def fractions(documents: np.ndarray, quota: int) -> np.ndarray:
-        sizes = lengths[documents]
-        return (np.cumsum(sizes, dtype=np.int64) - sizes / 2) / max(quota, 1)
+    It empties `picks`, whose memory the stream needs.
+    """
+    count = sum(len(documents) for documents, _ in picks)
+    documents, epochs, filled = np.empty(count, np.uint32), np.empty(count, np.uint16), 0
+    for more, their_epochs in _interleaved(lengths, picks, wanted):
+        places = slice(filled, filled := filled + len(more))
+        documents[places], epochs[places] = more, their_epochs
+    picks.clear()
+    ends = np.empty(count, np.int64)
+    for some, totals in running_totals(lengths, documents):
+        ends[some] = totals
+    return Stream(documents, epochs, ends)
 
-    reached = (fractions(pick[0], quota) for pick, quota in zip(picks, wanted, strict=True))
-    order = np.argsort(np.concatenate(list(reached)), kind="stable")
-    documents, epochs = (np.concatenate(column)[order] for column in zip(*picks, strict=True))
-    del order
-    return Stream(documents, epochs, np.cumsum(lengths[documents], dtype=np.int64))
+
+def _interleaved(
+    lengths: np.ndarray, picks: Sequence[tuple[np.ndarray, np.ndarray]], wanted: Sequence[int]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Documents and epochs in the order of their fractions. Ties go to the earlier source."""
+    done, tokens = [0] * len(picks), [0] * len(picks)
+    while any(left := [len(pick[0]) - count for pick, count in zip(picks, done, strict=True)]):
+        # Look ahead in each source by its share of what is left, so that all reach about as far.
+        ahead, horizon = [], math.inf
+        for i, (documents, _) in enumerate(picks):
+            sizes = lengths[documents[done[i] :][: left[i] * chunks.CHUNK // sum(left) + 64]]
+            ends = tokens[i] + np.cumsum(sizes, dtype=np.int64)
+            ahead.append((ends, (ends - sizes / 2) / max(wanted[i], 1)))
+            if len(sizes) < left[i]:
+                horizon = min(horizon, ahead[i][1][-1])
+        taken = []
+        for i, (ends, fractions) in enumerate(ahead):
+            if count := int(fractions.searchsorted(horizon, "right")):
+                some = slice(done[i], done[i] + count)
+                taken.append((fractions[:count], picks[i][0][some], picks[i][1][some]))
+                done[i], tokens[i] = some.stop, int(ends[count - 1])
+        reached, documents, epochs = map(np.concatenate, zip(*taken, strict=True))
+        order = np.argsort(reached, kind="stable")
+        yield documents[order], epochs[order]
 
 
 def _cut(stream: Stream, tokens: int) -> Stream:

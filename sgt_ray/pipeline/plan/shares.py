@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
-import numpy as np
-
 from sgt_ray.recipe import Recipe
 
 
@@ -29,10 +27,6 @@ class Mixture:
         return cls(
             recipe.shares, max_epochs, recipe.total_tokens, recipe.validation_tokens, recipe.dedup
         )
-
-
-def total(lengths: np.ndarray, documents: np.ndarray) -> int:
-    return int(lengths[documents].sum(dtype=np.int64))
 
 
 def validation_quotas(tokens: int, shares: Sequence[Fraction]) -> list[int]:

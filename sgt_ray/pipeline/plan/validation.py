@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from sgt_ray.pipeline.plan.chunks import those, total
 from sgt_ray.pipeline.plan.dedup import among, firsts_by_hash
-from sgt_ray.pipeline.plan.shares import total
 
 _CANDIDATES = 100_000
 
@@ -12,10 +12,10 @@ def _candidates(
     lengths: np.ndarray, hashes: np.ndarray, pool: np.ndarray, taken: np.ndarray, quota: int
 ) -> np.ndarray:
     """Distinct documents in the order of their hashes: of a large source, only the first."""
-    own = hashes[pool]
     share = max(_CANDIDATES / len(pool), 8 * quota / total(lengths, pool))
     while True:
-        low = pool[own <= int(min(share, 1) * 2**64) - 1]
+        highest = int(min(share, 1) * 2**64) - 1
+        low = those(pool, lambda some: hashes[some] <= highest)  # noqa: B023
         low = low[firsts_by_hash(hashes[low])]
         low = low[~among(hashes[low], taken)]
         if share >= 1 or total(lengths, low) >= 4 * quota:

@@ -1,131 +1,129 @@
-"""The assemble step: a slice of each run to one block and its index."""
+"""The assemble step: a block's packets, from every run, to the block and its index."""
 
 import hashlib
 import io
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import Block, index_name
-from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.output.receipts import Receipts
 from sgt_ray.pipeline.output.sink import Delivery, Sink
-from sgt_ray.pipeline.shuffle.runs import Stretch, gather, read_stretches
+from sgt_ray.pipeline.shuffle import runs
+from sgt_ray.pipeline.shuffle.index import Index, Origin
+from sgt_ray.pipeline.shuffle.runs import Stretch
+from sgt_ray.pipeline.shuffle.spans import gather, place, starts_of
 
+_CHUNKS_AHEAD = 8
+_CHUNK_BYTES = 1 << 20
 
-@dataclass(frozen=True)
-class Index:
-    """The documents that start in a block."""
-
-    offsets: np.ndarray
-    lengths: np.ndarray
-    shards: np.ndarray
-    """Places in `names`."""
-    rows: np.ndarray
-    epochs: np.ndarray
-    names: list[tuple[str, str]]
-    """Source and shard."""
-
-    def tokens_by_source(self) -> Counter[str]:
-        tokens: Counter[str] = Counter()
-        for (source, _), amount in zip(
-            self.names, np.bincount(self.shards, self.lengths), strict=True
-        ):
-            tokens[source] += int(amount)
-        return tokens
-
-    def to_parquet(self) -> bytes:
-        def named(field: int) -> pa.Array:
-            names = pa.array([name[field] for name in self.names], pa.string()).dictionary_encode()
-            return names.take(self.shards)
-
-        columns = {
-            "offset": self.offsets.astype(np.int64),
-            "length": self.lengths.astype(np.int64),
-            "source": named(0),
-            "shard": named(1),
-            "row": self.rows.astype(np.int64),
-            "epoch": self.epochs.astype(np.int32),
-        }
-        content = io.BytesIO()
-        pq.write_table(
-            pa.table(columns),
-            content,
-            compression="zstd",
-            use_dictionary=["source", "shard"],
-            store_schema=False,  # So that readers get plain strings.
-        )
-        return content.getvalue()
+Chunk = bytes | memoryview
 
 
 @dataclass(frozen=True)
 class AssembleJob:
     name: str
     """The block's name in the output."""
-    dtype: np.dtype
-    slices: list[Stretch]
-    """What the runs hold for this block, in the order of the runs."""
-    runs: np.ndarray
-    """The run that holds each of the block's spans."""
-    lengths: np.ndarray
-    index: Index
+    tokens: int
+    packets: list[Stretch]
 
-    @property
-    def tokens(self) -> int:
-        return int(self.lengths.sum(dtype=np.int64))
+
+class Assembled(NamedTuple):
+    block: Block
+    delivery: Delivery
+    tokens_by_source: Counter[str]
 
 
 @dataclass(frozen=True)
 class Assemble:
     sink: Sink
     receipts: Receipts
+    dtype: np.dtype
+    origins: Sequence[Origin]
+    token_shards: Sequence[tuple[Stretch, str | None]]
+    """Only where packets point into them: each whole, and its version from before the scatter."""
 
-    def __call__(self, job: AssembleJob) -> tuple[Block, Delivery]:
+    def __call__(self, job: AssembleJob) -> Assembled:
+        spans, tokens = self._read(job)
+        index = Index(spans, self.origins)
+        chunks = chain([_npy_header(self.dtype, job.tokens)], tokens)
         with self.sink.staging() as folder:
-            block = self._write(job, folder, durable=self.sink.stages_in_place)
+            block = self._write(job, chunks, index, folder)
             delivery = self.sink.deliver(folder, block.checksums)
         if delivery.in_place:
             self.receipts.write(block, delivery.in_place)
-        return block, delivery
+        return Assembled(block, delivery, index.tokens_by_source())
 
-    def _write(self, job: AssembleJob, folder: str, durable: bool) -> Block:
-        index, checksum = job.index.to_parquet(), hashlib.sha256()
-        storage.write(f"{folder}/{index_name(job.name)}", index, durable=durable)
+    def _read(self, job: AssembleJob) -> tuple[np.ndarray, Iterable[Chunk]]:
+        """The records of the block's spans, and its tokens, both in order."""
+        content = runs.read_scratch(job.packets)
+        packets, form = (
+            list(runs.packets(content)),
+            runs.POINTER if self.token_shards else runs.SPAN,
+        )
+        spans = np.concatenate([content[p.records : p.tokens] for p in packets]).view(form)
+        order = np.argsort(spans["offset"], kind="stable")
+        lengths = np.empty(len(spans), np.int64)
+        lengths[order] = np.diff(spans["offset"][order], append=job.tokens)
+        if self.token_shards:
+            return spans.take(order), self._from_token_shards(spans, lengths)
+        # A packet's spans lie end to end, after its records.
+        counts = np.array([(p.tokens - p.records) // form.itemsize for p in packets])
+        firsts = np.array([p.tokens for p in packets]) // self.dtype.itemsize
+        starts = starts_of(lengths)
+        starts += np.repeat(firsts - starts[starts_of(counts)], counts)
+        return spans.take(order), gather(content.view(self.dtype), starts[order], lengths[order])
+
+    def _from_token_shards(self, spans: np.ndarray, lengths: np.ndarray) -> list[Chunk]:
+        """The scatter step has checked the shards, and so brought them into the page cache."""
+        block = np.empty(lengths.sum(), self.dtype)
+        order = np.argsort(spans["part"], kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(spans["part"][order])) + 1):
+            shard, version = self.token_shards[spans["part"][own[0]]]
+            if (content := runs.mapped(shard, version)) is None:
+                raise runs.lost(shard.url)
+            starts, offsets = spans["start"][own], spans["offset"][own]
+            place(content.view(self.dtype), starts, lengths[own], block, offsets)
+        done = block.view(np.uint8).data
+        return [done[i : i + _CHUNK_BYTES] for i in range(0, len(done), _CHUNK_BYTES)]
+
+    def _write(self, job: AssembleJob, chunks: Iterable[Chunk], index: Index, folder: str) -> Block:
+        table, durable = index.to_parquet(), self.sink.stages_in_place
+        storage.write(f"{folder}/{index_name(job.name)}", table, durable=durable)
         with storage.create(f"{folder}/{job.name}", durable=durable) as stream:
-            for chunk in _content(job):
-                stream.write(chunk)
-                checksum.update(chunk)
             block = Block(
                 name=job.name,
                 tokens=job.tokens,
-                documents=len(job.index.offsets),
-                sha256=checksum.hexdigest(),
-                index_sha256=hashlib.sha256(index).hexdigest(),
+                documents=len(index.documents),
+                sha256=_write_hashing(stream, chunks),
+                index_sha256=hashlib.sha256(table).hexdigest(),
             )
             # Before the block appears, so that no crash leaves a whole block that must be redone.
             self.receipts.write(block, {})
         return block
 
 
-def _content(job: AssembleJob) -> Iterator[bytes]:
-    """The block as np.save would write it."""
-    tokens, damaged = read_stretches(job.slices, job.dtype)
-    if damaged:
-        raise SgtError(
-            f"The scratch file {damaged[0]} was removed or damaged while the build ran. "
-            "Check the cache's disk, then run the same command: finished work is kept."
-        )
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(tokens))
-    yield header.getvalue()
+def _write_hashing(stream: BinaryIO, chunks: Iterable[Chunk]) -> str:
+    """Hashing takes as long as gathering and writing together, so it gets a thread."""
+    checksum = hashlib.sha256()
+    hashing: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(1) as thread:
+        for chunk in chunks:
+            hashing.append(thread.submit(checksum.update, chunk))
+            stream.write(chunk)
+            if len(hashing) > _CHUNKS_AHEAD:
+                hashing.popleft().result()
+    return checksum.hexdigest()
 
-    # Each run holds its spans in output order, and the slices lie end to end.
-    as_read = np.argsort(job.runs, kind="stable")
-    starts = np.empty(len(as_read), np.int64)
-    starts[as_read] = np.cumsum(job.lengths[as_read], dtype=np.int64) - job.lengths[as_read]
-    yield from gather(tokens, starts, job.lengths)
+
+def _npy_header(dtype: np.dtype, tokens: int) -> bytes:
+    """As np.save would write it."""
+    header, fields = io.BytesIO(), {"descr": dtype.str, "fortran_order": False, "shape": (tokens,)}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return header.getvalue()

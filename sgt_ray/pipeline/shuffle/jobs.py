@@ -1,178 +1,153 @@
-"""A plan to the jobs of a two-pass shuffle, a wave of blocks at a time. No Ray, no I/O."""
+"""The driver's share of the shuffle: telling each scatter job where its documents go.
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+Cutting documents at the blocks' edges, ordering them and making the indexes are the workers' share.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, groupby
 
 import numpy as np
 
-from sgt_ray.blocks.manifest import block_name
+from sgt_ray import storage
+from sgt_ray.pipeline.plan.chunks import slices
 from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.mix import Stream
-from sgt_ray.pipeline.shuffle.assemble import AssembleJob, Index
-from sgt_ray.pipeline.shuffle.runs import Stretch
-from sgt_ray.pipeline.shuffle.scatter import Scattered, ScatterJob
-from sgt_ray.pipeline.tokenize.cache import Cache
+from sgt_ray.pipeline.plan.windows import Window
+from sgt_ray.pipeline.shuffle.index import Origin
+from sgt_ray.pipeline.shuffle.merge import MergeJob
+from sgt_ray.pipeline.shuffle.runs import Stretch, write_run
+from sgt_ray.pipeline.shuffle.scatter import PLACEMENT, ScatterJob
+from sgt_ray.pipeline.shuffle.spans import starts_of
 
-_MIN_RUN_BYTES = 32 << 20
-_LARGE_RUN_BYTES = 256 << 20
-_MANY_RUNS = 512
-
-
-@dataclass(frozen=True)
-class Window:
-    """A block to be: the tokens of a stream from `start` up to `stop`."""
-
-    name: str
-    stream: Stream
-    start: int
-    stop: int
-
-    @property
-    def tokens(self) -> int:
-        return self.stop - self.start
-
-    def places(self) -> slice:
-        """The stream's documents that have tokens here."""
-        ends = self.stream.ends
-        return slice(ends.searchsorted(self.start, "right"), ends.searchsorted(self.stop) + 1)
-
-    def spans(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each of those documents starts in the stream, and how many tokens it has here."""
-        places, ends = self.places(), self.stream.ends
-        edges = np.append(ends[places.start - 1] if places.start else 0, ends[places])
-        return edges[:-1], np.diff(edges.clip(self.start, self.stop)).astype(np.uint32)
+# Each batch of jobs takes one pass over the plan, and 70 bytes for each of its documents.
+_BATCHES = 32
+_MIN_BATCH = 1 << 22
+# So that short or repeated documents do not make a job's arrays larger than its tokens.
+_MAX_JOB_PLACES = 1 << 20
+_SAMPLED_PLACES = 1 << 20
 
 
-def windows(streams: Mapping[str, Stream], block_tokens: int) -> list[Window]:
-    return [
-        Window(block_name(split, number), stream, start, min(start + block_tokens, stream.tokens))
-        for split, stream in streams.items()
-        for number, start in enumerate(range(0, stream.tokens, block_tokens))
-    ]
+@dataclass
+class Group:
+    """The consecutive documents that one scatter job reads."""
+
+    number: int
+    first: int
+    documents: int = 0
+    uses: int = 0
+    """About how many places they have in the output, counting repeats."""
+    size: int = 0
+    inputs: list[Stretch] = field(default_factory=list)
+    parts: list[int] = field(default_factory=list)
 
 
-def waves(blocks: Sequence[Window], max_tokens: int) -> Iterator[list[Window]]:
-    wave: list[Window] = []
-    tokens = 0
-    for block in blocks:
-        if wave and tokens + block.tokens > max_tokens:
-            yield wave
-            wave, tokens = [], 0
-        wave.append(block)
-        tokens += block.tokens
-    if wave:
-        yield wave
+def groups_of(
+    corpus: Corpus, origins: Sequence[Origin], blocks: Sequence[Window], itemsize: int, most: int
+) -> list[Group]:
+    """Divide the token shards, between their segments, into groups of up to `most` bytes."""
+    step = sum(len(block.places) for block in blocks) // _SAMPLED_PLACES + 1
+    some = [b.stream.documents[b.places.start : b.places.stop : step] for b in blocks]
+    sample = np.sort(np.concatenate(some)).astype(np.int64)
+    groups = [Group(0, 0)]
+    for number, part in enumerate(corpus.parts):
+        offset = 0
+        for segment in part.segments:
+            group, size = groups[-1], segment.tokens * itemsize
+            if group.size and (group.size + size > most or group.uses >= _MAX_JOB_PLACES):
+                groups.append(group := Group(len(groups), group.first + group.documents))
+            if not group.inputs or not offset:
+                group.inputs.append(Stretch(origins[number].url, offset, []))
+                group.parts.append(number)
+            group.inputs[-1].pieces.append((size, segment.checksum))
+            group.documents += segment.documents
+            before, after = sample.searchsorted([group.first, group.first + group.documents])
+            group.uses = int(after - before) * step
+            group.size += size
+            offset += size
+    return groups
 
 
-class ShuffleJobs:
-    """Divides the corpus into the inputs of runs, and makes each wave's jobs."""
+def scatter_jobs(
+    corpus: Corpus,
+    origins: Sequence[Origin],
+    groups: Sequence[Group],
+    blocks: Sequence[Window],
+    folder: str,
+) -> list[ScatterJob]:
+    """The jobs that have documents in these blocks. Their placements are written to the folder."""
 
-    def __init__(
-        self, corpus: Corpus, cache: Cache, dtype: np.dtype, block_tokens: int, scratch: str
-    ) -> None:
-        self._corpus, self._dtype, self.scratch = corpus, dtype, scratch
-        self._rows = corpus.rows()
-        self._shard_of = {
-            cache.tokens_url(part.key): read.shard.file.name
-            for read in corpus.shards
-            for part in read.parts
-        }
-        self._inputs: list[list[Stretch]] = []
-        self._run_of = np.empty(len(corpus.lengths), np.uint32)
-        self._start_in_run = np.empty(len(corpus.lengths), np.uint32)
-        # A run's input is about a block's size. Reads are runs x blocks, so a large corpus with
-        # small blocks gets larger runs.
-        corpus_bytes = sum(part.tokens for part in corpus.parts) * dtype.itemsize
-        few = min(corpus_bytes // _MANY_RUNS, _LARGE_RUN_BYTES)
-        self._divide(cache, max(block_tokens * dtype.itemsize, _MIN_RUN_BYTES, few))
+    def job(placed: tuple[Group, np.ndarray]) -> ScatterJob:
+        group, placements = placed
+        url = f"{folder}/placements/run_{group.number:05}"
+        [written] = write_run(url, [(0, [placements.view(np.uint8).data])]).values()
+        first, *others = dict.fromkeys(origins[part].shard for part in group.parts)
+        name = f"the tokens of {first}" + (f" and {len(others):,} more shard(s)" if others else "")
+        tokens = int(placements["length"].sum(dtype=np.int64))
+        return ScatterJob(name, group.number, group.inputs, group.parts, written, tokens)
 
-    def _divide(self, cache: Cache, run_bytes: int) -> None:
-        first = filled = 0
-        for part in self._corpus.parts:
-            url, offset = cache.tokens_url(part.key), 0
-            for segment in part.segments:
-                size = segment.tokens * self._dtype.itemsize
-                if not self._inputs or filled + size > run_bytes:
-                    self._inputs.append([])
-                    filled = 0
-                stretches = self._inputs[-1]
-                if not stretches or not offset:
-                    stretches.append(Stretch(url, offset, []))
-                stretches[-1].pieces.append((size, segment.checksum))
+    stretches = list(_stretches(blocks))
+    before = [0, *accumulate(group.uses for group in groups)]
+    batch = max(before[-1] // _BATCHES, _MIN_BATCH)
+    jobs = []
+    for _, some in groupby(groups, lambda group: before[group.number] // batch):
+        jobs += storage.each(folder, job, _placements(corpus, list(some), stretches))
+    return jobs
 
-                documents = slice(first, first := first + segment.documents)
-                lengths = self._corpus.lengths[documents]
-                before = filled // self._dtype.itemsize
-                self._start_in_run[documents] = before + np.cumsum(lengths) - lengths
-                self._run_of[documents] = len(self._inputs) - 1
-                filled += size
-                offset += size
-        self._run_of = self._run_of.astype(np.min_scalar_type(len(self._inputs)))
 
-    def scatter_jobs(self, wave: Sequence[Window]) -> list[ScatterJob]:
-        runs = np.arange(len(self._inputs) + 1)
-        by_block = []
-        for block in wave:
-            documents = block.stream.documents[block.places()]
-            positions, lengths = block.spans()
-            starts = self._start_in_run[documents]
-            starts[0] += block.start - positions[0]
-            order = np.argsort(run_of := self._run_of[documents], kind="stable")
-            by_block.append((starts[order], lengths[order], run_of[order].searchsorted(runs)))
+def _stretches(blocks: Sequence[Window]) -> Iterator[tuple[Stream, int, range]]:
+    """The streams' documents that have tokens in the blocks, each once, with its stream's base."""
+    for base, some in groupby(blocks, lambda block: block.base):
+        done = 0
+        for block in some:
+            places = block.places
+            yield block.stream, base, range(max(places.start, done), done := places.stop)
 
-        jobs = []
-        for run, inputs in enumerate(self._inputs):
-            cuts = [slice(bounds[run], bounds[run + 1]) for _, _, bounds in by_block]
-            starts, lengths = (
-                np.concatenate(
-                    [block[column][cut] for block, cut in zip(by_block, cuts, strict=True)]
-                )
-                for column in (0, 1)
-            )
-            if len(starts):
-                bounds = np.cumsum([0, *(cut.stop - cut.start for cut in cuts)])
-                url = f"{self.scratch}/run_{run:05}"
-                jobs.append(
-                    ScatterJob(
-                        self._name(inputs), url, self._dtype, inputs, starts, lengths, bounds
-                    )
-                )
-        return jobs
 
-    def _name(self, inputs: Sequence[Stretch]) -> str:
-        first, *others = dict.fromkeys(self._shard_of[stretch.url] for stretch in inputs)
-        return f"the tokens of {first}" + (f" and {len(others):,} more shard(s)" if others else "")
+def _placements(
+    corpus: Corpus, groups: Sequence[Group], stretches: Sequence[tuple[Stream, int, range]]
+) -> Iterator[tuple[Group, np.ndarray]]:
+    first, count = groups[0].first, sum(group.documents for group in groups)
+    placements = np.concatenate([np.empty(0, PLACEMENT), *_placed(stretches, first, count)])
+    numbers = np.arange(len(groups), dtype=np.min_scalar_type(len(groups)))
+    group_of = numbers.repeat([group.documents for group in groups])[placements["start"]]
+    order = np.argsort(group_of, kind="stable")
+    edges = np.append(0, np.cumsum(np.bincount(group_of, minlength=len(groups))))
+    for place, group in enumerate(groups):
+        if len(own := placements.take(order[edges[place] : edges[place + 1]])):
+            documents = own["start"] - np.uint32(group.first - first)
+            span = slice(group.first, group.first + group.documents)
+            own["row"] = corpus.rows(span)[documents]
+            own["start"] = starts_of(corpus.lengths[span])[documents]
+            yield group, own
 
-    def assemble_jobs(
-        self, wave: Sequence[Window], runs: Mapping[str, Scattered]
-    ) -> list[AssembleJob]:
-        """`runs` is by URL, in the order of the scatter jobs."""
-        offsets = dict.fromkeys(runs, 0)
-        jobs = []
-        for number, block in enumerate(wave):
-            slices = []
-            for url, run in runs.items():
-                if size := run.pieces[number][0]:
-                    slices.append(Stretch(url, offsets[url], [run.pieces[number]]))
-                    offsets[url] += size
-            run_of = self._run_of[block.stream.documents[block.places()]]
-            lengths, index = block.spans()[1], self._index(block)
-            jobs.append(AssembleJob(block.name, self._dtype, slices, run_of, lengths, index))
-        return jobs
 
-    def _index(self, block: Window) -> Index:
-        stream, places, positions = block.stream, block.places(), block.spans()[0]
-        if positions[0] < block.start:
-            places, positions = slice(places.start + 1, places.stop), positions[1:]
-        documents = stream.documents[places]
-        shard_of = np.searchsorted(self._corpus.shard_bounds, documents, "right") - 1
-        used, shards = np.unique(shard_of, return_inverse=True)
-        read = [self._corpus.shards[number] for number in used]
-        return Index(
-            offsets=(positions - block.start).astype(np.uint32),
-            lengths=(stream.ends[places] - positions).astype(np.uint32),
-            shards=shards.astype(np.uint32),
-            rows=self._rows[documents],
-            epochs=stream.epochs[places],
-            names=[(shard.source, shard.shard.file.name) for shard in read],
-        )
+def _placed(
+    stretches: Sequence[tuple[Stream, int, range]], first: int, count: int
+) -> Iterator[np.ndarray]:
+    """The placements of some consecutive documents. For now, `start` says which of them it is."""
+    for stream, base, places in stretches:
+        for some in slices(len(places)):
+            begin = places.start + some.start
+            numbers = stream.documents[begin : places.start + some.stop] - np.uint32(first)
+            found = np.flatnonzero(numbers < count)  # Those before `first` have wrapped round.
+            at = begin + found
+            starts = np.where(at, stream.ends[at - 1], 0)
+            placements = np.empty(len(at), PLACEMENT)
+            placements["position"], placements["length"] = base + starts, stream.ends[at] - starts
+            placements["start"], placements["epoch"] = numbers[found], stream.epochs[at]
+            yield placements
+
+
+def merge_jobs(runs: Sequence[Stretch], most: int, folder: str) -> list[MergeJob]:
+    """Each reads up to `most` bytes."""
+    jobs: list[MergeJob] = []
+    filled = 0
+    for run in runs:
+        if not jobs or filled + run.size > most:
+            url = f"{folder}/run_{len(jobs):05}"
+            jobs.append(MergeJob(f"the scratch file {url}", url, []))
+            filled = 0
+        jobs[-1].inputs.append(run)
+        filled += run.size
+    return jobs

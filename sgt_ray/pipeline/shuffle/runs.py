@@ -1,15 +1,27 @@
-"""What scatter and assemble share: checked reads, and copying spans of tokens into a new order."""
+"""Runs, the shuffle's scratch files, and reading files against their checksums.
 
-from collections.abc import Iterator, Sequence
+A run is a series of packets in the order of the blocks. A packet holds spans of one block: a
+header, a record for each span, and then the spans' tokens. So a run says for itself where its
+tokens go, and the driver need not.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from sgt_ray import storage
+from sgt_ray.errors import SgtError
+from sgt_ray.storage.local import map_file
 
-_CHUNK_TOKENS = 1 << 18
-_CHUNK_SPANS = 1 << 13
+# A span's offset in its block, then what the index says of its document. The length is 0 if the
+# document began in an earlier block. `part` numbers the token shards.
+SPAN = np.dtype([(name, "<u4") for name in ("offset", "length", "part", "row", "epoch")])
+# In a packet without tokens, a record also says where they are in the token shard.
+POINTER = np.dtype([*SPAN.descr, ("start", "<i8")])
+HEADER = struct.Struct("<IQQ")  # The block's number, and the bytes of records and of tokens.
 
 
 class Stretch(NamedTuple):
@@ -19,36 +31,95 @@ class Stretch(NamedTuple):
     offset: int
     pieces: list[tuple[int, int]]
 
+    @property
+    def size(self) -> int:
+        return sum(size for size, _ in self.pieces)
 
-def read_stretches(stretches: Sequence[Stretch], dtype: np.dtype) -> tuple[np.ndarray, list[str]]:
-    """Their tokens end to end, and the URLs of those that are missing or damaged."""
-    bounds = np.cumsum([0, *(sum(size for size, _ in s.pieces) for s in stretches)]).tolist()
-    tokens = np.empty(bounds[-1] // dtype.itemsize, dtype)
+
+class Packet(NamedTuple):
+    block: int
+    start: int
+    """Where its header is in the buffer. Its records and tokens follow, and then it ends."""
+    records: int
+    tokens: int
+    end: int
+
+
+def packets(buffer: np.ndarray) -> Iterator[Packet]:
+    end = 0
+    while (start := end) < len(buffer):
+        block, record_bytes, token_bytes = HEADER.unpack_from(buffer.data, start)
+        records = start + HEADER.size
+        end = records + record_bytes + token_bytes
+        yield Packet(block, start, records, records + record_bytes, end)
+
+
+def write_run(
+    url: str, contents: Iterable[tuple[int, Iterable[bytes | memoryview]]]
+) -> dict[int, Stretch]:
+    """Write groups of chunks, each under a number. Gives where each group lies."""
+    stretches, offset = {}, 0
+    with storage.create(url) as run:
+        for number, chunks in contents:
+            size, checksum = 0, xxhash.xxh3_64()
+            for chunk in chunks:
+                run.write(chunk)
+                checksum.update(chunk)
+                size += len(chunk)
+            stretches[number] = Stretch(url, offset, [(size, checksum.intdigest())])
+            offset += size
+    return stretches
+
+
+def read_stretches(stretches: Sequence[Stretch]) -> tuple[np.ndarray, list[str]]:
+    """Their bytes end to end, and the URLs of those that are missing or damaged."""
+    bounds = np.cumsum([0, *(stretch.size for stretch in stretches)]).tolist()
+    content = np.empty(bounds[-1], np.uint8)
 
     def is_sound(i: int) -> bool:
-        buffer = tokens.data.cast("B")[bounds[i] : bounds[i + 1]]
+        buffer = content.data[bounds[i] : bounds[i + 1]]
         try:
-            storage.read_into(stretches[i].url, stretches[i].offset, buffer)
+            if storage.read_into(stretches[i].url, stretches[i].offset, buffer) < len(buffer):
+                return False
         except FileNotFoundError:
             return False
-        for size, checksum in stretches[i].pieces:
-            if xxhash.xxh3_64_intdigest(buffer[:size]) != checksum:
-                return False
-            buffer = buffer[size:]
-        return True
+        return _matches(buffer, stretches[i])
 
     sound = storage.each(stretches[0].url, is_sound, range(len(stretches)))
-    return tokens, [stretch.url for stretch, ok in zip(stretches, sound, strict=True) if not ok]
+    return content, [stretch.url for stretch, ok in zip(stretches, sound, strict=True) if not ok]
 
 
-def gather(tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Iterator[bytes]:
-    """The bytes of the spans in turn, in chunks small enough to stay in the CPU's cache."""
-    view = tokens.data
-    ends = np.cumsum(lengths, dtype=np.int64)
-    first = 0
-    while first < len(ends):
-        last = min(int(np.searchsorted(ends, ends[first] + _CHUNK_TOKENS)), first + _CHUNK_SPANS)
-        begin = starts[first:last]
-        spans = zip(begin.tolist(), (begin + lengths[first:last]).tolist(), strict=True)
-        yield b"".join([view[start:end] for start, end in spans])
-        first = last
+def _matches(content: memoryview, stretch: Stretch) -> bool:
+    for size, checksum in stretch.pieces:
+        if xxhash.xxh3_64_intdigest(content[:size]) != checksum:
+            return False
+        content = content[size:]
+    return True
+
+
+def mapped(stretch: Stretch, checked_version: str | None = None) -> np.ndarray | None:
+    """A file on a disk, without a copy, or None if the stretch of it is missing or damaged.
+
+    It is not checked again if it is still the version that was checked.
+    """
+    try:
+        content, version = map_file(stretch.url)
+    except (FileNotFoundError, ValueError):  # An empty file cannot be mapped.
+        return None
+    array = np.frombuffer(content, np.uint8)
+    is_sound = version == checked_version or _matches(array.data[stretch.offset :], stretch)
+    return array if is_sound else None
+
+
+def read_scratch(stretches: Sequence[Stretch]) -> np.ndarray:
+    content, damaged = read_stretches(stretches)
+    if damaged:
+        raise lost(damaged[0])
+    return content
+
+
+def lost(url: str) -> SgtError:
+    return SgtError(
+        f"{url} was removed or damaged while the build ran. Check its disk, then run the same "
+        "command: finished work is kept."
+    )

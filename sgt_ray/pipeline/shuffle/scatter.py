@@ -1,52 +1,126 @@
-"""The scatter step: some token shards to one run, which holds their tokens in output order."""
+"""The scatter step: some token shards to runs, which hold their documents in output order."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, groupby, pairwise
+from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
-from sgt_ray import storage
-from sgt_ray.pipeline.shuffle.runs import Stretch, gather, read_stretches
+from sgt_ray.pipeline.shuffle import runs
+from sgt_ray.pipeline.shuffle.runs import Stretch
+from sgt_ray.pipeline.shuffle.spans import gather, starts_of
+
+# Where a document starts in the output and in the job's inputs, then its length, row and epoch.
+PLACEMENT = np.dtype(
+    [("position", "<i8"), ("start", "<u4"), ("length", "<u4"), ("row", "<u4"), ("epoch", "<u2")]
+)
 
 
 @dataclass(frozen=True)
 class ScatterJob:
     name: str
     """For people: the shards whose tokens it holds."""
-    url: str
-    dtype: np.dtype
+    number: int
     inputs: list[Stretch]
-    starts: np.ndarray
-    """Where each span starts in the inputs, end to end."""
-    lengths: np.ndarray
-    bounds: np.ndarray
-    """The spans from `bounds[i]` up to `bounds[i + 1]` go to the wave's block `i`."""
+    """Whole documents in token shards. `parts` has those shards' numbers."""
+    parts: list[int]
+    placements: Stretch
+    """In output order. A document has one for each epoch in which it is used."""
+    tokens: int
 
-    @property
-    def tokens(self) -> int:
-        return int(self.lengths.sum(dtype=np.int64))
+
+class Scattered(NamedTuple):
+    stretches: list[tuple[int, Stretch]]
+    """What it wrote for each block, or for each wave if the runs are to be merged."""
+    damaged: list[str]
+    """Token shards that failed their checksums. If there are any, nothing was written."""
 
 
 @dataclass(frozen=True)
-class Scattered:
-    pieces: list[tuple[int, int]]
-    """The size in bytes and the checksum of what the run holds for each of the wave's blocks."""
-    damaged: list[str]
-    """Token shards that failed their checksums. If there are any, no run was written."""
+class Scatter:
+    dtype: np.dtype
+    starts: np.ndarray
+    stops: np.ndarray
+    """The positions at which the blocks start and stop."""
+    folder: str
+    copies_tokens: bool
+    """If not, it checks the tokens, and its packets only point at them."""
+    wave_of: Sequence[int] | None
+    """For runs that are to be merged: each block's wave, which gets files of its own."""
+    file_bytes: int
 
+    def __call__(self, job: ScatterJob) -> Scattered:
+        if self.copies_tokens:
+            content, damaged = runs.read_stretches(job.inputs)
+        else:
+            content = np.empty(0, np.uint8)
+            damaged = [one.url for one in job.inputs if runs.mapped(one) is None]
+        if damaged:
+            return Scattered([], damaged)
+        placements = runs.read_scratch([job.placements]).view(PLACEMENT)
+        packets = self._packets(job, placements, content.view(self.dtype))
+        if self.wave_of is None:
+            url = f"{self.folder}/run_{job.number:05}"
+            written = runs.write_run(url, ((block, chunks) for block, _, chunks in packets))
+            return Scattered(list(written.items()), [])
+        return Scattered(list(self._write_by_wave(job, packets, self.wave_of)), [])
 
-def scatter(job: ScatterJob) -> Scattered:
-    tokens, damaged = read_stretches(job.inputs, job.dtype)
-    if damaged:
-        return Scattered([], damaged)
-    pieces = []
-    with storage.create(job.url) as run:
-        for first, last in pairwise(job.bounds.tolist()):
-            size, checksum = 0, xxhash.xxh3_64()
-            for chunk in gather(tokens, job.starts[first:last], job.lengths[first:last]):
-                run.write(chunk)
-                checksum.update(chunk)
-                size += len(chunk)
-            pieces.append((size, checksum.intdigest()))
-    return Scattered(pieces, [])
+    def _packets(
+        self, job: ScatterJob, placements: np.ndarray, tokens: np.ndarray
+    ) -> Iterator[tuple[int, int, Iterator[bytes]]]:
+        """Each block's number, with the size and the chunks of its packet."""
+        blocks, records, starts, lengths = self.spans(job, placements)
+        edges = [*np.flatnonzero(np.diff(blocks, prepend=-1)).tolist(), len(blocks)]
+        for first, last in pairwise(edges):
+            block, own = int(blocks[first]), slice(first, last)
+            size = int(lengths[own].sum()) * self.dtype.itemsize * self.copies_tokens
+            head = runs.HEADER.pack(block, records[own].nbytes, size) + records[own].tobytes()
+            body = gather(tokens, starts[own], lengths[own]) if size else ()
+            yield block, len(head) + size, chain([head], body)
+
+    def spans(self, job: ScatterJob, placements: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Cut the documents at the blocks' edges.
+
+        Gives each span's block and record, and its start and length in the inputs.
+        """
+        begins = placements["position"]
+        first = self.stops.searchsorted(begins, "right")
+        counts = self.starts.searchsorted(begins + placements["length"]) - first
+        blocks = np.repeat(first - starts_of(counts), counts) + np.arange(counts.sum())
+        documents = np.repeat(placements, counts)
+        begins = np.maximum(documents["position"], self.starts[blocks])
+        ends = np.minimum(documents["position"] + documents["length"], self.stops[blocks])
+        skipped = begins - documents["position"]
+        starts = documents["start"] + skipped
+
+        input_starts = starts_of(np.array([one.size for one in job.inputs])) // self.dtype.itemsize
+        inputs = input_starts.searchsorted(starts, "right") - 1
+        records = np.empty(len(blocks), runs.SPAN if self.copies_tokens else runs.POINTER)
+        records["offset"] = begins - self.starts[blocks]
+        records["length"] = np.where(skipped, 0, documents["length"])
+        records["part"] = np.array(job.parts)[inputs]
+        records["row"], records["epoch"] = documents["row"], documents["epoch"]
+        if not self.copies_tokens:
+            in_shard = np.array([one.offset for one in job.inputs]) // self.dtype.itemsize
+            records["start"] = starts + (in_shard - input_starts)[inputs]
+        return blocks, records, starts, ends - begins
+
+    def _write_by_wave(
+        self,
+        job: ScatterJob,
+        packets: Iterator[tuple[int, int, Iterator[bytes]]],
+        wave_of: Sequence[int],
+    ) -> Iterator[tuple[int, Stretch]]:
+        """A merge reads whole files, so one that many repeats would make large is divided."""
+        written = 0
+
+        def file_of(packet: tuple[int, int, object]) -> tuple[int, int]:
+            nonlocal written
+            before, written = written, written + packet[1]
+            return wave_of[packet[0]], before // self.file_bytes
+
+        for (wave, number), some in groupby(packets, file_of):
+            url = f"{self.folder}/{wave}/{number}/run_{job.number:05}"
+            chunks = chain.from_iterable(chunks for _, _, chunks in some)
+            yield from runs.write_run(url, [(wave, chunks)]).items()

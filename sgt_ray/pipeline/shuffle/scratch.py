@@ -1,35 +1,99 @@
-"""A scratch folder in the cache for each running build."""
+"""A scratch folder in the cache for each running build, which also says what that build needs."""
 
 import re
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.storage.retry import briefly
 
 _OURS = re.compile(r"(sgt-[0-9a-f]{32})(/|\.lock$)")
+_PRUNING = "pruning.lock"
 
 
 @contextmanager
-def scratch_folder(cache: str) -> Iterator[tuple[str, str]]:
-    """Own a new folder while the build runs, and clear away its siblings whose builds have died.
+def scratch_folder(cache: str, keys: Iterable[str] = ()) -> Iterator[tuple[str, str]]:
+    """Own a new folder while the build runs, and keep these token shards from being pruned.
 
     Gives it, and a file in it by which a node can tell that it shares the folder.
     """
-    parent, own = f"{cache}/scratch", f"sgt-{uuid.uuid4().hex}"
-    folder = f"{parent}/{own}"
-    with storage.lock(f"{folder}.lock"):
-        names = (_OURS.match(name) for name in storage.walk(parent))
-        for name in {match[1] for match in names if match} - {own}:
-            # In a shared cache, another user's folder may not be ours to remove.
-            with suppress(PermissionError), storage.lock(f"{parent}/{name}.lock") as is_dead:
-                if is_dead:
-                    storage.remove_folder(f"{parent}/{name}")
-        storage.write(f"{folder}/marker", b"Scratch space of a running sgt-ray build.\n")
+    with _new_folder(cache) as folder:
         try:
+            storage.write(f"{folder}/keys", "\n".join(keys).encode())
+            storage.write(f"{folder}/marker", b"Scratch space of a running sgt-ray build.\n")
+            _living_folders(cache, own=folder)
+            _await_pruning(cache)
             yield folder, f"{folder}/marker"
         finally:
             with suppress(OSError, SgtError), briefly():  # The next build clears what stays.
+                storage.remove_folder(folder)
+
+
+@contextmanager
+def _new_folder(cache: str) -> Iterator[str]:
+    while True:  # Another build may take a new lock first, to see whether its owner lives.
+        folder = f"{cache}/scratch/sgt-{uuid.uuid4().hex}"
+        with storage.lock(f"{folder}.lock") as held:
+            if held:
+                yield folder
+                return
+
+
+def _living_folders(cache: str, own: str = "") -> list[str]:
+    """Those of the other running builds. Those of builds that have died are cleared away."""
+    names = (_OURS.match(name) for name in storage.walk(f"{cache}/scratch"))
+    folders = {f"{cache}/scratch/{match[1]}" for match in names if match} - {own}
+    for folder in sorted(folders):
+        # In a shared cache, another user's folder may not be ours to remove.
+        with suppress(PermissionError), storage.lock(f"{folder}.lock") as is_dead:
+            if is_dead:
+                storage.remove_folder(folder)
+                folders.remove(folder)
+    return sorted(folders)
+
+
+def pruning_lock(cache: str) -> AbstractContextManager[bool]:
+    return storage.lock(f"{cache}/scratch/{_PRUNING}")
+
+
+def _await_pruning(cache: str) -> None:
+    """A prune that is under way may not have seen our keys. Any later one will."""
+    while storage.version(f"{cache}/scratch/{_PRUNING}"):
+        with pruning_lock(cache) as is_over:
+            if is_over:
+                return
+        time.sleep(0.2)
+
+
+def keys_in_use(cache: str, for_pruning: bool) -> set[str]:
+    """The token shards that builds need. Only `for_pruning` does it make sure which builds live."""
+    living = _living_folders(cache) if for_pruning else []
+    files, keys = storage.walk(f"{cache}/scratch"), set()
+    for name, file in files.items():
+        if _OURS.match(name) and name.endswith("/keys"):
+            with suppress(FileNotFoundError):  # It has just ended.
+                keys.update(storage.read(file.url).decode().split())
+    for folder in living:
+        name = folder.rpartition("/")[2]
+        if f"{name}/marker" in files and f"{name}/keys" not in files:
+            raise SgtError(
+                f"A build of an earlier release is running in {folder}, and does not say what it "
+                "needs. Prune when it has ended."
+            )
+    return keys
+
+
+@contextmanager
+def emptied(folder: str | None) -> Iterator[None]:
+    """Remove a folder before, in case a build has died with files in it, and after."""
+    if folder:
+        storage.remove_folder(folder)
+    try:
+        yield
+    finally:
+        if folder:
+            with suppress(OSError, SgtError), briefly():
                 storage.remove_folder(folder)

@@ -1,66 +1,190 @@
-"""The shuffle step, as the driver sees it: scatter, then assemble, a wave of blocks at a time."""
+"""The shuffle step, as the driver sees it: scatter, perhaps merge, then assemble."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import Block
 from sgt_ray.pipeline.executor import Executor
-from sgt_ray.pipeline.output.sink import Delivery
-from sgt_ray.pipeline.shuffle.assemble import Assemble, AssembleJob
-from sgt_ray.pipeline.shuffle.jobs import ShuffleJobs, Window, waves
-from sgt_ray.pipeline.shuffle.scatter import Scattered, ScatterJob, scatter
+from sgt_ray.pipeline.output.receipts import Receipts
+from sgt_ray.pipeline.output.sink import Sink
+from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.windows import Window
+from sgt_ray.pipeline.shuffle.assemble import Assemble, Assembled, AssembleJob
+from sgt_ray.pipeline.shuffle.index import Origin
+from sgt_ray.pipeline.shuffle.jobs import Group, groups_of, merge_jobs, scatter_jobs
+from sgt_ray.pipeline.shuffle.merge import merge
+from sgt_ray.pipeline.shuffle.route import Load, Route, choose_route
+from sgt_ray.pipeline.shuffle.runs import Stretch
+from sgt_ray.pipeline.shuffle.scatter import Scatter
+from sgt_ray.pipeline.shuffle.scratch import emptied
+from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.progress import Progress
 
-Mend = Callable[[Collection[str]], None]
+Packets = Mapping[int, list[Stretch]]
+"""Where the runs hold the packets of each block, or of each wave, by its number."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What the shuffle may use."""
+
+    scratch: str
+    scratch_limit: int
+    may_use_memory: bool
 
 
 def shuffle(
     blocks: Sequence[Window],
-    jobs: ShuffleJobs,
-    assemble: Assemble,
-    wave_tokens: int,
-    mend: Mend,
+    corpus: Corpus,
+    cache: Cache,
+    mend: Callable[[Collection[str]], None],
+    room: Room,
+    sink: Sink,
+    receipts: Receipts,
     executor: Executor,
     progress: Progress,
 ) -> dict[str, Block]:
     """Write these blocks. `mend` is called with any token shards that fail their checksums."""
     written = {}
-    all_waves = list(waves(blocks, wave_tokens))
-    with assemble.sink.accepting() as accept:
-        for number, wave in enumerate(all_waves, 1):
-            executor.connect()
-            if len(all_waves) > 1:
-                progress.note(f"Wave {number} of {len(all_waves)}: {len(wave):,} blocks.")
-            runs = _scatter(jobs.scatter_jobs(wave), mend, executor, progress)
-            to_do = jobs.assemble_jobs(wave, runs)
-            for block, delivery in _assemble(to_do, assemble, executor, progress):
+    # The workers end first, or they would go on writing into the folder.
+    with emptied(sink.spare_room), closing(executor), sink.accepting() as accept:
+        if not blocks:
+            return {}
+        executor.connect()
+        load = _load(blocks, corpus, cache.itemsize)
+        memory = executor.local_memory * (room.may_use_memory and storage.is_local(cache.folder))
+        waves = len(list(_waves(blocks, load, cache.itemsize, room.scratch_limit)))
+        route = choose_route(load, room.scratch_limit, memory, bool(sink.spare_room), waves)
+        steps = _Steps(blocks, corpus, cache, mend, load, route, executor, progress)
+        token_shards = steps.token_shards() if route.kind == "direct" else []
+        assemble = Assemble(sink, receipts, cache.dtype, steps.origins, token_shards)
+        runs = f"{room.scratch}/runs"
+        waiting = sink.spare_room if route.waits_in_output else f"{room.scratch}/waiting"
+        for wave, packets in steps.by_wave(runs, str(waiting)):
+            for block, delivery, _ in steps.assemble(assemble, wave, packets):
                 accept(delivery)
                 written[block.name] = block
-            storage.remove_folder(jobs.scratch)
+            storage.remove_folder(runs)
     return written
 
 
-def _scatter(
-    jobs: Sequence[ScatterJob], mend: Mend, executor: Executor, progress: Progress
-) -> Mapping[str, Scattered]:
-    """The runs by URL, in the order of the jobs."""
-    runs, left = {}, jobs
-    while left:
-        with progress.step("scatter", sum(job.tokens for job in left)) as step:
-            for job, run in executor.run("scatter", scatter, [[job] for job in left]):
-                runs[job.url] = run
+def _waves(
+    blocks: Sequence[Window], load: Load, itemsize: int, most: int
+) -> Iterator[dict[int, Window]]:
+    """As many blocks at a time as need `most` bytes of scratch, by their numbers."""
+    wave: dict[int, Window] = {}
+    filled = 0
+    for number, block in enumerate(blocks):
+        size = load.scratch_bytes(block.tokens * itemsize, len(block.places))
+        if wave and filled + size > most:
+            yield wave
+            wave, filled = {}, 0
+        wave[number] = block
+        filled += size
+    yield wave
+
+
+def _load(blocks: Sequence[Window], corpus: Corpus, itemsize: int) -> Load:
+    return Load(
+        cache_bytes=sum(part.tokens for part in corpus.parts) * itemsize,
+        output_bytes=sum(block.tokens for block in blocks) * itemsize,
+        block_bytes=max(block.tokens for block in blocks) * itemsize,
+        documents=sum(len(block.places) for block in blocks),
+    )
+
+
+@dataclass
+class _Steps:
+    blocks: Sequence[Window]
+    corpus: Corpus
+    cache: Cache
+    mend: Callable[[Collection[str]], None]
+    load: Load
+    route: Route
+    executor: Executor
+    progress: Progress
+
+    @cached_property
+    def origins(self) -> list[Origin]:
+        return [
+            Origin(self.cache.tokens_url(part.key), read.source, read.shard.file.name)
+            for read in self.corpus.shards
+            for part in read.parts
+        ]
+
+    def token_shards(self) -> list[tuple[Stretch, str | None]]:
+        shards = []
+        for (url, _, _), part in zip(self.origins, self.corpus.parts, strict=True):
+            pieces = [(s.tokens * self.cache.itemsize, s.checksum) for s in part.segments]
+            shards.append((Stretch(url, 0, pieces), storage.version(url)))
+        return shards
+
+    @cached_property
+    def _groups(self) -> list[Group]:
+        itemsize, most = self.cache.itemsize, self.load.run_bytes
+        return groups_of(self.corpus, self.origins, self.blocks, itemsize, most)
+
+    def by_wave(self, runs: str, waiting: str) -> Iterator[tuple[dict[int, Window], Packets]]:
+        """Each wave's blocks by number, once their packets are in the folder `runs`."""
+        waves = list(_waves(self.blocks, self.load, self.cache.itemsize, self.route.wave_bytes))
+        is_merged = self.route.kind == "merged"
+        if is_merged:
+            wave_of = [number for number, wave in enumerate(waves) for _ in wave]
+            unmerged = self._scatter(self.blocks, waiting, wave_of)
+        for number, wave in enumerate(waves):
+            if len(waves) > 1:
+                self.progress.note(f"Wave {number + 1} of {len(waves)}: {len(wave):,} blocks.")
+            if is_merged:
+                yield wave, self._merge(unmerged[number], runs, f"{waiting}/{number}")
+            else:
+                yield dict(enumerate(wave.values())), self._scatter([*wave.values()], runs, None)
+
+    def _scatter(self, blocks: Sequence[Window], folder: str, wave_of: list[int] | None) -> Packets:
+        with self.progress.timing("plan"):
+            left = scatter_jobs(self.corpus, self.origins, self._groups, blocks, folder)
+        starts = np.array([block.base + block.start for block in blocks])
+        stops = starts + [block.tokens for block in blocks]
+        copies, most = self.route.kind != "direct", self.load.run_bytes
+        scatter = Scatter(self.cache.dtype, starts, stops, folder, copies, wave_of, most)
+        packets = defaultdict(list)
+        while left:
+            damaged, again = set(), []
+            with self.progress.step("scatter", sum(job.tokens for job in left)) as step:
+                for job, result in self.executor.run("scatter", scatter, [[job] for job in left]):
+                    for number, stretch in result.stretches:
+                        packets[number].append(stretch)
+                    damaged.update(result.damaged)
+                    again += [job] if result.damaged else []
+                    step.advance(job.tokens, job.tokens)
+            if left := again:
+                self.mend(damaged)
+        storage.remove_folder(f"{folder}/placements")
+        return packets
+
+    def _merge(self, unmerged: Sequence[Stretch], folder: str, spent: str) -> Packets:
+        jobs, packets = merge_jobs(unmerged, self.load.run_bytes, folder), defaultdict(list)
+        with self.progress.step("merge", sum(run.size for run in unmerged)) as step:
+            for job, stretches in self.executor.run("merge", merge, [[job] for job in jobs]):
+                for number, stretch in stretches.items():
+                    packets[number].append(stretch)
+                size = sum(run.size for run in job.inputs)
+                step.advance(size, size // self.cache.itemsize)
+        storage.remove_folder(spent)  # Which makes room for the wave's blocks.
+        return packets
+
+    def assemble(
+        self, assemble: Assemble, wave: Mapping[int, Window], packets: Packets
+    ) -> Iterator[Assembled]:
+        rows = [[AssembleJob(b.name, b.tokens, packets[number])] for number, b in wave.items()]
+        with self.progress.step("assemble", sum(block.tokens for block in wave.values())) as step:
+            for job, result in self.executor.run("assemble", assemble, rows):
+                yield result
+                for source, tokens in result.tokens_by_source.items():
+                    self.executor.count(source, blocks=1, block_tokens=tokens)
                 step.advance(job.tokens, job.tokens)
-        if left := [job for job in left if runs[job.url].damaged]:
-            mend({url for job in left for url in runs[job.url].damaged})
-    return {job.url: runs[job.url] for job in jobs}
-
-
-def _assemble(
-    jobs: Sequence[AssembleJob], assemble: Assemble, executor: Executor, progress: Progress
-) -> Iterator[tuple[Block, Delivery]]:
-    with progress.step("assemble", sum(job.tokens for job in jobs)) as step:
-        for job, result in executor.run("assemble", assemble, [[job] for job in jobs]):
-            yield result
-            for source, tokens in job.index.tokens_by_source().items():
-                executor.count(source, blocks=1, block_tokens=tokens)
-            step.advance(job.tokens, job.tokens)

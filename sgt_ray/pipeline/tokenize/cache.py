@@ -15,8 +15,8 @@ import numpy as np
 
 from sgt_ray import storage
 from sgt_ray.pipeline.identity import digest
-from sgt_ray.pipeline.plan.corpus import Segment, TokenShard
-from sgt_ray.sources.shard import BadRow, Example, Part, Tally
+from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
+from sgt_ray.sources.shard import BadRow, Example, Part, Shard, Tally
 
 _VERSION = 1
 
@@ -28,6 +28,10 @@ class Cache:
     """The tokenizer's content hash and EOS id."""
     itemsize: int
 
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(f"<u{self.itemsize}")
+
     def key(self, part: Part, released: bool = False) -> str:
         shard = part.shard
         filters = (released and shard.released_filters) or shard.filters
@@ -35,6 +39,11 @@ class Cache:
         reading += [shard.options] if shard.options else []
         where = (shard.identity, shard.version, part.number, part.count)
         return digest([_VERSION, self.tokenizer, where, reading])
+
+    def keys(self, shards: Iterable[Shard]) -> set[str]:
+        """Every key under which it may hold these shards."""
+        parts = [part for shard in shards for part in shard.parts]
+        return {self.key(part, released) for part in parts for released in (False, True)}
 
     def tokens_url(self, key: str) -> str:
         return f"{self.folder}/tokens/{key}.tokens"
@@ -45,7 +54,8 @@ class Cache:
     def save(self, shard: TokenShard, staging: str) -> None:
         notes = json.dumps({"key": shard.key, "segments": shard.segments, **vars(shard.tally)})
         content = io.BytesIO()
-        np.savez(content, shard.lengths, shard.rows, shard.hashes, np.array(notes.encode()))
+        rows = np.cumsum(shard.row_steps, dtype=np.uint32)
+        np.savez(content, shard.lengths, rows, shard.hashes, np.array(notes.encode()))
         storage.write(self._index_url(shard.key), content.getvalue(), staging=staging)
 
     def load(self, parts: list[Part]) -> tuple[dict[Part, TokenShard], int]:
@@ -93,4 +103,4 @@ class Cache:
         notes["skipped"] = Counter(notes["skipped"])
         notes["bad_rows"] = [BadRow(*row) for row in notes["bad_rows"]]
         notes["examples"] = [Example(*example) for example in notes["examples"]]
-        return TokenShard(key, lengths, rows, hashes, segments, Tally(**notes))
+        return TokenShard(key, lengths, row_steps(rows), hashes, segments, Tally(**notes))

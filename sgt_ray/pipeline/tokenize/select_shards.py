@@ -13,9 +13,10 @@ from functools import cache
 
 import xxhash
 
+from sgt_ray.pipeline.plan.chunks import total
 from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
 from sgt_ray.pipeline.plan.divide import Division, divide
-from sgt_ray.pipeline.plan.shares import Mixture, total, validation_quotas
+from sgt_ray.pipeline.plan.shares import Mixture, validation_quotas
 from sgt_ray.sources.shard import Part, Shard
 
 _CAUTION = 0.97  # Reading 3% too much costs less than starting the actors for a second round.
@@ -104,7 +105,7 @@ def select_shards(
         corpus = Corpus(chosen, loaded)
         divisions = divide(
             corpus.lengths,
-            corpus.hashes(),
+            corpus.hashes,
             corpus.source_bounds,
             mixture.shares,
             mixture.validation_tokens,
@@ -115,4 +116,6 @@ def select_shards(
             for name, s in zip(shards, divisions, strict=True)
         ]
         if counts == (counts := cover(lost, counts)):
+            corpus.forget_hashes()
             return corpus, divisions
+        del corpus, divisions

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import xxhash
+
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
@@ -62,7 +64,8 @@ class _Supply:
         self._worker, self._cache = worker, worker.cache
         self._executor, self._progress = executor, progress
         self._source_of = {shard: name for name, some in shards.items() for shard in some}
-        self._given: dict[str, tuple[Part, TokenShard]] = {}
+        self._given: dict[str, tuple[Part, str, int]] = {}
+        """By URL: the part, and the token shard's key and fingerprint."""
         self._mended: set[str] = set()
         self.fresh: set[str] = set()
 
@@ -91,24 +94,26 @@ class _Supply:
             if damaged:
                 self._progress.note(f"{damaged} token shard(s) are damaged: redoing them.")
             loaded = self._tokenize(parts)
-        self._given |= {self._cache.tokens_url(t.key): (part, t) for part, t in loaded.items()}
+        for part, shard in loaded.items():
+            self._given[self._cache.tokens_url(shard.key)] = part, shard.key, _fingerprint(shard)
         return loaded
 
     def mend(self, urls: Collection[str]) -> None:
-        if again := self._mended.intersection(urls):
-            raise SgtError(f"{again.pop()} is damaged again. Check its disk.")
+        if twice := self._mended.intersection(urls):
+            raise SgtError(f"{twice.pop()} is damaged again. Check its disk.")
         self._progress.note(f"{len(urls)} token shard(s) are damaged: redoing them.")
         self._mended.update(urls)
         self._cache.discard(urls)
-        planned = dict(self._given[url] for url in urls)
-        for part, fresh in self._tokenize(list(planned)).items():
-            if fresh.hashes.tobytes() != planned[part].hashes.tobytes():
+        planned = [self._given[url] for url in urls]
+        again = self._tokenize([part for part, _, _ in planned])
+        for part, key, fingerprint in planned:
+            if _fingerprint(fresh := again[part]) != fingerprint:
                 raise SgtError(
                     f"{part.name} gave other documents than when it was first tokenized. A filter "
                     "must give the same answer each time. Mend it, then build with a new `output`."
                 )
-            if fresh.key != planned[part].key:  # The plan reads it under its released key.
-                self._cache.copy_tokens(fresh, planned[part].key)
+            if fresh.key != key:  # The plan reads it under its released key.
+                self._cache.copy_tokens(fresh, key)
 
     def _tokenize(self, parts: list[Part]) -> dict[Part, TokenShard]:
         self._executor.connect()
@@ -124,6 +129,10 @@ class _Supply:
                 f"What the workers wrote to {self._cache.folder} cannot be read back from it."
             )
         return loaded
+
+
+def _fingerprint(shard: TokenShard) -> int:
+    return xxhash.xxh3_64_intdigest(shard.hashes.data)
 
 
 def _rows(parts: list[Part]) -> list[list[Part]]:

@@ -13,7 +13,7 @@ import xxhash
 from sgt_ray import sources, storage
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.plan.corpus import Segment, TokenShard
+from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.sources.bad_rows import refuse_mostly_bad
 from sgt_ray.sources.shard import Part, Reading, Tally
@@ -64,7 +64,7 @@ class Tokenize:
         if not part.number:
             good = len(rows) + tally.filtered
             refuse_mostly_bad(part.name, tally.bad_rows, good, self.reading.max_bad_share)
-        columns = np.asarray(lengths), np.asarray(rows), np.asarray(hashes)
+        columns = np.asarray(lengths), row_steps(np.asarray(rows)), np.asarray(hashes)
         shard = TokenShard(key, *columns, segments, tally)
         self.cache.save(shard, self.staging)
         return {"tokens": shard.tokens, "documents": len(rows), "bad_rows": len(tally.bad_rows)}

@@ -4,14 +4,15 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sgt_ray import SgtError
 from sgt_ray.blocks.order import permutation
 from sgt_ray.pipeline.plan.divide import divide
 from sgt_ray.pipeline.plan.mix import Pool, plan_training
-from sgt_ray.pipeline.shuffle.jobs import windows
+from sgt_ray.pipeline.plan.shares import quotas
+from sgt_ray.pipeline.plan.windows import windows
 
 LENGTHS = st.lists(st.integers(2, 60) | st.integers(2, 3000), min_size=1, max_size=40)
 SOURCES = st.lists(LENGTHS, min_size=1, max_size=4)
@@ -99,19 +100,15 @@ def test_a_shortfall_gives_the_numbers_and_the_max_epochs_that_would_do():
 
 def test_one_document_may_span_several_blocks():
     stream, _ = plan([[25]])
-    spans = [window.spans() for window in windows({"train": stream}, 10)]
-    assert [(list(starts), list(sizes)) for starts, sizes in spans] == [
-        ([0], [10]),
-        ([0], [10]),
-        ([0], [5]),
-    ]
+    blocks = windows({"train": stream}, 10)
+    assert [(one.places, one.tokens) for one in blocks] == [(range(1), n) for n in (10, 10, 5)]
 
 
 def test_positions_pass_two_to_the_32():
     stream, _ = plan([[2**31 - 1] * 3, [2**31 - 1] * 3], ["1", "1"], 10**10)
     assert stream.ends.tolist() == [*(k * (2**31 - 1) for k in range(1, 5)), 10**10]
     blocks = windows({"train": stream}, 10**8)
-    assert {int(window.spans()[1].sum()) for window in blocks} == {10**8}
+    assert [list(blocks[number].places) for number in (42, 43, 99)] == [[1, 2], [2], [4]]
 
 
 def test_the_order_is_fixed_for_all_time():
@@ -163,3 +160,28 @@ def test_a_large_source_holds_out_its_lowest_hashes():
     [source] = divide(np.full(500_000, 10, np.uint32), hashes, [0, 500_000], None, 5000, True)
     assert source.validation.tolist() == np.argsort(hashes)[:500].tolist()
     assert len(source.train) == 499_500
+
+
+@given(st.lists(st.integers(150, 400), min_size=1, max_size=3), WEIGHTS, st.integers(1, 9))
+@settings(max_examples=25)
+def test_planning_in_chunks_gives_the_order_of_one_stable_sort(counts, weights, longest):
+    rng, weights = np.random.default_rng(counts), weights[: len(counts)]
+    sources = [rng.integers(2, 2 + longest, count).tolist() for count in counts]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sgt_ray.pipeline.plan.chunks.CHUNK", 7)
+        _, entries = plan(sources, weights, 4000, epochs=99)
+    assert entries == plan(sources, weights, 4000, epochs=99)[1]
+    wanted, so_far, keys = quotas([1] * 3, [1] * 3, shares_of(weights), 4000), Counter(), []
+    for source, _, _, tokens in entries[:-1]:
+        keys.append(((so_far[source] + tokens / 2) / wanted[source], source))
+        so_far[source] += tokens
+    assert keys == sorted(keys)
+
+
+def test_dedup_in_shares_keeps_the_first_of_each(monkeypatch):
+    monkeypatch.setattr("sgt_ray.pipeline.plan.dedup._AT_A_TIME", 100)
+    monkeypatch.setattr("sgt_ray.pipeline.plan.chunks.CHUNK", 77)
+    rng = np.random.default_rng(0)
+    hashes = rng.choice(rng.integers(2**64, size=1500, dtype=np.uint64), 3000)
+    [source] = divide(np.full(3000, 5, np.uint32), hashes, [0, 3000], None, 0, True)
+    assert source.train.tolist() == sorted(np.unique(hashes, return_index=True)[1])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sgt_ray import verify
-from tests.helpers import contents, index, size_of, texts_of
+from tests.helpers import index, size_of, texts_of
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("inline")
 def test_files_follow_the_format_and_lead_back_to_their_rows(project, block_tokens, monkeypatch):
     monkeypatch.setattr("sgt_ray.sources._BATCH_CHARACTERS", 200)
     monkeypatch.setattr("sgt_ray.pipeline.tokenize.worker._SEGMENT_TOKENS", 500)
-    monkeypatch.setattr("sgt_ray.pipeline.shuffle.jobs._MIN_RUN_BYTES", 2500)
+    monkeypatch.setattr("sgt_ray.pipeline.shuffle.route._MIN_RUN_BYTES", 2500)
     texts = project.add("a", 60) + project.add("b", [*texts_of("b", 30), "long " * 100])
     project.build(block_tokens=block_tokens)
     assert sorted(project.texts()) == sorted(texts)
@@ -40,21 +40,3 @@ def test_files_follow_the_format_and_lead_back_to_their_rows(project, block_toke
         assert f"/{row['source']}/" in row["shard"]
         position += row["length"]
     assert verify(project.output, sample=20).faults == []
-
-
-def test_waves_keep_scratch_under_the_limit_and_the_bytes_the_same(project, monkeypatch):
-    from sgt_ray import storage
-
-    project.add("a", 500)
-    project.build(output="one-wave")
-    peaks, remove = [], storage.remove_folder
-
-    def watching(folder):
-        peaks.append(sum(path.stat().st_size for path in project.folder.glob("cache/**/run_*")))
-        remove(folder)
-
-    monkeypatch.setattr(storage, "remove_folder", watching)
-    project.build(scratch_limit="25kB")
-    assert 20_000 <= max(peaks) <= 25_000
-    assert contents(project.output) == contents(project.folder / "one-wave")
-    assert not list(project.folder.glob("cache/scratch/*"))

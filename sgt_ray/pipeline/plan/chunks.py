@@ -1,0 +1,36 @@
+"""Working through the driver's large arrays a piece at a time, so that no copy of one is made."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+CHUNK = 1 << 20
+
+
+def slices(length: int) -> Iterator[slice]:
+    return (slice(first, min(first + CHUNK, length)) for first in range(0, length, CHUNK))
+
+
+def total(lengths: np.ndarray, documents: np.ndarray) -> int:
+    """The tokens of some documents."""
+    return sum(int(lengths[documents[some]].sum(dtype=np.int64)) for some in slices(len(documents)))
+
+
+def running_totals(
+    lengths: np.ndarray, documents: np.ndarray
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Where the documents would end if they were laid end to end."""
+    before = 0
+    for some in slices(len(documents)):
+        ends = before + np.cumsum(lengths[documents[some]], dtype=np.int64)
+        before = int(ends[-1])
+        yield some, ends
+
+
+def those(documents: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """The documents that pass a test."""
+    passed, count = np.empty_like(documents), 0  # Memory is taken only as it is written.
+    for some in slices(len(documents)):
+        more = documents[some][test(documents[some])]
+        passed[count : (count := count + len(more))] = more
+    return passed[:count]

@@ -1,0 +1,39 @@
+"""Cutting the splits' streams into blocks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sgt_ray.blocks.manifest import block_name
+from sgt_ray.pipeline.plan.mix import Stream
+
+
+@dataclass(frozen=True)
+class Window:
+    """A block to be: the tokens of a stream from `start` up to `stop`."""
+
+    name: str
+    stream: Stream
+    start: int
+    stop: int
+    base: int
+    """The tokens of the splits before its own. Adding it gives a position in the whole output."""
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def places(self) -> range:
+        """The stream's documents that have tokens here."""
+        ends = self.stream.ends
+        return range(ends.searchsorted(self.start, "right"), ends.searchsorted(self.stop) + 1)
+
+
+def windows(streams: Mapping[str, Stream], block_tokens: int) -> list[Window]:
+    blocks, base = [], 0
+    for split, stream in streams.items():
+        for number, start in enumerate(range(0, stream.tokens, block_tokens)):
+            stop = min(start + block_tokens, stream.tokens)
+            blocks.append(Window(block_name(split, number), stream, start, stop, base))
+        base += stream.tokens
+    return blocks

@@ -1,0 +1,56 @@
+"""A block's index: a row for each document that starts in it."""
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+class Origin(NamedTuple):
+    """A token shard, and the source and shard that it was made from."""
+
+    url: str
+    source: str
+    shard: str
+
+
+class Index:
+    def __init__(self, spans: np.ndarray, origins: Sequence[Origin]) -> None:
+        """`spans` are the block's records in order."""
+        self.documents = spans[1:] if not spans["length"][0] else spans
+        used = np.flatnonzero(np.bincount(self.documents["part"]))
+        self._origins = [origins[part] for part in used.tolist()]
+        self._origin_of = used.searchsorted(self.documents["part"]).astype(np.uint32)
+
+    def tokens_by_source(self) -> Counter[str]:
+        tokens: Counter[str] = Counter()
+        amounts = np.bincount(self._origin_of, self.documents["length"])
+        for origin, amount in zip(self._origins, amounts, strict=True):
+            tokens[origin.source] += int(amount)
+        return tokens
+
+    def to_parquet(self) -> bytes:
+        def named(names: list[str]) -> pa.Array:
+            return pa.array(names, pa.string()).dictionary_encode().take(self._origin_of)
+
+        columns = {
+            "offset": self.documents["offset"].astype(np.int64),
+            "length": self.documents["length"].astype(np.int64),
+            "source": named([origin.source for origin in self._origins]),
+            "shard": named([origin.shard for origin in self._origins]),
+            "row": self.documents["row"].astype(np.int64),
+            "epoch": self.documents["epoch"].astype(np.int32),
+        }
+        content = io.BytesIO()
+        pq.write_table(
+            pa.table(columns),
+            content,
+            compression="zstd",
+            use_dictionary=["source", "shard"],
+            store_schema=False,  # So that readers get plain strings.
+        )
+        return content.getvalue()

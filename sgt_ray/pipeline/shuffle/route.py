@@ -1,0 +1,99 @@
+"""Which way the tokens take from the cache to the blocks, and what that costs.
+
+| Route  | Steps                                   | A token is read    |
+|--------|-----------------------------------------|--------------------|
+| direct | check the cache, assemble from it       | twice, from memory |
+| runs   | scatter, assemble, for each wave        | once more a wave   |
+| merged | scatter once; merge, assemble each wave | three times        |
+
+A wave is as many blocks as fit `scratch_limit`. All routes give the same bytes.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from sgt_ray.pipeline.shuffle.runs import HEADER, POINTER, SPAN
+from sgt_ray.pipeline.shuffle.scatter import PLACEMENT
+
+_MIN_RUN_BYTES = 32 << 20
+_LARGE_RUN_BYTES = 256 << 20
+_MANY_RUNS = 512
+_MANY_REQUESTS = 1_000_000
+_BLOCKS_IN_A_MERGE = 512
+
+
+@dataclass(frozen=True)
+class Load:
+    """What is to be shuffled."""
+
+    cache_bytes: int
+    output_bytes: int
+    block_bytes: int
+    documents: int
+
+    @property
+    def blocks(self) -> int:
+        return max(math.ceil(self.output_bytes / self.block_bytes), 1)
+
+    @property
+    def run_bytes(self) -> int:
+        """About a block's size. A large corpus with small blocks gets larger runs, and so fewer."""
+        few = min(self.cache_bytes // _MANY_RUNS, _LARGE_RUN_BYTES)
+        return max(self.block_bytes, _MIN_RUN_BYTES, few)
+
+    @property
+    def runs(self) -> int:
+        return max(math.ceil(self.cache_bytes / self.run_bytes), 1)
+
+    def scratch_bytes(self, tokens_bytes: int, documents: int) -> int:
+        """What it takes to shuffle some of it: the tokens, and the notes that go with them."""
+        notes = documents * (SPAN.itemsize + PLACEMENT.itemsize)
+        packets = min(self.runs * math.ceil(tokens_bytes / self.block_bytes), documents)
+        return tokens_bytes + notes + packets * HEADER.size
+
+
+@dataclass(frozen=True)
+class Route:
+    kind: Literal["direct", "runs", "merged"]
+    wave_bytes: int
+    waits_in_output: bool = False
+    """Whether the unmerged runs wait in the output's folder, in the room of the blocks to come."""
+
+    def waves(self, load: Load) -> int:
+        if self.kind == "direct":
+            return 1
+        block = load.scratch_bytes(load.block_bytes, math.ceil(load.documents / load.blocks))
+        return math.ceil(load.blocks / max(self.wave_bytes // block, 1))
+
+    def reads(self, load: Load) -> int:
+        """How often a token is read after it is tokenized."""
+        return 3 if self.kind == "merged" else self.waves(load) + 1
+
+    def requests(self, load: Load) -> int:
+        """About how many it makes of the storage, leaving aside those for each 16 MiB."""
+        waves = self.waves(load)
+        if self.kind != "merged":
+            return load.runs * (load.blocks + 4 * waves)
+        merged = math.ceil(load.output_bytes / waves / load.run_bytes)
+        return 2 * load.runs * waves + merged * load.blocks
+
+
+def choose_route(
+    load: Load, scratch_limit: int, memory: int, output_has_room: bool, waves: int = 0
+) -> Route:
+    """`memory` is what can hold the cache: 0 unless one machine does the work, from its disk.
+
+    `waves` is how many the runs route would take, where that is known exactly.
+    """
+    pointers = load.documents * (POINTER.itemsize + PLACEMENT.itemsize + HEADER.size)
+    if load.cache_bytes <= memory and pointers <= scratch_limit:
+        return Route("direct", 2**62)
+    runs = Route("runs", scratch_limit)
+    if (waves or runs.waves(load)) <= 2 and runs.requests(load) <= _MANY_REQUESTS:
+        return runs
+    whole = load.scratch_bytes(load.output_bytes, load.documents)
+    wave_bytes = min(scratch_limit, _BLOCKS_IN_A_MERGE * load.block_bytes)
+    if whole + wave_bytes <= scratch_limit:
+        return Route("merged", wave_bytes)
+    return Route("merged", wave_bytes, waits_in_output=True) if output_has_room else runs

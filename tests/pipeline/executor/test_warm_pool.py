@@ -1,0 +1,49 @@
+"""A private Ray keeps one set of actors for a whole build."""
+
+from contextlib import suppress
+
+import psutil
+
+from tests.helpers import appears, contents, start_build
+
+NAMING = """
+import os, pathlib
+
+def keep(text):
+    pathlib.Path({folder!r}, f"actor-{{os.getpid()}}").touch()
+    return True
+"""
+
+
+def workers_of(driver):
+    found = set()
+    with suppress(psutil.Error):
+        for process in psutil.Process(driver.pid).children(recursive=True):
+            if process.name().startswith("ray::"):
+                found.add(process.pid)
+    return found
+
+
+def test_the_actors_that_tokenize_also_assemble_and_no_other_worker_starts(project, clean):
+    (project.folder / "f.py").write_text(NAMING.format(folder=str(project.folder)))
+    for source in project.settings["sources"].values():
+        source["filters"] = {"function": "f:keep"}
+    project.recipe()
+    driver = start_build(project, "local", "--cpus", "2")
+    appears(project, "out/train/block_*.npy", driver)
+    workers = workers_of(driver)
+    assert driver.wait(200) == 0
+    tokenizing = {int(path.name.partition("-")[2]) for path in project.folder.glob("actor-*")}
+    assert len(workers) == 2 and tokenizing <= workers
+    assert contents(project.output) == clean
+
+
+def test_actors_are_killed_and_tickets_run_out(project, clean):
+    project.recipe(scratch_limit="30kB", shuffle_in_memory=False)  # Many waves, of many jobs.
+    driver = start_build(project, "local", "--cpus", "2")
+    for pattern in ("cache/tokens/*.index", "out/train/block_*.npy"):
+        appears(project, pattern, driver)
+        psutil.Process(min(workers_of(driver))).kill()
+    _, stderr = driver.communicate(timeout=200)
+    assert driver.returncode == 0, stderr
+    assert "merge" in stderr and contents(project.output) == clean
