@@ -19,7 +19,7 @@ head_node_type: head
 available_node_types:
   head:
     # No CPUs for tasks, which also tells a build that the cluster can grow.
-    # Its 16 GiB plan about 150M documents.
+    # Its 16 GiB plan about 400M documents.
     resources: {CPU: 0}
     node_config:
       InstanceType: r6i.large

@@ -134,6 +134,30 @@ def build(
 
 
 @app.command()
+def cache(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Remove the token shards that it does not use.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the size of a recipe's cache, and how much of it the recipe uses."""
+    from sgt_ray.recipe import Recipe
+
+    loaded = Recipe.load(recipe, overrides or ())
+
+    from sgt_ray.pipeline.pruning import survey_cache
+    from sgt_ray.progress import Progress
+    from sgt_ray.report.cache_use import cache_outcome, cache_table
+
+    note = Progress().note
+    use = survey_cache(loaded, note, (lambda use: note(cache_table(use))) if prune else None)
+    table = "" if prune else f"{cache_table(use)}\n"
+    _result(as_json, asdict(use), table + cache_outcome(use))
+
+
+@app.command()
 def verify(
     output: OutputFolder,
     sample: Annotated[

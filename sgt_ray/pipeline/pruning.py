@@ -1,0 +1,64 @@
+"""What a cache holds, how much of it a recipe uses, and removing the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.inputs import list_inputs
+from sgt_ray.pipeline.shuffle.scratch import keys_in_use, pruning_lock
+from sgt_ray.recipe import Recipe
+
+
+@dataclass
+class Amount:
+    token_shards: int = 0
+    bytes: int = 0
+
+
+@dataclass
+class CacheUse:
+    cache: str
+    this_recipe: Amount = field(default_factory=Amount)
+    running_builds: Amount = field(default_factory=Amount)
+    """What they need besides."""
+    unused: Amount = field(default_factory=Amount)
+    other_bytes: int = 0
+    """Running builds' scratch files, and receipts."""
+    is_pruned: bool = False
+
+
+def survey_cache(
+    recipe: Recipe, note: Callable[[str], None], prune: Callable[[CacheUse], None] | None = None
+) -> CacheUse:
+    """`prune` hears what is about to be removed. Without it, the token shards all stay."""
+    own = list_inputs(recipe, note).cache_keys
+    if not prune:
+        return _survey(recipe.cache, own, keys_in_use(recipe.cache, for_pruning=False))[0]
+    with pruning_lock(recipe.cache) as held:
+        if not held:
+            raise SgtError(f"{recipe.cache} is being pruned already, or a build is just starting.")
+        use, unused = _survey(recipe.cache, own, keys_in_use(recipe.cache, for_pruning=True))
+        prune(use)
+        # Indexes first, so that no half of a token shard passes for a whole one.
+        storage.remove([url for url in unused if url.endswith(".index")])
+        storage.remove([url for url in unused if url.endswith(".tokens")])
+    use.is_pruned = True
+    return use
+
+
+def _survey(cache: str, own: set[str], needed: set[str]) -> tuple[CacheUse, list[str]]:
+    use, unused = CacheUse(cache), []
+    for name, file in storage.walk(f"{cache}/tokens").items():
+        key, _, suffix = name.partition(".")
+        if len(key) != 32 or suffix not in ("tokens", "index"):  # Not ours.
+            continue
+        amount = use.this_recipe if key in own else use.running_builds
+        if key not in own and key not in needed:
+            amount = use.unused
+            unused.append(file.url)
+        amount.token_shards += suffix == "tokens"
+        amount.bytes += file.size
+    for folder in ("scratch", "builds"):
+        use.other_bytes += sum(file.size for file in storage.walk(f"{cache}/{folder}").values())
+    return use, unused
