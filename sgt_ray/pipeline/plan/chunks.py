@@ -1,6 +1,8 @@
 """Working through the driver's large arrays a piece at a time, so that no copy of one is made."""
 
+import ctypes
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -34,3 +36,9 @@ def those(documents: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> np
         more = documents[some][test(documents[some])]
         passed[count : (count := count + len(more))] = more
     return passed[:count]
+
+
+def release_memory() -> None:
+    """glibc keeps what small arrays took, and thousands of them come to gigabytes."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

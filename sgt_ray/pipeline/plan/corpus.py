@@ -1,9 +1,7 @@
 """What the driver knows of the tokenized documents: lengths, rows and hashes, never tokens."""
 
-import ctypes
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -13,6 +11,7 @@ import psutil
 
 from sgt_ray import terminal
 from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.plan.chunks import release_memory
 from sgt_ray.sources.shard import Part, Shard, Tally
 
 BYTES_PER_DOCUMENT = 34
@@ -93,8 +92,7 @@ class Corpus:
         for part, (first, last) in zip(self.parts, pairwise(self._part_bounds), strict=True):
             pooled[first:last] = getattr(part, column)
             setattr(part, column, pooled[first:last])
-        with suppress(AttributeError):  # glibc would keep what the parts' arrays took.
-            ctypes.CDLL(None).malloc_trim(0)
+        release_memory()
         return pooled
 
     def forget_hashes(self) -> None:

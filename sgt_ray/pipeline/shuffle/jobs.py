@@ -10,7 +10,7 @@ from itertools import accumulate, groupby
 import numpy as np
 
 from sgt_ray import storage
-from sgt_ray.pipeline.plan.chunks import slices
+from sgt_ray.pipeline.plan.chunks import release_memory, slices
 from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.pipeline.plan.windows import Window
@@ -92,6 +92,7 @@ def scatter_jobs(
     jobs = []
     for _, some in groupby(groups, lambda group: before[group.number] // batch):
         jobs += storage.each(folder, job, _placements(corpus, list(some), stretches))
+        release_memory()
     return jobs
 
 
