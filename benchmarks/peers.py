@@ -60,7 +60,7 @@ def pool(corpus: Path, work: Path, cpus: int) -> int:
 
 @cache
 def _fastokens_gpt2() -> Any:
-    os.environ["RAYON_NUM_THREADS"] = "1"
+    os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
     import fastokens
 
     return fastokens.Tokenizer.from_file(gpt2_file("tokenizer.json"))

@@ -35,7 +35,8 @@ class Tokenize:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        os.environ["RAYON_NUM_THREADS"] = "1"  # There is an actor for each CPU already.
+        # There is an actor for each CPU already. fastokens has a pool of its own besides rayon's.
+        os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
         return Encoder(self.tokenizer)
 
     def __call__(self, part: Part) -> dict[str, int]:
