@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# transformers holds `tokenizers` below 1.0. Without it users get 1.0, so that is tested as well.
+TOKENIZERS_1 := .venv/tokenizers-1
+
 .PHONY: demo test
 
 demo: .venv/.installed
@@ -12,6 +15,7 @@ test: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q
+	PYTHONPATH=$(TOKENIZERS_1) $(BIN)/pytest -q -m 'not transformers' tests/tokenizer tests/pipeline/vocabulary
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -22,4 +26,5 @@ $(BIN)/pip:
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q --upgrade --no-deps --target $(TOKENIZERS_1) "tokenizers>=1,<2"
 	touch $@ .venv/.installed

@@ -45,7 +45,7 @@ def parse_count(value: object) -> int:
     return _parse_amount(value, _COUNT_UNITS, "100M, 1.5B, 100_000_000 or 1e8")
 
 
-def _parse_size(value: object) -> int:
+def parse_size(value: object) -> int:
     return _parse_amount(value, _SIZE_UNITS, "256MB, 64GB or 1GiB")
 
 
@@ -72,6 +72,11 @@ def _locate_tokenizer(tokenizer: str, info: ValidationInfo) -> str:
     path = locate(tokenizer, info)
     if "://" in path:
         raise ValueError("must be a Hub id, or the path of a tokenizer.json")
+    return tokenizer_at(tokenizer, path)
+
+
+def tokenizer_at(tokenizer: str, path: str) -> str:
+    """The name if it stands for a Hub id, or else `path`, where it would be as a file."""
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@.+)?", tokenizer)
     is_file = tokenizer.endswith(".json") or os.path.isfile(f"{path}/tokenizer.json")
     return tokenizer if is_hub_id and not is_file else path
@@ -90,7 +95,7 @@ def as_list(value: object) -> object:
 
 
 Count = Annotated[int, BeforeValidator(parse_count)]
-Size = Annotated[int, BeforeValidator(_parse_size)]
+Size = Annotated[int, BeforeValidator(parse_size)]
 Location = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(locate)]
 TokenizerName = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_locate_tokenizer)]
 Encoding = Annotated[str, AfterValidator(known_encoding)]

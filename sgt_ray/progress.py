@@ -43,7 +43,8 @@ class Step:
             else f"took {terminal.duration(elapsed)}"
         )
         tokens, rate = terminal.count(self.tokens), terminal.count(self.tokens / elapsed)
-        return f"{share:4.0%}  {tokens} tokens  {rate} tokens/s  {clock}"
+        amounts = f"{tokens} tokens  {rate} tokens/s  " if self.tokens else ""
+        return f"{share:4.0%}  {amounts}{clock}"
 
     def __rich__(self) -> RenderableType:
         grid = Table.grid(padding=(0, 1))

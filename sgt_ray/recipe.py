@@ -86,10 +86,12 @@ class Recipe(Settings):
     tokenizer: ForTokens[TokenizerName] = "gpt2"
     """A Hub id or the path of a tokenizer.json."""
     eos_token: ForTokens[str | None] = None
+    bos_token: ForTokens[str | None] = Field(None, min_length=1)
+    """A special token to put before every document."""
     seed: ForBlocks[int] = Field(0, ge=0)
     block_tokens: ForBlocks[Count] = Field(100_000_000, gt=0, le=2**31 - 1)
     total_tokens: ForBlocks[Count | None] = Field(None, gt=0)
-    """Training tokens, EOS included."""
+    """Training tokens, BOS and EOS included."""
     validation_tokens: ForBlocks[Count] = 0
     dedup: ForBlocks[bool] = False
     on_bad_row: ForNeither[Literal["error", "skip"]] = "error"

@@ -34,13 +34,17 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Columns as wide as their content, so that no terminal cuts a number short."""
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    """Columns as wide as their content, so that no terminal cuts a number short.
+
+    The first `labels` columns stand to the left, and the others to the right.
+    """
     lines = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 
     def align(row: list[str]) -> str:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        return "  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])]).rstrip()
+        left = map(str.__add__, row[:labels], gaps)
+        return "  ".join([*left, *map(str.__add__, gaps[labels:], row[labels:])]).rstrip()
 
     return "\n".join(map(align, lines))

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import yaml
 
-EOS = 256
+EOS, BOS = 256, 257
 ROOT = Path(__file__).parent.parent
 SGT = [sys.executable, "-m", "sgt_ray"]
 
@@ -29,6 +29,16 @@ def byte_tokenizer(extra=0):
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     model = {"type": "BPE", "vocab": vocab, "merges": []}
     return tokenizer_spec(model, {"<|endoftext|>": len(vocab) - 1}, level, level)
+
+
+def with_bos(project):
+    """Gives a project's byte tokenizer an `<s>`, and its recipe that as `bos_token`."""
+    spec = byte_tokenizer()
+    spec["model"]["vocab"]["<s>"] = BOS
+    spec["added_tokens"].append(spec["added_tokens"][0] | {"id": BOS, "content": "<s>"})
+    (project.folder / "bytes.json").write_text(json.dumps(spec))
+    project.settings["bos_token"] = "<s>"
+    return project
 
 
 def tokenizer_spec(model, special, pre_tokenizer, decoder=None):

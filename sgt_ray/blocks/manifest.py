@@ -93,6 +93,8 @@ class Manifest(BaseModel):
     tokenizer: TokenizerIdentity
     dtype: str
     eos_id: int
+    bos_id: int | None = None
+    """What stands before every document, if anything does."""
     block_tokens: int
     splits: dict[str, Split]
     files: dict[str, str]
@@ -112,7 +114,8 @@ class Manifest(BaseModel):
         return {n: sha for block in self.blocks for n, sha in block.checksums.items()} | self.files
 
     def to_bytes(self) -> bytes:
-        return json.dumps(self.model_dump(), indent=1).encode() + b"\n"
+        fields = self.model_dump(exclude={"bos_id"} if self.bos_id is None else None)
+        return json.dumps(fields, indent=1).encode() + b"\n"
 
     @classmethod
     def read(cls, output: str) -> Self:

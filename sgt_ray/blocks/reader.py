@@ -66,6 +66,7 @@ class Blocks:
         self.block_tokens = self.manifest.block_tokens
         self.dtype = np.dtype(self.manifest.dtype).newbyteorder("<")
         self.eos_id = self.manifest.eos_id
+        self.bos_id = self.manifest.bos_id
         self.vocab_size = self.manifest.tokenizer.vocab_size
         self._mapped = lru_cache(_OPEN_BLOCKS)(self._map)
         self.index = lru_cache(2)(self._index)
@@ -135,8 +136,8 @@ class Blocks:
         """The tokenizer that made the blocks, from the output's own copy."""
         from sgt_ray.tokenizer import Tokenizer
 
-        definition = self._build.read(TOKENIZER)
-        return Tokenizer(self.manifest.tokenizer.name, definition, self.eos_id, self.vocab_size)
+        name, definition = self.manifest.tokenizer.name, self._build.read(TOKENIZER)
+        return Tokenizer(name, definition, self.eos_id, self.vocab_size, self.bos_id)
 
     def _read(self, number: int, start: int, stop: int) -> np.ndarray:
         if storage.is_local(self.output):

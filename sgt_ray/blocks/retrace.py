@@ -19,9 +19,8 @@ def check_sample(splits: Sequence[Blocks], count: int, fault: Callable[[str, str
     """Compare documents drawn at random. Returns how many there were."""
     manifest = splits[0].manifest
     encoder = Encoder(splits[0].tokenizer())
-    reading = Reading(
-        True, manifest.recipe["max_line_bytes"], manifest.eos_id, splits[0].vocab_size
-    )
+    longest, vocab_size = manifest.recipe["max_line_bytes"], manifest.tokenizer.vocab_size
+    reading = Reading(True, longest, manifest.eos_id, vocab_size, bos_id=manifest.bos_id)
     wanted: dict[tuple[str, str], dict[int, list[tuple[Blocks, Document]]]] = defaultdict(dict)
     drawn = list(_draw(splits, count))
     for blocks, document in drawn:
@@ -36,7 +35,7 @@ def check_sample(splits: Sequence[Blocks], count: int, fault: Callable[[str, str
             ids = encoder.reference(content) if isinstance(content, str) else list(content)
             for blocks, document in documents:
                 tokens = blocks[document.position : document.position + document.length].tolist()
-                if tokens != [*ids, manifest.eos_id][: document.length]:
+                if tokens != [*encoder.tokenizer.opening, *ids, manifest.eos_id][: document.length]:
                     fault(
                         blocks.entries[document.position // blocks.block_tokens].name,
                         f"the document at token {document.position:,} differs from the reference "

@@ -169,7 +169,7 @@ class _SplitCheck:
         return None
 
     def _tiles(self, number: int, tokens: np.ndarray, index: pa.Table) -> bool:
-        """Whether the documents follow without a gap, with an EOS at each end and nowhere else."""
+        """Whether the documents follow without a gap, each from its BOS, if any, to its one EOS."""
         name, start = self.blocks.entries[number].name, number * self.blocks.block_tokens
         starts = index["offset"].to_numpy()
         if self._end is not None:
@@ -193,6 +193,10 @@ class _SplitCheck:
                 "no EOS at a document's end" if wrong[0] in expected else "an EOS in a document"
             )
             self._fault(name, f"has {problem}, at offset {wrong[0]:,}")
+            return False
+        bos_id = self.blocks.bos_id
+        if bos_id is not None and len(wrong := starts[tokens[starts] != bos_id]):
+            self._fault(name, f"has no BOS at a document's start, at offset {wrong[0]:,}")
             return False
         return True
 

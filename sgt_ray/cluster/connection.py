@@ -105,10 +105,14 @@ def _ray_data_silenced() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def refuse_job_folder(**settings: str) -> None:
+def in_job_folder(path: str) -> bool:
     """`ray job submit` runs a job in a copy of its working folder, which Ray later deletes."""
+    return "/runtime_resources/working_dir_files/" in path
+
+
+def refuse_job_folder(**settings: str) -> None:
     for setting, path in settings.items():
-        if "/runtime_resources/working_dir_files/" in path:
+        if in_job_folder(path):
             raise SgtError(
                 f"`{setting}` would land in the job's temporary working folder, {path}, and be "
                 f"lost with it. Pass --set {setting}=s3://..., or a path that all nodes share."

@@ -22,6 +22,7 @@ from sgt_ray.pipeline.shuffle.scratch import scratch_folder
 from sgt_ray.pipeline.shuffle.step import Room, shuffle
 from sgt_ray.pipeline.tokenize.step import tokenize
 from sgt_ray.pipeline.tokenize.worker import Tokenize
+from sgt_ray.pipeline.vocabulary.checks import tokenizer_warnings
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
 
@@ -74,14 +75,15 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
     # List: find the shards, and see what the output holds already.
     with progress.timing("list"):
         inputs = list_inputs(recipe, progress.note, newest=overwrite)
-    for warning in inputs.warnings:
+        warnings = [*inputs.warnings, *tokenizer_warnings(inputs, progress.note)]
+    for warning in warnings:
         progress.note(f"warning: {warning}")
     state = state_folder(recipe.cache, recipe.output)
     output = Output(sink, inputs.ids, state, recipe.cache_folders)
     output.recognise(inputs.released_ids(output.manifest))
     output.refuse_if_taken(overwrite)
     if manifest := output.finished_build(recipe):
-        return _built(inputs, manifest, (), (), progress)
+        return _built(inputs, manifest, (), (), warnings, progress)
 
     with _workplace(inputs, output, overwrite, executor, progress) as scratch:
         # Tokenize: as many shards as the mixture needs, into the cache.
@@ -109,7 +111,7 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
         blocks = [written.get(block.name) or reused[block.name] for block in planned]
         manifest = describe(inputs, corpus, divisions, streams, blocks, files)
         output.finish(manifest, files)
-    return _built(inputs, manifest, tokenized.fresh, written, progress)
+    return _built(inputs, manifest, tokenized.fresh, written, warnings, progress)
 
 
 @contextmanager
@@ -138,6 +140,7 @@ def _built(
     manifest: Manifest,
     tokenized: Collection[str],
     written: Collection[str],
+    warnings: list[str],
     progress: Progress,
 ) -> Built:
     read = {entry.shard for entry in manifest.inputs if entry.rows is not None}
@@ -149,5 +152,5 @@ def _built(
         blocks_written=len(written),
         blocks_reused=len(manifest.blocks) - len(written),
         seconds=dict(progress.seconds),
-        warnings=inputs.warnings,
+        warnings=warnings,
     )

@@ -5,11 +5,9 @@ import math
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import numpy as np
 
 from sgt_ray import storage, terminal
 from sgt_ray.errors import SgtError
@@ -18,13 +16,13 @@ from sgt_ray.pipeline.output.sink import sink_for
 from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.plan.shares import natural_shares, quotas, validation_quotas
 from sgt_ray.pipeline.shuffle.route import Load, choose_route
-from sgt_ray.pipeline.tokenize.sample import Sample, sample
+from sgt_ray.pipeline.tokenize.sample import Sample, sample, spread
+from sgt_ray.pipeline.vocabulary.checks import fit_hints, tokenizer_warnings
 from sgt_ray.progress import Progress, watching
 from sgt_ray.recipe import Recipe
-from sgt_ray.sources.shard import Shard
+from sgt_ray.sources.shard import Part
 from sgt_ray.tokenizer import Encoder
 
-_SAMPLED_SHARDS = 8
 _SAMPLE_BYTES = 24 << 20  # Over all the sources.
 _CACHED_BYTES_PER_DOCUMENT = 16
 _MANY_EPOCHS = 4
@@ -55,6 +53,8 @@ class Estimate:
     """What the cache still needs, and the most that scratch and the output take at one time."""
     tokens_per_parameter: float | None
     warnings: list[str]
+    hints: list[str] = field(default_factory=list)
+    """What is not wrong, but could be better."""
 
 
 @dataclass(frozen=True)
@@ -119,11 +119,13 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
         total / parameters if parameters else None,
         [
             *inputs.warnings,
+            *tokenizer_warnings(inputs, progress.note),
             *_warnings(recipe, sources, round(documents)),
             *_disk_warnings(recipe, disk),
             *_shuffle_warnings(recipe, load),
             *sink_for(recipe.output).size_warnings(output),
         ],
+        fit_hints(inputs, encoder, progress.note),
     )
 
 
@@ -141,32 +143,19 @@ def _survey(
         for part in map(loaded.__getitem__, shard.parts):
             cached.add(Sample(0, len(part.lengths), part.tokens, part.tally.characters))
 
-    chosen = list(_spread(others).items())
+    chosen = spread(others)
 
-    def measure(place: int) -> Sample:
-        parts = chosen[place][0].parts  # Where a shard can be split, not always its start.
-        part = parts[place * len(parts) // len(chosen)]
+    def measure(part: Part) -> Sample:
         with watching("plan", lambda: f"a sample of {part.name}", progress.note):
-            cleaners = inputs.cleaners
-            return sample(part, budget // len(chosen), inputs.reading, encoder, cleaners)
+            return sample(part, budget // len(chosen), inputs.reading, encoder, inputs.cleaners)
 
-    samples = storage.each(shards[0].file.url, measure, range(len(chosen)))
+    samples = storage.each(shards[0].file.url, measure, chosen)
     whole, size = replace(cached), sum(shard.file.size for shard in others)
-    for seen, (_, stands_for) in zip(samples, chosen, strict=True):
+    for seen, stands_for in zip(samples, chosen.values(), strict=True):
         whole.add(seen.scaled(stands_for / max(seen.bytes, 1)))
     remote = sum(shard.file.size for shard in others if not storage.is_local(shard.file.url))
     exact = sum(seen.bytes for seen in samples) == size
     return _Survey(whole, cached, remote / max(size, 1), exact)
-
-
-def _spread(shards: Sequence[Shard]) -> dict[Shard, float]:
-    """The shards to sample, at equal steps through the bytes, and the bytes each stands for."""
-    if len(shards) <= _SAMPLED_SHARDS:
-        return {shard: shard.file.size for shard in shards}
-    ends = np.cumsum([shard.file.size for shard in shards])
-    step = int(ends[-1]) / _SAMPLED_SHARDS
-    hits = Counter(ends.searchsorted((np.arange(_SAMPLED_SHARDS) + 0.5) * step).tolist())
-    return {shards[place]: count * step for place, count in hits.items()}
 
 
 def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int) -> Iterator[str]:

@@ -17,6 +17,7 @@ from sgt_ray.recipe import Filters, Recipe
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
 from sgt_ray.sources.overlap import reached_twice
 from sgt_ray.sources.shard import Reading, Shard
+from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 
 
@@ -84,26 +85,42 @@ class Inputs:
 
 def list_inputs(recipe: Recipe, note: Callable[[str], None], newest: bool = False) -> Inputs:
     """Hub sources stay at the commits of an earlier run, unless the `newest` are asked for."""
-    repos = hub_repos(recipe.sources.values())
-    commits = hub_commits(repos, _recall_commits(recipe, note) if repos and not newest else {})
-    files = find_files(recipe.sources, commits, [f"{recipe.output}/", *recipe.cache_folders], note)
-    tokenizer = fetch_tokenizer(recipe.tokenizer, recipe.eos_token)
+    files, commits = list_files(recipe, note, newest)
+    tokenizer = fetch_tokenizer(recipe.tokenizer, recipe.eos_token, recipe.bos_token)
     block_bytes = recipe.block_tokens * tokenizer.dtype.itemsize
     if recipe.scratch_limit < block_bytes:
         raise SgtError(
             f"scratch_limit is {recipe.scratch_limit:,} bytes, and one block takes "
             f"{block_bytes:,}. Raise it, or lower `block_tokens`."
         )
+    shards, cleaners = list_shards(recipe, files, _reading(recipe, tokenizer), note)
+    return Inputs(recipe, tokenizer, shards, cleaners, commits)
+
+
+def list_files(
+    recipe: Recipe, note: Callable[[str], None], newest: bool = False
+) -> tuple[dict[str, list[File]], dict[str, str]]:
+    """Each source's files, and the commit of each Hub repo."""
+    repos = hub_repos(recipe.sources.values())
+    commits = hub_commits(repos, _recall_commits(recipe, note) if repos and not newest else {})
+    ours = [f"{recipe.output}/", *recipe.cache_folders]
+    return find_files(recipe.sources, commits, ours, note), commits
+
+
+def list_shards(
+    recipe: Recipe, files: Mapping[str, list[File]], reading: Reading, note: Callable[[str], None]
+) -> tuple[dict[str, list[Shard]], dict[str, Cleaner]]:
     shards, cleaners = {}, {}
-    for name, source in recipe.sources.items():
+    for name in files:
+        source = recipe.sources[name]
         marks = {"options": identity.token_options(recipe, source)}
         if source.filters:
             cleaner = cleaners[name] = _load_cleaner(name, source.filters, note)
             marks |= {"filters": cleaner.digest, "released_filters": cleaner.as_released({})[1]}
             marks["cleaner"] = name if cleaner.digest else ""
-        found = as_shards(name, source, files[name], _reading(recipe, tokenizer))
+        found = as_shards(name, source, files[name], reading)
         shards[name] = [replace(shard, **marks) for shard in found]  # type: ignore[arg-type]
-    return Inputs(recipe, tokenizer, shards, cleaners, commits)
+    return shards, cleaners
 
 
 def _load_cleaner(source: str, filters: Filters, note: Callable[[str], None]) -> Cleaner:
@@ -118,6 +135,7 @@ def _reading(recipe: Recipe, tokenizer: Tokenizer) -> Reading:
         tokenizer.eos_id,
         tokenizer.vocab_size,
         recipe.max_bad_row_share,
+        tokenizer.document_bos_id,
     )
 
 

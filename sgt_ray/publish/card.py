@@ -37,6 +37,7 @@ def write_card(manifest: Manifest, url: str) -> str:
         f"{len(split.blocks):,} blocks"
         for name, split in manifest.splits.items()
     )
+    opening = "" if manifest.bos_id is None else f"starts with the id {manifest.bos_id} and "
     return f"""---
 {yaml.safe_dump(header, sort_keys=False)}---
 {CARD_MARK}
@@ -58,7 +59,7 @@ Each source's documents remain under that source's licence.
 ## Tokenizer
 
 {_text(manifest.tokenizer.name)}, with {manifest.tokenizer.vocab_size:,} ids. A copy is in \
-`tokenizer.json`. Each document ends in the id {manifest.eos_id}.
+`tokenizer.json`. Each document {opening}ends in the id {manifest.eos_id}.
 
 ## How to load
 

@@ -50,6 +50,5 @@ def forecast(estimate: "Estimate") -> str:
             f"That is ~{ratio:.3g} tokens a parameter. The rule of {_TOKENS_PER_PARAMETER} asks "
             f"for {terminal.count(wanted)} tokens."
         )
-    return "\n".join(
-        [*lines, "~ marks an estimate.", *(f"warning: {w}" for w in estimate.warnings)]
-    )
+    lines += ["~ marks an estimate.", *(f"hint: {hint}" for hint in estimate.hints)]
+    return "\n".join([*lines, *(f"warning: {warning}" for warning in estimate.warnings)])

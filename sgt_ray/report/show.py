@@ -33,7 +33,8 @@ class Passage:
 
 def passage(blocks: Blocks, encoder: Encoder, document: Document, start: int, stop: int) -> Passage:
     start, stop = max(start, document.position), min(stop, document.position + document.length)
-    tokens = blocks[start:stop]
+    has_bos = blocks.bos_id is not None and start == document.position
+    tokens = blocks[start + has_bos : stop]
     return Passage(document, start, stop, encoder.decode(tokens[tokens != blocks.eos_id].tolist()))
 
 

@@ -24,13 +24,15 @@ def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int,
     refuse_if_changed(part.shard)
 
 
-def batches(documents: Iterable[tuple[int, Any]]) -> Iterator[tuple[list[int], list[Any]]]:
+def batches(
+    documents: Iterable[tuple[int, Any]], characters: int = _BATCH_CHARACTERS
+) -> Iterator[tuple[list[int], list[Any]]]:
     rows, contents, size = [], [], 0
     for row, content in documents:
         rows.append(row)
         contents.append(content)
         size += len(content)
-        if size >= _BATCH_CHARACTERS:
+        if size >= characters:
             yield rows, contents
             rows, contents, size = [], [], 0
     if rows:

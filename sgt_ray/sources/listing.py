@@ -109,6 +109,10 @@ def as_shards(name: str, source: Source, files: list[File], reading: Reading) ->
     return tokens.link(shards, reading)
 
 
+def holds_tokens(source: Source, files: Iterable[File]) -> bool:
+    return all((source.format or _format_of(file)) == "tokens" for file in files)
+
+
 def _format_of(file: File) -> Format | None:
     stem, suffix = os.path.splitext(file.name.lower())
     if compression_of(suffix):

@@ -140,3 +140,4 @@ class Reading:
     eos_id: int
     vocab_size: int
     max_bad_share: float = 1
+    bos_id: int | None = None

@@ -47,25 +47,30 @@ def link(shards: Sequence[Shard], reading: Reading) -> list[Shard]:
 def documents(
     stream: BinaryIO, part: Part, reading: Reading, tally: Tally
 ) -> Iterator[tuple[int, np.ndarray]]:
-    shard = part.shard
+    """Each comes without its EOS, and without the BOS that the build will put before it."""
+    for ids in _between_ends(stream, part.shard, reading, tally):
+        tally.rows += 1
+        if len(document := ids[1:] if len(ids) and ids[0] == reading.bos_id else ids):
+            yield tally.rows, document
+        else:
+            tally.skipped["empty"] += 1
+
+
+def _between_ends(
+    stream: BinaryIO, shard: Shard, reading: Reading, tally: Tally
+) -> Iterator[np.ndarray]:
     pieces: list[np.ndarray] = []
     for chunk in _own_tokens(stream, shard, reading):
         start = 0
         for end in np.flatnonzero(chunk == reading.eos_id).tolist():
-            document = np.concatenate([*pieces, chunk[start:end]])
+            yield np.concatenate([*pieces, chunk[start:end]])
             pieces, start = [], end + 1
-            tally.rows += 1
-            if len(document):
-                yield tally.rows, document
-            else:
-                tally.skipped["empty"] += 1
         pieces.append(chunk[start:])
         if sum(map(len, pieces)) > reading.max_line_bytes // 4:
             raise _no_eos(shard.file, "within `max_line_bytes` / 4 tokens", reading)
     if sum(map(len, pieces)):
-        tally.rows += 1
         tally.unterminated = True
-        yield tally.rows, np.concatenate(pieces)
+        yield np.concatenate(pieces)
 
 
 def _no_eos(file: File, where: str, reading: Reading) -> SgtError:

@@ -28,6 +28,8 @@ class Tokenizer:
     """The content of tokenizer.json."""
     eos_id: int
     vocab_size: int
+    document_bos_id: int | None = None
+    """What stands before every document, if the recipe has a `bos_token`."""
 
     @cached_property
     def sha256(self) -> str:
@@ -43,8 +45,16 @@ class Tokenizer:
 
     @property
     def bos_id(self) -> int:
+        """Some token that starts a text, whether or not documents have one."""
+        if self.document_bos_id is not None:
+            return self.document_bos_id
         usual = self.id_of("<s>", "<bos>", "[BOS]", "[CLS]", "<|begin_of_text|>")
         return self.eos_id if usual is None else usual
+
+    @property
+    def opening(self) -> list[int]:
+        """The ids before every document: the BOS, or none."""
+        return [] if self.document_bos_id is None else [self.document_bos_id]
 
     @property
     def pad_id(self) -> int:
@@ -56,25 +66,52 @@ class Tokenizer:
         return next((self.special_ids[s] for s in spellings if s in self.special_ids), None)
 
 
-def fetch_tokenizer(name: str, eos_token: str | None = None) -> Tokenizer:
+def fetch_tokenizer(
+    name: str, eos_token: str | None = None, bos_token: str | None = None
+) -> Tokenizer:
     """Load `gpt2`, a Hub id (with an optional `@revision`), a tokenizer.json or its folder."""
+    definition, compiled = _load(name)
+    special = list(_special_ids(definition))
+    eos_token = eos_token or _declared_eos(name, special)
+
+    def id_for(key: str, token: str | None) -> int:
+        if (id := compiled.token_to_id(token) if token else None) is None:
+            cause = f"has no token {token!r}" if token else "does not name its EOS token"
+            raise SgtError(
+                f"The tokenizer {name} {cause}. Set `{key}:` to one of its special tokens: "
+                f"{', '.join(special[:12]) or 'it has none, so add one'}."
+            )
+        return id
+
+    eos_id = id_for("eos_token", eos_token)
+    bos_id = id_for("bos_token", bos_token) if bos_token else None
+    if bos_id == eos_id:
+        raise SgtError(
+            f"bos_token: {bos_token} is the EOS of {name}, which stands between any two documents "
+            "already. Remove `bos_token`, or name another token."
+        )
+    return Tokenizer(name, definition, eos_id, _size(compiled), bos_id)
+
+
+def fetch_vocabulary(name: str) -> Tokenizer:
+    """The same, for encoding alone. It need not name an EOS, and gets one past its last id."""
+    definition, compiled = _load(name)
+    size = _size(compiled)
+    return Tokenizer(name, definition, size, size)
+
+
+def _load(name: str) -> tuple[bytes, Any]:
     definition = _fetch(name, "tokenizer.json")
     if definition is None:
         raise SgtError(f"tokenizer: there is no tokenizer.json at {name}.")
     try:
-        compiled = compiled_from(definition)
+        return definition, compiled_from(definition)
     except Exception as error:  # Before 1.0, `tokenizers` raises nothing more specific.
         raise SgtError(f"tokenizer: {name} is not a valid tokenizer.json: {error}") from None
-    special = list(_special_ids(definition))
-    eos_token = eos_token or _declared_eos(name, special)
-    eos_id = compiled.token_to_id(eos_token) if eos_token else None
-    if eos_id is None:
-        cause = f"has no token {eos_token!r}" if eos_token else "does not name its EOS token"
-        raise SgtError(
-            f"The tokenizer {name} {cause}. Set `eos_token:` to one of its special tokens: "
-            f"{', '.join(special[:12]) or 'it has none, so add one'}."
-        )
-    return Tokenizer(name, definition, eos_id, max(compiled.get_vocab().values()) + 1)
+
+
+def _size(compiled: Any) -> int:
+    return max(compiled.get_vocab().values()) + 1
 
 
 def compiled_from(definition: bytes) -> Any:
@@ -91,15 +128,23 @@ def _special_ids(definition: bytes) -> dict[str, int]:
 
 
 def _declared_eos(name: str, special: list[str]) -> str | None:
-    if name not in GPT2_NAMES and (config := _fetch(name, "tokenizer_config.json")):
-        try:
-            declared = json.loads(config).get("eos_token")
-        except ValueError as error:
-            raise SgtError(f"The tokenizer_config.json of {name} is invalid: {error}") from None
-        if declared:
-            return declared["content"] if isinstance(declared, dict) else declared
     usual = [token for token in special if token in _USUAL_EOS]
-    return usual[0] if len(usual) == 1 else None
+    return declared_tokens(name).get("eos_token") or (usual[0] if len(usual) == 1 else None)
+
+
+def declared_tokens(name: str) -> dict[str, str]:
+    """The EOS that tokenizer_config.json names, and its BOS if it says to add one."""
+    content = None if name in GPT2_NAMES else _fetch(name, "tokenizer_config.json")
+    try:
+        config = json.loads(content or "{}")
+    except ValueError as error:
+        raise SgtError(f"The tokenizer_config.json of {name} is invalid: {error}") from None
+    keys = ["eos_token", "bos_token"] if config.get("add_bos_token") else ["eos_token"]
+    return {
+        key: token["content"] if isinstance(token, dict) else token
+        for key in keys
+        if (token := config.get(key))
+    }
 
 
 def _fetch(name: str, filename: str) -> bytes | None:

@@ -47,7 +47,7 @@ class State(BaseModel):
     config: dict[str, Any]
     data_fingerprint: str
     tokenizer: dict[str, Any] | None
-    """Name, EOS id and vocabulary size. Its definition is in tokenizer.json."""
+    """Name, EOS id, vocabulary size and any BOS id. Its definition is in tokenizer.json."""
     metrics: dict[str, float]
     checksums: dict[str, str] = {}
     """The SHA-256 of each other file. The first release recorded them only in S3."""

@@ -108,7 +108,8 @@ class Run:
 
     def state(self, step: int, metrics: dict[str, float]) -> State:
         tokenizer = self.objective.tokenizer
-        keys = "name", "eos_id", "vocab_size"
+        keys = ["name", "eos_id", "vocab_size"]
+        keys += ["document_bos_id"] if tokenizer and tokenizer.opening else []
         return State(
             step=step,
             shape=self.shape,

@@ -16,6 +16,7 @@ ANOTHER_VALUE = {
     "cache": "elsewhere",
     "tokenizer": "other.json",
     "eos_token": "unused0",
+    "bos_token": "unused0",
     "seed": 1,
     "block_tokens": 99,
     "total_tokens": 99,

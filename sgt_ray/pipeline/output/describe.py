@@ -60,6 +60,7 @@ def describe(
         ),
         dtype=tokenizer.dtype.name,
         eos_id=tokenizer.eos_id,
+        bos_id=tokenizer.document_bos_id,
         block_tokens=inputs.recipe.block_tokens,
         splits={
             split: form.Split(

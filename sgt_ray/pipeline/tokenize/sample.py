@@ -1,17 +1,21 @@
 """Measuring a shard by reading a few of its documents."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow.parquet as pq
 
 from sgt_ray import storage
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.sources import batches, reader_of, refuse_lfs_pointer
-from sgt_ray.sources.shard import Part, Reading, Tally
+from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.tokenizer import Encoder
+from sgt_ray.tokenizer.measure import utf8_size
 
+_SAMPLED_SHARDS = 8
 _MAX_INFLATION = 64  # Some archives inflate a thousandfold.
 
 
@@ -33,9 +37,17 @@ class Sample:
 
 
 def sample(
-    part: Part, budget: int, reading: Reading, encoder: Encoder, cleaners: Mapping[str, Cleaner]
+    part: Part,
+    budget: int,
+    reading: Reading,
+    encoder: Encoder | None,
+    cleaners: Mapping[str, Cleaner],
 ) -> Sample:
-    """Read about `budget` bytes from the start of a part, and count what they hold."""
+    """Read about `budget` bytes from the start of a part, and count what they hold.
+
+    Without an encoder, each byte of text counts as a token.
+    """
+    marks = 1 + (reading.bos_id is not None)
     seen, tally = Sample(), Tally()
     if part.shard.format == "parquet":  # A part may have no row group.
         part = Part(part.shard)
@@ -43,11 +55,27 @@ def sample(
     if part.shard.cleaner:
         documents = cleaners[part.shard.cleaner].clean(documents, part, tally)
     for _, contents in batches(documents):
-        size = sum(map(len, contents))
-        is_text = part.shard.format != "tokens"
-        tokens = len(encoder.encode(contents)[0]) if is_text else size
-        seen.add(Sample(0, len(contents), tokens + len(contents), size if is_text else 0))
+        characters = sum(map(len, contents))
+        if part.shard.format == "tokens":
+            tokens, characters = characters, 0
+        else:
+            tokens = len(encoder.encode(contents)[0]) if encoder else utf8_size(contents)
+        seen.add(Sample(0, len(contents), tokens + marks * len(contents), characters))
     return seen
+
+
+def spread(shards: Sequence[Shard]) -> dict[Part, float]:
+    """The parts to sample, at equal steps through the bytes, and the bytes each stands for."""
+    chosen: dict[Shard, float] = {shard: shard.file.size for shard in shards}
+    if len(shards) > _SAMPLED_SHARDS:
+        ends = np.cumsum([shard.file.size for shard in shards])
+        step = int(ends[-1]) / _SAMPLED_SHARDS
+        hits = Counter(ends.searchsorted((np.arange(_SAMPLED_SHARDS) + 0.5) * step).tolist())
+        chosen = {shards[place]: count * step for place, count in hits.items()}
+    return {  # Where a shard can be split, not always its start.
+        shard.parts[place * len(shard.parts) // len(chosen)]: stands_for
+        for place, (shard, stands_for) in enumerate(chosen.items())
+    }
 
 
 def _first_documents(

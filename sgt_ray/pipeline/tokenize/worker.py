@@ -1,6 +1,5 @@
 """A tokenize actor's job: a part of a shard to a token shard, streamed."""
 
-import os
 from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.sources.bad_rows import refuse_mostly_bad
 from sgt_ray.sources.shard import Part, Reading, Tally
 from sgt_ray.tokenizer import Encoder, Tokenizer
+from sgt_ray.tokenizer.encode import use_one_thread
 
 _SEGMENT_TOKENS = 1 << 21
 _CHECKED_CHARACTERS = 8192
@@ -35,8 +35,7 @@ class Tokenize:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        # There is an actor for each CPU already. fastokens has a pool of its own besides rayon's.
-        os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
+        use_one_thread()  # There is an actor for each CPU already.
         return Encoder(self.tokenizer)
 
     def __call__(self, part: Part) -> dict[str, int]:
@@ -44,12 +43,14 @@ class Tokenize:
         lengths, rows, hashes = array("I"), array("I"), array("Q")
         segments: list[Segment] = []
         eos = np.array(self.tokenizer.eos_id, self.tokenizer.dtype).tobytes()
+        bos = np.array(self.tokenizer.opening, self.tokenizer.dtype).tobytes()
+        marks = 1 + len(self.tokenizer.opening)
         with storage.create(self.cache.tokens_url(key), staging=self.staging) as stream:
             for batch_rows, documents in self._encoded(part, tally):
-                content = eos.join([*documents, b""])
+                content = b"".join([bos, (eos + bos).join(documents), eos]) if documents else b""
                 stream.write(content)
                 rows.extend(batch_rows)
-                lengths.extend([len(document) + 1 for document in documents])
+                lengths.extend([len(document) + marks for document in documents])
                 hashes.extend(map(xxhash.xxh3_64_intdigest, documents))
 
                 if not segments or segments[-1].tokens >= _SEGMENT_TOKENS:
@@ -71,7 +72,7 @@ class Tokenize:
         return {"tokens": shard.tokens, "documents": len(rows), "bad_rows": len(tally.bad_rows)}
 
     def _encoded(self, part: Part, tally: Tally) -> Iterator[tuple[list[int], list[memoryview]]]:
-        """Batches of rows, and of their documents' tokens without EOS."""
+        """Batches of rows, and of their documents' tokens without BOS and EOS."""
         read = sources.documents(part, self.reading, tally)
         if part.shard.cleaner:
             read = self.cleaners[part.shard.cleaner].clean(read, part, tally)
@@ -82,12 +83,7 @@ class Tokenize:
             tally.characters += sum(map(len, contents))
             ids, offsets = self._encoder.encode(contents)
             tokens = ids.astype(self.tokenizer.dtype)
-            if len(stray := np.flatnonzero(tokens == self.tokenizer.eos_id)):
-                row = rows[np.searchsorted(offsets, stray[0], "right") - 1]
-                raise SgtError(
-                    f"{part.place(row)}: ordinary text encodes to the EOS token, so documents "
-                    "could not be told apart. Set `eos_token` to a special token."
-                )
+            self._refuse_marks(tokens, offsets, rows, part)
             view = tokens.data
             documents = [view[start:end] for start, end in pairwise(offsets.tolist())]
             if number.bit_count() <= 1:  # Batches 0, 1, 2, 4, 8 and so on.
@@ -99,6 +95,18 @@ class Tokenize:
                 documents = list(filter(None, documents))
             yield rows, documents
 
+    def _refuse_marks(
+        self, tokens: np.ndarray, offsets: np.ndarray, rows: list[int], part: Part
+    ) -> None:
+        marks = {"EOS": self.tokenizer.eos_id, "BOS": self.tokenizer.document_bos_id}
+        for mark, id in marks.items():
+            if id is not None and len(stray := np.flatnonzero(tokens == id)):
+                row = rows[np.searchsorted(offsets, stray[0], "right") - 1]
+                raise SgtError(
+                    f"{part.place(row)}: ordinary text encodes to the {mark} token, so documents "
+                    f"could not be told apart. Set `{mark.lower()}_token` to a special token."
+                )
+
     def _check(self, text: str, tokens: memoryview, place: str) -> None:
         if len(text) > _CHECKED_CHARACTERS:
             text = text[:_CHECKED_CHARACTERS]
@@ -106,5 +114,6 @@ class Tokenize:
         if tokens.tolist() != self._encoder.reference(text):
             raise SgtError(
                 f"{place}: the tokens differ from those of the reference tokenizer, so the build "
-                f"stops. This is a fault in fastokens with {self.tokenizer.name}: please report it."
+                f"stops. This is a fault in {self._encoder.library} with {self.tokenizer.name}: "
+                "please report it."
             )

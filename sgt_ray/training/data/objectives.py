@@ -61,6 +61,7 @@ class _Masker:
         if tokenizer:
             size = tokenizer.vocab_size
             special = [*special, *tokenizer.special_ids.values(), tokenizer.eos_id]
+            special += tokenizer.opening
             mask_id = tokenizer.id_of("[MASK]", "<mask>") if mask_id is None else mask_id
             self.pad_id = tokenizer.id_of("[PAD]", "<pad>") if mlm.pad_id is None else mlm.pad_id
         if size is None:

@@ -7,12 +7,15 @@ from sgt_ray.tokenizer import Encoder
 
 
 class Template:
-    """The ids around a prompt: BOS after it, or the text on either side of `{prompt}`."""
+    """The ids around a prompt: BOS after it, or the text on either side of `{prompt}`.
+
+    A model whose documents began with a BOS also gets one first.
+    """
 
     def __init__(self, encoder: Encoder, text: str | None, bos_id: int | None = None) -> None:
         tokenizer = encoder.tokenizer
         if text is None:
-            self.before: list[int] = []
+            self.before = tokenizer.opening
             self.after = [tokenizer.bos_id if bos_id is None else bos_id]
             return
         if text.count("{prompt}") != 1:
@@ -29,6 +32,8 @@ class Template:
             ]
             for side in text.split("{prompt}")
         )
+        if self.before[:1] != tokenizer.opening:
+            self.before = [*tokenizer.opening, *self.before]
 
     def __len__(self) -> int:
         return len(self.before) + len(self.after)

@@ -32,10 +32,9 @@ class TextModel:
 
     def _context(self, prompt: str) -> list[int]:
         ids = self._encoder.ids(prompt)
-        # In pretraining, an EOS stands before every document.
-        return (self._template.around(ids) if self.is_tuned else [self._eos_id, *ids]) or [
-            self._eos_id
-        ]
+        # In pretraining a document follows its BOS, or else the EOS of the one before.
+        start = self._encoder.tokenizer.opening or [self._eos_id]
+        return (self._template.around(ids) if self.is_tuned else start + ids) or start
 
     @torch.no_grad()
     def _log_probabilities(self, ids: list[int], last: int) -> torch.Tensor:

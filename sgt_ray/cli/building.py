@@ -1,0 +1,106 @@
+"""The commands that take a recipe to blocks."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sgt_ray.cli.options import (
+    Address,
+    AsJson,
+    Cpus,
+    Dashboard,
+    Overrides,
+    Overwrite,
+    RecipeFile,
+    Verbose,
+    count,
+    print_result,
+)
+from sgt_ray.terminal import printable
+
+
+def demo(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("sgt-demo"),
+) -> None:
+    """Write sample shards and a recipe, and build them."""
+    from sgt_ray.demo import next_steps, write_demo
+
+    build(write_demo(folder))
+    print(printable(next_steps(folder)))
+
+
+def plan(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    params: Annotated[
+        int | None, typer.Option(parser=count, metavar="N", help="The model's size, such as 2.5B.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate a build in seconds, without running it."""
+    from sgt_ray.recipe import Recipe
+
+    loaded = Recipe.load(recipe, overrides or ())
+
+    from sgt_ray.pipeline.estimate import estimate
+    from sgt_ray.progress import Progress
+    from sgt_ray.report.forecast import forecast
+
+    result = estimate(loaded, params, Progress())
+    print_result(as_json, asdict(result), forecast(result))
+
+
+def build(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    address: Address = None,
+    cpus: Cpus = None,
+    overwrite: Overwrite = False,
+    dashboard: Dashboard = False,
+    verbose: Verbose = False,
+    as_json: AsJson = False,
+) -> None:
+    """Turn a recipe's sources into mixed, shuffled blocks. Run it again to resume."""
+    from sgt_ray.recipe import Recipe
+
+    loaded = Recipe.load(recipe, overrides or ())
+
+    from sgt_ray.pipeline.build import build
+    from sgt_ray.report.summary import summarize
+
+    built = build(
+        loaded,
+        address=address,
+        cpus=cpus,
+        overwrite=overwrite,
+        dashboard=dashboard,
+        verbose=verbose,
+    )
+    counts = built.manifest.model_dump(include={"sources", "splits"})
+    fields = {name: value for name, value in vars(built).items() if name != "manifest"}
+    print_result(as_json, fields | counts, summarize(built))
+
+
+def cache(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Remove the token shards that it does not use.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the size of a recipe's cache, and how much of it the recipe uses."""
+    from sgt_ray.recipe import Recipe
+
+    loaded = Recipe.load(recipe, overrides or ())
+
+    from sgt_ray.pipeline.pruning import survey_cache
+    from sgt_ray.progress import Progress
+    from sgt_ray.report.cache_use import cache_outcome, cache_table
+
+    note = Progress().note
+    use = survey_cache(loaded, note, (lambda use: note(cache_table(use))) if prune else None)
+    table = "" if prune else f"{cache_table(use)}\n"
+    print_result(as_json, asdict(use), table + cache_outcome(use))

@@ -1,0 +1,96 @@
+"""The commands that read a finished output."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from sgt_ray.cli.options import AsJson, OutputFolder, Overrides, Overwrite, count, print_result
+from sgt_ray.errors import SgtError
+
+
+def verify(
+    output: OutputFolder,
+    sample: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Also compare N documents with their sources.")
+    ] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Check every file of an output. Exits with 1 if any is faulty."""
+    from sgt_ray.blocks.verify import verify
+
+    verdict = verify(output, sample, quiet=False)
+    print_result(as_json, vars(verdict) | {"ok": verdict.ok}, str(verdict))
+    raise typer.Exit(0 if verdict.ok else 1)
+
+
+def show(
+    output: Annotated[
+        str | None, typer.Argument(metavar="[OUTPUT]", help="[default: the config's data]")
+    ] = None,
+    token: Annotated[
+        int | None, typer.Option(parser=count, metavar="N", help="A position, from 0.")
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(min=1, metavar="K", help="As training logs it, from 1.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="The training config, for --step.")] = None,
+    overrides: Overrides = None,
+    split: Annotated[str, typer.Option(help="train or val, for --token.")] = "train",
+    as_json: AsJson = False,
+) -> None:
+    """Print the documents at a token or a training step, and where they came from."""
+    from sgt_ray.blocks.reader import Blocks
+    from sgt_ray.report.show import at_step, at_token
+    from sgt_ray.training.config import TrainConfig
+
+    if output and token is not None and step is None:
+        passages = at_token(Blocks(output, split), token)
+    elif config and step is not None and token is None:
+        run = TrainConfig.load(config, overrides or ())
+        passages = at_step(
+            Blocks(output or run.data), step, run.seq_len, run.global_batch, run.seed
+        )
+    else:
+        raise SgtError("Give OUTPUT --token N, or --step K --config CONFIG.")
+    print_result(as_json, [one.to_json() for one in passages], "\n".join(map(str, passages)))
+
+
+def report(
+    output: OutputFolder,
+    to: Annotated[str | None, typer.Option(metavar="FILE", help="Write it here instead.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write OUTPUT/report.html: mixture, shuffle, lengths, drops, samples and licences."""
+    from sgt_ray.report.page import write_report
+
+    page = write_report(output, to)
+    print_result(as_json, {"report": page}, page)
+
+
+def export(
+    output: OutputFolder,
+    format: Annotated[Literal["megatron", "llmc"], typer.Option()],
+    to: Annotated[str, typer.Option(metavar="DIR")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier one.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write the blocks as Megatron's .bin and .idx, or as llm.c's .bin."""
+    from sgt_ray.blocks.export import export
+
+    files = export(output, format, to, overwrite)
+    print_result(as_json, {"files": files}, "\n".join(files))
+
+
+def publish(
+    output: OutputFolder,
+    repo: Annotated[str, typer.Argument(help="OWNER/REPO or OWNER/REPO/FOLDER on the Hub.")],
+    public: Annotated[bool, typer.Option("--public", help="Create the repo as public.")] = False,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Upload an output to a private dataset repo on the Hugging Face Hub, with a card."""
+    from sgt_ray.publish.upload import publish
+
+    published = publish(output, repo, public=public, overwrite=overwrite)
+    print_result(as_json, vars(published), str(published))

@@ -1,0 +1,1 @@
+"""A recipe's text and its tokenizer: training one, comparing several, and checking one."""

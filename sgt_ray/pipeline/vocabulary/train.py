@@ -1,0 +1,173 @@
+"""`sgt tokenizer train`: sample, learn, write, and compare on text that was not trained on."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import psutil
+
+from sgt_ray import storage, terminal
+from sgt_ray.cluster import in_job_folder
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.vocabulary.compare import (
+    JUDGED_BYTES,
+    Comparison,
+    compare_on,
+    refuse_empty,
+    shares_of,
+)
+from sgt_ray.pipeline.vocabulary.texts import Texts, is_held_out
+from sgt_ray.progress import Progress
+from sgt_ray.recipe import Recipe
+from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.tokenizer.load import fetch_vocabulary
+from sgt_ray.tokenizer.measure import utf8_size
+from sgt_ray.tokenizer.train import learn, memory_need, special_tokens, tokenizer_files
+
+_LEAST_CUT = 1024
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: str
+    vocab_size: int
+    special_tokens: dict[str, int]
+    trained_bytes: dict[str, int]
+    """By source, with repeats."""
+    comparison: Comparison
+    warnings: list[str]
+
+
+def train_tokenizer(
+    recipe: Recipe,
+    vocab_size: int,
+    folder: Path,
+    sample_bytes: int,
+    own_special: Sequence[str],
+    overwrite: bool,
+    progress: Progress,
+) -> Trained:
+    special = special_tokens(own_special, vocab_size)
+    _prepare(folder, overwrite)
+    texts = Texts.of(recipe, progress.note)
+    rivals = _rivals(recipe, folder, progress)
+
+    shares = shares_of(recipe, texts)
+    samples, unseen = _draw(texts, shares, sample_bytes, progress)
+    samples, warnings = _at_shares(samples, shares, recipe, sample_bytes)
+    sizes = {name: utf8_size(some) for name, some in samples.items()}
+    _announce(sizes, memory_need(samples.values()), progress)
+
+    learnt = vocab_size - len(special)
+    with progress.step("learn", learnt - 256) as step:
+
+        def merged(count: int) -> None:
+            step.done = count
+
+        ranks = learn(_drain(samples), learnt, merged)
+        step.done = step.total
+    if len(ranks) < learnt:
+        warnings.append(
+            f"The sample holds too little text for {vocab_size:,} tokens, so the vocabulary has "
+            f"{len(ranks) + len(special):,}. Give it more text, or a smaller --vocab-size."
+        )
+    for name, content in tokenizer_files(ranks, special).items():
+        storage.write(str(folder / name), content, durable=True)
+
+    warnings += [f"{name} is too small to hold text out." for name in sizes if name not in unseen]
+    made = fetch_vocabulary(str(folder))
+    comparison = compare_on(unseen, shares, recipe, [*rivals, made])
+    return Trained(str(folder), made.vocab_size, made.special_ids, sizes, comparison, warnings)
+
+
+def _prepare(folder: Path, overwrite: bool) -> None:
+    if in_job_folder(str(folder)):
+        raise SgtError(
+            f"{folder} is in the job's temporary working folder, and would be lost with it. "
+            "Give --to an absolute path."
+        )
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        if (folder / name).exists() and not overwrite:
+            raise SgtError(f"{folder} holds a {name}. Pass --overwrite, or choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=folder).close()  # A folder that is read-only should fail before the work.
+
+
+def _rivals(recipe: Recipe, folder: Path, progress: Progress) -> list[Tokenizer]:
+    """The recipe's tokenizer, or GPT-2's where the recipe names the one that is to be made."""
+    place = recipe.tokenizer.removesuffix("/tokenizer.json")
+    is_ours = str(folder) == place or (not Path(place).is_absolute() and folder.match(place))
+    try:
+        return [fetch_vocabulary("gpt2" if is_ours else recipe.tokenizer)]
+    except SgtError as error:
+        progress.note(f"There will be no other tokenizer to compare with. {error}")
+        return []
+
+
+def _draw(
+    texts: Texts, shares: Mapping[str, Fraction], size: int, progress: Progress
+) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """By source: the text to train on, and the text to judge by."""
+    samples, unseen = {}, {}
+    with progress.step("sample", 1) as step:
+        for name, share in shares.items():
+            share /= sum(shares.values())
+            judged = texts.draw(name, JUDGED_BYTES, "judge")
+            samples[name] = texts.draw(name, math.ceil(size * share), "train") or judged
+            held_out = list(filter(is_held_out, judged))
+            if held_out and samples[name] is not judged:
+                unseen[name] = held_out
+            step.advance(float(share), 0)
+    refuse_empty(samples)
+    return samples, unseen
+
+
+def _at_shares(
+    samples: Mapping[str, list[str]], shares: Mapping[str, Fraction], recipe: Recipe, size: int
+) -> tuple[dict[str, list[str]], list[str]]:
+    """As in a build, a small source repeats up to `max_epochs`, and then limits the others."""
+    if not recipe.shares:
+        return dict(samples), []
+    sizes = {name: utf8_size(texts) for name, texts in samples.items()}
+    epochs = {name: max(recipe.sources[name].epoch_limit, 1) for name in samples}
+    limits = {name: sizes[name] * epochs[name] / shares[name] for name in samples}
+    scarcest, asked = min(limits, key=limits.__getitem__), Fraction(size) / sum(shares.values())
+    whole = min(limits[scarcest], asked)
+    balanced = {name: _resized(samples[name], whole * shares[name] / sizes[name]) for name in sizes}
+    warning = (
+        f"{scarcest} has only {terminal.size(sizes[scarcest])} to train on. To keep the weights, "
+        f"the sample is {terminal.size(float(whole / asked * size))}, not {terminal.size(size)}."
+    )
+    return balanced, [warning] if whole < 0.9 * asked and len(samples) > 1 else []
+
+
+def _resized(texts: list[str], factor: Fraction) -> list[str]:
+    """Whole copies, and then a fraction that is taken evenly through the list."""
+    copies, fraction = divmod(float(factor), 1)
+    extra, owed = [], 0.0
+    for text in texts:
+        if (owed := owed + len(text) * fraction) > 0:
+            extra.append(text[: max(math.ceil(owed), _LEAST_CUT)])
+            owed -= len(extra[-1])
+    return texts * int(copies) + extra
+
+
+def _announce(sizes: Mapping[str, int], need: int, progress: Progress) -> None:
+    parts = ", ".join(f"{name} {terminal.size(size)}" for name, size in sizes.items())
+    work = f"Training on {terminal.size(sum(sizes.values()))} ({parts})"
+    if need > (free := psutil.virtual_memory().available + psutil.Process().memory_info().rss):
+        raise SgtError(
+            f"{work} needs about {terminal.size(need)} of memory, and {terminal.size(free)} is "
+            "free. Give a smaller --sample."
+        )
+    progress.note(f"{work}. That needs about {terminal.size(need)} of memory.")
+
+
+def _drain(samples: dict[str, list[str]]) -> Iterator[str]:
+    """Lets go of each text, to leave its memory to the trainer."""
+    for texts in samples.values():
+        while texts:
+            yield texts.pop()

@@ -1,0 +1,97 @@
+"""Reading and editing the content of a tokenizer.json, which is called a spec here."""
+
+from collections.abc import Collection
+from typing import Any
+
+Spec = dict[str, Any]
+
+# Byte-level BPE spells the bytes that are not visible characters as U+0100 and upward.
+_HIDDEN = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+_TO_BYTES = dict(enumerate(_HIDDEN, 256))
+_FROM_BYTES = {byte: letter for letter, byte in _TO_BYTES.items()}
+
+
+def spell(token: bytes) -> str:
+    """A token as a byte-level vocabulary writes it."""
+    return token.decode("latin-1").translate(_FROM_BYTES)
+
+
+def bytes_of(spelling: str) -> bytes:
+    return spelling.translate(_TO_BYTES).encode("latin-1")
+
+
+def added_token(id: int, content: str, special: bool) -> dict[str, Any]:
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {"id": id, "content": content, **flags, "special": special}
+
+
+def steps(spec: Spec, component: str) -> list[dict[str, Any]]:
+    """The steps of the pre-tokenizer or the post-processor, whether it has none, one or several."""
+
+    def flat(step: dict[str, Any]) -> list[dict[str, Any]]:
+        if step["type"] != "Sequence":
+            return [step]
+        return [
+            one
+            for inner in step.get("pretokenizers") or step.get("processors", [])
+            for one in flat(inner)
+        ]
+
+    return flat(spec[component]) if spec.get(component) else []
+
+
+def splitting_steps(spec: Spec) -> list[dict[str, Any]]:
+    return [step for step in steps(spec, "pre_tokenizer") if step.get("use_regex", True)]
+
+
+def leading_token(spec: Spec) -> str | None:
+    """The special token that the post-processor puts before a text."""
+    for step in steps(spec, "post_processor"):
+        if "cls" in step:
+            return step["cls"][0]
+        if step.get("single") and "SpecialToken" in step["single"][0]:
+            return step["single"][0]["SpecialToken"]["id"]
+    return None
+
+
+def unknown_id(spec: Spec) -> int | None:
+    model = spec["model"]
+    is_unigram = isinstance(model["vocab"], list)
+    return model.get("unk_id") if is_unigram else model["vocab"].get(model.get("unk_token"))
+
+
+def keeps_every_byte(spec: Spec) -> bool:
+    """Whether it is built so that no text can be lost, as GPT-2's tokenizer is."""
+    cuts = steps(spec, "pre_tokenizer")
+    return (
+        not spec.get("normalizer")
+        and "merges" in spec["model"]
+        and {"ByteLevel"} <= {step["type"] for step in cuts} <= {"ByteLevel", "Digits", "Split"}
+        and all(step.get("behavior") != "Removed" for step in cuts)
+        and all(spell(bytes([byte])) in spec["model"]["vocab"] for byte in range(256))
+        and all(token["special"] for token in spec.get("added_tokens", []))
+    )
+
+
+def for_plain_text(spec: Spec, marks: Collection[int | None]) -> Spec:
+    """Edit it to encode any text whole, alike each time, and as text. `marks` are BOS and EOS."""
+    spec.update(truncation=None, padding=None, post_processor=None)
+    model = spec["model"]
+    added = spec.get("added_tokens", [])
+    for token in added:
+        token["special"] |= token["id"] in marks
+    if "merges" in model:
+        model["dropout"] = None
+        return spec
+    # Unigram and WordPiece keep special tokens in the model's own vocabulary, where a literal
+    # "</s>" would find them. They keep their ids under a spelling that starts with a noncharacter.
+    spelling = {}
+    for token in added:
+        if token["special"] and token["content"] != model.get("unk_token"):
+            hidden = f"\U0010ffff{token['content']}"
+            spelling[token["content"]] = token["content"] = hidden
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {spelling.get(piece, piece): id for piece, id in model["vocab"].items()}
+    else:
+        model["vocab"] = [[spelling.get(piece, piece), score] for piece, score in model["vocab"]]
+    return spec

@@ -1,0 +1,153 @@
+"""Learning a byte-level BPE with rustbpe, and writing it as other libraries read it."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+
+import regex
+import rustbpe
+
+from sgt_ray.errors import SgtError
+from sgt_ray.tokenizer.measure import utf8_size
+from sgt_ray.tokenizer.spec import Spec, added_token, spell
+
+# No token spans two of this pattern's pieces. A piece is a run of letters with their combining
+# marks, one digit, punctuation, or white space, so indentation is one token and a Japanese phrase
+# can be. fastokens scans this very pattern with SIMD: any edit costs two thirds of its speed.
+PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+EOS, PAD, MASK = "<|endoftext|>", "<pad>", "<mask>"
+_STANDARD = (EOS, PAD, MASK, "<|im_start|>", "<|im_end|>")
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_LARGEST_VOCABULARY = 1_048_576
+_SLICE_CHARACTERS = 4096  # A merge takes time in proportion to the longest piece.
+_PROBED_BYTES = 4_000_000
+_MEMORY_PER_DISTINCT_BYTE = 40
+_FIXED_MEMORY = 400_000_000
+
+
+def special_tokens(own: Iterable[str], vocab_size: int) -> list[str]:
+    """Ours, then the user's. Refuses what would only fail after training."""
+    tokens = list(dict.fromkeys([*_STANDARD, *own]))
+    for token in tokens:
+        # Brackets keep it apart from every token that can be learnt.
+        if not re.fullmatch(r"[<\[]\S*[^\W_]\S*[>\]]", token) or not token.isprintable():
+            raise SgtError(
+                f"--special-token {token!r}: write it as a word in brackets, without spaces, such "
+                "as <|tool|> or [CLS]."
+            )
+    if not (least := 256 + len(tokens)) <= vocab_size <= _LARGEST_VOCABULARY:
+        raise SgtError(
+            f"--vocab-size is {vocab_size:,}, and must be from {least:,} (the 256 bytes and "
+            f"{len(tokens)} special tokens) to {_LARGEST_VOCABULARY:,}. 50K is usual."
+        )
+    return tokens
+
+
+def memory_need(samples: Iterable[Sequence[str]]) -> int:
+    """rustbpe keeps each distinct piece once. English repeats its pieces, and Japanese does not."""
+    need = float(_FIXED_MEMORY)
+    for texts in samples:
+        size, slices = utf8_size(texts), list(_slices(texts))
+        probed = slices[:: size // _PROBED_BYTES + 1]
+        distinct = {piece for text in probed for piece in regex.findall(PATTERN, text)}
+        share = utf8_size(distinct) / max(utf8_size(probed), 1)
+        need += size * (share * _MEMORY_PER_DISTINCT_BYTE + 1)
+    return round(need)
+
+
+def learn(texts: Iterable[str], size: int, merged: Callable[[int], None]) -> dict[bytes, int]:
+    """At most `size` tokens with their ids. `merged` is told how many are learnt so far."""
+    trainer = rustbpe.Tokenizer()
+    with _reporting(merged):
+        trainer.train_from_iterator(_slices(texts), size, buffer_size=1024, pattern=PATTERN)
+    return {bytes(token): id for token, id in trainer.get_mergeable_ranks()}
+
+
+def tokenizer_files(ranks: Mapping[bytes, int], special: Sequence[str]) -> dict[str, bytes]:
+    """What `tokenizers` and transformers load, by file name."""
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": EOS,
+        "pad_token": PAD,
+        "mask_token": MASK,
+        "additional_special_tokens": [token for token in special if token not in (EOS, PAD, MASK)],
+        "chat_template": _CHATML,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    files = {"tokenizer_config.json": config, "tokenizer.json": _spec(ranks, special)}
+    return {name: json.dumps(one, ensure_ascii=False).encode() for name, one in files.items()}
+
+
+def _slices(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            yield text[start : start + _SLICE_CHARACTERS]
+
+
+@contextmanager
+def _reporting(merged: Callable[[int], None]) -> Iterator[None]:
+    """rustbpe tells of its progress only in its log."""
+
+    def read(record: logging.LogRecord) -> bool:
+        if count := re.search(r"\((\d+)/\d+ merges", record.getMessage()):
+            merged(int(count[1]))
+        return False
+
+    log = logging.getLogger("rustbpe")
+    log.setLevel(logging.INFO)
+    log.addFilter(read)
+    try:
+        yield
+    finally:
+        log.removeFilter(read)
+
+
+def _spec(ranks: Mapping[bytes, int], special: Sequence[str]) -> Spec:
+    tokens = sorted(ranks, key=ranks.__getitem__)
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": PATTERN},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
+    ids = {token: id for id, token in enumerate(special, len(tokens))}
+    return {
+        "version": "1.0",
+        "added_tokens": [added_token(id, token, special=True) for token, id in ids.items()],
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, level]},
+        "post_processor": None,
+        "decoder": level,
+        "model": {
+            "type": "BPE",
+            "vocab": {spell(token): ranks[token] for token in tokens} | ids,
+            "merges": [[*map(spell, _halves(token, ranks))] for token in tokens[256:]],
+        },
+    }
+
+
+def _halves(token: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:
+    """The two tokens whose merge made this one: what the earlier merges leave of it."""
+    pieces = [bytes([byte]) for byte in token]
+    while len(pieces) > 2:
+        joined = [ranks.get(left + right, len(ranks)) for left, right in pairwise(pieces)]
+        first = joined.index(min(joined))
+        pieces[first : first + 2] = [pieces[first] + pieces[first + 1]]
+    return pieces
