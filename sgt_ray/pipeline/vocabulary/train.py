@@ -132,9 +132,9 @@ def _at_shares(
     if not recipe.shares:
         return dict(samples), []
     sizes = {name: utf8_size(texts) for name, texts in samples.items()}
-    epochs = {name: max(recipe.sources[name].epoch_limit, 1) for name in samples}
+    epochs = {name: max(recipe.sources[name].epoch_limit, Fraction(1)) for name in samples}
     limits = {name: sizes[name] * epochs[name] / shares[name] for name in samples}
-    scarcest, asked = min(limits, key=limits.__getitem__), Fraction(size) / sum(shares.values())
+    scarcest, asked = min(limits, key=limits.__getitem__), size / sum(shares.values(), Fraction())
     whole = min(limits[scarcest], asked)
     balanced = {name: _resized(samples[name], whole * shares[name] / sizes[name]) for name in sizes}
     warning = (

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.helpers import appears, contents, start_build
+from tests.helpers import appears, contents, start_build, wait_for
 
 NAMING = """
 import os, pathlib
@@ -17,9 +17,9 @@ def keep(text):
 
 def workers_of(driver):
     found = set()
-    with suppress(psutil.Error):
-        for process in psutil.Process(driver.pid).children(recursive=True):
-            if process.name().startswith("ray::"):
+    for process in psutil.Process(driver.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if process.name().startswith("ray::") and process.status() != psutil.STATUS_ZOMBIE:
                 found.add(process.pid)
     return found
 
@@ -41,9 +41,15 @@ def test_the_actors_that_tokenize_also_assemble_and_no_other_worker_starts(proje
 def test_actors_are_killed_and_tickets_run_out(project, clean):
     project.recipe(scratch_limit="30kB", shuffle_in_memory=False)  # Many waves, of many jobs.
     driver = start_build(project, "local", "--cpus", "2")
+
+    def kill_one():
+        with suppress(psutil.Error, ValueError):
+            psutil.Process(min(workers_of(driver))).kill()
+            return True
+
     for pattern in ("cache/tokens/*.index", "out/train/block_*.npy"):
         appears(project, pattern, driver)
-        psutil.Process(min(workers_of(driver))).kill()
+        wait_for(kill_one, driver)  # Between two sets of tickets there is none.
     _, stderr = driver.communicate(timeout=200)
     assert driver.returncode == 0, stderr
     assert "merge" in stderr and contents(project.output) == clean
