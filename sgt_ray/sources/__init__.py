@@ -25,9 +25,9 @@ def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int,
 
 
 def batches(
-    documents: Iterable[tuple[int, Any]], characters: int = _BATCH_CHARACTERS
+    documents: Iterable[tuple[int, Any]], characters: int | None = None
 ) -> Iterator[tuple[list[int], list[Any]]]:
-    rows, contents, size = [], [], 0
+    rows, contents, size, characters = [], [], 0, characters or _BATCH_CHARACTERS
     for row, content in documents:
         rows.append(row)
         contents.append(content)
