@@ -13,6 +13,29 @@ from build_speed import repeat_corpus
 from measure import SGT, measure, write_recipe
 
 
+def variants(corpus: Path, words: Path) -> dict[str, list[str]]:
+    """By name, the overrides. Folders named `en`, `ja` and `code` get those quality presets."""
+    rng, letters = random.Random(0), [string.ascii_lowercase, list(map(chr, range(0x3041, 0x3094)))]
+    words.write_text("\n".join("".join(rng.choices(letters[i % 2], k=7)) for i in range(2000)))
+    # Limits that drop next to nothing, so that no less is tokenized.
+    limits = {"min_characters": 1, "max_characters": "1B", "min_sentence_share": 1e-9}
+    names = [folder.name for folder in corpus.iterdir() if folder.is_dir()] or [corpus.name]
+
+    def setting(name: str, filters: dict[str, object]) -> str:
+        return f"--set=sources.{name}.filters={json.dumps(filters)}"
+
+    def rules(name: str) -> dict[str, object]:
+        preset = name if name in ("ja", "code") else "en"
+        return {"language": "ja" if name == "ja" else "en", "quality": preset, "mask_pii": True}
+
+    return {
+        "plain": [],
+        "dedup": ["--set=dedup=true"],
+        "lengths and blocklist": [setting(n, {**limits, "blocklist": str(words)}) for n in names],
+        "language, quality and mask_pii": [setting(name, rules(name)) for name in names],
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
@@ -22,35 +45,17 @@ def main() -> None:
 
     seconds = defaultdict(list)
     with tempfile.TemporaryDirectory() as root:
-        corpus, rng = (
-            repeat_corpus(options.corpus, options.times, Path(root, "corpus")),
-            random.Random(0),
-        )
-        letters = [string.ascii_lowercase, list(map(chr, range(0x3041, 0x3094)))]
-        words = Path(root, "words.txt")
-        words.write_text(
-            "\n".join("".join(rng.choices(letters[i % 2], k=7)) for i in range(2000)), "utf-8"
-        )
-        # Limits that drop next to nothing, so that no less is tokenized.
-        limits = {"min_characters": 1, "max_characters": "1B", "min_sentence_share": 1e-9}
-        filters = json.dumps(limits | {"blocklist": str(words)})
-        names = [folder.name for folder in corpus.iterdir() if folder.is_dir()] or [corpus.name]
-        variants = {
-            "plain": [],
-            "dedup": ["--set=dedup=true"],
-            "filters": [f"--set=sources.{name}.filters={filters}" for name in names],
-        }
+        corpus = repeat_corpus(options.corpus, options.times, Path(root, "corpus"))
         for _ in range(options.runs):
-            for name, overrides in variants.items():
+            for name, overrides in variants(corpus, Path(root, "words.txt")).items():
                 with tempfile.TemporaryDirectory(dir=root) as work:
-                    run = measure(
-                        [*SGT, "build", write_recipe(corpus, Path(work)), "--json", *overrides]
-                    )
+                    recipe = write_recipe(corpus, Path(work))
+                    run = measure([*SGT, "build", recipe, "--json", *overrides])
                 seconds[name].append(run.seconds)
                 tokens = json.loads(run.stdout)["splits"]["train"]["tokens"]
                 print(f"{name}: {run.seconds:.1f} s, {tokens:,} tokens", flush=True)
-    for name in ("dedup", "filters"):
-        print(f"{name} adds {median(seconds[name]) / median(seconds['plain']) - 1:.1%}")
+    for name, some in seconds.items():
+        print(f"{name}: {median(some):.1f} s, {median(some) / median(seconds['plain']):.2f}x")
 
 
 if __name__ == "__main__":

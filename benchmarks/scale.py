@@ -59,7 +59,7 @@ def reads(corpus: Path, work: Path) -> None:
 
     read: Counter[str] = Counter()
 
-    def run(self: Executor, step: str, worker: Any, rows: Any, actors: bool = False) -> Any:
+    def run(self: Executor, step: str, worker: Any, rows: Any, **_: Any) -> Any:
         for job in (job for row in rows for job in row):
             before = psutil.Process().io_counters().read_chars
             result = worker(job)

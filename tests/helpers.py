@@ -1,6 +1,7 @@
 """Test data, and oracles that share no code with the product."""
 
 import gzip
+import io
 import json
 import pickle
 import random
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
@@ -63,6 +65,24 @@ def texts_of(name, count, longest=120):
 
 def jsonl(texts):
     return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+
+
+def parquet(columns, **options):
+    content = io.BytesIO()
+    pq.write_table(pa.table(columns), content, **options)
+    return content.getvalue()
+
+
+def by_row(project):
+    pairs = zip(index(project.output), project.texts(), strict=True)
+    return {row["row"]: text for row, text in pairs}
+
+
+def kept(project, texts, **filters):
+    """What a build with these filters keeps of the texts, and its counts of the others."""
+    project.add("a", texts, filters=filters)
+    skipped = project.build(overwrite=True).manifest.sources["a"].skipped
+    return sorted(project.texts()), skipped
 
 
 def size_of(texts):
@@ -177,7 +197,7 @@ def run_inline(monkeypatch):
 
     ran = {"tokenize": [], "scatter": [], "merge": [], "assemble": []}
 
-    def run(self, name, work, rows, actors=False):
+    def run(self, name, work, rows, actors=False, gpus=0):
         work = pickle.loads(pickle.dumps(work))
         for job in reversed([job for row in rows for job in row]):
             ran[name].append(job.name)

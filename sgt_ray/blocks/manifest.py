@@ -58,6 +58,8 @@ class SourceCounts(BaseModel):
     characters: int
     skipped: dict[str, int]
     """Rows and documents left out, by reason."""
+    changed: dict[str, int] = {}
+    """Documents whose text a filter changed, by filter."""
     available: Amount
     """What was left for training after dedup and validation."""
     used: Amount

@@ -1,5 +1,6 @@
 """Following documents back to their sources, to compare them with the reference tokenizer."""
 
+import os
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -8,14 +9,17 @@ from typing import Any
 from sgt_ray import sources, storage
 from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.blocks.reader import Blocks, Document
+from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
-from sgt_ray.recipe import Source
+from sgt_ray.recipe import Filters, Recipe, Source
 from sgt_ray.sources.listing import as_shards
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.tokenizer import Encoder
 
 
-def check_sample(splits: Sequence[Blocks], count: int, fault: Callable[[str, str], None]) -> int:
+def check_sample(
+    splits: Sequence[Blocks], count: int, recipe: Recipe | None, fault: Callable[[str, str], None]
+) -> int:
     """Compare documents drawn at random. Returns how many there were."""
     manifest = splits[0].manifest
     encoder = Encoder(splits[0].tokenizer())
@@ -28,8 +32,12 @@ def check_sample(splits: Sequence[Blocks], count: int, fault: Callable[[str, str
         rows.setdefault(document.row, []).append((blocks, document))
 
     shards = _shards(manifest, set(wanted), reading)
+    changers = {source: _changer(splits[0], source, recipe) for source in manifest.sources}
     for (source, name), rows in wanted.items():
         found = _read_rows(shards[source, name], set(rows), reading)
+        if changer := changers[source]:
+            found = dict(changer.clean(found.items(), Part(shards[source, name]), Tally()))
+        after = ", after its transform as that is now" if changer and changer.functions else ""
         for row, documents in rows.items():
             content = found.get(row, [])
             ids = encoder.reference(content) if isinstance(content, str) else list(content)
@@ -39,9 +47,33 @@ def check_sample(splits: Sequence[Blocks], count: int, fault: Callable[[str, str
                     fault(
                         blocks.entries[document.position // blocks.block_tokens].name,
                         f"the document at token {document.position:,} differs from the reference "
-                        f"tokenizer's encoding of {name}, row {row}",
+                        f"tokenizer's encoding of {name}, row {row}{after}",
                     )
     return len(drawn)
+
+
+def _changer(blocks: Blocks, source: str, recipe: Recipe | None) -> Cleaner | None:
+    """The source's filters that change text, if it has any."""
+    built = blocks.manifest.recipe
+    filters = built["sources"][source]["filters"] or {}
+    transform, masks = filters.get("transform"), filters.get("mask_pii", False)
+    if transform and recipe:
+        given = recipe.sources[source].filters if source in recipe.sources else None
+        if not (transform := given and given.transform):
+            raise SgtError(f"--recipe: it gives {source!r} no transform, and the build had one.")
+    # A manifest from elsewhere must not choose code to run.
+    elif transform and not (
+        storage.is_local(blocks.output)
+        and blocks.output == built["output"]
+        and os.path.isfile(transform.rpartition(":")[0])
+    ):
+        raise SgtError(
+            f"--sample must run the transform of {source!r}, which was {transform}. Say where it "
+            "is, by adding --recipe with the build's recipe. The other checks passed."
+        )
+    if not (transform or masks):
+        return None
+    return Cleaner.load(Filters(transform=transform, mask_pii=masks))
 
 
 def _draw(splits: Sequence[Blocks], count: int) -> Iterator[tuple[Blocks, Document]]:
@@ -60,13 +92,14 @@ def _shards(
 ) -> dict[tuple[str, str], Shard]:
     shards: dict[tuple[str, str], Shard] = {}
     for name in {source for source, _ in wanted}:
-        source = Source.model_validate(manifest.recipe["sources"][name])
+        source = Source.model_validate(manifest.recipe["sources"][name] | {"filters": None})
+        holds_tokens = source.format == "tokens" or source.dtype
         # A token file's documents run on into its neighbours.
         urls = [
             entry.shard
             for entry in manifest.inputs
             if entry.source == name
-            and ((name, entry.shard) in wanted or entry.shard.endswith(".npy"))
+            and ((name, entry.shard) in wanted or holds_tokens or entry.shard.endswith(".npy"))
         ]
         try:
             files = [storage.stat(url) for url in urls]
@@ -75,7 +108,8 @@ def _shards(
                 f"--sample reads the sources again, and cannot reach {error.filename}. "
                 "The other checks passed."
             ) from None
-        shards |= {(name, s.file.name): s for s in as_shards(name, source, files, reading)}
+        for some in [files] if source.format != "text" else [[file] for file in files]:
+            shards |= {(name, s.file.name): s for s in as_shards(name, source, some, reading)}
     return shards
 
 

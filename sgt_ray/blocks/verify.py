@@ -21,6 +21,7 @@ from sgt_ray.blocks.reader import INDEX_COLUMNS, Blocks, as_url, split_of
 from sgt_ray.blocks.retrace import check_sample
 from sgt_ray.errors import explaining_os_errors
 from sgt_ray.progress import Progress
+from sgt_ray.recipe import Recipe
 from sgt_ray.storage import File
 
 _Fault = Callable[[str, str], None]
@@ -47,8 +48,18 @@ class Verdict:
         return f"OK: {self.tokens:,} tokens in {self.blocks:,} block(s) are sound{sampled}."
 
 
-def verify(output: str | os.PathLike[str], sample: int = 0, *, quiet: bool = True) -> Verdict:
-    """Read every file of an output, and compare `sample` documents with their sources."""
+def verify(
+    output: str | os.PathLike[str],
+    sample: int = 0,
+    *,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
+    quiet: bool = True,
+) -> Verdict:
+    """Read every file of an output, and compare `sample` documents with their sources.
+
+    That runs the sources' transforms. `recipe` says where they are, if the output has moved.
+    """
+    recipe = recipe if isinstance(recipe, Recipe | None) else Recipe.load(recipe)
     url = as_url(output)
     build = OpenedBuild(url)
     manifest = build.manifest
@@ -77,7 +88,8 @@ def verify(output: str | os.PathLike[str], sample: int = 0, *, quiet: bool = Tru
             checks["train"].refuse_shared(checks["val"])
     if sample and verdict.ok:
         with explaining_os_errors():
-            verdict.sampled = check_sample([c.blocks for c in checks.values()], sample, fault)
+            splits = [check.blocks for check in checks.values()]
+            verdict.sampled = check_sample(splits, sample, recipe, fault)
     return verdict
 
 

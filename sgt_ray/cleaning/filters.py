@@ -1,33 +1,26 @@
-"""A source's filters: which documents to drop, and why."""
+"""A source's filters with all that they need: what identifies them, and applying them."""
 
+import os
 import re
-import sys
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib import import_module
-from pathlib import Path
-from types import ModuleType
 from typing import Any, Self
 
 import xxhash
-from ahocorasick_rs import BytesAhoCorasick
 
-from sgt_ray import storage
-from sgt_ray.errors import SgtError, redact
+from sgt_ray.cleaning import language, pii
+from sgt_ray.cleaning.blocklist import read_words
+from sgt_ray.cleaning.classifier import Classifier
+from sgt_ray.cleaning.rules import CHANGING, Drop, Rule, rules_of
+from sgt_ray.cleaning.user_code import Modules, UserFunction
+from sgt_ray.errors import redact
 from sgt_ray.recipe import Decides, Filters, deciding
+from sgt_ray.sources import batches
 from sgt_ray.sources.shard import Example, Part, Tally
 
 EXAMPLES = 3
 _EXAMPLE_CHARACTERS = 300
-_SENTENCE_ENDS = tuple(".!?。．｡！？…؟।")
-_AFTER_THE_END = " \t\r\xa0\u3000\"')]”’»」』）】》"
-# Thai, Lao, Myanmar, Khmer, Hangul (where endings join the word), kana and Han.
-_UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7ff\uf900-\ufaff\uff66-\uff9f"
-    "\U00020000-\U0003ffff]"
-)
 
 
 @dataclass(frozen=True)
@@ -36,35 +29,49 @@ class Cleaner:
 
     settings: Filters
     words: tuple[str, ...] = ()
-    code: bytes = b""
-    """The source of the module that holds the user's function."""
+    functions: Mapping[str, UserFunction] = field(default_factory=dict)
+    """By the key that names them."""
+    classifier: Classifier | None = None
 
     @classmethod
     def load(cls, settings: Filters) -> Self:
-        words = _read_words(settings.blocklist) if settings.blocklist else ()
-        code = b""
-        if settings.function:
-            module = settings.function.rpartition(":")[0]
-            path = module if module.endswith(".py") else _load(settings.function, b"")[0].__file__
-            code = Path(path).read_bytes() if path else b""
-            _load(settings.function, code)
-        return cls(settings, words, code)
+        """Finds now what would otherwise fail on every worker."""
+        language.refuse_unknown(settings.language or ())
+        words = read_words(settings.blocklist) if settings.blocklist else ()
+        functions = {key: UserFunction.read(name) for key, name in settings.functions.items()}
+        score, modules = settings.score, Modules()
+        for key, function in functions.items():
+            if key != "score" or not (score and score.gpus):  # The driver may have no GPU.
+                function.load(modules)
+        classifier = Classifier.find(score.model, score.label) if score and score.model else None
+        return cls(settings, words, functions, classifier)
+
+    @property
+    def gpus(self) -> int:
+        return self.settings.score.gpus if self.settings.score else 0
 
     @cached_property
     def placeless(self) -> dict[str, Any]:
         """The settings that are in use, with nothing about where their files lie."""
-        settings = deciding(self.settings, Decides.TOKENS)
-        if "blocklist" in settings:
-            settings["blocklist"] = True
-        if "function" in settings:
-            settings["function"] = re.sub(r"(?s).*\.py:", ".py:", settings["function"])
-        return settings
+
+        def unplaced(key: str, place: str) -> object:
+            if key == "blocklist" or (key == "model" and os.path.isabs(place)):
+                return True
+            return re.sub(r"(?s).*\.py:", ".py:", place)
+
+        return self._with_places(unplaced)
 
     @property
     def with_file_names(self) -> dict[str, Any]:
         """The same, with the files' names but not their folders."""
-        files = self.settings.model_dump(include={"blocklist", "function"}, exclude_none=True)
-        return self.placeless | {key: redact(url).rpartition("/")[2] for key, url in files.items()}
+        return self._with_places(lambda key, place: redact(place).rpartition("/")[2])
+
+    def _with_places(self, spell: Callable[[str, str], object]) -> dict[str, Any]:
+        settings = deciding(self.settings, Decides.TOKENS)
+        for group in (settings, settings.get("score", {})):
+            for key in group.keys() & {"blocklist", "transform", "function", "model"}:
+                group[key] = spell(key, group[key])
+        return settings
 
     @cached_property
     def digest(self) -> str:
@@ -84,120 +91,51 @@ class Cleaner:
 
     def _digest(self, settings: Mapping[str, Any]) -> str:
         rules = {key: value for key, value in settings.items() if key != "blocklist"}
-        return xxhash.xxh3_128_hexdigest(repr((rules, self.words, self.code)).encode())
+        code = {key: function.code for key, function in self.functions.items()}
+        covered = (rules, self.words, code.pop("function", b""), *code.values())
+        model = (self.classifier.version,) if self.classifier else ()
+        return xxhash.xxh3_128_hexdigest(repr(covered + model).encode())
+
+    def only(self, *keys: str) -> "Cleaner":
+        settings = Filters.model_construct(**{key: getattr(self.settings, key) for key in keys})
+        return replace(self, settings=settings, words=self.words if settings.blocklist else ())
+
+    def without(self, *keys: str) -> "Cleaner":
+        return self.only(*(key for key in Filters.model_fields if key not in keys))
+
+    def on_cpus(self) -> "Cleaner":
+        score = self.settings.score and self.settings.score.model_copy(update={"gpus": 0})
+        return replace(self, settings=self.settings.model_copy(update={"score": score}))
 
     def built_in(self) -> "Cleaner":
-        """The same without the user's function."""
-        return Cleaner(self.settings.model_copy(update={"function": None}), self.words)
+        """Without what may hang, crash or take long, which only workers should run."""
+        return self.without("transform", "function", "score")
+
+    @cached_property
+    def _rules(self) -> list[tuple[str, Rule]]:
+        return list(rules_of(self.settings, self.words, self.functions, self.classifier))
 
     def clean(
         self, documents: Iterable[tuple[int, str]], part: Part, tally: Tally
     ) -> Iterator[tuple[int, str]]:
-        for row, text in documents:
-            reason = self._built_in_reason(text)
-            if not reason and self.settings.function and not self._keeps(text, part.place(row)):
-                reason = "function"
-            if not reason:
-                yield row, text
-                continue
-            tally.skipped[reason] += 1
-            if tally.skipped[reason] <= EXAMPLES:
-                tally.examples.append(Example(row, reason, text[:_EXAMPLE_CHARACTERS]))
+        """The documents that stay, as they are to be tokenized."""
+        for rows, texts in batches(documents):
+            dropped = []
+            for name, rule in self._rules:
+                outcomes = rule(texts, lambda i: part.place(rows[i]))  # noqa: B023
+                judged = list(zip(rows, texts, outcomes, strict=True))
+                dropped += [one for one in judged if isinstance(one[2], Drop)]
+                kept = [one for one in judged if not isinstance(one[2], Drop)]
+                if name in CHANGING and (changed := sum(old != new for _, old, new in kept)):
+                    tally.changed[name] += changed
+                rows, texts = [row for row, _, _ in kept], [text for _, _, text in kept]
+            for row, text, drop in sorted(dropped):
+                self._count(row, text, drop[0], tally)
+            yield from zip(rows, texts, strict=True)
 
-    def _built_in_reason(self, text: str) -> str | None:
-        settings = self.settings
-        if len(text) < settings.min_characters:
-            return "too_short"
-        if len(text) > (settings.max_characters or len(text)):
-            return "too_long"
-        if settings.min_sentence_share and sentence_share(text) < settings.min_sentence_share:
-            return "few_sentences"
-        return "blocklist" if self.words and self._is_blocked(text) else None
-
-    @cached_property
-    def _matcher(self) -> BytesAhoCorasick:
-        return BytesAhoCorasick([word.encode() for word in self.words])
-
-    def _is_blocked(self, text: str) -> bool:
-        content = text.lower().encode(errors="replace")
-        for number, start, end in self._matcher.find_matches_as_indexes(content, overlapping=True):
-            word = self.words[number]
-            before = content[max(start - 4, 0) : start].decode(errors="ignore")[-1:]
-            after = content[end : end + 4].decode(errors="ignore")[:1]
-            if not (_are_one_word(before, word[0]) or _are_one_word(word[-1], after)):
-                return True
-        return False
-
-    @cached_property
-    def _function(self) -> Callable[[str], object]:
-        return _load(str(self.settings.function), self.code)[1]
-
-    def _keeps(self, text: str, place: str) -> bool:
-        name, function = self.settings.function, self._function
-        try:
-            verdict = function(text)
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # Also sys.exit, and the panics of libraries in Rust.
-            raise SgtError(
-                f"{place}: the filter {name} {_describe(error)}. Finished work is kept. Mend the "
-                "filter so that it returns True or False, then run the same command."
-            ) from None
-        if verdict not in (True, False):
-            raise SgtError(f"{place}: the filter {name} gave {verdict!r:.60}, not True or False.")
-        return bool(verdict)
-
-
-def sentence_share(text: str) -> float:
-    """The share of a text's characters that are in lines that end as sentences do."""
-    lines = text.split("\n")
-    ending = [line for line in lines if line.rstrip(_AFTER_THE_END).endswith(_SENTENCE_ENDS)]
-    return sum(map(len, ending)) / max(len(text) - len(lines) + 1, 1)
-
-
-def _are_one_word(left: str, right: str) -> bool:
-    """So that "ass" is not found in "class", while 広告 is found in 動画広告費."""
-    return left.isalnum() and right.isalnum() and not _UNSPACED.search(left + right)
-
-
-def _read_words(url: str) -> tuple[str, ...]:
-    try:
-        text = storage.read(url).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise SgtError(f"The blocklist {redact(url)} is not UTF-8 text. Save it as UTF-8.")
-    words = {line.strip() for line in text.splitlines()} - {""}
-    if not words:
-        raise SgtError(f"The blocklist {redact(url)} is empty. It takes one word on each line.")
-    words |= {unicodedata.normalize("NFKC", word) for word in words}
-    # Adding the other widths of each word is far cheaper than normalising every text.
-    other_width = {
-        unicodedata.normalize("NFKC", chr(code)): chr(code)
-        for code in (*range(0xFF01, 0xFF5F), *range(0xFF61, 0xFFA0))
-    }
-    words |= {
-        "".join(other_width.get(letter, letter) for letter in unicodedata.normalize("NFD", word))
-        for word in words
-    }
-    return tuple(sorted({word.lower() for word in words}))
-
-
-def _load(function: str, code: bytes) -> tuple[ModuleType, Callable[[str], object]]:
-    where, _, name = function.rpartition(":")
-    try:
-        if where.endswith(".py"):  # The file itself may not be on this node.
-            module = sys.modules["sgt_filter"] = ModuleType("sgt_filter")
-            module.__file__ = where
-            exec(compile(code, where, "exec"), vars(module))
-        else:
-            module = import_module(where)
-        return module, getattr(module, name)
-    except (Exception, SystemExit) as error:
-        raise SgtError(f"Cannot load the filter {function}: it {_describe(error)}.") from None
-
-
-def _describe(error: BaseException) -> str:
-    if isinstance(error, SystemExit):
-        return f"called sys.exit({'' if error.code is None else repr(error.code)})"
-    return f"raised {error!r}"
+    def _count(self, row: int, text: str, reason: str, tally: Tally) -> None:
+        tally.skipped[reason] += 1
+        if tally.skipped[reason] <= EXAMPLES:
+            start = text[: 2 * _EXAMPLE_CHARACTERS]
+            [start] = pii.masked([start]) if self.settings.mask_pii else [start]
+            tally.examples.append(Example(row, reason, start[:_EXAMPLE_CHARACTERS]))

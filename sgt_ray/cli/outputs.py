@@ -14,12 +14,15 @@ def verify(
     sample: Annotated[
         int, typer.Option(min=0, metavar="N", help="Also compare N documents with their sources.")
     ] = 0,
+    recipe: Annotated[
+        Path | None, typer.Option(help="For --sample: the recipe that has the transforms.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check every file of an output. Exits with 1 if any is faulty."""
     from sgt_ray.blocks.verify import verify
 
-    verdict = verify(output, sample, quiet=False)
+    verdict = verify(output, sample, recipe=recipe, quiet=False)
     print_result(as_json, vars(verdict) | {"ok": verdict.ok}, str(verdict))
     raise typer.Exit(0 if verdict.ok else 1)
 

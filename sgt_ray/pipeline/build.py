@@ -127,9 +127,8 @@ def _workplace(
             progress.note("The input files have changed, so the blocks will be made again.")
         scratch, marker = cleanup.enter_context(scratch_folder(cache, inputs.cache_keys))
         places = {f"cache, {cache}": marker, f"output, {output.url}": lock}
-        urls = {name: [s.file.url for s in some] for name, some in inputs.shards.items()}
         cleanup.callback(executor.close)
-        executor.access = Access.to(places, output.url, urls)
+        executor.access = Access.to(places, output.url, inputs.urls)
         record_commits(output.state, inputs.commits)
         yield scratch
         record_commits(output.state, {})

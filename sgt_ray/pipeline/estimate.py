@@ -6,21 +6,20 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgt_ray import storage, terminal
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.inputs import Inputs, list_inputs
+from sgt_ray.pipeline.inputs import list_inputs
 from sgt_ray.pipeline.output.sink import sink_for
 from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.plan.shares import natural_shares, quotas, validation_quotas
 from sgt_ray.pipeline.shuffle.route import Load, choose_route
-from sgt_ray.pipeline.tokenize.sample import Sample, sample, spread
+from sgt_ray.pipeline.survey import Dropped, survey
 from sgt_ray.pipeline.vocabulary.checks import fit_hints, tokenizer_warnings
-from sgt_ray.progress import Progress, watching
+from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
-from sgt_ray.sources.shard import Part
 from sgt_ray.tokenizer import Encoder
 
 _SAMPLE_BYTES = 24 << 20  # Over all the sources.
@@ -40,6 +39,10 @@ class SourceEstimate:
     tokens_used: int
     epochs: float
     characters_per_token: float
+    dropped: dict[str, Dropped] = field(default_factory=dict)
+    """By reason."""
+    changed: dict[str, float] = field(default_factory=dict)
+    """By filter: the share of the documents whose text it changes."""
 
 
 @dataclass(frozen=True)
@@ -57,20 +60,12 @@ class Estimate:
     """What is not wrong, but could be better."""
 
 
-@dataclass(frozen=True)
-class _Survey:
-    whole: Sample
-    cached: Sample
-    remote_share: float
-    exact: bool
-
-
 def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Estimate:
     inputs = list_inputs(recipe, progress.note)
     encoder = Encoder(inputs.tokenizer)
     budget = _SAMPLE_BYTES // max(len(recipe.sources), 3) // (1 if encoder.is_fast else 8)
-    surveys = [_survey(name, inputs, encoder, budget, progress) for name in recipe.sources]
-    sizes = [survey.whole.tokens for survey in surveys]
+    surveys = [survey(name, inputs, encoder, budget, progress.note) for name in recipe.sources]
+    sizes = [one.whole.tokens for one in surveys]
     natural = natural_shares(sizes)
     shares = recipe.shares or natural
     held_out = validation_quotas(recipe.validation_tokens, shares)
@@ -85,13 +80,15 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
         whole, cached, epochs = surveys[i].whole, surveys[i].cached, used[i] / left[i]
         sources[name] = SourceEstimate(
             exact=surveys[i].exact,
-            shards=len(inputs.shards[name]),
+            shards=sum(len(shard.files) for shard in inputs.shards[name]),
             tokens=sizes[i],
             natural_share=float(natural[i]),
             target_share=float(shares[i]),
             tokens_used=used[i],
             epochs=epochs,
             characters_per_token=whole.characters / max(whole.tokens, 1),
+            dropped=surveys[i].dropped,
+            changed=surveys[i].changed,
         )
         languages[source.language or "not stated"] += used[i]
         shards = len(inputs.shards[name])
@@ -129,38 +126,10 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
     )
 
 
-def _survey(
-    name: str, inputs: Inputs, encoder: Encoder, budget: int, progress: Progress
-) -> _Survey:
-    shards = inputs.shards[name]
-    loaded, _ = inputs.cache.load([part for shard in shards for part in shard.parts])
-    cached, others = Sample(), []
-    for shard in shards:
-        if not all(part in loaded for part in shard.parts):
-            others.append(shard)
-            continue
-        cached.bytes += shard.file.size
-        for part in map(loaded.__getitem__, shard.parts):
-            cached.add(Sample(0, len(part.lengths), part.tokens, part.tally.characters))
-
-    chosen = spread(others)
-
-    def measure(part: Part) -> Sample:
-        with watching("plan", lambda: f"a sample of {part.name}", progress.note):
-            return sample(part, budget // len(chosen), inputs.reading, encoder, inputs.cleaners)
-
-    samples = storage.each(shards[0].file.url, measure, chosen)
-    whole, size = replace(cached), sum(shard.file.size for shard in others)
-    for seen, stands_for in zip(samples, chosen.values(), strict=True):
-        whole.add(seen.scaled(stands_for / max(seen.bytes, 1)))
-    remote = sum(shard.file.size for shard in others if not storage.is_local(shard.file.url))
-    exact = sum(seen.bytes for seen in samples) == size
-    return _Survey(whole, cached, remote / max(size, 1), exact)
-
-
 def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int) -> Iterator[str]:
     for name, source in sources.items():
         limit = recipe.sources[name].max_epochs
+        yield from _drop_warnings(name, source.dropped)
         if not source.tokens:
             yield f"{name}: the sample holds no document. Check `text_field` and the filters."
         elif source.epochs > limit:
@@ -177,6 +146,16 @@ def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int
         refuse_too_many_documents(documents)
     except SgtError as error:
         yield str(error)
+
+
+def _drop_warnings(source: str, dropped: dict[str, Dropped]) -> Iterator[str]:
+    """The rules of `quality` count together too, as they come from one line of the recipe."""
+    shares = {reason: one.share for reason, one in dropped.items()}
+    if max(quality := [s for r, s in shares.items() if r.startswith("quality:")], default=1) <= 0.5:
+        shares["quality"] = sum(quality)
+    for reason, share in shares.items():
+        if share > 0.5:
+            yield f"{source}: {reason} drops {share:.0%} of its documents. Check the examples."
 
 
 def _has_room(recipe: Recipe) -> bool:

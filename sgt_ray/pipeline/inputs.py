@@ -1,6 +1,7 @@
 """The list step: a recipe's tokenizer, shards and filters, found and pinned down."""
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from sgt_ray.recipe import Filters, Recipe
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
 from sgt_ray.sources.overlap import reached_twice
 from sgt_ray.sources.shard import Reading, Shard
+from sgt_ray.sources.splits import evaluation_splits
 from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 
@@ -46,8 +48,17 @@ class Inputs:
         return self.cache.keys(shard for shards in self.shards.values() for shard in shards)
 
     @property
+    def urls(self) -> dict[str, list[str]]:
+        """By source, what its workers read: the shards, and then any model from the Hub."""
+        urls = {name: [shard.file.url for shard in some] for name, some in self.shards.items()}
+        for name, cleaner in self.cleaners.items():
+            if cleaner.classifier and not os.path.isabs(cleaner.classifier.name):
+                urls[name].append(f"hf://{cleaner.classifier.name}")
+        return urls
+
+    @property
     def warnings(self) -> list[str]:
-        return reached_twice(self.shards, self.recipe.dedup)
+        return [*reached_twice(self.shards, self.recipe.dedup), *evaluation_splits(self.shards)]
 
     @property
     def ids(self) -> Ids:

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from sgt_ray.pipeline.estimate import Estimate
 
 _TOKENS_PER_PARAMETER = 20
+_EXAMPLES, _EXAMPLE_CHARACTERS = 2, 70
 
 
 def forecast(estimate: "Estimate") -> str:
@@ -37,6 +38,7 @@ def forecast(estimate: "Estimate") -> str:
     lines = [
         terminal.table(header, rows),
         "",
+        *_cleaning(estimate),
         "Languages: "
         + ", ".join(f"{name} {share:.1%}" for name, share in estimate.languages.items()),
         f"Output: ~{terminal.count(estimate.tokens)} tokens in ~{estimate.blocks:,} block(s)",
@@ -52,3 +54,17 @@ def forecast(estimate: "Estimate") -> str:
         )
     lines += ["~ marks an estimate.", *(f"hint: {hint}" for hint in estimate.hints)]
     return "\n".join([*lines, *(f"warning: {warning}" for warning in estimate.warnings)])
+
+
+def _cleaning(estimate: "Estimate") -> list[str]:
+    lines = []
+    for name, source in estimate.sources.items():
+        mark = "" if source.exact else "~"
+        for key, share in source.changed.items():
+            lines.append(f"{name}: {key} changes {mark}{share:.1%} of the documents")
+        for reason, dropped in source.dropped.items():
+            lines.append(f"{name}: {reason} drops {mark}{dropped.share:.1%}, such as")
+            for shard, row, text in dropped.examples[:_EXAMPLES]:
+                place = f"{shard.rpartition('/')[2]}, row {row}"
+                lines.append(f"    {place}: {text[:_EXAMPLE_CHARACTERS]!r}")
+    return [*lines, ""] if lines else []

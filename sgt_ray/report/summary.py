@@ -27,6 +27,9 @@ def summarize(built: "Built") -> str:
         if source.skipped:
             reasons = ", ".join(f"{count:,} {why}" for why, count in source.skipped.items())
             notes.append(f"{name}: left out {reasons}.")
+        if source.changed:
+            changes = ", ".join(f"{key} {count:,}" for key, count in source.changed.items())
+            notes.append(f"{name}: documents changed by {changes}.")
     rows.append(["total", f"{train.documents:,}", f"{train.tokens:,}", "", "", ""])
     if REJECTS in manifest.files:
         notes.append(f"The bad rows are listed in {built.output}/{REJECTS}")

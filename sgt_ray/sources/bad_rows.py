@@ -3,13 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.shard import BadRow
+from sgt_ray.storage import File
 
 LARGE_SHARD_ROWS = 10_000
 IF_DAMAGED = "If those rows are only damaged, `max_bad_row_share: 1` skips them."
 _FEW_INVALID_ROWS = 4
 _ENOUGH_INVALID_ROWS = 100
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER_MAX_BYTES = 1024
+
+
+def refuse_lfs_pointer(file: File) -> None:
+    if file.size <= _LFS_POINTER_MAX_BYTES:
+        refuse_lfs_content(storage.read(file.url), file)
+
+
+def refuse_lfs_content(content: bytes, file: File) -> None:
+    if len(content) <= _LFS_POINTER_MAX_BYTES and content.startswith(_LFS_POINTER):
+        raise SgtError(f"{file.name}: a Git LFS pointer, not the data. Run `git lfs pull` there.")
 
 
 def refuse_mostly_bad(name: str, bad: Sequence[BadRow], good: int, max_share: float) -> None:

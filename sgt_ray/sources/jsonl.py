@@ -6,15 +6,16 @@ import json
 import re
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, BinaryIO, cast
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import compression_of, inflate
-from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally
+from sgt_ray.sources.decoding import is_utf8, on_error, refuse_other_than_text, wrong_encoding
+from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Record, Shard, Tally
 
 _CHUNK_BYTES = 1 << 18
 _SPOOL_BYTES = 16 << 20
@@ -22,15 +23,11 @@ _ARRAY_OF_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
 _parse = json.JSONDecoder().decode
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
 
-codecs.register_error("sgt-ray-mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
+_ABSENT = object()
 
 
 class _LineTooLong(Exception):
     pass
-
-
-def is_utf8(encoding: str) -> bool:
-    return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
 
 
 def documents(
@@ -73,7 +70,7 @@ def documents(
                 refuse_another_encoding(at_end=False)
             else:
                 evidence.valid_beyond_ascii += is_proof and len(decoded) < len(line)
-                text = _text(decoded, shard.text_field, row)
+                text = _text(decoded, shard, row)
             if isinstance(text, BadRow):
                 if not reading.skip_bad_rows:
                     raise text._replace(row=line_in_file(row)).error(shard)
@@ -100,7 +97,7 @@ def _undecodable(error: UnicodeDecodeError, row: int, encoding: str) -> BadRow:
     return BadRow(row, INVALID_TEXT, where)
 
 
-def _text(line: str, field: str, row: int) -> str | BadRow | None:
+def _text(line: str, shard: Shard, row: int) -> str | BadRow | None:
     try:
         # Files that were joined end to end have a BOM on later lines too.
         value: Any = _parse(line.removeprefix("\ufeff"))
@@ -120,9 +117,13 @@ def _text(line: str, field: str, row: int) -> str | BadRow | None:
         return BadRow(row, "invalid_json", f"invalid JSON ({cause})")
     if not isinstance(value, dict):
         return BadRow(row, "not_an_object", f"the row is {_json_type(value)}, not an object")
-    if type(text := value.get(field)) is str:
-        return text
-    fields = value
+    if type(text := value.get(shard.text_field)) is not str:
+        text = _nested_text(value, shard.text_field, row)
+    return _record(text, value, shard.columns, row) if shard.columns and text else text
+
+
+def _nested_text(fields: dict[str, Any], field: str, row: int) -> str | BadRow | None:
+    value: Any = fields
     for key in (field,) if field in value else field.split("."):
         if not isinstance(value, dict) or key not in value:
             found = _list_fields(value if isinstance(value, dict) else fields)
@@ -134,6 +135,33 @@ def _text(line: str, field: str, row: int) -> str | BadRow | None:
     return BadRow(row, "text_not_a_string", detail)
 
 
+def _record(
+    text: str | BadRow, fields: dict[str, Any], columns: Sequence[str], row: int
+) -> Record | BadRow:
+    if isinstance(text, BadRow):
+        return text
+    values = [_value(fields, column) for column in columns]
+    if _ABSENT in values:
+        column, names = columns[values.index(_ABSENT)], list(islice(_names(fields), 30))
+        return BadRow(row, "missing_column", f"no column {column!r} for `where`, in {names}")
+    return Record.of(text, values)
+
+
+def _value(fields: dict[str, Any], column: str) -> object:
+    """As in Parquet, what lies within a null is null."""
+    value: Any = fields
+    for key in (column,) if column in fields else column.split("."):
+        if value is not None:
+            value = value.get(key, _ABSENT) if isinstance(value, dict) else _ABSENT
+    return value
+
+
+def _names(fields: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in fields.items():
+        name = prefix + key[:60]
+        yield from _names(value, f"{name}.") if value and isinstance(value, dict) else [name]
+
+
 def _json_type(value: object) -> str:
     return "null" if value is None else _JSON_TYPES.get(type(value), "a number")
 
@@ -143,22 +171,12 @@ def _list_fields(row: dict[str, Any]) -> str:
 
 
 def _wrong_encoding(shard: Shard, evidence: str) -> SgtError:
-    return SgtError(
-        f"{shard.file.name}: not {shard.encoding} text ({evidence}). "
-        "Give the source the right `encoding:`, such as cp932 or utf-16."
-    )
+    return wrong_encoding(shard.file.name, shard.encoding, evidence)
 
 
 def _check_start(chunks: Iterator[bytes], shard: Shard) -> Iterator[bytes]:
-    """Name the faults of a whole file, which would otherwise pass for a bad first row."""
     head = next(filter(None, chunks), b"")
-    if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")):
-        raise SgtError(
-            f"{shard.file.name}: holds compressed data where text should be. "
-            "Its name must end in .gz, .zst, .bz2 or .xz, and it must be compressed only once."
-        )
-    if head[:4].count(0) in (1, 2, 3):
-        raise _wrong_encoding(shard, "line 1: zero bytes, as in UTF-16")
+    refuse_other_than_text(head, shard.file.name, shard.encoding)
     if _ARRAY_OF_OBJECTS.match(head):
         raise SgtError(
             f"{shard.file.name}: a JSON array, not JSON Lines (one object on each line). "
@@ -168,12 +186,8 @@ def _check_start(chunks: Iterator[bytes], shard: Shard) -> Iterator[bytes]:
 
 
 def _recode(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    """To UTF-8. What does not decode becomes a lone surrogate, and so spoils only its own line.
-
-    In UTF-16 and UTF-32 it stays an error, because a stray byte there hides all later line ends.
-    """
-    keeps_lines = "\n".encode(encoding) == b"\n"
-    texts = codecs.iterdecode(chunks, encoding, "sgt-ray-mark" if keeps_lines else "strict")
+    """To UTF-8, in which what did not decode is invalid again."""
+    texts = codecs.iterdecode(chunks, encoding, on_error(encoding))
     return (text.encode(errors="surrogatepass") for text in texts)
 
 

@@ -7,22 +7,21 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import xxhash
+
 from sgt_ray import storage
 from sgt_ray.errors import SgtError, redact
 from sgt_ray.recipe import Decides, Format, Source, deciding
-from sgt_ray.sources import jsonl, refuse_lfs_pointer, tokens
+from sgt_ray.sources import text, tokens
+from sgt_ray.sources.bad_rows import refuse_lfs_pointer
 from sgt_ray.sources.compression import compression_of
-from sgt_ray.sources.shard import Reading, Shard
+from sgt_ray.sources.decoding import is_utf8
+from sgt_ray.sources.naming import format_of, shards_among
+from sgt_ray.sources.shard import Reading, Shard, without_commit
 from sgt_ray.sources.version import version_of
 from sgt_ray.storage import File
 
-_FORMATS: dict[str, Format] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".parquet": "parquet",
-    ".npy": "tokens",
-}
+_URL = ("http://", "https://", "s3://")
 _HUB_REPO = re.compile(r"^(hf://datasets/[^/]+/[^/@]+)(@[^/]+)?")
 
 
@@ -58,7 +57,7 @@ def find_files(
             matches = [file for file in storage.match(path) if not file.url.startswith(inner)]
             if not matches:
                 raise SgtError(f"sources.{name}.path: {redact(written)} matches no file.")
-            if matches[0].url == path and matches[0].name.lower().endswith(".txt"):
+            if matches[0].url == path and _is_url_list(matches[0], source):
                 matches = _listed_files(matches[0])
             else:
                 matches = _data_files(matches, path, name, source, note)
@@ -67,17 +66,29 @@ def find_files(
     return found
 
 
+def _is_url_list(file: File, source: Source) -> bool:
+    """Any .txt is one, unless the format lets it be data, and under half of its lines are URLs."""
+    if not file.name.lower().endswith(".txt"):
+        return False
+    if source.format not in ("text", "csv"):
+        return True
+    with storage.open_file(file) as stream:
+        lines = map(str.strip, stream.read(1 << 16).decode("utf-8-sig", "replace").splitlines())
+    filled = [line for line in lines if line and not line.startswith("#")]
+    return 2 * sum(line.startswith(_URL) for line in filled) > len(filled)
+
+
 def _listed_files(listing: File) -> list[File]:
     """A .txt file that is named as a source lists URLs, one on each line."""
     urls = []
     with io.TextIOWrapper(storage.open_file(listing), "utf-8-sig", "replace") as lines:
         for number, line in enumerate(map(str.strip, lines), 1):
-            if line.startswith(("http://", "https://", "s3://")):
+            if line.startswith(_URL):
                 urls.append(line)
             elif line and not line.startswith("#"):
                 raise SgtError(
                     f"{listing.name}, line {number}: not an http(s):// or s3:// URL. A .txt file "
-                    "is read as a list of URLs, in UTF-8. Documents must be in JSONL or Parquet."
+                    "is read as a list of URLs, in UTF-8. For a file of text, set `format: text`."
                 )
     if not urls:
         raise SgtError(f"{listing.name} lists no URL.")
@@ -93,6 +104,8 @@ def _named_apart(files: Iterable[File]) -> Iterator[File]:
 
 
 def as_shards(name: str, source: Source, files: list[File], reading: Reading) -> list[Shard]:
+    if source.format == "text":
+        return _bundles(name, source, files)
     shards = [_shard(file, source) for file in files]
     token_files = [shard for shard in shards if shard.format == "tokens"]
     if not token_files:
@@ -110,14 +123,11 @@ def as_shards(name: str, source: Source, files: list[File], reading: Reading) ->
 
 
 def holds_tokens(source: Source, files: Iterable[File]) -> bool:
-    return all((source.format or _format_of(file)) == "tokens" for file in files)
+    return all((_stated_format(source) or format_of(file)) == "tokens" for file in files)
 
 
-def _format_of(file: File) -> Format | None:
-    stem, suffix = os.path.splitext(file.name.lower())
-    if compression_of(suffix):
-        return "jsonl" if _FORMATS.get(os.path.splitext(stem)[1]) == "jsonl" else None
-    return _FORMATS.get(suffix)
+def _stated_format(source: Source) -> Format | None:
+    return "tokens" if source.dtype else source.format
 
 
 def _data_files(
@@ -126,16 +136,12 @@ def _data_files(
     """Pick the shards out of a folder or a glob, and say what is left."""
     # Hidden files and folders, such as .git, count only where the path itself names them.
     matches = [file for file in matches if file.name.count("/.") <= path.count("/.")]
-    wanted = [source.format] if source.format else _FORMATS.values()
-    named = [file for file in matches if _format_of(file) in wanted]
-    # Beside real shards, a bare .json is metadata, such as state.json or dataset_info.json.
-    chosen = [file for file in named if not file.name.lower().endswith(".json")] or named
-    if not chosen and source.format:
-        chosen = matches
+    chosen = shards_among(matches, _stated_format(source))
     if not chosen:
         raise SgtError(
             f"sources.{name}.path: nothing at {redact(path)} is named like a shard (.jsonl, "
-            ".jsonl.gz, .json.gz, .parquet, .npy and so on). To read it anyway, set `format`."
+            ".jsonl.gz, .parquet, .arrow, .csv, .npy and so on). To read it anyway, set `format`. "
+            "With `format: text`, each file is a document."
         )
     if left := sorted(os.path.basename(file.name) for file in set(matches) - set(chosen)):
         examples = ", ".join(left[:5]) + (", ..." if len(left) > 5 else "")
@@ -146,8 +152,8 @@ def _data_files(
 
 
 def _shard(file: File, source: Source) -> Shard:
-    format = source.format or _format_of(file) or "jsonl"
-    plain_lines = not compression_of(file.name) and jsonl.is_utf8(source.encoding)
+    format = _stated_format(source) or format_of(file) or "jsonl"
+    plain_lines = not compression_of(file.name) and is_utf8(source.encoding)
     return Shard(
         file,
         version_of(file),
@@ -155,4 +161,21 @@ def _shard(file: File, source: Source) -> Shard:
         source.text_field,
         source.encoding,
         splittable=file.has_ranges and (format == "parquet" or (format == "jsonl" and plain_lines)),
+        dtype=source.dtype,
+        columns=tuple(source.filters.where or ()) if source.filters else (),
     )
+
+
+def _bundles(name: str, source: Source, files: list[File]) -> list[Shard]:
+    if len(files) > text.MOST_FILES:
+        raise SgtError(
+            f"sources.{name} has {len(files):,} text files, and a source can have "
+            f"{text.MOST_FILES:,}. Pack them into JSONL or Parquet, or divide the source."
+        )
+    shards = []
+    for bundle in text.bundles(files):
+        versions = [(without_commit(file.name), version_of(file)) for file in bundle]
+        version = xxhash.xxh3_128_hexdigest(ascii(versions).encode())
+        whole = replace(bundle[0], size=sum(file.size for file in bundle))
+        shards.append(Shard(whole, version, "text", encoding=source.encoding, bundled=bundle))
+    return shards

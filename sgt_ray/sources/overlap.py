@@ -13,9 +13,8 @@ def reached_twice(sources: Mapping[str, Sequence[Shard]], dedup: bool) -> list[s
     ways: dict[object, list[str]] = defaultdict(list)
     for name, shards in sources.items():
         for shard in shards:
-            if shard.file.size:
-                same = shard.file.fingerprint, shard.text_field
-                ways[same].append(f"{shard.file.name} in {name!r}")
+            for file in filter(lambda file: file.size, shard.files):
+                ways[file.fingerprint, shard.text_field].append(f"{file.name} in {name!r}")
     repeated = [some for some in ways.values() if len(some) > 1]
     outcome = (
         "`dedup` keeps one copy of each document."

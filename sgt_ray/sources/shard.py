@@ -3,15 +3,34 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Format
+from sgt_ray.sources.decoding import wrong_encoding
 from sgt_ray.storage import File
 
 PART_BYTES = 64 << 20
 INVALID_TEXT = "invalid_encoding"
+
+
+def without_commit(name: str) -> str:
+    """So that a file on the Hub keeps its tokens through other commits."""
+    return re.sub(r"^(hf://[^@]*)@[^/]*", r"\1", name)
+
+
+class Record(str):
+    """A document's text, with its row's values in the shard's `columns`."""
+
+    values: Sequence[Any]
+
+    @classmethod
+    def of(cls, text: str, values: Sequence[Any]) -> Self:
+        record = cls(text)
+        record.values = values
+        return record
 
 
 @dataclass(frozen=True)
@@ -37,11 +56,24 @@ class Shard:
     tail: tuple[tuple[File, int], ...] = ()
     """Token files: the later files that its last document runs into, and how far."""
     splittable: bool = False
+    dtype: str | None = None
+    """Token files: how to read one that has no header."""
+    columns: tuple[str, ...] = ()
+    """The other columns that its filters need. If there are any, each document is a Record."""
+    bundled: tuple[File, ...] = field(default=(), compare=False)
+    """Text files: one for each row. `file` has the name of the first and the size of all."""
 
     @property
     def identity(self) -> str:
-        """Its name without a Hub commit, so that a file keeps its tokens through other commits."""
-        return re.sub(r"^(hf://[^@]*)@[^/]*", r"\1", self.file.name)
+        return without_commit(self.file.name)
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self.bundled or (self.file,)
+
+    def origin(self, row: int) -> tuple[str, int]:
+        """The file that a row is in, and its row there."""
+        return (self.bundled[row - 1].name, 1) if self.bundled else (self.file.name, row)
 
     @property
     def parts(self) -> list["Part"]:
@@ -66,6 +98,8 @@ class Part:
         return self.shard.file.size // self.count
 
     def place(self, row: int) -> str:
+        if self.shard.bundled:
+            return self.shard.origin(row)[0]
         return f"{self.name}, row {row}" + (f" of part {self.number + 1}" if self.number else "")
 
     def stretch(self, length: int) -> tuple[int, int]:
@@ -79,15 +113,22 @@ class BadRow(NamedTuple):
     detail: str
 
     def error(self, shard: Shard) -> SgtError:
-        place = f"{'line' if shard.format == 'jsonl' else 'row'} {self.row}"
-        if self.reason == INVALID_TEXT and shard.format == "jsonl":
+        name, has_lines = shard.origin(self.row)[0], shard.format in ("jsonl", "csv")
+        place = "" if shard.bundled else f"{'line' if has_lines else 'row'} {self.row}"
+        if self.reason == INVALID_TEXT and (has_lines or shard.bundled):
+            evidence = f"{place}: {self.detail}".removeprefix(": ")
             return SgtError(
-                f"{shard.file.name}: not {shard.encoding} text ({place}: {self.detail}). Give the "
-                "source the right `encoding:`, such as cp932 or utf-16. If only some lines are "
-                "damaged, set `on_bad_row: skip` to leave them out and have them listed."
+                f"{wrong_encoding(name, shard.encoding, evidence)} If only some "
+                f"{'lines' if has_lines else 'files'} are damaged, set `on_bad_row: skip` to "
+                "leave them out and have them listed."
+            )
+        if shard.bundled:
+            return SgtError(
+                f"{name}: {self.detail}.\nNarrow `path`, as in `data/**/*.md`, set `encoding`, or "
+                "set `on_bad_row: skip` to leave such files out and have them listed."
             )
         return SgtError(
-            f"{shard.file.name}, {place}: {self.detail}.\n"
+            f"{name}, {place}: {self.detail}.\n"
             "Mend the file, or set `on_bad_row: skip` to leave such rows out and have them listed."
         )
 
@@ -107,6 +148,8 @@ class Tally:
     rows: int = 0
     characters: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
+    changed: Counter[str] = field(default_factory=Counter)
+    """How many documents each filter changed."""
     bad_rows: list[BadRow] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     unterminated: bool = False
@@ -119,6 +162,7 @@ class Tally:
         self.rows += later.rows
         self.characters += later.characters
         self.skipped += later.skipped
+        self.changed += later.changed
         self.unterminated |= later.unterminated
 
     @property

@@ -1,4 +1,4 @@
-"""Existing `.npy` token files: one stream of documents that end in EOS and run across files."""
+"""Existing token files: one stream of documents that end in EOS and run across files."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.storage import File
 
 _CHUNK_TOKENS = 1 << 18
+_SNIFFED_BYTES = 4096
 
 
 def link(shards: Sequence[Shard], reading: Reading) -> list[Shard]:
@@ -27,7 +28,7 @@ def link(shards: Sequence[Shard], reading: Reading) -> list[Shard]:
     has_eos = False
     for place, shard in enumerate(linked):
         with storage.open_file(shard.file) as stream:
-            first_end, last_token, length = _survey(stream, shard.file, reading)
+            first_end, last_token, length = _survey(stream, shard, reading)
         if owner is not None:
             skip = first_end or length
             linked[place] = replace(shard, skip=skip)
@@ -76,12 +77,18 @@ def _between_ends(
 def _no_eos(file: File, where: str, reading: Reading) -> SgtError:
     return SgtError(
         f"{file.name}: no EOS (id {reading.eos_id}) {where}, so its documents cannot be told "
-        "apart. Set `tokenizer` and `eos_token` to those that the files were made with."
+        "apart. Set `tokenizer` and `eos_token` to those that the files were made with, and check "
+        "`dtype` if they have no header."
     )
 
 
-def _header(stream: BinaryIO, file: File) -> tuple[np.dtype, int]:
+def _header(stream: BinaryIO, file: File, stated: str | None) -> tuple[np.dtype, int]:
+    """The type and number of the tokens. Leaves the stream at the first."""
     formats = np.lib.format
+    start = stream.read(_SNIFFED_BYTES)
+    stream.seek(0)
+    if not start.startswith(formats.MAGIC_PREFIX):
+        return _headerless(start, file, stated)
     try:
         is_first = formats.read_magic(stream) == (1, 0)
         read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
@@ -99,40 +106,57 @@ def _header(stream: BinaryIO, file: File) -> tuple[np.dtype, int]:
     return dtype, length
 
 
+def _headerless(start: bytes, file: File, stated: str | None) -> tuple[np.dtype, int]:
+    if not stated:
+        raise SgtError(
+            f"{file.name}: not a .npy file: it has no header. If it holds bare tokens, as dolma "
+            "writes them, give the source `dtype: uint16` or `dtype: uint32`."
+        )
+    dtype = np.dtype(stated).newbyteorder("<")
+    if file.size % dtype.itemsize:
+        raise SgtError(f"{file.name}: truncated, or not {stated}. It has {file.size:,} bytes.")
+    # Halves of ids are valid ids, so nothing later would show this mistake.
+    halves = np.frombuffer(start, dtype)
+    if stated == "uint16" and len(halves) >= 32 and halves[1::2].max() < 4 < halves[::2].max():
+        raise SgtError(f"{file.name}: every second id is next to 0. Set `dtype: uint32`.")
+    return dtype, file.size // dtype.itemsize
+
+
 def _read(stream: BinaryIO, dtype: np.dtype, count: int) -> Iterator[np.ndarray]:
     for done in range(0, count, _CHUNK_TOKENS):
         yield np.frombuffer(stream.read(min(count - done, _CHUNK_TOKENS) * dtype.itemsize), dtype)
 
 
-def _survey(stream: BinaryIO, file: File, reading: Reading) -> tuple[int, int | None, int]:
+def _survey(stream: BinaryIO, shard: Shard, reading: Reading) -> tuple[int, int | None, int]:
     """The tokens up to and with the first EOS (0 if there is none), the last token, the length."""
-    dtype, length = _header(stream, file)
+    dtype, length = _header(stream, shard.file, shard.dtype)
     first_end = 0
     for number, chunk in enumerate(_read(stream, dtype, length)):
         if len(ends := np.flatnonzero(chunk == reading.eos_id)):
             first_end = number * _CHUNK_TOKENS + int(ends[0]) + 1
             break
-    stream.seek(file.size - dtype.itemsize)
+    stream.seek(max(shard.file.size - dtype.itemsize, 0))
     last_token = int(next(_read(stream, dtype, 1))[0]) if length else None
     return first_end, last_token, length
 
 
 def _own_tokens(stream: BinaryIO, shard: Shard, reading: Reading) -> Iterator[np.ndarray]:
-    yield from _checked(stream, shard.file, shard.skip, None, reading)
+    yield from _checked(stream, shard.file, shard.dtype, shard.skip, None, reading)
     for file, count in shard.tail:
         with storage.open_file(file) as later:
-            yield from _checked(later, file, 0, count, reading)
+            yield from _checked(later, file, shard.dtype, 0, count, reading)
 
 
 def _checked(
-    stream: BinaryIO, file: File, start: int, stop: int | None, reading: Reading
+    stream: BinaryIO, file: File, stated: str | None, start: int, stop: int | None, reading: Reading
 ) -> Iterator[np.ndarray]:
-    dtype, length = _header(stream, file)
+    dtype, length = _header(stream, file, stated)
     stream.seek(start * dtype.itemsize, 1)
     for chunk in _read(stream, dtype, (length if stop is None else stop) - start):
         if chunk.min() < 0 or chunk.max() >= reading.vocab_size:
             raise SgtError(
                 f"{file.name}: holds ids from {chunk.min()} to {chunk.max()}, but the tokenizer "
-                f"has {reading.vocab_size:,}. Set `tokenizer` to the one that made the files."
+                f"has {reading.vocab_size:,}. Set `tokenizer` to the one that made the files"
+                + (", and check `dtype`." if stated else ".")
             )
         yield chunk.astype(np.uint32)

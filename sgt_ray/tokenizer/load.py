@@ -157,17 +157,23 @@ def _fetch(name: str, filename: str) -> bytes | None:
         with explaining_os_errors():
             return path.read_bytes() if path.is_file() else None
 
+    found = hub_file(name, filename, "tokenizer")
+    return found.read_bytes() if found else None
+
+
+def hub_file(name: str, filename: str, kind: str) -> Path | None:
+    """A file of a model's repo, in the local folder that is named for the repo's commit."""
     import httpx2
     from huggingface_hub import errors, hf_hub_download
 
     repo, _, revision = (_GPT2 if name in GPT2_NAMES else name).partition("@")
     try:
-        return Path(hf_hub_download(repo, filename, revision=revision or None)).read_bytes()
+        return Path(hf_hub_download(repo, filename, revision=revision or None))
     except errors.RemoteEntryNotFoundError:
         return None
     except (OSError, ValueError, httpx2.HTTPError) as error:
         raise SgtError(
-            f"Cannot fetch {filename} of the tokenizer {name!r} from the Hugging Face Hub. Check "
+            f"Cannot fetch {filename} of the {kind} {name!r} from the Hugging Face Hub. Check "
             "the name and the connection, run `hf auth login` if the repo is private or gated, or "
-            f"give the path of a tokenizer.json. ({redact(str(error)).splitlines()[0]})"
+            f"give the path of a copy on disk. ({redact(str(error)).splitlines()[0]})"
         ) from None

@@ -1,4 +1,4 @@
-"""Training on blocks. Only `ray_job` imports Ray, and no other package imports torch."""
+"""Training on blocks. Only `ray_job` imports Ray."""
 
 from importlib import import_module
 from importlib.util import find_spec

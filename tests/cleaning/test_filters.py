@@ -4,15 +4,9 @@ import pytest
 
 from sgt_ray import SgtError, verify
 from sgt_ray.progress import Progress
-from tests.helpers import texts_of
+from tests.helpers import kept, texts_of
 
 pytestmark = pytest.mark.usefixtures("inline")
-
-
-def kept(project, texts, **filters):
-    project.add("a", texts, filters=filters)
-    skipped = project.build().manifest.sources["a"].skipped
-    return sorted(project.texts()), skipped
 
 
 def test_lengths_are_in_characters_and_drops_keep_a_few_examples(project):

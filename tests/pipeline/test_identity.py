@@ -34,6 +34,7 @@ ANOTHER_VALUE = {
     "sources.a.text_field": "body",
     "sources.a.format": "parquet",
     "sources.a.encoding": "cp932",
+    "sources.a.dtype": "uint16",
     "sources.a.filters": "{min_characters: 9}",
     "sources.a.language": "ja",
     "sources.a.license": "MIT",
@@ -43,6 +44,12 @@ ANOTHER_VALUE = {
     "sources.a.filters.min_sentence_share": 0.5,
     "sources.a.filters.blocklist": "words.txt",
     "sources.a.filters.function": "f.py:keep",
+    "sources.a.filters.where": "{n: 1}",
+    "sources.a.filters.transform": "f.py:keep",
+    "sources.a.filters.mask_pii": True,
+    "sources.a.filters.language": "ja",
+    "sources.a.filters.quality": "en",
+    "sources.a.filters.score": "{function: 'f.py:keep', min: 1}",
 }
 
 
@@ -74,7 +81,8 @@ def change(before, after):
 @pytest.mark.parametrize(
     ("prefix", "name"), [(p, name) for p, group in GROUPS.items() for name in group.model_fields]
 )
-def test_each_field_declares_what_it_decides_and_does_so(recipe, prefix, name):
+def test_each_field_declares_what_it_decides_and_does_so(recipe, prefix, name, monkeypatch):
+    monkeypatch.setattr("sgt_ray.sources.tokens.link", lambda shards, reading: shards)
     changed = Recipe.load(recipe, [f"{prefix}{name}={ANOTHER_VALUE[prefix + name]}"])
     assert change(Recipe.load(recipe), changed) == declaration(GROUPS[prefix], name)
 

@@ -1,6 +1,5 @@
 import bz2
 import gzip
-import io
 import json
 import lzma
 import re
@@ -8,11 +7,10 @@ import tracemalloc
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from sgt_ray import SgtError, verify
-from tests.helpers import EOS, contents, index, jsonl, stream, texts_of
+from tests.helpers import EOS, by_row, contents, jsonl, parquet, stream, texts_of
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -28,22 +26,11 @@ COMPRESS = {
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 99\n"
 
 
-def parquet(columns, **options):
-    content = io.BytesIO()
-    pq.write_table(pa.table(columns), content, **options)
-    return content.getvalue()
-
-
 def with_meta(*values):
     return b"".join(
         line[:-1] + b', "meta": %s}\n' % value
         for line, value in zip(CLEAN.splitlines(), values, strict=True)
     )
-
-
-def by_row(project):
-    pairs = zip(index(project.output), project.texts(), strict=True)
-    return {row["row"]: text for row, text in pairs}
 
 
 SAME = {

@@ -22,10 +22,12 @@ def mapped(
     rows: Sequence[bytes],
     cpus: int | None,
     rows_per_actor: int,
+    gpus: int = 0,
 ) -> Generator[T, None, None]:
     """What the worker makes of each row, as they finish.
 
     `rows_per_actor` is how many an actor holds at a time. With 0, tasks do the work instead.
+    With `gpus`, there are that many actors, on whichever nodes have GPUs.
     """
     import pyarrow as pa
     import ray.data
@@ -43,8 +45,13 @@ def mapped(
     if rows_per_actor or nodes.cluster_grows():
         function = type(name, (), {"__call__": staticmethod(task)})
         compute = _actor_pool(min(len(rows), cpus or len(rows)), rows_per_actor or 1)
+    needs = {"num_cpus": 1}
+    if gpus:  # They ask for no CPU, as the build's warm actors may hold them all.
+        dataset.context.execution_options.label_selector = None
+        size, needs = min(gpus, len(rows)), {"num_cpus": 0, "num_gpus": 1}
+        compute = ray.data.ActorPoolStrategy(size=size, max_tasks_in_flight_per_actor=1)
     whole_rows = {"batch_size": None, "batch_format": "pyarrow"}
-    dataset = dataset.map_batches(function, compute=compute, num_cpus=1, **whole_rows)
+    dataset = dataset.map_batches(function, compute=compute, **needs, **whole_rows)
     dataset.set_name(name)
     with closing(iter(dataset.iter_batches(prefetch_batches=0, **whole_rows))) as batches:
         for batch in batches:

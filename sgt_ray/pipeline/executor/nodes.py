@@ -78,6 +78,13 @@ def local_memory() -> int:
     return max(int(resources.get("memory", 0) - resources["CPU"] * _WORKER_BYTES), 0)
 
 
+def refuse_too_few_gpus(wanted: int) -> None:
+    """Ray would wait for them for ever."""
+    gpus = sum(int(node["Resources"].get("GPU", 0)) for node in _living())
+    if gpus < wanted and not cluster_grows():
+        raise SgtError(f"`score.gpus` is {wanted}, and Ray has {gpus} GPU(s). With 0, CPUs score.")
+
+
 def living_ids() -> set[str]:
     return {node["NodeID"] for node in _living()}
 

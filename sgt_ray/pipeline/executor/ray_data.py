@@ -30,6 +30,7 @@ class Step:
     shares_pool: bool
     """Whether it runs on the build's warm actors, rather than as a dataset of its own."""
     max_cpus: int | None
+    gpus: int = 0
 
 
 @cache
@@ -58,6 +59,9 @@ def run(note: Note, step: Step) -> Iterator[tuple[int, bytes]]:
     worker, unfinished = step.worker, dict(enumerate(step.job_names))
     if step.shares_pool:
         rows = _warm_pool(step.max_cpus).mapped(worker, step.rows)
+    elif step.gpus:
+        nodes.refuse_too_few_gpus(step.gpus)
+        rows = datasets.mapped(step.name, worker, step.rows, None, 1, step.gpus)
     else:
         # One at most, since a queued row would wait while other CPUs are idle.
         rows = datasets.mapped(step.name, worker, step.rows, step.max_cpus, int(step.actors))

@@ -64,8 +64,12 @@ class Executor:
         rows: Sequence[Sequence[J]],
         *,
         actors: bool = False,
+        gpus: int = 0,
     ) -> Iterator[tuple[J, R]]:
-        """Each job with its result, as they finish. A row's jobs go to one worker together."""
+        """Each job with its result, as they finish. A row's jobs go to one worker together.
+
+        With `gpus`, that many actors do the work, each with a GPU.
+        """
         jobs: list[J] = []
         pickled = []
         for row in rows:
@@ -74,9 +78,9 @@ class Executor:
         worker = Worker(pickle.dumps(work), self.access)
         names = [job.name for job in jobs]
         # Where someone may look at the dashboard, each step shows there as a dataset.
-        shares_pool = self._link.is_private and not self._connection.is_watched
+        shares_pool = self._link.is_private and not self._connection.is_watched and not gpus
         cpus = self._connection.cpus
-        step = ray_data.Step(name, worker, pickled, names, actors, shares_pool, cpus)
+        step = ray_data.Step(name, worker, pickled, names, actors, shares_pool, cpus, gpus)
         for number, content in self._link.stream(ray_data.run, step):
             if isinstance(result := pickle.loads(content), SgtError):
                 raise result

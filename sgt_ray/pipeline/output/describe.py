@@ -11,10 +11,11 @@ from sgt_ray.blocks import manifest as form
 from sgt_ray.cleaning.filters import EXAMPLES
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.plan.chunks import slices, total
-from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
 from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.pipeline.plan.shares import natural_shares
+from sgt_ray.sources.shard import BadRow, Example, Shard
 from sgt_ray.tokenizer import Tokenizer
 
 
@@ -23,16 +24,20 @@ def side_files(tokenizer: Tokenizer, corpus: Corpus, is_shared: bool) -> dict[st
     rejects, dropped = [], []
     shown: Counter[tuple[str, str]] = Counter()
     for read in corpus.shards:
-        origin = {"source": read.source, "shard": read.shard.file.name}
-        rejects += [origin | bad._asdict() for bad in read.tally.bad_rows]
+        rejects += [_placed(bad, read) for bad in read.tally.bad_rows]
         for example in read.tally.examples:
             shown[read.source, example.reason] += 1
             if shown[read.source, example.reason] <= EXAMPLES:
-                dropped.append(origin | example._asdict())
+                dropped.append(_placed(example, read))
     files = {form.TOKENIZER: tokenizer.definition, form.REJECTS: _json_lines(rejects)}
     if not is_shared:  # What a filter drops is not for publishing.
         files[form.DROPPED] = _json_lines(dropped)
     return {name: content for name, content in files.items() if content}
+
+
+def _placed(row: BadRow | Example, read: ReadShard) -> dict[str, object]:
+    shard, number = read.shard.origin(row.row)
+    return {"source": read.source, "shard": shard, **row._asdict(), "row": number}
 
 
 def _json_lines(rows: Sequence[Mapping[str, object]]) -> bytes:
@@ -78,17 +83,21 @@ def describe(
         },
         sources=_source_counts(inputs, corpus, divisions, streams["train"]),
         inputs=[
-            form.Input(
-                source=name,
-                shard=shard.file.name,
-                size=shard.file.size,
-                version=shard.version,
-                rows=rows.get((name, shard)),
-            )
+            entry
             for name, shards in inputs.shards.items()
             for shard in shards
+            for entry in _inputs(name, shard, rows.get((name, shard)))
         ],
     )
+
+
+def _inputs(source: str, shard: Shard, rows: int | None) -> list[form.Input]:
+    """Users know their files, and not how those were bundled."""
+    rows = 1 if rows and shard.bundled else rows
+    return [
+        form.Input(source=source, shard=file.name, size=file.size, version=shard.version, rows=rows)
+        for file in shard.files
+    ]
 
 
 def _source_counts(
@@ -109,11 +118,12 @@ def _source_counts(
             duplicate=divisions[i].duplicates, validation_copy=divisions[i].validation_copies
         )
         counts[name] = form.SourceCounts(
-            shards=len(inputs.shards[name]),
-            shards_read=len(shards),
+            shards=sum(len(shard.files) for shard in inputs.shards[name]),
+            shards_read=sum(len(read.shard.files) for read in shards),
             read=form.Amount(documents=last - first, tokens=sum(shard.tokens for shard in shards)),
             characters=sum(shard.tally.characters for shard in shards),
             skipped=+sum((shard.tally.reasons() for shard in shards), left_out),
+            changed=sum((shard.tally.changed for shard in shards), Counter()),
             available=available[i],
             used=used,
             validation=amount(divisions[i].validation),

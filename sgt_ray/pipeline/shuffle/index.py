@@ -16,6 +16,8 @@ class Origin(NamedTuple):
     url: str
     source: str
     shard: str
+    bundled: Sequence[str] = ()
+    """Where it was made from text files: one for each row."""
 
 
 class Index:
@@ -37,12 +39,15 @@ class Index:
         def named(names: list[str]) -> pa.Array:
             return pa.array(names, pa.string()).dictionary_encode().take(self._origin_of)
 
+        shards, rows = named([origin.shard for origin in self._origins]), self.documents["row"]
+        if any(origin.bundled for origin in self._origins):
+            shards, rows = self._unbundled()
         columns = {
             "offset": self.documents["offset"].astype(np.int64),
             "length": self.documents["length"].astype(np.int64),
             "source": named([origin.source for origin in self._origins]),
-            "shard": named([origin.shard for origin in self._origins]),
-            "row": self.documents["row"].astype(np.int64),
+            "shard": shards,
+            "row": rows.astype(np.int64),
             "epoch": self.documents["epoch"].astype(np.int32),
         }
         content = io.BytesIO()
@@ -54,3 +59,12 @@ class Index:
             store_schema=False,  # So that readers get plain strings.
         )
         return content.getvalue()
+
+    def _unbundled(self) -> tuple[pa.Array, np.ndarray]:
+        """Each document's file, and its row there."""
+        files = [origin.bundled or [origin.shard] for origin in self._origins]
+        firsts = np.cumsum([0, *map(len, files)])[self._origin_of]
+        is_file = np.array([bool(origin.bundled) for origin in self._origins])[self._origin_of]
+        rows = self.documents["row"].astype(np.int64)
+        names = pa.array([name for some in files for name in some], pa.string())
+        return names.take(firsts + (rows - 1) * is_file), np.where(is_file, 1, rows)

@@ -113,14 +113,19 @@ class _Steps:
     @cached_property
     def origins(self) -> list[Origin]:
         return [
-            Origin(self.cache.tokens_url(part.key), read.source, read.shard.file.name)
+            Origin(
+                self.cache.tokens_url(part.key),
+                read.source,
+                read.shard.file.name,
+                [file.name for file in read.shard.bundled],
+            )
             for read in self.corpus.shards
             for part in read.parts
         ]
 
     def token_shards(self) -> list[tuple[Stretch, str | None]]:
         shards = []
-        for (url, _, _), part in zip(self.origins, self.corpus.parts, strict=True):
+        for (url, *_), part in zip(self.origins, self.corpus.parts, strict=True):
             pieces = [(s.tokens * self.cache.itemsize, s.checksum) for s in part.segments]
             shards.append((Stretch(url, 0, pieces), storage.version(url)))
         return shards

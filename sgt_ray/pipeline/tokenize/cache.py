@@ -101,6 +101,7 @@ class Cache:
             return None
         segments = [Segment(*segment) for segment in notes.pop("segments")]
         notes["skipped"] = Counter(notes["skipped"])
+        notes["changed"] = Counter(notes.get("changed", {}))
         notes["bad_rows"] = [BadRow(*row) for row in notes["bad_rows"]]
         notes["examples"] = [Example(*example) for example in notes["examples"]]
         return TokenShard(key, lengths, row_steps(rows), hashes, segments, Tally(**notes))

@@ -1,8 +1,10 @@
 """Measuring a shard by reading a few of its documents."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,8 @@ import pyarrow.parquet as pq
 
 from sgt_ray import storage
 from sgt_ray.cleaning.filters import Cleaner
-from sgt_ray.sources import batches, reader_of, refuse_lfs_pointer
+from sgt_ray.sources import batches, reader_of, text
+from sgt_ray.sources.bad_rows import refuse_lfs_pointer
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.tokenizer import Encoder
 from sgt_ray.tokenizer.measure import utf8_size
@@ -42,25 +45,27 @@ def sample(
     reading: Reading,
     encoder: Encoder | None,
     cleaners: Mapping[str, Cleaner],
+    tally: Tally | None = None,
+    kept: list[tuple[int, str]] | None = None,
 ) -> Sample:
     """Read about `budget` bytes from the start of a part, and count what they hold.
 
-    Without an encoder, each byte of text counts as a token.
+    Without an encoder, each byte of text counts as a token. `tally` is told what the filters did,
+    and `kept` gets the documents that they left.
     """
-    marks = 1 + (reading.bos_id is not None)
-    seen, tally = Sample(), Tally()
-    if part.shard.format == "parquet":  # A part may have no row group.
-        part = Part(part.shard)
+    marks, seen = 1 + (reading.bos_id is not None), Sample()
     documents = _first_documents(part, budget, reading, seen)
     if part.shard.cleaner:
-        documents = cleaners[part.shard.cleaner].clean(documents, part, tally)
-    for _, contents in batches(documents):
+        documents = cleaners[part.shard.cleaner].clean(documents, part, tally or Tally())
+    for rows, contents in batches(documents):
         characters = sum(map(len, contents))
         if part.shard.format == "tokens":
             tokens, characters = characters, 0
         else:
             tokens = len(encoder.encode(contents)[0]) if encoder else utf8_size(contents)
         seen.add(Sample(0, len(contents), tokens + marks * len(contents), characters))
+        if kept is not None:
+            kept += zip(rows, contents, strict=True)
     return seen
 
 
@@ -72,30 +77,49 @@ def spread(shards: Sequence[Shard]) -> dict[Part, float]:
         step = int(ends[-1]) / _SAMPLED_SHARDS
         hits = Counter(ends.searchsorted((np.arange(_SAMPLED_SHARDS) + 0.5) * step).tolist())
         chosen = {shards[place]: count * step for place, count in hits.items()}
-    return {  # Where a shard can be split, not always its start.
-        shard.parts[place * len(shard.parts) // len(chosen)]: stands_for
+    return {
+        _part_of(shard, place / len(chosen)): stands_for
         for place, (shard, stands_for) in enumerate(chosen.items())
     }
+
+
+def _part_of(shard: Shard, share: float) -> Part:
+    """Where a shard can be split, not always its start. A Parquet part may have no row group."""
+    parts = [Part(shard)] if shard.format == "parquet" else shard.parts
+    return parts[int(share * len(parts))]
 
 
 def _first_documents(
     part: Part, budget: int, reading: Reading, seen: Sample
 ) -> Iterator[tuple[int, Any]]:
     """Keeps `seen.bytes` at the stored bytes that the documents so far stand for."""
-    shard, length = part.shard, 0
-    refuse_lfs_pointer(shard.file)
-    with storage.open_file(shard.file) as stream:
-        start, end = part.stretch(shard.file.size)
-        rows = None
-        for row, document in reader_of(shard).documents(stream, part, reading, Tally()):
-            if shard.format == "parquet":
-                rows = rows or pq.read_metadata(stream).num_rows
+    start, end = part.stretch(part.shard.file.size)
+    length = 0
+    with closing(_with_positions(part, reading)) as documents:
+        for position, row, document in documents:
             # A reader gives all the documents of one chunk before it takes the next.
-            position = shard.file.size * row / rows if rows else min(stream.tell(), end) - start
-            if (
-                position != seen.bytes and seen.bytes >= budget
-            ) or length > budget * _MAX_INFLATION:
+            position = min(position, end) - start
+            is_enough = position != seen.bytes and seen.bytes >= budget
+            if is_enough or length > budget * _MAX_INFLATION:
                 return
             seen.bytes, length = position, length + len(document)
             yield row, document
     seen.bytes = end - start
+
+
+def _with_positions(part: Part, reading: Reading) -> Generator[tuple[float, int, Any]]:
+    """Each document, after how far into the shard's bytes the reading has come."""
+    shard = part.shard
+    if shard.bundled:
+        ends = list(accumulate(file.size for file in shard.bundled))
+        yield from (
+            (ends[row - 1], row, one) for row, one in text.documents(part, reading, Tally())
+        )
+        return
+    refuse_lfs_pointer(shard.file)
+    with storage.open_file(shard.file) as stream:
+        rows = None
+        for row, document in reader_of(shard).documents(stream, part, reading, Tally()):
+            if shard.format == "parquet":
+                rows = rows or pq.read_metadata(stream).num_rows
+            yield shard.file.size * row / rows if rows else stream.tell(), row, document

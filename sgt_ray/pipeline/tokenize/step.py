@@ -1,7 +1,7 @@
 """The tokenize step, as the driver sees it: which shards are cached, and which go to the actors."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -88,7 +88,7 @@ class _Supply:
         """The parts that are cached or, if none is, all of them, freshly tokenized."""
         parts = list(dict.fromkeys(parts))
         loaded, damaged = self._cache.load(parts)
-        if reused := {part.name for part in loaded} - self.fresh:
+        if reused := _files(loaded) - self.fresh:
             self._progress.note(f"Reusing the cached tokens of {len(reused):,} shard(s).")
         if not loaded:
             if damaged:
@@ -118,9 +118,8 @@ class _Supply:
     def _tokenize(self, parts: list[Part]) -> dict[Part, TokenShard]:
         self._executor.connect()
         with self._progress.step("tokenize", sum(part.size for part in parts)) as step:
-            rows = _rows(parts)
-            for part, counts in self._executor.run("tokenize", self._worker, rows, actors=True):
-                self.fresh.add(part.name)
+            for part, counts in self._run(parts):
+                self.fresh |= _files([part])
                 self._executor.count(self._source_of[part.shard], **counts)
                 step.advance(part.size, counts["tokens"])
         loaded, _ = self._cache.load(parts)
@@ -129,6 +128,18 @@ class _Supply:
                 f"What the workers wrote to {self._cache.folder} cannot be read back from it."
             )
         return loaded
+
+    def _run(self, parts: list[Part]) -> Iterator[tuple[Part, dict[str, int]]]:
+        """Sources that are scored on GPUs go to actors of their own, before the others."""
+        cleaners = self._worker.cleaners
+        gpus = {part: cleaners[name].gpus for part in parts if (name := part.shard.cleaner)}
+        for count in sorted({gpus.get(part, 0) for part in parts}, reverse=True):
+            rows = _rows([part for part in parts if gpus.get(part, 0) == count])
+            yield from self._executor.run("tokenize", self._worker, rows, actors=True, gpus=count)
+
+
+def _files(parts: Iterable[Part]) -> set[str]:
+    return {file.name for part in parts for file in part.shard.files}
 
 
 def _fingerprint(shard: TokenShard) -> int:

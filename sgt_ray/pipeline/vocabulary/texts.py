@@ -61,7 +61,12 @@ class Texts:
             raise SgtError("The recipe has no source of text.")
         skips, most_bad = recipe.on_bad_row == "skip", recipe.max_bad_row_share
         reading = Reading(skips, recipe.max_line_bytes, -1, 0, most_bad)
-        return cls(*list_shards(recipe, files, reading, note), reading, note)
+        shards, cleaners = list_shards(recipe, files, reading, note)
+        for name, cleaner in cleaners.items():
+            if cleaner.classifier or cleaner.gpus:
+                note(f"{name}: its `score` would take too long here, so the sample is not scored.")
+                cleaners[name] = cleaner.without("score")
+        return cls(shards, cleaners, reading, note)
 
     def natural_shares(self) -> dict[str, Fraction]:
         """About what share of the filtered text's bytes each source holds."""

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from sgt_ray import storage
 from sgt_ray.errors import SgtError, explaining_os_errors, redact
 from sgt_ray.sources.compression import compression_of, inflate
-from sgt_ray.sources.jsonl import is_utf8
+from sgt_ray.sources.decoding import is_utf8
 
 _MAX_BYTES = 2_000_000_000
 

@@ -1,55 +1,16 @@
 """The recipe: which sources go into a build, in what shares, and where it is written."""
 
-import os
-from enum import Enum
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from sgt_ray.config import Count, Encoding, Location, Settings, Size, TokenizerName, as_list, locate
+from sgt_ray.config import Count, Encoding, Location, Settings, Size, TokenizerName, as_list
 from sgt_ray.errors import redact
+from sgt_ray.recipe.decides import ForBlocks, ForNeither, ForTokens
+from sgt_ray.recipe.filters import Filters
 
-Format = Literal["jsonl", "parquet", "tokens"]
-
-
-class Decides(Enum):
-    """What changes when a field does. Every field of a recipe declares one of these."""
-
-    TOKENS = "the cached tokens, and so the blocks too"
-    BLOCKS = "the blocks, which are made anew from the same tokens"
-    NOTHING = "neither: it is a label, a place, or a limit that can only stop a build"
-
-
-T = TypeVar("T")
-ForTokens = Annotated[T, Decides.TOKENS]
-ForBlocks = Annotated[T, Decides.BLOCKS]
-ForNeither = Annotated[T, Decides.NOTHING]
-
-
-class Filters(Settings):
-    """Which of a source's documents to drop, before they are tokenized."""
-
-    min_characters: ForTokens[Count] = 0
-    max_characters: ForTokens[Count | None] = Field(None, gt=0)
-    min_sentence_share: ForTokens[float] = Field(0, ge=0, le=1)
-    """The least share of the text in lines that end as sentences do."""
-    blocklist: ForTokens[Location | None] = None
-    """A file with a word or phrase on each line."""
-    function: ForTokens[str | None] = None
-    """`module:name` or `file.py:name`. It takes the text, and returns True to keep it."""
-
-    @field_validator("function")
-    @classmethod
-    def _locate_function(cls, function: str | None, info: ValidationInfo) -> str | None:
-        if function is None:
-            return None
-        module, _, name = function.rpartition(":" if ":" in function else ".")
-        if not module or not name.isidentifier():
-            raise ValueError("write it as module:name or file.py:name")
-        is_file = module.endswith(".py")
-        path = locate(module if is_file else module.replace(".", "/") + ".py", info)
-        return f"{path if is_file or os.path.isfile(path) else module}:{name}"
+Format = Literal["jsonl", "parquet", "arrow", "csv", "text", "tokens"]
 
 
 class Source(Settings):
@@ -66,11 +27,21 @@ class Source(Settings):
     format: ForTokens[Format | None] = None
     """Taken from the file names unless given."""
     encoding: ForTokens[Encoding] = "utf-8"
+    dtype: ForTokens[Literal["uint16", "uint32"] | None] = None
+    """For token files that have no header."""
     filters: ForTokens[Filters | None] = None
     language: ForNeither[str | None] = None
     license: ForNeither[str | None] = None
     redistribute: ForNeither[bool] = True
     """False keeps the output out of public repos."""
+
+    @model_validator(mode="after")
+    def _fits_format(self) -> Self:
+        if self.dtype and self.format not in (None, "tokens"):
+            raise ValueError(f"`dtype` is for token files, and the format is {self.format}")
+        if self.format == "text" and self.filters and self.filters.where:
+            raise ValueError("`filters.where` needs columns, and text files have none")
+        return self
 
     @property
     def epoch_limit(self) -> Fraction:
@@ -162,25 +133,3 @@ class Recipe(Settings):
             if source["filters"] and source["filters"]["blocklist"]:
                 source["filters"]["blocklist"] = redact(source["filters"]["blocklist"])
         return settings
-
-
-def declaration(group: type[Settings], name: str) -> Decides:
-    for note in group.model_fields[name].metadata:
-        if isinstance(note, Decides):
-            return note
-    raise TypeError(f"{group.__name__}.{name} does not declare what it decides")
-
-
-def deciding(value: Any, *kinds: Decides) -> Any:
-    """Settings as plain data, with only the fields of these kinds that are not at their default."""
-    if isinstance(value, Settings):
-        group = type(value)
-        return {
-            name: deciding(getattr(value, name), *kinds)
-            for name, field in group.model_fields.items()
-            if declaration(group, name) in kinds
-            and getattr(value, name) != field.get_default(call_default_factory=True)
-        }
-    if isinstance(value, dict):
-        return {key: deciding(inner, *kinds) for key, inner in value.items()}
-    return [deciding(inner, *kinds) for inner in value] if isinstance(value, list) else value

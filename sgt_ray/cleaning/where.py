@@ -1,0 +1,55 @@
+"""`where`: whether a cell meets a condition.
+
+A recipe's values are text, and so are a CSV's cells. So both sides are compared by what they
+spell: `3`, `3.0` and `"3"` are one value, as are `true` and `TRUE`, while `007` stays text.
+"""
+
+import re
+from collections.abc import Hashable
+from decimal import Decimal
+
+from sgt_ray.recipe.conditions import DATE, NUMBER, Condition
+
+_PADDED = re.compile(r"[-+]?0\d")
+
+
+class Incomparable(Exception):
+    """What is wrong with a cell, in words that follow its column's name."""
+
+
+class Test:
+    def __init__(self, condition: Condition) -> None:
+        self._is = set(map(_meaning, condition["is"])) if "is" in condition else None
+        self._not = set(map(_meaning, condition.get("not", ())))
+        self._low, self._high = condition.get("min"), condition.get("max")
+
+    def passes(self, cell: object) -> bool:
+        if isinstance(cell, dict):
+            raise Incomparable(f"holds the columns {list(cell)[:30]}. Name one, after a dot")
+        # A list, as of tags, is each of its values.
+        values = set(map(_meaning, (cell or [None]) if isinstance(cell, list) else [cell]))
+        if values & self._not or not (self._is is None or values & self._is):
+            return False
+        return not (self._low or self._high) or (values != {None} and self._is_in_range(cell))
+
+    def _is_in_range(self, cell: object) -> bool:
+        text, low, high = str(cell).strip(), self._low, self._high
+        if DATE.fullmatch(low or high or ""):
+            if not DATE.match(text):
+                raise Incomparable(f"holds {cell!r:.60}, which is no date like 2024-01-31")
+            # A bound is as coarse as it is written, so `max: 2024-01-31` takes in all of that day.
+            text = (text + "T00:00:00" * (len(text) == 10)).replace(" ", "T")
+            low, high = ((bound or "").replace(" ", "T") for bound in (low, high))
+            return text[: len(low)] >= low and text[: len(high)] <= high
+        if not NUMBER.fullmatch(text) and text.lstrip("-") != "inf":
+            raise Incomparable(f"holds {cell!r:.60}, which is no number like 1234.5")
+        return Decimal(low or "-inf") <= Decimal(text) <= Decimal(high or "inf")
+
+
+def _meaning(value: object) -> Hashable:
+    text = "" if value is None else str(value).strip()
+    if text in ("", "nan", "NaN"):
+        return None
+    if NUMBER.fullmatch(text) and not _PADDED.match(text):
+        return Decimal(text)
+    return text.lower() if text.lower() in ("true", "false") else text

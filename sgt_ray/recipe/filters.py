@@ -1,0 +1,97 @@
+"""A source's `filters`, in the order in which they apply."""
+
+import os
+import re
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+
+from sgt_ray.config import Count, Location, Settings, as_list, locate
+from sgt_ray.recipe.conditions import Condition, read_conditions
+from sgt_ray.recipe.decides import ForNeither, ForTokens
+from sgt_ray.recipe.quality import Quality, read_quality
+
+
+def _locate_function(function: str, info: ValidationInfo) -> str:
+    module, _, name = function.rpartition(":" if ":" in function else ".")
+    if not module or not name.isidentifier():
+        raise ValueError("write it as module:name or file.py:name")
+    is_file = module.endswith(".py")
+    path = locate(module if is_file else module.replace(".", "/") + ".py", info)
+    return f"{path if is_file or os.path.isfile(path) else module}:{name}"
+
+
+def _locate_model(model: str, info: ValidationInfo) -> str:
+    if "://" in (path := locate(model, info)):
+        raise ValueError("must be a Hub id, or a folder")
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@.+)?", model)
+    return model if is_hub_id and not os.path.isdir(path) else path
+
+
+Function = Annotated[str, AfterValidator(_locate_function)]
+"""`module:name` or `file.py:name`."""
+Languages = Annotated[
+    list[str],
+    BeforeValidator(as_list),
+    AfterValidator(lambda codes: sorted({code.lower() for code in codes})),
+    Field(min_length=1),
+]
+
+
+class Score(Settings):
+    """Keeps the documents that a classifier, or a function, gives a score within these limits."""
+
+    model: ForTokens[Annotated[str, AfterValidator(_locate_model)] | None] = None
+    """A Hub id or a folder that transformers loads as a sequence classifier."""
+    label: ForTokens[str | None] = None
+    """For a model with several labels: the one whose probability is the score."""
+    function: ForTokens[Function | None] = None
+    """It takes a list of texts, and returns a number for each."""
+    min: ForTokens[float | None] = None
+    max: ForTokens[float | None] = None
+    batch_size: ForNeither[int] = Field(16, gt=0)
+    gpus: ForNeither[int] = Field(0, ge=0)
+    """How many GPUs to score on. Each gets an actor of its own."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.model is None) == (self.function is None):
+            raise ValueError("give either `model` or `function`")
+        if self.label and not self.model:
+            raise ValueError("`label` goes with `model`")
+        if self.min is None and self.max is None:
+            raise ValueError("give `min`, `max` or both")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max, so no document could pass")
+        return self
+
+
+class Filters(Settings):
+    """Which of a source's documents to drop or change, before they are tokenized."""
+
+    where: ForTokens[Annotated[dict[str, Condition] | None, BeforeValidator(read_conditions)]] = (
+        None
+    )
+    """Conditions on the row's other columns."""
+    transform: ForTokens[Function | None] = None
+    """It takes the text, and returns another, or None to drop it."""
+    mask_pii: ForTokens[bool] = False
+    """Replace e-mail addresses, phone numbers and public IP addresses."""
+    min_characters: ForTokens[Count] = 0
+    max_characters: ForTokens[Count | None] = Field(None, gt=0)
+    min_sentence_share: ForTokens[float] = Field(0, ge=0, le=1)
+    """The least share of the text in lines that end as sentences do."""
+    blocklist: ForTokens[Location | None] = None
+    """A file with a word or phrase on each line."""
+    language: ForTokens[Languages | None] = None
+    quality: ForTokens[Annotated[Quality | None, BeforeValidator(read_quality)]] = None
+    function: ForTokens[Function | None] = None
+    """It takes the text, and returns True to keep it."""
+    score: ForTokens[Score | None] = None
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """The user's functions, by the key that names them."""
+        scorer = self.score.function if self.score else None
+        named = {"transform": self.transform, "function": self.function, "score": scorer}
+        return {key: function for key, function in named.items() if function}

@@ -1,0 +1,46 @@
+"""Arrow files: the streams that `datasets.save_to_disk` writes, and Feather's seekable form."""
+
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from sgt_ray.sources import columns
+from sgt_ray.sources.shard import Part, Reading, Tally
+
+_SEEKABLE = b"ARROW1"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_BATCH_ROWS = 1024
+
+
+def documents(
+    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
+) -> Iterator[tuple[int, str]]:
+    shard = part.shard
+    with columns.naming_damage(shard, "Arrow"):
+        is_seekable = stream.read(len(_SEEKABLE)) == _SEEKABLE
+        stream.seek(0)
+        if is_seekable:
+            file = pa.ipc.open_file(stream)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            file = batches = pa.ipc.open_stream(stream)
+        yield from columns.documents(file.schema, _checked(batches), 0, shard, reading, tally)
+        if not is_seekable:
+            _refuse_unfinished(stream, shard.file.size)
+
+
+def _checked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Arrow has no checksums, and a damaged offset would crash the process that follows it."""
+    for batch in batches:
+        batch.validate(full=True)
+        yield from (batch.slice(row, _BATCH_ROWS) for row in range(0, len(batch), _BATCH_ROWS))
+
+
+def _refuse_unfinished(stream: BinaryIO, size: int) -> None:
+    """pyarrow takes a stream that was cut between two batches for a whole one."""
+    if stream.tell() < size:
+        raise pa.ArrowInvalid("more follows the end of its stream")
+    stream.seek(size - len(_END_OF_STREAM))
+    if stream.read() != _END_OF_STREAM:
+        raise pa.ArrowInvalid("its stream has no end")

@@ -1,0 +1,110 @@
+"""What Parquet and Arrow files share: finding columns, and turning record batches to documents."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sgt_ray.errors import SgtError
+from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
+from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Reading, Record, Shard, Tally
+
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+@contextmanager
+def naming_damage(shard: Shard, format: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None) or isinstance(error, PermissionError):
+            raise
+        raise SgtError(
+            f"{shard.file.name}: truncated, corrupt or not {format} ({error}). Download it again."
+        ) from None
+
+
+def documents(
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+    rows_before: int,
+    shard: Shard,
+    reading: Reading,
+    tally: Tally,
+) -> Iterator[tuple[int, str]]:
+    """`batches` is not started until the schema is seen to have the columns."""
+    encoding = shard.encoding if _holds_bytes(schema, shard) else "utf-8"
+    evidence = EncodingEvidence(reading.max_bad_share)
+    for batch in batches:
+        cells = _column(batch, shard.text_field).cast(pa.large_binary()).to_pylist()
+        others = [_values(_column(batch, name)) for name in shard.columns]
+        for cell, *values in zip(cells, *others, strict=True):
+            tally.rows += 1
+            if not cell:
+                tally.skipped["empty"] += 1
+                continue
+            try:
+                text = cell.decode(encoding)
+            except UnicodeDecodeError as error:
+                bad = BadRow(tally.rows, INVALID_TEXT, f"not {encoding.upper()} ({error.reason})")
+                if not reading.skip_bad_rows:
+                    raise bad._replace(row=rows_before + bad.row).error(shard) from None
+                tally.bad_rows.append(bad)
+                evidence.add(bad, cell)
+            else:
+                evidence.valid_beyond_ascii += len(text) < len(cell)
+                yield tally.rows, Record.of(text, values) if values else text
+    if evidence.means_another_encoding(tally.rows):
+        raise SgtError(
+            f"{shard.file.name}: the column {shard.text_field!r} is not {encoding.upper()} in "
+            f"{evidence.invalid:,} of {tally.rows:,} rows. Write it again as UTF-8 or, for a "
+            f"column of bytes, set `encoding`. {IF_DAMAGED}"
+        )
+
+
+def _holds_bytes(schema: pa.Schema, shard: Shard) -> bool:
+    """Whether the text's column is one of bytes, and not of strings. Refuses any other."""
+    name, types = shard.file.name, dict(_leaves(schema))
+    for column in shard.columns:
+        if column not in types:
+            raise SgtError(f"{name}: no column {column!r} for `where`, in {list(types)[:30]}.")
+    kind = types.get(shard.text_field)
+    if kind is None:
+        cause = f"no column {shard.text_field!r}"
+    elif kind in _STRINGS or kind in _BYTES or pa.types.is_fixed_size_binary(kind):
+        return kind not in _STRINGS
+    else:
+        cause = f"the column {shard.text_field!r} holds {kind}, not strings"
+    raise SgtError(f"{name}: {cause}. Set `text_field` to one of {list(types)[:30]}.")
+
+
+def _leaves(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[tuple[str, pa.DataType]]:
+    """Each column's name, with dots for nesting, and the type of its values."""
+    for field in fields:
+        kind = getattr(field.type, "storage_type", field.type)
+        if pa.types.is_struct(kind):
+            yield from _leaves(kind, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _column(batch: pa.RecordBatch, name: str) -> pa.Array:
+    table = pa.Table.from_batches([batch])
+    while name not in table.column_names:
+        table, before = table.flatten(), table
+        if table.schema == before.schema:
+            raise pa.ArrowInvalid(f"the column {name!r} cannot be reached")
+    column = table.column(table.column_names.index(name)).chunk(0)
+    column = getattr(column, "storage", column)
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _values(column: pa.Array) -> list[Any]:
+    kind = column.type
+    # As text, a float32 that was written as 0.9 is 0.9, and not 0.89999998.
+    if pa.types.is_floating(kind) or pa.types.is_temporal(kind) or kind in _BYTES:
+        column = pc.cast(column, pa.large_string())
+    return column.to_pylist()

@@ -1,0 +1,38 @@
+"""Bytes to text, for the formats that have an `encoding`."""
+
+import codecs
+from typing import cast
+
+from sgt_ray.errors import SgtError
+
+MARK = "\udcff"
+"""Stands for what does not decode. As a lone surrogate, it is in no valid text."""
+
+codecs.register_error("sgt-ray-mark", lambda error: (MARK, cast(UnicodeDecodeError, error).end))
+
+
+def is_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+
+
+def on_error(encoding: str) -> str:
+    """A MARK spoils only its own line. In UTF-16 and UTF-32 a stray byte spoils all later ones."""
+    return "sgt-ray-mark" if is_utf8(encoding) or "\n".encode(encoding) == b"\n" else "strict"
+
+
+def wrong_encoding(name: str, encoding: str, evidence: str) -> SgtError:
+    return SgtError(
+        f"{name}: not {encoding} text ({evidence}). "
+        "Give the source the right `encoding:`, such as cp932 or utf-16."
+    )
+
+
+def refuse_other_than_text(head: bytes, name: str, encoding: str) -> None:
+    """Name the faults of a whole file, which would otherwise pass for a bad first row."""
+    if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")):
+        raise SgtError(
+            f"{name}: holds compressed data where text should be. "
+            "Its name must end in .gz, .zst, .bz2 or .xz, and it must be compressed only once."
+        )
+    if head[:4].count(0) in (1, 2, 3):
+        raise wrong_encoding(name, encoding, "line 1: zero bytes, as in UTF-16")

@@ -1,0 +1,45 @@
+"""What a file's name says: its format, and whether it is one of a folder's shards."""
+
+import os
+from collections.abc import Sequence
+
+from sgt_ray.recipe import Format
+from sgt_ray.sources.compression import compression_of
+from sgt_ray.storage import File
+
+_FORMATS: dict[str, Format] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".parquet": "parquet",
+    ".npy": "tokens",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".csv": "csv",
+    ".tsv": "csv",
+}
+_METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+
+
+def format_of(file: File) -> Format | None:
+    stem, suffix = os.path.splitext(file.name.lower())
+    if compression_of(suffix):
+        inner = _FORMATS.get(os.path.splitext(stem)[1])
+        return inner if inner in ("jsonl", "csv") else None
+    return _FORMATS.get(suffix)
+
+
+def shards_among(files: Sequence[File], format: Format | None) -> list[File]:
+    """Those that are named like shards: of this format, or else of the likeliest kind there."""
+    named = [file for file in files if (own := format_of(file)) and format in (None, own)]
+    best = min(map(_rank, named), default=0)
+    return [file for file in named if _rank(file) == best] or (list(files) if format else [])
+
+
+def _rank(file: File) -> int:
+    """Beside shards of a lower rank, a file is taken for their metadata."""
+    name = file.name.lower().rpartition("/")[2]
+    # `datasets` keeps the results of `map` and `filter` beside the data, as cache-*.arrow.
+    if name in _METADATA or (name.startswith("cache-") and name.endswith(".arrow")):
+        return 4
+    return 1 if name.endswith(".json") else {"arrow": 2, "csv": 3}.get(str(format_of(file)), 0)

@@ -1,0 +1,104 @@
+"""Text files, each one document. Neighbours are bundled, to share a task and a token shard."""
+
+import codecs
+from collections.abc import Iterator, Sequence
+
+import xxhash
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError
+from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence, refuse_lfs_content
+from sgt_ray.sources.compression import compression_of, inflate
+from sgt_ray.sources.decoding import wrong_encoding
+from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Tally
+from sgt_ray.storage import File
+
+MOST_FILES = 1_000_000
+_USUAL_BUNDLE, _LEAST_BUNDLE, _MOST_BUNDLE = 6 << 20, 1 << 20, 32 << 20
+_COST_OF_OPENING = 4096  # In bytes.
+_FETCHED_AT_ONCE = 64
+
+
+def bundles(files: Sequence[File]) -> Iterator[tuple[File, ...]]:
+    """A file's own name and size decide whether a bundle ends with it.
+
+    So a new or changed file leaves the other bundles, and their cached tokens, as they are.
+    """
+    first = filled = 0
+    for end, file in enumerate(files, 1):
+        filled += (weight := file.size + _COST_OF_OPENING)
+        own = f"{file.name.rpartition('/')[2]} {file.size}".encode(errors="surrogateescape")
+        ends_one = xxhash.xxh3_64_intdigest(own) / 2**64 < weight / _USUAL_BUNDLE
+        if (ends_one and filled >= _LEAST_BUNDLE) or filled >= _MOST_BUNDLE or end == len(files):
+            yield tuple(files[first:end])
+            first, filled = end, 0
+
+
+def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
+    """A document's row is its file's number in the bundle."""
+    shard, evidence = part.shard, EncodingEvidence(reading.max_bad_share)
+    for row, content in enumerate(_contents(shard.files, reading.max_line_bytes), 1):
+        tally.rows = row
+        text = _text(content, shard.encoding, row)
+        if isinstance(text, BadRow):
+            if not reading.skip_bad_rows:
+                raise text.error(shard)
+            tally.bad_rows.append(text)
+            if text.reason == INVALID_TEXT:
+                evidence.add(text, content)
+        elif text:
+            evidence.valid_beyond_ascii += not text.isascii()
+            yield row, text
+        else:
+            tally.skipped["empty"] += 1
+    if evidence.first and evidence.means_another_encoding(tally.rows):
+        counts = f"{evidence.invalid:,} of {tally.rows:,} files from here on are invalid"
+        place = part.place(evidence.first.row)
+        error = wrong_encoding(place, shard.encoding, f"{evidence.first.detail}; {counts}")
+        raise SgtError(f"{error} {IF_DAMAGED}")
+
+
+def _text(content: bytes, encoding: str, row: int) -> str | BadRow:
+    binary = BadRow(row, "not_text", "holds zero bytes, as binary files and UTF-16 text do")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        if b"\0" in content and not content.startswith((codecs.BOM_LE, codecs.BOM_BE)):
+            return binary
+        return BadRow(row, INVALID_TEXT, f"{error.reason} at byte {error.start + 1}")
+    if "\0" in text:
+        return binary
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _contents(files: Sequence[File], limit: int) -> Iterator[bytes]:
+    @storage.retrying
+    def fetch(file: File) -> bytes:
+        if file.size > limit:
+            raise _too_long(file, limit)
+        with storage.open_file(file) as stream:
+            return stream.read()
+
+    for first in range(0, len(files), _FETCHED_AT_ONCE):
+        some = files[first : first + _FETCHED_AT_ONCE]
+        for file, content in zip(some, storage.each(some[0].url, fetch, some), strict=True):
+            refuse_lfs_content(content, file)
+            yield _inflated(content, file, limit)
+
+
+def _inflated(content: bytes, file: File, limit: int) -> bytes:
+    if not (compression := compression_of(file.name)):
+        return content
+    plain = bytearray()
+    for chunk in inflate([content], compression, file.name):
+        plain += chunk
+        if len(plain) > limit:
+            raise _too_long(file, limit)
+    return bytes(plain)
+
+
+def _too_long(file: File, limit: int) -> SgtError:
+    return SgtError(
+        f"{file.name}: longer than {limit:,} bytes, and with `format: text` a file is one "
+        "document. If it really is one, raise `max_line_bytes`."
+    )

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from sgt_ray import SgtError, verify
+from sgt_ray.sources.naming import shards_among
+from sgt_ray.sources.shard import Shard
+from sgt_ray.sources.splits import evaluation_splits
+from sgt_ray.storage import File
+from tests.helpers import EOS
+
+
+@pytest.mark.parametrize(
+    ("names", "format", "chosen"),
+    [
+        ("a.jsonl.gz b.json stats.csv c.arrow", None, "a.jsonl.gz"),
+        ("a.json stats.csv", None, "a.json"),
+        ("state.json", None, "state.json"),
+        ("part-0.npy part-0.csv.gz", None, "part-0.npy"),
+        ("a.csv b.tsv.gz README.md", None, "a.csv b.tsv.gz"),
+        ("a.csv b.json", "csv", "a.csv"),
+        ("a.csv b.py", "text", "a.csv b.py"),
+        ("a.txt", None, ""),
+    ],
+)
+def test_which_files_of_a_folder_are_its_shards(names, format, chosen):
+    files = [File(f"/{name}", 1, "") for name in names.split()]
+    assert [file.name[1:] for file in shards_among(files, format)] == chosen.split()
+
+
+@pytest.mark.parametrize(
+    ("format", "splits", "others"),
+    [
+        (
+            "jsonl",
+            "test-00000.parquet c4-validation.00000.json.gz dev.csv en/val_1.jsonl split=eval/0",
+            "train.jsonl latest.jsonl medieval.csv developers/0.jsonl value.csv",
+        ),
+        ("text", "test/pos/0.txt wiki.valid.raw test.txt", "tests/a.py a_test.go a/test.txt"),
+    ],
+)
+def test_names_of_evaluation_splits(format, splits, others):
+    def warnings(names):
+        files = [File(f"s3://test/dev/{name}", 1, "") for name in names.split()]
+        return list(evaluation_splits({"a": [Shard(file, "", format) for file in files]}))
+
+    assert warnings(others) == []
+    [warning] = warnings(f"{others} {splits}")
+    assert f": {', '.join(splits.split())}, in s3://test/dev." in warning
+
+
+@pytest.mark.parametrize("suffix", ["npy", "bin"])
+@pytest.mark.parametrize(("dtype", "wrong"), [("uint16", "uint32"), ("uint32", "uint16")])
+def test_token_files_without_a_header_need_the_right_dtype(project, inline, suffix, dtype, wrong):
+    texts = ["the first of the documents", "and one that runs over two files"]
+    tokens = np.array([token for text in texts for token in [*text.encode(), EOS]], dtype)
+    (project.folder / "dolma").mkdir()
+    for number, part in enumerate([tokens[:40], tokens[:0], tokens[40:]]):
+        part.tofile(project.folder / f"dolma/part-{number}.{suffix}")
+    for settings in ({"format": "tokens"}, {"dtype": wrong}):
+        with pytest.raises(SgtError, match=f"part-0.{suffix}: .*`dtype"):
+            project.build(sources={"a": {"path": "dolma", **settings}})
+    project.build(sources={"a": {"path": "dolma", "dtype": dtype}})
+    assert sorted(project.texts()) == sorted(texts)
+    assert verify(project.output, sample=2).faults == []
