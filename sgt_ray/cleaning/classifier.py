@@ -16,6 +16,7 @@ from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer.encode import mend_surrogates
 from sgt_ray.tokenizer.load import hub_file
 
+_CONFIG = "config.json"
 _MOST_TOKENS = 8192
 _CHARACTERS_PER_TOKEN = 16  # Far above any real rate. What lies beyond is not even tokenized.
 
@@ -36,13 +37,12 @@ class Classifier:
             raise SgtError(
                 'score.model needs an extra. In the clone: pip install ".[transformers]"'
             )
-        if os.path.isabs(model):
-            name, config = model, Path(model, "config.json")
-        else:
-            name, config = model.partition("@")[0], hub_file(model, "config.json", "model")
+        is_folder = os.path.isabs(model)
+        name = model if is_folder else model.partition("@")[0]
+        config = Path(model, _CONFIG) if is_folder else hub_file(model, _CONFIG, "model")
         if not config or not config.is_file():
             raise SgtError(f"score.model: there is no config.json at {model}.")
-        version = _digest(model) if os.path.isabs(model) else config.parent.name
+        version = _digest(model) if is_folder else config.parent.name
         try:
             return cls(name, version, _label_id(model, json.loads(config.read_bytes()), label))
         except ValueError as error:
@@ -100,7 +100,8 @@ def _load(name: str, version: str, device: str) -> tuple[Any, Any]:
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
-    pin = {"revision": None if os.path.isabs(name) else version, "trust_remote_code": False}
+    revision = None if os.path.isabs(name) else version
+    pin: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **pin)
         classifiers = transformers.AutoModelForSequenceClassification

@@ -15,9 +15,11 @@ DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?")
 
 
 def read_conditions(written: Any) -> dict[str, Condition] | None:
-    if written is not None and not isinstance(written, Mapping):
+    if written is None:
+        return None
+    if not isinstance(written, Mapping):
         raise ValueError("write it as {COLUMN: VALUE}, {COLUMN: [A, B]} or {COLUMN: {min: 3}}")
-    columns = sorted(written or (), key=str)
+    columns = sorted(written, key=str)
     return {str(column): _condition(str(column), written[column]) for column in columns} or None
 
 

@@ -18,6 +18,7 @@ from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Record, S
 _CHUNK_BYTES = 1 << 18
 _HEADER_LINES = 20
 _DELIMITERS = ",;\t|"
+_STATED = re.compile(r'"?sep=(.)"?\s*')
 
 
 class _Header(NamedTuple):
@@ -39,7 +40,8 @@ def documents(
         return
     header = _find_header(top, shard)
     text_at, *others = (_column(name, header, shard) for name in (shard.text_field, *shard.columns))
-    if titles := sum(bool(line.strip(f'{_DELIMITERS}" \n')) for line in top[: header.line - 1]):
+    above = [line for line in top[: header.line - 1] if not _STATED.fullmatch(line)]
+    if titles := sum(bool(line.strip(f'{_DELIMITERS}" \n')) for line in above):
         tally.skipped["above_header"] += titles
 
     for row, cells in _rows(chain(top[header.line :], lines), header, shard):
@@ -70,7 +72,7 @@ def _find_header(top: Sequence[str], shard: Shard) -> _Header:
     """The first line that names the text's column. A title may stand above it."""
     is_tsv = re.search(r"\.(tsv|tab)\b[^/]*$", shard.file.name, re.IGNORECASE)
     delimiters = "\t" + _DELIMITERS if is_tsv else _DELIMITERS
-    if stated := re.fullmatch(r'"?sep=(.)"?\s*', top[0]):
+    if stated := _STATED.fullmatch(top[0]):
         delimiters = stated[1]
     readings = []
     for number, line in enumerate(top, 1):

@@ -1,13 +1,14 @@
 """Every rule at once, on real actors."""
 
 import csv
+import os
 import subprocess
 import sys
 
 import pytest
 
 from sgt_ray import verify
-from tests.cleaning.test_quality import JUNK, PROSE, SENTENCES
+from tests.cleaning.test_quality import PROSE, SENTENCES
 from tests.helpers import appears, contents, parquet, run_inline, start_build
 
 CODE = """
@@ -50,7 +51,7 @@ DROPPED = {
     "few_sentences": "Home\nAbout us",
     "blocklist": f"casino {GOOD}",
     "language": SENTENCES["de"],
-    "quality:max_repeated_lines": JUNK[1],
+    "quality:max_repeated_paragraphs": f"{GOOD}\n\n{GOOD}",
     "function": f"unwanted {GOOD}",
     "score": f"dull {GOOD}",
 }
@@ -89,7 +90,8 @@ def test_a_text_folder_a_csv_and_parquet_build_resume_after_a_kill_and_verify(pr
     built = project.build(address=head.address)
     assert built.shards_reused and built.shards_tokenized
     loads = (folder / "loads").read_text().split()
-    assert len(set(loads)) > 1 and all(loads.count(pid) == 1 for pid in set(loads) - {loads[0]})
+    workers = set(loads) - {str(os.getpid())}
+    assert workers and all(loads.count(pid) == 1 for pid in workers)
     for name, source in built.manifest.sources.items():
         assert source.skipped == dict.fromkeys([*DROPPED, *["where"] * (name != "text")], 1)
     expected = [f"{name} {i} [EMAIL] {GOOD}" for name in built.manifest.sources for i in range(9)]

@@ -30,7 +30,14 @@ PIECES = {
     "code": [*"ab1 (=;\t\n日+", "# Auto-generated", "x = 1\n"],
 }
 PROSE = {
-    "en": (ROOT / "docs/tokenizers.md").read_text().split("## BOS and EOS")[1].split("## ")[0],
+    "en": (
+        "The harbour wakes long before the town does. Boats come in with the last of the night's "
+        "catch, and buyers walk between the crates to judge each fish by its eyes.\n\nBy seven "
+        "the auction is over. Vans leave for restaurants further inland, while somebody hoses the "
+        "stones clean and gulls quarrel about whatever remains. Visitors who arrive after "
+        "breakfast find an empty shed, wonder why their guidebook praised it, and settle for "
+        "coffee beside the lighthouse instead."
+    ),
     "ja": "".join((ROOT / "sgt_ray/demo/japanese.txt").read_text("utf-8").splitlines(True)[:30]),
     "code": (ROOT / "sgt_ray/terminal.py").read_text(),
 }
@@ -132,6 +139,7 @@ def test_language_keeps_one_or_several(project, inline):
 
 
 def test_language_goes_by_the_body_and_stands_any_character():
-    assert is_in(SENTENCES["en"] * 30 + SENTENCES["ja"] * 400, ["ja"])
+    body = (ROOT / "sgt_ray/demo/japanese.txt").read_text("utf-8")
+    assert len(body) > 3000 and is_in(f"{PROSE['en']}\n{body}\n{PROSE['en']}", ["ja"])
     odd = [*range(0xA1), *range(0xD7F0, 0xE010), *range(0xFDC0, 0x10010), 0x1FFFE, 0x10FFFF]
     assert all(is_in(SENTENCES["ja"] + chr(point), ["ja"]) for point in odd)

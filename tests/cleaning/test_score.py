@@ -109,13 +109,15 @@ def test_a_model_counts_by_its_content_and_not_by_how_it_is_run(project):
     [
         ({"model": "model", "min": 0}, r"has the labels \['bad', 'good'\]"),
         ({"model": "./absent", "min": 0}, "no config.json at"),
-        ({"model": "gpt2", "min": 0}, "no sequence classifier"),
+        ({"model": "gpt", "min": 0}, "no sequence classifier"),
         ({"model": "model"}, "give `min`, `max` or both"),
         ({"min": 0}, "give either `model` or `function`"),
     ],
 )
 def test_a_mistake_is_named_before_any_work(project, inline, score, message):
     save_classifier(project.folder / "model", ["bad", "good"])
+    (project.folder / "gpt").mkdir()
+    (project.folder / "gpt/config.json").write_text('{"architectures": ["GPT2LMHeadModel"]}')
     with pytest.raises(SgtError, match=message):
         kept(project, ["a"], score=score)
     assert not inline["tokenize"]

@@ -45,15 +45,15 @@ def mapped(
     if rows_per_actor or nodes.cluster_grows():
         function = type(name, (), {"__call__": staticmethod(task)})
         compute = _actor_pool(min(len(rows), cpus or len(rows)), rows_per_actor or 1)
-    needs = {"num_cpus": 1}
+    needs = {"num_cpus": 1, "batch_size": None}
     if gpus:  # They ask for no CPU, as the build's warm actors may hold them all.
         dataset.context.execution_options.label_selector = None
-        size, needs = min(gpus, len(rows)), {"num_cpus": 0, "num_gpus": 1}
+        size, needs = min(gpus, len(rows)), {"num_cpus": 0, "num_gpus": 1, "batch_size": 1}
         compute = ray.data.ActorPoolStrategy(size=size, max_tasks_in_flight_per_actor=1)
-    whole_rows = {"batch_size": None, "batch_format": "pyarrow"}
-    dataset = dataset.map_batches(function, compute=compute, **needs, **whole_rows)
+    dataset = dataset.map_batches(function, compute=compute, batch_format="pyarrow", **needs)
     dataset.set_name(name)
-    with closing(iter(dataset.iter_batches(prefetch_batches=0, **whole_rows))) as batches:
+    results = dataset.iter_batches(prefetch_batches=0, batch_size=None, batch_format="pyarrow")
+    with closing(iter(results)) as batches:
         for batch in batches:
             yield from map(pickle.loads, batch["results"].to_pylist())
 
