@@ -11,6 +11,7 @@ from decimal import Decimal
 from sgt_ray.recipe.conditions import DATE, NUMBER, Condition
 
 _PADDED = re.compile(r"[-+]?0\d")
+_YEAR_FIRST = re.compile(r"\d{4}/\d\d?/\d\d?\b")
 
 
 class Incomparable(Exception):
@@ -35,6 +36,8 @@ class Test:
     def _is_in_range(self, cell: object) -> bool:
         text, low, high = str(cell).strip(), self._low, self._high
         if DATE.fullmatch(low or high or ""):
+            if _YEAR_FIRST.match(text):  # As Japanese spreadsheets save it: 2024/1/31 9:05.
+                text = re.sub(r"\b\d\b", r"0\g<0>", text).replace("/", "-")
             if not DATE.match(text):
                 raise Incomparable(f"holds {cell!r:.60}, which is no date like 2024-01-31")
             # A bound is as coarse as it is written, so `max: 2024-01-31` takes in all of that day.

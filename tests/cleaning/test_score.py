@@ -101,6 +101,8 @@ def test_a_model_counts_by_its_content_and_not_by_how_it_is_run(project):
     assert tokenized(model="model", max=99) == 2
     save_classifier(project.folder / "model", ["value"], seed=1)
     assert tokenized(model="model") == 2
+    save_classifier(project.folder / "model", ["bad", "good"])
+    assert [tokenized(model="model", label=one) for one in ("bad", "good", "bad")] == [2, 2, 0]
 
 
 @pytest.mark.transformers

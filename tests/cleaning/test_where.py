@@ -80,6 +80,14 @@ def test_lists_and_times(project):
         assert select(project, "a.parquet", content, where)[0] == "a"
 
 
+def test_a_date_with_slashes_is_read_only_with_its_year_first(project):
+    content = b"text,at\na,2024/1/9 9:05\nb,2024/01/09 10:00\nc,2024/1/10\nd,2024/10/1"
+    where = {"at": {"min": "2024-01-09 09:30", "max": "2024-02-01"}}
+    assert select(project, "a.csv", content, where)[0] == "bc"
+    with pytest.raises(SgtError, match="'1/2/2024', which is no date"):
+        select(project, "a.csv", content + b"\ne,1/2/2024", where)
+
+
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
     ("where", "message"),

@@ -7,7 +7,7 @@ import pytest
 
 from sgt_ray import Recipe, SgtError, Source, build
 from sgt_ray.pipeline.inputs import list_inputs
-from sgt_ray.recipe import Decides, Filters, ForBlocks, ForNeither, ForTokens, declaration
+from sgt_ray.recipe import Decides, Filters, ForBlocks, ForNeither, ForTokens, Score, declaration
 from tests.helpers import byte_tokenizer, mtimes
 
 GROUPS = {"": Recipe, "sources.a.": Source, "sources.a.filters.": Filters}
@@ -61,7 +61,7 @@ def recipe(project):
     for name, extra in {"bytes.json": 1, "other.json": 2}.items():
         (project.folder / name).write_text(json.dumps(byte_tokenizer(extra)))
     (project.folder / "words.txt").write_text("17")
-    (project.folder / "f.py").write_text("keep = lambda text: ' 3 ' not in text")
+    (project.folder / "f.py").write_text("keep = other = lambda text: ' 3 ' not in text")
     return project.recipe()
 
 
@@ -85,6 +85,15 @@ def test_each_field_declares_what_it_decides_and_does_so(recipe, prefix, name, m
     monkeypatch.setattr("sgt_ray.sources.tokens.link", lambda shards, reading: shards)
     changed = Recipe.load(recipe, [f"{prefix}{name}={ANOTHER_VALUE[prefix + name]}"])
     assert change(Recipe.load(recipe), changed) == declaration(GROUPS[prefix], name)
+
+
+@pytest.mark.parametrize("name", sorted(Score.model_fields.keys() - {"model", "label"}))
+def test_so_does_each_field_of_a_score(recipe, name):
+    """A model and its label are tried where there is a model."""
+    first = ["sources.a.filters.score={function: 'f.py:keep', min: 1}"]
+    value = "f.py:other" if name == "function" else 2
+    changed = Recipe.load(recipe, [*first, f"sources.a.filters.score.{name}={value}"])
+    assert change(Recipe.load(recipe, first), changed) == declaration(Score, name)
 
 
 class LaterSource(Source):
