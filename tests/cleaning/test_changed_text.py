@@ -10,7 +10,7 @@ from sgt_ray.progress import Progress
 from sgt_ray.report.forecast import forecast
 from sgt_ray.report.page import write_report
 from sgt_ray.report.show import at_token
-from tests.helpers import kept
+from tests.helpers import jsonl, kept
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -93,6 +93,16 @@ def test_plan_shows_what_each_rule_drops_before_and_after_a_build(project):
         assert plan.warnings == ["a: transform drops 70% of its documents. Check the examples."]
         assert "a: mask_pii changes 10.0%" in forecast(plan) and "row 4: 'hi'" in forecast(plan)
         project.build()
+
+
+def test_a_shard_counts_by_its_size_and_not_by_its_sample(project, monkeypatch):
+    monkeypatch.setattr("sgt_ray.pipeline.estimate._SAMPLE_BYTES", 3000)
+    project.add("a", ["short", "a long text"], filters={"min_characters": 6})
+    (project.folder / "a/large.jsonl").write_bytes(jsonl(["short"] * 300_000))
+    (project.folder / "a/small.jsonl").write_bytes(jsonl(["a long text"] * 100_000))
+    source = estimate(Recipe.load(project.recipe()), None, Progress()).sources["a"]
+    assert not source.exact
+    assert source.dropped["too_short"].share == pytest.approx(0.75, abs=0.01)
 
 
 def test_plan_warns_when_a_presets_rules_drop_most_between_them(project):
