@@ -21,18 +21,21 @@ _NARROW |= {ord(dash): ord("-") for dash in _DASHES} | {0x3000: 0x20, 0xA0: 0x20
 _WIDE = re.compile(f"[！-～\u3000\xa0]+|(?<=[0-9０-９])[{_DASHES}](?=[0-9０-９])")
 
 _EMAIL = r"""
-    (?<![\w.%+]) (?<![\w.%+]-) (?P<name>\w[\w.%+'-]{0,63}) @
+    (?:(?<![\w.%+]) (?<![\w.%+]-) | (?<=\.\.\.)) (?P<name>\w(?:(?!\.\.\.)[\w.%+'-]){0,63}) @
     (?P<domain>(?:[a-z0-9][a-z0-9-]{0,62}\.){1,8}) (?P<top>[a-z]{2,24}) (?!\w|\.\w)
 """
 _PHONE = r"""
-    (?<![\d+]) (?<!\d[-.,:/]) (?:
-        (?<![\w)\]]) (?P<international>\+[1-9]\d{0,2} (?:[ .-]?\(\d{1,4}\))? (?:[ .-]?\d){6,13})
-      | (?<!\w) (?:1[ .-])? (?:\(\d{3}\)\ ?\d{3}[ .-] | \d{3}-\d{3}- | \d{3}\.\d{3}\.) \d{4}
+    (?<![\d+]) (?<!\d[-.:]) (?:
+        (?<![\w)\]]) (?P<international>\+[1-9]\d{0,2} (?:[ .-]?\(\d{1,4}\))?
+            (?:(?!(?<=\d{3}[ -]\d{4})\ \d\d?\b) [ .-]?\d){6,13})
+      | (?<!\w) (?:1[ .-])? (?=\(?[2-9]) (?:
+            \(\d{3}\)\ ?\d{3}[ .-] | \d{3}-\d{3}- | \d{3}\.\d{3}\. | (?P<spaced>\d{3}\ \d{3}\ )
+        ) \d{4}
       | (?P<national>
             (?:\(0[1-9]\d{0,3}\)\ ?-?\d{1,4}[ -]? | 0[1-9]\d{0,3}\(\d{1,4}\)\ ?
-              | 0[1-9]\d{0,3}-\d{1,4}- | (?<!\d\ )0[1-9]\d{0,3}\ \d{2,4}\ ) \d{3,4}
+              | 0[1-9]\d{0,3}(?:-\d{1,4}-|\.\d{2,4}\.) | (?<!\d\ )0[1-9]\d{0,3}\ \d{2,4}\ ) \d{3,4}
           | (?P<bare>0[1-9]\d{8,9}))
-    ) (?!\w|[-.,:/]\d)
+    ) (?!(?!fax|tel)\w|[-.:]\d)
 """
 _IP = r"""
     (?<!\w) (?<!\w\.) (?P<v4>\d{1,3}(?:\.\d{1,3}){3}) (?!\w|\.\w)
@@ -41,11 +44,13 @@ _IP = r"""
 
 _FILE_TYPES = {"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "html", "json", "service"}
 _PHONE_LABEL = re.compile(r"(tel|phone|fax|call|電話|携帯|番号|連絡先?|☎)\W{0,5}$", re.I | re.A)
+_COMMON_ENDINGS = {"com", "org", "net", "edu", "gov", "mil", "biz", "info", "email", "dev", "xyz"}
 _VERSION_LABEL = re.compile(
-    r"(\b(v|ver|versions?|release|build|rev|sections?|chapter)|バージョン|第|§)[\s.:=\"'はが]{0,4}$"
-    r"|[=<>~]=$|[a-z][-/]$",
+    r"(\b(v|ver|release|build|rev|sections?|chapter)|versions?|バージョン|第|§)[\s.:=(\"'はが]{0,4}$"
+    r"|(?<!\bip)(?<!addr)(?<!host)(?<!client)(?<!tcp)(?<!udp)([=<>~]=|(?<=[a-z])[-/])$",
     re.I | re.A,
 )
+_PORT = re.compile(r":\d{2,5}\b| port\b")
 _NETWORK_WORD = re.compile(r"\bip|addr|host|server|dns|\bping|ssh|://|アドレス|サーバ", re.I | re.A)
 
 
@@ -53,26 +58,29 @@ def _before(match: re.Match[str]) -> str:
     return match.string[max(match.start() - 30, 0) : match.start()]
 
 
+def _after(match: re.Match[str]) -> str:
+    return match.string[match.end() : match.end() + 8]
+
+
 def _is_email(match: re.Match[str]) -> bool:
     """Not logo@2x.png, git@host.com:repo, or a product of matrices such as q@k.transpose()."""
-    name, top, after = (
-        match["name"],
-        match["top"].lower(),
-        match.string[match.end() : match.end() + 1],
-    )
+    name, top, after = match["name"], match["top"].lower(), _after(match)[:1]
     if top in _FILE_TYPES or match["domain"] == "self." or (name == "git" and after == ":"):
         return False
-    return len(top) <= 3 or top == "info" or (len(name) > 2 and after not in ("(", "["))
+    if top in _COMMON_ENDINGS or (len(top) == 2 and match["top"] != "mT"):
+        return True
+    return len(name) > 2 and after not in ("(", "[")
 
 
 def _is_phone(match: re.Match[str]) -> bool:
-    digits = sum(map(str.isdigit, match[0]))
-    if match["international"]:  # Not +1234567.89 or +1000000000.
-        return 10 <= digits <= 15 and match[0].count(".") != 1 and not match[0].endswith("00000")
-    if not match["national"] or digits not in (10, 11):
-        return not match["national"]
-    if _PHONE_LABEL.search(_before(match)):
-        return True
+    digits, is_labelled = sum(map(str.isdigit, match[0])), _PHONE_LABEL.search(_before(match))
+    if match["international"]:  # Not +1234567.89, +1000000000 or +2147483647.
+        least = 11 if match[0][1:].isdigit() else 10
+        return least <= digits <= 15 and match[0].count(".") != 1 and match[0][-5:] != "00000"
+    if not match["national"]:
+        return bool(is_labelled or not match["spaced"])
+    if digits not in (10, 11) or is_labelled:
+        return digits in (10, 11)
     is_mobile = digits == 11 and re.match("0[5789]0", match[0])
     return not re.search(r"\w$", _before(match), re.A) and bool(is_mobile or not match["bare"])
 
@@ -89,8 +97,9 @@ def _is_public_address(match: re.Match[str]) -> bool:
     parts, before = address.packed, _before(match)
     if _VERSION_LABEL.search(before) or parts[3] == 0:
         return False
-    # 2.6.32.5 is likelier a version or a section, unless the text speaks of networks.
-    return max(parts) >= 40 or len(set(parts)) == 1 or bool(_NETWORK_WORD.search(before))
+    # 2.6.32.5 and 1.8.0.202 are likelier versions or sections, unless the text speaks of networks.
+    is_low = (max(parts) < 40 or (parts[0] < 10 and parts[1] < 20)) and len(set(parts)) > 1
+    return not is_low or bool(_NETWORK_WORD.search(before) or _PORT.match(_after(match)))
 
 
 class _Kind(NamedTuple):

@@ -153,9 +153,11 @@ def _score(score: Score, function: Callable[[list[str]], Any]) -> Rule:
 
 
 def _numbers(result: Any, count: int) -> list[float]:
+    if isinstance(result, Iterator):  # A generator runs the user's code only now.
+        result = guarded(list)(result)
     try:
         numbers = [float(number) for number in result]
-    except Exception:  # A generator runs the user's code only now.
+    except (TypeError, ValueError, RuntimeError):
         numbers = []
     if len(numbers) != count or any(map(math.isnan, numbers)):
         raise Failed(f"gave {result!r:.60} for {count} text(s)")

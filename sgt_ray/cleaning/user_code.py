@@ -71,8 +71,8 @@ def guarded(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def failure(place: str, what: str, failed: Failed, duty: str) -> SgtError:
     return SgtError(
-        f"{place}: {what} {failed}. Finished work is kept. Mend it so that it returns {duty}, "
-        "then run the same command."
+        f"{place}: {what} {failed}. Mend it so that it returns {duty}, then run the same "
+        "command. The work on sources that do not use its file is kept."
     )
 
 

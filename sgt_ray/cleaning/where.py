@@ -11,6 +11,7 @@ from decimal import Decimal
 from sgt_ray.recipe.conditions import DATE, NUMBER, Condition
 
 _PADDED = re.compile(r"[-+]?0\d")
+_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[T ]00:00:00(\.0+)?Z?")
 _YEAR_FIRST = re.compile(r"\d{4}/\d\d?/\d\d?\b")
 
 
@@ -28,31 +29,43 @@ class Test:
         if isinstance(cell, dict):
             raise Incomparable(f"holds the columns {list(cell)[:30]}. Name one, after a dot")
         # A list, as of tags, is each of its values.
-        values = set(map(_meaning, (cell or [None]) if isinstance(cell, list) else [cell]))
+        cells = (cell or [None]) if isinstance(cell, list) else [cell]
+        values = set(map(_meaning, cells))
         if values & self._not or not (self._is is None or values & self._is):
             return False
-        return not (self._low or self._high) or (values != {None} and self._is_in_range(cell))
+        return not (self._low or self._high) or any(map(self._is_in_range, cells))
 
     def _is_in_range(self, cell: object) -> bool:
         text, low, high = str(cell).strip(), self._low, self._high
+        if cell is None or text.lower() in ("", "nan"):
+            return False
         if DATE.fullmatch(low or high or ""):
             if _YEAR_FIRST.match(text):  # As Japanese spreadsheets save it: 2024/1/31 9:05.
                 text = re.sub(r"\b\d\b", r"0\g<0>", text).replace("/", "-")
             if not DATE.match(text):
-                raise Incomparable(f"holds {cell!r:.60}, which is no date like 2024-01-31")
+                raise _not_a("date like 2024-01-31", cell)
             # A bound is as coarse as it is written, so `max: 2024-01-31` takes in all of that day.
             text = (text + "T00:00:00" * (len(text) == 10)).replace(" ", "T")
             low, high = ((bound or "").replace(" ", "T") for bound in (low, high))
             return text[: len(low)] >= low and text[: len(high)] <= high
         if not NUMBER.fullmatch(text) and text.lstrip("-") != "inf":
-            raise Incomparable(f"holds {cell!r:.60}, which is no number like 1234.5")
+            raise _not_a("number like 1234.5", cell)
         return Decimal(low or "-inf") <= Decimal(text) <= Decimal(high or "inf")
+
+
+def _not_a(kind: str, cell: object) -> Incomparable:
+    return Incomparable(
+        f"holds {cell!r:.60}, which is no {kind}. To drop such rows, add `not: [VALUE]` to the "
+        "condition"
+    )
 
 
 def _meaning(value: object) -> Hashable:
     text = "" if value is None else str(value).strip()
-    if text in ("", "nan", "NaN"):
+    if text in ("", "NaN") or value != value:  # The text `nan` is the code of a language.
         return None
+    if day := _MIDNIGHT.fullmatch(text):
+        return day[1]
     if NUMBER.fullmatch(text) and not _PADDED.match(text):
         return Decimal(text)
     return text.lower() if text.lower() in ("true", "false") else text

@@ -29,6 +29,8 @@ class Source(Settings):
     encoding: ForTokens[Encoding] = "utf-8"
     dtype: ForTokens[Literal["uint16", "uint32"] | None] = None
     """For token files that have no header."""
+    quotes: ForTokens[bool | None] = None
+    """For CSV and TSV. False where quotes are only text, and enclose no cell."""
     filters: ForTokens[Filters | None] = None
     language: ForNeither[str | None] = None
     license: ForNeither[str | None] = None

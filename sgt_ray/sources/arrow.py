@@ -30,6 +30,20 @@ def documents(
             _refuse_unfinished(stream, shard.file.size)
 
 
+def row_count(stream: BinaryIO) -> int | None:
+    """Of the seekable form, whose batches are often too large to tell how far a sample has come."""
+    import pyarrow.dataset
+
+    position = stream.tell()
+    stream.seek(0)
+    try:
+        if stream.read(len(_SEEKABLE)) == _SEEKABLE:
+            return pyarrow.dataset.IpcFileFormat().make_fragment(stream).count_rows()
+        return None
+    finally:
+        stream.seek(position)
+
+
 def _checked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Arrow has no checksums, and a damaged offset would crash the process that follows it."""
     for batch in batches:

@@ -104,7 +104,13 @@ def _column(batch: pa.RecordBatch, name: str) -> pa.Array:
 
 def _values(column: pa.Array) -> list[Any]:
     kind = column.type
+    if kind in _BYTES:
+        return [(cell or b"").decode(errors="replace") for cell in column.to_pylist()]
+    if pa.types.is_floating(kind):
+        column = pc.if_else(pc.is_nan(column), None, column)
     # As text, a float32 that was written as 0.9 is 0.9, and not 0.89999998.
-    if pa.types.is_floating(kind) or pa.types.is_temporal(kind) or kind in _BYTES:
+    if pa.types.is_floating(kind) or pa.types.is_temporal(kind):
         column = pc.cast(column, pa.large_string())
+    elif pa.types.is_list(kind) and pa.types.is_floating(kind.value_type):
+        column = pc.cast(column, pa.list_(pa.large_string()))
     return column.to_pylist()

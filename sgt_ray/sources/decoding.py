@@ -20,6 +20,11 @@ def on_error(encoding: str) -> str:
     return "sgt-ray-mark" if is_utf8(encoding) or "\n".encode(encoding) == b"\n" else "strict"
 
 
+def has_foreign_bom(head: bytes, encoding: str) -> bool:
+    """UTF-8 often decodes as cp932 or cp1252 without an error, to nonsense."""
+    return head.startswith(codecs.BOM_UTF8) and not is_utf8(encoding)
+
+
 def wrong_encoding(name: str, encoding: str, evidence: str) -> SgtError:
     return SgtError(
         f"{name}: not {encoding} text ({evidence}). "
@@ -34,5 +39,7 @@ def refuse_other_than_text(head: bytes, name: str, encoding: str) -> None:
             f"{name}: holds compressed data where text should be. "
             "Its name must end in .gz, .zst, .bz2 or .xz, and it must be compressed only once."
         )
+    if has_foreign_bom(head, encoding):
+        raise wrong_encoding(name, encoding, "it starts with UTF-8's BOM")
     if head[:4].count(0) in (1, 2, 3):
         raise wrong_encoding(name, encoding, "line 1: zero bytes, as in UTF-16")

@@ -62,8 +62,18 @@ def find_files(
             else:
                 matches = _data_files(matches, path, name, source, note)
             files |= {file.url: file for file in matches}
+        _refuse_unspellable(files.values())
         found[name] = sorted(_named_apart(files.values()), key=lambda file: file.name)
     return found
+
+
+def _refuse_unspellable(files: Iterable[File]) -> None:
+    """The indexes and the manifest hold the names as UTF-8."""
+    if odd := [file.name for file in files if re.search("[\ud800-\udfff]", file.name)]:
+        raise SgtError(
+            f"{len(odd):,} file(s) have names that are not UTF-8, such as {os.fsencode(odd[0])!r}. "
+            "Rename them. For a Japanese zip: convmv -r -f cp932 -t utf8 --notest FOLDER"
+        )
 
 
 def _is_url_list(file: File, source: Source) -> bool:
@@ -146,7 +156,8 @@ def _data_files(
     if left := sorted(os.path.basename(file.name) for file in set(matches) - set(chosen)):
         examples = ", ".join(left[:5]) + (", ..." if len(left) > 5 else "")
         note(
-            f"{name}: not reading {len(left):,} file(s) that are not named like shards: {examples}"
+            f"{name}: not reading {len(left):,} file(s) that are not named like its shards: "
+            f"{examples}. `format` and `path` choose which are read."
         )
     return chosen
 
@@ -162,6 +173,7 @@ def _shard(file: File, source: Source) -> Shard:
         source.encoding,
         splittable=file.has_ranges and (format == "parquet" or (format == "jsonl" and plain_lines)),
         dtype=source.dtype,
+        quotes=source.quotes,
         columns=tuple(source.filters.where or ()) if source.filters else (),
     )
 

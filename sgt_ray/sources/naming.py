@@ -1,6 +1,7 @@
 """What a file's name says: its format, and whether it is one of a folder's shards."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from sgt_ray.recipe import Format
@@ -19,6 +20,8 @@ _FORMATS: dict[str, Format] = {
     ".tsv": "csv",
 }
 _METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_BARE_JSON = 1
+_NOTES = re.compile(r"\.(md|txt|ya?ml|log|json|csv(\.gz)?)$|/(readme|licen[cs]e)$", re.IGNORECASE)
 
 
 def format_of(file: File) -> Format | None:
@@ -32,7 +35,11 @@ def format_of(file: File) -> Format | None:
 def shards_among(files: Sequence[File], format: Format | None) -> list[File]:
     """Those that are named like shards: of this format, or else of the likeliest kind there."""
     named = [file for file in files if (own := format_of(file)) and format in (None, own)]
+    if format == "tokens" and not named:
+        return [file for file in files if not _NOTES.search(file.name)]
     best = min(map(_rank, named), default=0)
+    if best == _BARE_JSON:  # Among such files, state.json is one more.
+        return [file for file in named if file.name.lower().endswith(".json")]
     return [file for file in named if _rank(file) == best] or (list(files) if format else [])
 
 
@@ -42,4 +49,6 @@ def _rank(file: File) -> int:
     # `datasets` keeps the results of `map` and `filter` beside the data, as cache-*.arrow.
     if name in _METADATA or (name.startswith("cache-") and name.endswith(".arrow")):
         return 4
-    return 1 if name.endswith(".json") else {"arrow": 2, "csv": 3}.get(str(format_of(file)), 0)
+    if name.endswith(".json"):
+        return _BARE_JSON
+    return {"arrow": 2, "csv": 3}.get(str(format_of(file)), 0)

@@ -28,6 +28,10 @@ def documents(
         yield from columns.documents(file.schema_arrow, batches, before, shard, reading, tally)
 
 
+def row_count(stream: BinaryIO) -> int:
+    return pq.read_metadata(stream).num_rows
+
+
 def _batches(file: pq.ParquetFile, group: int, names: list[str]) -> Iterator[pa.RecordBatch]:
     sizes = file.metadata.row_group(group)
     rows = min(max(_BATCH_BYTES * sizes.num_rows // max(sizes.total_byte_size, 1), 1), 1024)

@@ -58,6 +58,8 @@ class Shard:
     splittable: bool = False
     dtype: str | None = None
     """Token files: how to read one that has no header."""
+    quotes: bool | None = None
+    """CSV: whether quotes enclose cells, if the recipe says."""
     columns: tuple[str, ...] = ()
     """The other columns that its filters need. If there are any, each document is a Record."""
     bundled: tuple[File, ...] = field(default=(), compare=False)

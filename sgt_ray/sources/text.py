@@ -9,7 +9,7 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence, refuse_lfs_content
 from sgt_ray.sources.compression import compression_of, inflate
-from sgt_ray.sources.decoding import wrong_encoding
+from sgt_ray.sources.decoding import has_foreign_bom, wrong_encoding
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Tally
 from sgt_ray.storage import File
 
@@ -60,6 +60,8 @@ def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int,
 
 def _text(content: bytes, encoding: str, row: int) -> str | BadRow:
     binary = BadRow(row, "not_text", "holds zero bytes, as binary files and UTF-16 text do")
+    if has_foreign_bom(content, encoding):
+        return BadRow(row, INVALID_TEXT, "it starts with UTF-8's BOM")
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:

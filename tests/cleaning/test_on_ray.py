@@ -47,7 +47,7 @@ GOOD = PROSE["en"]
 DROPPED = {
     "transform": f"AD {GOOD}",
     "too_short": "Hi.",
-    "too_long": GOOD * 20,
+    "too_long": GOOD * 40,
     "few_sentences": "Home\nAbout us",
     "blocklist": f"casino {GOOD}",
     "language": SENTENCES["de"],

@@ -7,10 +7,11 @@ from sgt_ray.cleaning import pii
 PERSONAL = {
     "[EMAIL]": [
         *("taro@example.jp", "first.last+tag@mail.example.co.uk", "o'neil@example.photography"),
-        *("A_1@Example.COM", "ｔａｒｏ＠ｅｘａｍｐｌｅ．ｊｐ"),
+        *("A_1@Example.COM", "jo@example.email", "ｔａｒｏ＠ｅｘａｍｐｌｅ．ｊｐ"),
     ],
     "[PHONE]": [
         *("03-1234-5678", "090-1234-5678", "0120-123-456", "09012345678", "03(1234)5678"),
+        "090.1234.5678",
         *(
             "(045) 123-4567",
             "０３－１２３４－５６７８",
@@ -24,6 +25,8 @@ PERSONAL = {
 }
 HARMLESS = [
     *("@app.route('/')", "+@pytest.mark.slow", "x = a@b", "q@k.transpose(1, 2)", "x@self.weight"),
+    *("X@np.linalg.inv(A)", "A@torch.eye(3)", "W@x.mT", r'\n@app.get("/x")', "x = 1 +2147483647"),
+    *("Java 1.8.0.202", 'AssemblyVersion("41.0.45.3")', "OID 2.5.4.41", "128.256.1024"),
     *("logo@2x.png", "react@18.2.0", "git@github.com:me/repo", "@taro"),
     *("2024-01-31", "01-02-2024", "2024.01.31", "2024-01-31 12:34:56", "2024-01-31T09:00:00+09:00"),
     *("〒060-0001", "ISBN 978-4-06-293842-6", "0-306-40615-2", "1234567890", "0000012345"),
@@ -53,6 +56,10 @@ def test_what_only_looks_like_it_stays(item):
         ("TEL03-1234-5678 FAX:0312345679", "TEL[PHONE] FAX:[PHONE]"),
         ("ping 9.9.9.10, http://93.184.216.34:80/", "ping [IP], http://[IP]:80/"),
         ("digits = '0123456789', 連絡先 0312345678", "digits = '0123456789', 連絡先 [PHONE]"),
+        ("03-1234-5678/03-1234-5679,03-1234-5670FAX", "[PHONE]/[PHONE],[PHONE]FAX"),
+        ("+1 415 555 0132 24 hours, call 415 555 0133", "[PHONE] 24 hours, call [PHONE]"),
+        ("tcp/93.184.216.34 ip==93.184.216.34", "tcp/[IP] ip==[IP]"),
+        ("from 23.20.11.5 port 22, so...jo@example.com", "from [IP] port 22, so...[EMAIL]"),
         ("a@b.jp(担当)、c@d.jp", "[EMAIL](担当)、[EMAIL]"),
     ],
 )

@@ -32,6 +32,7 @@ def test_a_function_scores_in_batches(project):
     [
         ("[1 / (text != 'c') for text in texts]", "000.jsonl.gz, row 3: .* raised ZeroDivision"),
         ("[float('nan' if text == 'b' else 1) for text in texts]", r"row 2: .* gave \[nan\]"),
+        ("(1 / (text != 'c') for text in texts)", "row 3: .* raised ZeroDivision"),
         ("[1]", r"row 1, in a batch of 3: .* gave \[1\] for 3 text"),
         ("None", "row 1: .* gave None"),
     ],

@@ -73,11 +73,17 @@ def test_a_condition_selects_the_same_rows_in_every_format(project, name):
         assert select(project, name, FILES[name], where) == (texts, {"where": 4 - len(texts)})
 
 
-def test_lists_and_times(project):
+def test_lists_times_and_other_awkward_cells(project):
     times = [datetime.datetime(2020, 1, 31, 23), datetime.datetime(2020, 2, 1)]
-    content = parquet({"text": ["a", "b"], "tags": [["x", "y"], []], "at": times})
-    for where in ({"tags": "y"}, {"tags": {"not": None}}, {"at": {"max": "2020-01-31"}}):
-        assert select(project, "a.parquet", content, where)[0] == "a"
+    columns = {"text": ["a", "b"], "tags": [["x", "y"], []], "at": times, "raw": [b"x", b"\xff"]}
+    columns |= {"marks": pa.array([[0.1, 0.9], [0.2]], pa.list_(pa.float32()))}
+    columns |= {"lang": ["nan", None], "stars": ["4", "NA"], "odd": [1.0, float("nan")]}
+    for where in (
+        *({"tags": "y"}, {"tags": {"not": None}}, {"marks": 0.9}, {"marks": {"min": 0.9}}),
+        *({"at": {"max": "2020-01-31"}}, {"at": {"not": "2020-02-01"}}, {"raw": "x"}),
+        *({"lang": "nan"}, {"stars": {"min": 3, "not": "NA"}}, {"odd": {"not": None}}),
+    ):
+        assert select(project, "a.parquet", parquet(columns), where)[0] == "a", where
 
 
 def test_a_date_with_slashes_is_read_only_with_its_year_first(project):

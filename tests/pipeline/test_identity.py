@@ -35,6 +35,7 @@ ANOTHER_VALUE = {
     "sources.a.format": "parquet",
     "sources.a.encoding": "cp932",
     "sources.a.dtype": "uint16",
+    "sources.a.quotes": False,
     "sources.a.filters": "{min_characters: 9}",
     "sources.a.language": "ja",
     "sources.a.license": "MIT",

@@ -5,8 +5,11 @@ import random
 
 import pyarrow as pa
 import pytest
+from pyarrow import feather
 
-from sgt_ray import SgtError, storage, verify
+from sgt_ray import Recipe, SgtError, storage, verify
+from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.progress import Progress
 from tests.helpers import by_row, parquet
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -105,3 +108,12 @@ def test_parquet_reads_only_the_columns_that_are_needed(project, monkeypatch):
     monkeypatch.setattr(storage.local._Unchanged, "read", counting)
     project.build()
     assert project.texts() == ["b"] and 0 < sum(sizes) < 1_000_000
+
+
+def test_plan_reads_only_a_sample_of_one_large_batch(project, monkeypatch):
+    monkeypatch.setattr("sgt_ray.pipeline.estimate._SAMPLE_BYTES", 3000)
+    content = io.BytesIO()
+    feather.write_feather(pa.table({"text": [f"{i:099}" for i in range(9000)]}), content)
+    project.add_file("a.feather", content.getvalue())
+    source = estimate(Recipe.load(project.recipe()), None, Progress()).sources["only"]
+    assert not source.exact and source.tokens == pytest.approx(900_000, rel=0.01)

@@ -33,6 +33,8 @@ SAME = {
     "tabs.csv": saved(delimiter="\t").encode(),
     "quoted.CSV.gz": gzip.compress(saved(quoting=csv.QUOTE_ALL).encode("utf-8-sig")),
     "header.csv": saved(header=["ID ", "Text ", "", ""]).encode(),
+    "wrapped.csv": saved(header=["its id,\n(a number)", "text"]).encode(),
+    "title.tsv": ("Text\t\n" + saved(delimiter="\t")).encode(),
     "title.csv": ("Our texts,\n,\n\n" + saved() + ",\n\n").encode(),
     "joined.csv": saved(TEXTS[:2]).encode() + saved(TEXTS[2:]).encode("utf-8-sig"),
     "unended.csv": saved().rstrip().encode(),
@@ -59,14 +61,38 @@ def test_a_row_is_the_line_where_it_starts(project):
     assert verify(project.output, sample=2).faults == []
 
 
+@pytest.mark.parametrize(
+    ("content", "settings", "texts"),
+    [
+        (b'text\nDear Sir,\nHallo, Welt\n"a\nb"', {}, ["Dear Sir,", "Hallo, Welt", "a\nb"]),
+        (b'text,"Name, full"\n    indented,x', {}, ["    indented"]),
+        (b'n\ttext\n1\t"A\n2\tb"\n3\t"C" d', {"quotes": False}, ['"A', 'b"', '"C" d']),
+        (b'n\ttext\n1\t"A\n2\tb"', {"quotes": True}, ["A\n2\tb"]),
+    ],
+)
+def test_separators_spaces_and_quotes_that_are_text_stay(project, content, settings, texts):
+    project.add_file("a.csv", content, **settings)
+    project.build()
+    assert [text for _, text in sorted(by_row(project).items())] == texts
+    assert verify(project.output, sample=3).faults == []
+
+
+@pytest.mark.parametrize("format", ["csv", "text"])
+def test_utf8_with_its_bom_is_not_read_in_another_encoding(project, format):
+    content = "id,text\n1,こんにちは世界".encode("utf-8-sig")
+    project.add_file("a.csv", content, format=format, encoding="cp932")
+    with pytest.raises(SgtError, match=r"not cp932 text \(it starts with UTF-8's BOM"):
+        project.build()
+
+
 @given(
     st.lists(st.text(st.sampled_from('a日 ,;|\t"\n\0\x0c\u2028\x85\\'), min_size=1), max_size=5),
     st.sampled_from(",;\t|"),
 )
 def test_any_text_comes_back(texts, delimiter):
     content = saved(texts, delimiter=delimiter).encode()
-    part, reading = Part(Shard(File("/a.csv", 0, ""), "", "csv")), Reading(False, 999, 0, 0)
-    read = reader.documents(io.BytesIO(content), part, reading, Tally())
+    part = Part(Shard(File("/a.csv", 0, ""), "", "csv", quotes=True))
+    read = reader.documents(io.BytesIO(content), part, Reading(False, 999, 0, 0), Tally())
     assert [text for _, text in read] == texts
 
 
@@ -74,6 +100,7 @@ def test_any_text_comes_back(texts, delimiter):
     ("row", "reason", "cause"),
     [
         (b"3,a, b", "wrong_cell_count", ", line 4: 3 cell.*needs quotes"),
+        (b"3,Dear Sir,", "wrong_cell_count", ", line 4: 3 cell"),
         (b"3", "wrong_cell_count", ", line 4: 1 cell"),
         (b"3,\xff", "invalid_encoding", r": not utf-8 text \(line 4"),
     ],
@@ -90,6 +117,8 @@ def test_a_bad_row_stops_the_build_or_is_listed(project, row, reason, cause):
     ("content", "cause"),
     [
         (b"id;body\n1;a\n", r"no column 'text'.*\['id', 'body'\]"),
+        (b"id,type,body\n1,text,a\n2,image,b", r"no column 'text'.*\['id', 'type', 'body'\]"),
+        (b'id\ttext\n1\t"It begins\n2\tand ends."\n', "line 2: either a quoted cell runs over 2"),
         (b"text,text\na,b\n", "'text' stands twice"),
         (b'text\na\n"cut\noff', "line 3: invalid CSV"),
         (b'text\n"Yes" she said\n', "line 2: invalid CSV"),

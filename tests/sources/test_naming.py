@@ -15,6 +15,8 @@ from tests.helpers import EOS
         ("a.jsonl.gz b.json stats.csv c.arrow", None, "a.jsonl.gz"),
         ("a.json stats.csv", None, "a.json"),
         ("state.json", None, "state.json"),
+        ("city.json state.json", None, "city.json state.json"),
+        ("0.bin README.md LICENSE meta.json", "tokens", "0.bin"),
         ("part-0.npy part-0.csv.gz", None, "part-0.npy"),
         ("a.csv b.tsv.gz README.md", None, "a.csv b.tsv.gz"),
         ("a.csv b.json", "csv", "a.csv"),
@@ -36,16 +38,22 @@ def test_which_files_of_a_folder_are_its_shards(names, format, chosen):
             "train.jsonl latest.jsonl medieval.csv developers/0.jsonl value.csv",
         ),
         ("text", "test/pos/0.txt wiki.valid.raw test.txt", "tests/a.py a_test.go a/test.txt"),
+        ("text", "ja/test/0.md wiki_test.txt valid-00.txt", "ja/train/0.md latest.md"),
     ],
 )
 def test_names_of_evaluation_splits(format, splits, others):
     def warnings(names):
-        files = [File(f"s3://test/dev/{name}", 1, "") for name in names.split()]
+        files = [File(f"s3://test/dev/set/{name}", 1, "") for name in names.split()]
         return list(evaluation_splits({"a": [Shard(file, "", format) for file in files]}))
 
     assert warnings(others) == []
     [warning] = warnings(f"{others} {splits}")
-    assert f": {', '.join(splits.split())}, in s3://test/dev." in warning
+    assert f": {', '.join(splits.split())}, in s3://test/dev/set." in warning
+
+
+def test_a_source_that_is_all_in_a_splits_folder_is_named():
+    [warning] = evaluation_splits({"a": [Shard(File("/data/test/0.jsonl", 1, ""), "", "jsonl")]})
+    assert ": 0.jsonl, in /data/test." in warning
 
 
 @pytest.mark.parametrize("suffix", ["npy", "bin"])

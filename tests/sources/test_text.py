@@ -40,6 +40,13 @@ def test_a_file_is_the_same_document_however_it_was_saved(project, name, content
     assert project.texts() == [TEXT]
 
 
+def test_a_name_that_is_not_utf8_is_refused_before_any_work(project, inline):
+    folder_of(project, {"a.txt": b"a", "\udc93\udcfa.txt": b"b"})
+    with pytest.raises(SgtError, match=r"not UTF-8, such as .*notes/\\x93\\xfa.txt"):
+        project.build()
+    assert not inline["tokenize"]
+
+
 @pytest.fixture
 def many(project, monkeypatch):
     monkeypatch.setattr("sgt_ray.sources.text._USUAL_BUNDLE", 200_000)

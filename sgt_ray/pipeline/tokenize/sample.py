@@ -8,7 +8,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from sgt_ray import storage
 from sgt_ray.cleaning.filters import Cleaner
@@ -118,8 +117,8 @@ def _with_positions(part: Part, reading: Reading) -> Generator[tuple[float, int,
         return
     refuse_lfs_pointer(shard.file)
     with storage.open_file(shard.file) as stream:
-        rows = None
-        for row, document in reader_of(shard).documents(stream, part, reading, Tally()):
-            if shard.format == "parquet":
-                rows = rows or pq.read_metadata(stream).num_rows
+        reader, rows = reader_of(shard), None
+        for number, (row, document) in enumerate(reader.documents(stream, part, reading, Tally())):
+            if not number and hasattr(reader, "row_count"):  # Any damage has been named by now.
+                rows = reader.row_count(stream)
             yield shard.file.size * row / rows if rows else stream.tell(), row, document

@@ -1,0 +1,75 @@
+"""Finding a CSV's header, and with it the separator."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from sgt_ray.errors import SgtError
+from sgt_ray.sources.decoding import MARK, wrong_encoding
+from sgt_ray.sources.shard import Shard
+
+SEARCHED_LINES = 20
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\ud800"  # A lone surrogate, which no decoded text holds.
+_STATED = re.compile(r'"?sep=(.)"?\s*')
+
+
+class Header(NamedTuple):
+    line: int
+    """Where it ends. A name may hold a line break."""
+    names: list[str]
+    delimiter: str
+    is_spaced: bool
+    """A header typed as `a, b` means that the rows are typed so too."""
+    titles: int
+    """How many rows with some content stand above it."""
+
+    def place_of(self, name: str, shard: Shard) -> int:
+        places = [at for at, own in enumerate(self.names) if own == name]
+        places = places or [at for at, own in enumerate(self.names) if own.lower() == name.lower()]
+        if len(places) == 1:
+            return places[0]
+        cause = f"the column {name!r} stands twice" if places else f"no column {name!r} for `where`"
+        raise SgtError(f"{shard.file.name}, line {self.line}: {cause}, in {self.names[:30]}.")
+
+
+def plain(name: str) -> str:
+    return name.strip("\ufeff \t\u3000\xa0")
+
+
+def find_header(top: Sequence[str], shard: Shard) -> Header:
+    """The first row that names the text's column, and is wider than any title above it."""
+    is_tsv = re.search(r"\.(tsv|tab)\b[^/]*$", shard.file.name, re.IGNORECASE)
+    delimiters = "\t" + _DELIMITERS if is_tsv else _DELIMITERS
+    if stated := _STATED.fullmatch(top[0]):
+        delimiters, top = stated[1], ["\n", *top[1:]]
+    rows = [row for delimiter in delimiters for row in _candidates(top, delimiter)]
+    rows.sort(key=lambda row: row.titles)
+    for fold in (str, str.lower):
+        for row in rows:
+            if fold(shard.text_field) in map(fold, row.names):
+                # With one column there is nothing to separate, and a comma is part of the text.
+                return row if row.names[1:] else row._replace(delimiter=_NO_DELIMITER)
+    if MARK in "".join(top):
+        raise wrong_encoding(shard.file.name, shard.encoding, "its first lines are invalid")
+    names = max((row.names for row in rows if not row.titles), key=len, default=[])
+    raise SgtError(
+        f"{shard.file.name}: no column {shard.text_field!r}. The first line must name the "
+        f"columns. Set `text_field` to one of {[name[:60] for name in names[:30]]}."
+    )
+
+
+def _candidates(top: Sequence[str], delimiter: str) -> Iterator[Header]:
+    """A row that is no wider than an earlier one is data, even if a cell of it says `text`."""
+    reader = csv.reader((line[:65536] for line in top), delimiter=delimiter, skipinitialspace=True)
+    titles = widest = start = 0
+    with suppress(csv.Error):  # Reading the rows names the fault.
+        for cells in reader:
+            names, typed = list(map(plain, cells)), "".join(top[start : reader.line_num])
+            if (width := sum(map(bool, names))) > widest:
+                is_spaced = f"{delimiter} " in re.sub(r'"[^"]*"', "x", typed)
+                yield Header(reader.line_num, names, delimiter, is_spaced, titles)
+            titles += bool(typed.strip(f'{_DELIMITERS}" \n'))
+            widest, start = max(widest, width), reader.line_num
