@@ -27,6 +27,8 @@ class Step:
     done: float = 0
     tokens: int = 0
     started: float = field(default_factory=time.monotonic)
+    is_even: bool = True
+    """Whether the time so far says how much is left."""
 
     def advance(self, amount: float, tokens: int) -> None:
         self.done += amount
@@ -34,9 +36,9 @@ class Step:
 
     def status(self) -> str:
         elapsed = max(time.monotonic() - self.started, 1e-3)
-        if not self.done:
-            return f"  0%  {terminal.duration(elapsed)} so far"
         share = min(self.done / max(self.total, 1), 1)
+        if not self.done or not (self.is_even or share == 1):
+            return f"{share:4.0%}  {terminal.duration(elapsed)} so far"
         clock = (
             f"{terminal.duration(elapsed / share - elapsed)} left"
             if share < 1

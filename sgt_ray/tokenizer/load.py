@@ -74,17 +74,18 @@ def fetch_tokenizer(
     special = list(_special_ids(definition))
     eos_token = eos_token or _declared_eos(name, special)
 
-    def id_for(key: str, token: str | None) -> int:
+    def id_for(key: str, token: str | None, choices: list[str]) -> int:
         if (id := compiled.token_to_id(token) if token else None) is None:
             cause = f"has no token {token!r}" if token else "does not name its EOS token"
             raise SgtError(
                 f"The tokenizer {name} {cause}. Set `{key}:` to one of its special tokens: "
-                f"{', '.join(special[:12]) or 'it has none, so add one'}."
+                f"{', '.join(choices[:12]) or 'it has none to spare, so add one'}."
             )
         return id
 
-    eos_id = id_for("eos_token", eos_token)
-    bos_id = id_for("bos_token", bos_token) if bos_token else None
+    eos_id = id_for("eos_token", eos_token, special)
+    others = [token for token in special if token != eos_token]
+    bos_id = id_for("bos_token", bos_token, others) if bos_token else None
     if bos_id == eos_id:
         raise SgtError(
             f"bos_token: {bos_token} is the EOS of {name}, which stands between any two documents "
@@ -175,5 +176,6 @@ def hub_file(name: str, filename: str, kind: str) -> Path | None:
         raise SgtError(
             f"Cannot fetch {filename} of the {kind} {name!r} from the Hugging Face Hub. Check "
             "the name and the connection, run `hf auth login` if the repo is private or gated, or "
-            f"give the path of a copy on disk. ({redact(str(error)).splitlines()[0]})"
+            "give the path of a copy on disk. In a recipe and in --set, a path starts at the "
+            f"recipe's folder. ({redact(str(error)).splitlines()[0]})"
         ) from None

@@ -73,6 +73,16 @@ def keeps_every_byte(spec: Spec) -> bool:
     )
 
 
+def missing_bytes(spec: Spec) -> list[int]:
+    """Those that UTF-8 uses, and that a byte-level vocabulary has no token for."""
+    if not any(step["type"] == "ByteLevel" for step in steps(spec, "pre_tokenizer")):
+        return []
+    vocab = dict(spec["model"]["vocab"])
+    return [
+        byte for byte in (*range(0xC0), *range(0xC2, 0xF5)) if spell(bytes([byte])) not in vocab
+    ]
+
+
 def for_plain_text(spec: Spec, marks: Collection[int | None]) -> Spec:
     """Edit it to encode any text whole, alike each time, and as text. `marks` are BOS and EOS."""
     spec.update(truncation=None, padding=None, post_processor=None)

@@ -39,11 +39,13 @@ def special_tokens(own: Iterable[str], vocab_size: int) -> list[str]:
     """Ours, then the user's. Refuses what would only fail after training."""
     tokens = list(dict.fromkeys([*_STANDARD, *own]))
     for token in tokens:
-        # Brackets keep it apart from every token that can be learnt.
-        if not re.fullmatch(r"[<\[]\S*[^\W_]\S*[>\]]", token) or not token.isprintable():
+        # Brackets keep it apart from every token that can be learnt. A byte-level decoder would
+        # take an accented letter for a byte.
+        is_word = re.fullmatch(r"[<\[]\S*[^\W_]\S*[>\]]", token) and token.isprintable()
+        if not is_word or re.search("[\x80-\u017f]", token):
             raise SgtError(
-                f"--special-token {token!r}: write it as a word in brackets, without spaces, such "
-                "as <|tool|> or [CLS]."
+                f"The special token {token!r}: write it as a word in brackets, without spaces or "
+                "accents, such as <|tool|> or [CLS]."
             )
     if not (least := 256 + len(tokens)) <= vocab_size <= _LARGEST_VOCABULARY:
         raise SgtError(
@@ -73,8 +75,11 @@ def learn(texts: Iterable[str], size: int, merged: Callable[[int], None]) -> dic
     return {bytes(token): id for token, id in trainer.get_mergeable_ranks()}
 
 
-def tokenizer_files(ranks: Mapping[bytes, int], special: Sequence[str]) -> dict[str, bytes]:
-    """What `tokenizers` and transformers load, by file name."""
+def tokenizer_files(
+    ranks: Mapping[bytes, int], special: Sequence[str], bos: str | None = None
+) -> dict[str, bytes]:
+    """What `tokenizers` and transformers load, by file name. They put `bos` before a text."""
+    spec = _spec(ranks, special)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": EOS,
@@ -85,7 +90,10 @@ def tokenizer_files(ranks: Mapping[bytes, int], special: Sequence[str]) -> dict[
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    files = {"tokenizer_config.json": config, "tokenizer.json": _spec(ranks, special)}
+    if bos:
+        config |= {"bos_token": bos, "chat_template": "{{ bos_token }}" + _CHATML}
+        spec["post_processor"] = _leading(bos, spec["model"]["vocab"][bos])
+    files = {"tokenizer_config.json": config, "tokenizer.json": spec}
     return {name: json.dumps(one, ensure_ascii=False).encode() for name, one in files.items()}
 
 
@@ -140,6 +148,21 @@ def _spec(ranks: Mapping[bytes, int], special: Sequence[str]) -> Spec:
             "vocab": {spell(token): ranks[token] for token in tokens} | ids,
             "merges": [[*map(spell, _halves(token, ranks))] for token in tokens[256:]],
         },
+    }
+
+
+def _leading(token: str, id: int) -> Spec:
+    """A post-processor that puts this token before a text."""
+
+    def marked(text: str, type_id: int) -> list[Spec]:
+        kinds = {"SpecialToken": token, "Sequence": text}
+        return [{kind: {"id": name, "type_id": type_id}} for kind, name in kinds.items()]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": marked("A", 0),
+        "pair": marked("A", 0) + marked("B", 1),
+        "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]}},
     }
 
 

@@ -76,6 +76,11 @@ class Run:
             pretrained and objective.tokenizer and pretrained.sha256 != objective.tokenizer.sha256
         ):
             raise SgtError(f"{weights.url} has another tokenizer than {config.data}.")
+        if pretrained and objective.tokenizer and pretrained.opening != objective.tokenizer.opening:
+            notes.append(
+                f"Warning: {weights.url} was trained with another `bos_token` than {config.data} "
+                "has. The model, and its later prompts, will follow the data."
+            )
         return cls(config, objective, shape, choice, weights, notes)
 
     @property

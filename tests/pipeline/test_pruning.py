@@ -81,6 +81,7 @@ def test_what_a_running_build_needs_stays(project, cache, monkeypatch):
 
     dead = f"{project.folder}/cache/scratch/sgt-{0:032}/keys"
     storage.write(dead, "\n".join(p.stem for p in project.folder.glob("cache/tokens/*")).encode())
+    assert "would remove 2" in cache(other).out
     assert "Removed 2" in cache(other, "--prune").out and not mtimes(
         project.folder, "cache/[ts]*/**/*"
     )

@@ -7,6 +7,7 @@ from sgt_ray.cli import main
 from sgt_ray.training.data.objectives import make_objective
 from sgt_ray.training.inference.generate import TextModel
 from sgt_ray.training.loop import train
+from sgt_ray.training.setup import Run
 from tests.helpers import BOS, with_bos
 
 SENTENCES = ["吾輩は猫である。名前はまだ無い。", "def area(r):\n\treturn 3.14 * r * r\r\n"]
@@ -37,6 +38,11 @@ def test_prompts_and_fine_tuning_rows_start_with_the_bos_that_is_never_masked(
     tuning = configure("sft", objective="sft", data=str(rows), init_from=config.output, model=None)
     inputs = make_objective(tuning, model._encoder.tokenizer, 0, 1).batch(0).inputs
     assert inputs[0, :2].tolist() == [BOS, *b"q"]
+
+    project.build(bos_token=None, output="bare")
+    for data, warns in {project.output: False, project.folder / "bare": True}.items():
+        later = configure("later", data=str(data), init_from=config.output, model=None)
+        assert any("another `bos_token`" in note for note in Run.prepare(later).notes) == warns
 
     masking = configure("mlm", objective="mlm", data=str(project.output))
     labels = make_objective(masking, None, 0, 1).batch(0).labels

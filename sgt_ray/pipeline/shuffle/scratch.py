@@ -69,14 +69,17 @@ def _await_pruning(cache: str) -> None:
 
 
 def keys_in_use(cache: str, for_pruning: bool) -> set[str]:
-    """The token shards that builds need. Only `for_pruning` does it make sure which builds live."""
-    living = _living_folders(cache) if for_pruning else []
+    """The token shards that builds need.
+
+    In a bucket it takes a while to learn which builds live, so that is done only `for_pruning`.
+    """
+    living = _living_folders(cache) if for_pruning or storage.is_local(cache) else []
     files, keys = storage.walk(f"{cache}/scratch"), set()
     for name, file in files.items():
         if _OURS.match(name) and name.endswith("/keys"):
             with suppress(FileNotFoundError):  # It has just ended.
                 keys.update(storage.read(file.url).decode().split())
-    for folder in living:
+    for folder in living if for_pruning else ():
         name = folder.rpartition("/")[2]
         if f"{name}/marker" in files and f"{name}/keys" not in files:
             raise SgtError(

@@ -11,7 +11,7 @@ from sgt_ray.pipeline.vocabulary.texts import Texts
 from sgt_ray.tokenizer import Encoder, Tokenizer
 from sgt_ray.tokenizer.load import declared_tokens
 from sgt_ray.tokenizer.measure import loss, utf8_size
-from sgt_ray.tokenizer.spec import keeps_every_byte, leading_token
+from sgt_ray.tokenizer.spec import keeps_every_byte, leading_token, missing_bytes
 
 _SAMPLE_BYTES = 100_000
 _ENDS_OF_TURN = (
@@ -37,6 +37,11 @@ def tokenizer_warnings(inputs: Inputs, note: Callable[[str], None]) -> Iterator[
         yield from _end_of_turn(tokenizer)
     if keeps_every_byte(spec):
         return
+    if missing := missing_bytes(spec):  # Too rare for a sample to show.
+        note(
+            f"{tokenizer.name} has no token for {len(missing)} byte(s), such as "
+            f"{bytes(missing[:8]).hex(' ')}. A text that holds one loses it."
+        )
     encoder = Encoder(tokenizer)
     for name, texts in _samples(inputs, note):
         if lost := loss(encoder, texts):

@@ -21,11 +21,12 @@ from sgt_ray.sources.listing import holds_tokens
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.tokenizer.encode import mend_surrogates
 
-Purpose = Literal["train", "judge", "glance"]
+Purpose = Literal["train", "unseen", "judge", "glance"]
+"""`train` takes no held-out document, `unseen` only those, and `judge` those first."""
 
 _HELD_OUT = 16
 """One document in so many is never trained on. Its content decides, so that copies go together."""
-_CHOICE: dict[Purpose, int] = {"train": 4, "judge": _HELD_OUT, "glance": 1}
+_CHOICE: dict[Purpose, int] = {"train": 4, "unseen": _HELD_OUT, "judge": _HELD_OUT, "glance": 1}
 """How many times the sample's size is read, to draw the sample from."""
 _MOST_PARTS, _FEWEST_PARTS, _PART_BYTES = 256, 8, 250_000
 _MOST_HELD = 32_000_000
@@ -33,13 +34,41 @@ _LEAST_CUT = 4096
 _SIZING_BYTES = 1 << 20
 
 
-def is_held_out(text: str) -> bool:
-    """Goes by the start alone, which a document keeps when it is cut."""
-    return _lot(text) >= 2**64 - 2**64 // _HELD_OUT
+def _serves(text: str, purpose: Purpose) -> bool:
+    """Goes by the text as it was read, before any filter changed it."""
+    is_held_out = _lot(text) >= 2**64 - 2**64 // _HELD_OUT
+    return purpose != ("train" if is_held_out else "unseen")
 
 
 def _lot(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text[:_LEAST_CUT].encode(errors="surrogatepass"))
+
+
+class _Drawn:
+    """A sample. A document is cut where it would crowd others out, unless there are no others."""
+
+    def __init__(self, size: int) -> None:
+        self.missing, self._longest = size, size // 8
+        self._texts: list[str] = []
+        self._rests: list[str] = []
+        self._room_for_rests = size
+
+    def add(self, text: str, most: int) -> int:
+        """Returns the bytes taken."""
+        cut = max(min(most, self._longest), _LEAST_CUT)
+        if rest := text[cut : cut + self._room_for_rests]:
+            self._rests.append(rest)
+            self._room_for_rests -= len(rest)
+        self._texts.append(mend_surrogates(text[:cut]))
+        self.missing -= (taken := len(self._texts[-1].encode()))
+        return taken
+
+    def filled(self) -> list[str]:
+        for rest in self._rests:
+            content = mend_surrogates(rest).encode()[: max(self.missing, 0)]
+            self.missing -= len(content)
+            self._texts += filter(None, [content.decode(errors="ignore")])
+        return self._texts
 
 
 @dataclass(frozen=True)
@@ -80,37 +109,37 @@ class Texts:
         shares = natural_shares([max(round(size), 1) for size in sizes])
         return dict(zip(self.shards, shares, strict=True))
 
-    def draw(self, source: str, size: int, purpose: Purpose) -> list[str]:
-        """About `size` bytes of filtered text, or all that there is.
+    def sees_only_the_start(self, source: str, size: int) -> bool:
+        """Whether a training sample of this size comes from the start of a few large parts."""
+        sizes = [part.size for shard in self.shards[source] for part in shard.parts]
+        is_bundled = bool(self.shards[source][0].bundled)
+        return (
+            len(sizes) < _FEWEST_PARTS and sum(sizes) > size * _CHOICE["train"] and not is_bundled
+        )
 
-        For training it has no held-out document, and for judging those come first.
-        """
+    def draw(self, source: str, size: int, purpose: Purpose) -> list[str]:
+        """About `size` bytes of filtered text, or all that there is."""
         parts = [part for shard in self.shards[source] for part in shard.parts]
         parts = [parts[place] for place in permutation(len(parts), 0, 0, 0)]
         at_once = min(max(size // _PART_BYTES, _FEWEST_PARTS), _MOST_PARTS)
-        texts: list[str] = []
-        left, longest = size, max(size // 8, _LEAST_CUT)
-        while parts and left > 0:
+        drawn = _Drawn(size)
+        while parts and drawn.missing > 0:
             # What a small part cannot give falls to the larger ones.
             chosen, parts = sorted(parts[:at_once], key=lambda part: part.size), parts[at_once:]
             for place, part in enumerate(chosen):
                 share = part.size / max(sum(later.size for later in chosen[place:]), 1)
                 with watching("sample", lambda: part.name, self.note):  # noqa: B023
-                    left -= self._take(part, round(left * share), longest, purpose, texts)
-        return texts
+                    self._take(part, round(drawn.missing * share), purpose, drawn)
+        return drawn.filled()
 
-    def _take(self, part: Part, size: int, longest: int, purpose: Purpose, into: list[str]) -> int:
-        """Returns the bytes taken. A document is cut where it would crowd the others out."""
-        taken = 0
+    def _take(self, part: Part, size: int, purpose: Purpose, into: _Drawn) -> None:
         if size <= 0:
-            return taken
+            return
         with closing(self._by_lot(part, size, purpose)) as drawn:
             cleaner = self.cleaners.get(part.shard.cleaner)
             for _, text in cleaner.clean(drawn, part, Tally()) if cleaner else drawn:
-                into.append(mend_surrogates(text[: max(min(size - taken, longest), _LEAST_CUT)]))
-                if (taken := taken + len(into[-1].encode())) >= size:
+                if (size := size - into.add(text, size)) <= 0:
                     break
-        return taken
 
     def _by_lot(self, part: Part, size: int, purpose: Purpose) -> Generator[tuple[int, str]]:
         """Documents in a fixed random order within each stretch, as archives are read in turn."""
@@ -118,4 +147,4 @@ class Texts:
         read = sources.documents(part, self.reading, Tally())
         for rows, texts in sources.batches(read, stretch):
             drawn = sorted(zip(rows, texts, strict=True), key=lambda one: -_lot(one[1]))
-            yield from (one for one in drawn if purpose != "train" or not is_held_out(one[1]))
+            yield from (one for one in drawn if _serves(one[1], purpose))

@@ -19,7 +19,7 @@ from sgt_ray.pipeline.vocabulary.compare import (
     refuse_empty,
     shares_of,
 )
-from sgt_ray.pipeline.vocabulary.texts import Texts, is_held_out
+from sgt_ray.pipeline.vocabulary.texts import Texts
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
 from sgt_ray.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ def train_tokenizer(
     overwrite: bool,
     progress: Progress,
 ) -> Trained:
-    special = special_tokens(own_special, vocab_size)
+    special = special_tokens([*own_special, *filter(None, [recipe.bos_token])], vocab_size)
     _prepare(folder, overwrite)
     texts = Texts.of(recipe, progress.note)
     rivals = _rivals(recipe, folder, progress)
@@ -63,6 +63,7 @@ def train_tokenizer(
 
     learnt = vocab_size - len(special)
     with progress.step("learn", learnt - 256) as step:
+        step.is_even = False  # It counts before it merges, and the first merges take longest.
 
         def merged(count: int) -> None:
             step.done = count
@@ -74,10 +75,14 @@ def train_tokenizer(
             f"The sample holds too little text for {vocab_size:,} tokens, so the vocabulary has "
             f"{len(ranks) + len(special):,}. Give it more text, or a smaller --vocab-size."
         )
-    for name, content in tokenizer_files(ranks, special).items():
+    for name, content in tokenizer_files(ranks, special, recipe.bos_token).items():
         storage.write(str(folder / name), content, durable=True)
 
-    warnings += [f"{name} is too small to hold text out." for name in sizes if name not in unseen]
+    warnings += [
+        f"{name} has too few documents to hold any out, so it is not in the comparison."
+        for name in sizes
+        if name not in unseen
+    ]
     made = fetch_vocabulary(str(folder))
     comparison = compare_on(unseen, shares, recipe, [*rivals, made])
     return Trained(str(folder), made.vocab_size, made.special_ids, sizes, comparison, warnings)
@@ -89,6 +94,8 @@ def _prepare(folder: Path, overwrite: bool) -> None:
             f"{folder} is in the job's temporary working folder, and would be lost with it. "
             "Give --to an absolute path."
         )
+    if (folder / "manifest.json").exists():
+        raise SgtError(f"{folder} is a build's output. Give --to another folder.")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         if (folder / name).exists() and not overwrite:
             raise SgtError(f"{folder} holds a {name}. Pass --overwrite, or choose another folder.")
@@ -115,11 +122,16 @@ def _draw(
     with progress.step("sample", 1) as step:
         for name, share in shares.items():
             share /= sum(shares.values())
-            judged = texts.draw(name, JUDGED_BYTES, "judge")
-            samples[name] = texts.draw(name, math.ceil(size * share), "train") or judged
-            held_out = list(filter(is_held_out, judged))
-            if held_out and samples[name] is not judged:
+            if texts.sees_only_the_start(name, wanted := math.ceil(size * share)):
+                progress.note(
+                    f"{name} has few shards, and its sample comes from the start of each. If they "
+                    "are sorted by kind of text, split them into more files."
+                )
+            if not (sample := texts.draw(name, wanted, "train")):
+                sample = texts.draw(name, wanted, "unseen")
+            elif held_out := texts.draw(name, JUDGED_BYTES, "unseen"):
                 unseen[name] = held_out
+            samples[name] = sample
             step.advance(float(share), 0)
     refuse_empty(samples)
     return samples, unseen

@@ -55,6 +55,13 @@ def test_an_end_of_turn_as_eos_is_named_until_the_recipe_chooses(project):
     assert not planned(project, eos_token="<|endoftext|>").warnings
 
 
+def test_bytes_without_a_token_are_named_though_no_sample_has_them(project, capsys):
+    project.add("code", [CODE])
+    for name, is_named in {"gpt2": False, "HuggingFaceTB/SmolLM2-135M": True}.items():
+        estimate(Recipe.load(project.recipe(tokenizer=name)), None, Progress())
+        assert ("byte(s), such as 04 06 13" in capsys.readouterr().err) == is_named
+
+
 def test_plan_points_to_compare_for_the_source_that_tokenizes_badly(project):
     project.add("ja", ["吾輩は猫である。名前はまだ無い。"] * 9)
     project.add("en", ["The weather was fine that morning."] * 9)

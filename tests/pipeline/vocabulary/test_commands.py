@@ -77,10 +77,43 @@ def test_a_small_source_repeats_within_its_epochs_and_then_limits_the_sample(pro
     assert "b has only" in ran.result["warnings"][0]
 
 
-def test_it_is_judged_on_text_that_it_never_saw(project, train, monkeypatch):
+def test_one_long_document_can_be_all_of_a_sample(project, train):
+    project.add("a", words("ab", 900), weight=1)
+    project.add("book", ["\n".join(words("xy", 4000))], weight=1)
+    ran = train("--sample", "200kB")
+    assert ran.result["trained_bytes"] == pytest.approx({"a": 100_000, "book": 100_000}, rel=0.05)
+    assert [warning.split(" to ")[0] for warning in ran.result["warnings"]] == [
+        "book has too few documents"
+    ]
+
+
+def test_it_says_when_it_sees_only_the_start_of_a_few_shards(project, train):
+    project.add("few", words("abcdefgh", 900), shards=1, weight=1)
+    project.add("many", words("abcdefgh", 900), shards=9, weight=1)
+    said = train("--sample", "10kB").stderr
+    assert "few has few shards" in said and "many has few" not in said
+
+
+@pytest.mark.transformers
+def test_the_recipes_bos_is_added_and_transformers_puts_it_first(project, train, inline):
+    from transformers import AutoTokenizer
+
+    project.add("a", words("abcd", 100))
+    bos = train(bos_token="<s>").result["special_tokens"]["<s>"]
+    auto = AutoTokenizer.from_pretrained(project.folder / "made")
+    assert auto("a").input_ids == [auto.bos_token_id, ord("a")] == [bos, ord("a")]
+    chat = auto.apply_chat_template([{"role": "user", "content": "a"}])["input_ids"]
+    assert chat[0] == bos and chat.count(bos) == 1
+    assert project.build(tokenizer="made", bos_token="<s>").warnings == []
+    assert list(stream(project.output)).count(bos) == 100
+
+
+@pytest.mark.parametrize("filters", [None, {"transform": "f.py:f"}])
+def test_it_is_judged_on_text_that_it_never_saw(project, train, monkeypatch, filters):
+    (project.folder / "f.py").write_text("f = lambda text: '# ' + text")
     judged, compare_on = [], training.compare_on
     monkeypatch.setattr(training, "compare_on", lambda s, *a: judged.append(s) or compare_on(s, *a))
-    project.add("a", words("abcd", 300) * 2)
+    project.add("a", words("abcd", 300) * 2, filters=filters)
     ran = train()
     assert judged[0]["a"] and not set(judged[0]["a"]) & set(ran.seen)
     before, made = ran.result["comparison"]["tokenizers"]
@@ -120,6 +153,8 @@ def test_it_stops_before_training_where_it_could_not_finish(project, train, monk
     assert train().error == 0
     assert "holds a tokenizer.json. Pass --overwrite" in train().error
     assert train("--overwrite").error == 0
+    (project.folder / "made/manifest.json").touch()
+    assert "is a build's output" in train("--overwrite").error
     assert "temporary working folder" in train(to="runtime_resources/working_dir_files/t").error
     monkeypatch.setattr(training, "memory_need", lambda samples: 10**15)
     assert "Give a smaller --sample" in (ran := train(to="large")).error and not ran.seen
