@@ -123,6 +123,7 @@ def datatrove(corpus: Path, work: Path, cpus: int) -> int:
         tokenizer_name_or_path=gpt2_file("tokenizer.json"),
         eos_token="<|endoftext|>",
         shuffle_documents=False,  # The merger shuffles.
+        batch_size=1000,  # At its default of 10,000, each process takes 12 GiB on long documents.
     )
     steps = [JsonlReader(str(corpus), glob_pattern="**/*.jsonl.gz"), tokenize]
     LocalPipelineExecutor(steps, tasks=cpus, workers=cpus, logging_dir=f"{work}/logs/1").run()
