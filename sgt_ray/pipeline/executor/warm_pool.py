@@ -22,6 +22,9 @@ _SPARE_TICKETS = 16
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.2
 _FINISHED = b"finished"
 
+_Answer = tuple[int | None, Results]
+"""The number of the row that a ticket did, if any, and its results."""
+
 
 @dataclass
 class _Rows:
@@ -43,13 +46,18 @@ class _Rows:
     def finish(self, number: int) -> None:
         store().put(f"{self.prefix}{number}", _FINISHED)
 
-    def __call__(self, ticket: bytes) -> tuple[int, Results]:
+    def __call__(self, ticket: bytes) -> _Answer:
+        # If an actor dies just after answering, Ray runs the ticket again and ignores what it says.
+        if store().get(spent := f"{self.prefix}spent/{ticket.decode()}"):
+            return None, []
         while (entry := self._await(number := self._take())) == _FINISHED:
             pass
         if not entry:
-            return number, []
+            return None, []
         key, row = pickle.loads(entry)
-        return number, _worker_at(key)(row)
+        results = _worker_at(key)(row)
+        store().put(spent, b"yes")
+        return number, results
 
     def _take(self) -> int:
         """Rows belong to actors. One that Ray restarts looks through all, and finds its own."""
@@ -107,6 +115,6 @@ class WarmPool:
         self._rows: _Rows = _Rows(f"sgt-ray/{uuid.uuid4().hex}/")
         self._added, self._tickets = 0, tickets
         items = [b"%d" % ticket for ticket in range(tickets)]
-        self._results: Generator[tuple[int, Results], None, None] = datasets.mapped(
+        self._results: Generator[_Answer, None, None] = datasets.mapped(
             "build", self._rows, items, self._max_cpus, rows_per_actor=2
         )

@@ -1,9 +1,11 @@
 """A private Ray keeps one set of actors for a whole build."""
 
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 
+from sgt_ray.pipeline.executor import warm_pool
 from tests.helpers import appears, contents, start_build, wait_for
 
 NAMING = """
@@ -53,3 +55,19 @@ def test_actors_are_killed_and_tickets_run_out(project, clean):
     _, stderr = driver.communicate(timeout=200)
     assert driver.returncode == 0, stderr
     assert "merge" in stderr and contents(project.output) == clean
+
+
+def test_a_ticket_that_has_answered_takes_no_other_row(monkeypatch):
+    """An actor may die just after it answers. Ray runs the ticket again, and ignores the result."""
+    entries = {}
+    store = SimpleNamespace(get=entries.get, put=lambda key, it, **_: entries.update({key: it}))
+    monkeypatch.setattr(warm_pool, "store", lambda: store)
+    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_actor_id=lambda: 7))
+    (rows := warm_pool._Rows("test/")).add(0, bytes.upper, [b"a", b"b"])
+    assert rows(b"first") == (0, b"A")
+    rows.finish(0)
+
+    restarted = warm_pool._Rows("test/")
+    assert restarted(b"first") == (None, [])
+    assert restarted(b"second") == (1, b"B")
+    assert warm_pool._Rows("test/")(b"third") == (1, b"B")  # That answer never arrived.
