@@ -48,6 +48,11 @@ class Classifier:
         except ValueError as error:
             raise SgtError(f"score.model: the config.json of {model} is invalid: {error}") from None
 
+    @property
+    def hub_urls(self) -> list[str]:
+        """What a worker fetches, and so may need the token for. Nothing, for a folder."""
+        return [] if os.path.isabs(self.name) else [f"hf://{self.name}"]
+
     def load(self, device: str) -> Callable[[Sequence[str]], list[float]]:
         """A function that scores as much of each text's start as the model can read."""
         import torch

@@ -1,7 +1,6 @@
 """The list step: a recipe's tokenizer, shards and filters, found and pinned down."""
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -52,8 +51,8 @@ class Inputs:
         """By source, what its workers read: the shards, and then any model from the Hub."""
         urls = {name: [shard.file.url for shard in some] for name, some in self.shards.items()}
         for name, cleaner in self.cleaners.items():
-            if cleaner.classifier and not os.path.isabs(cleaner.classifier.name):
-                urls[name].append(f"hf://{cleaner.classifier.name}")
+            if cleaner.classifier:
+                urls[name] += cleaner.classifier.hub_urls
         return urls
 
     @property
