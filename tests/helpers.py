@@ -200,7 +200,7 @@ def run_inline(monkeypatch):
     def run(self, name, work, rows, actors=False, gpus=0):
         work = pickle.loads(pickle.dumps(work))
         for job in reversed([job for row in rows for job in row]):
-            ran[name].append(job.name)
+            ran.setdefault(name, []).append(job.name)
             yield job, pickle.loads(pickle.dumps(storage.retrying(work)(job)))
 
     monkeypatch.setattr(Executor, "connect", lambda self: setattr(self, "local_memory", 2**30))

@@ -13,6 +13,7 @@ MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 REJECTS = "rejects.jsonl"
 DROPPED = "dropped.jsonl"
+MATCHES = "matches.parquet"
 REPORT = "report.html"
 CARD = "README.md"
 
@@ -70,6 +71,17 @@ class SourceCounts(BaseModel):
     longest_document: int
 
 
+class ExamCounts(BaseModel):
+    name: str
+    fields: list[str]
+    items: int
+    unusable: int
+    """The items that are too short or too common to look for."""
+    found: int
+    """The items that some document held."""
+    documents: int
+
+
 class Input(BaseModel):
     source: str
     shard: str
@@ -100,8 +112,9 @@ class Manifest(BaseModel):
     block_tokens: int
     splits: dict[str, Split]
     files: dict[str, str]
-    """The SHA-256 of tokenizer.json and of rejects.jsonl."""
+    """The SHA-256 of tokenizer.json, rejects.jsonl and matches.parquet."""
     sources: dict[str, SourceCounts]
+    exams: list[ExamCounts] = []
     inputs: list[Input]
     commits: dict[str, str]
     """The commit at which each Hub repo among the sources was read."""
@@ -116,7 +129,8 @@ class Manifest(BaseModel):
         return {n: sha for block in self.blocks for n, sha in block.checksums.items()} | self.files
 
     def to_bytes(self) -> bytes:
-        fields = self.model_dump(exclude={"bos_id"} if self.bos_id is None else None)
+        unused = {"bos_id": self.bos_id is None, "exams": not self.exams}
+        fields = self.model_dump(exclude={key for key, is_unused in unused.items() if is_unused})
         return json.dumps(fields, indent=1).encode() + b"\n"
 
     @classmethod

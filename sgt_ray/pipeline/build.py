@@ -12,6 +12,7 @@ from sgt_ray.errors import explaining_os_errors
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.executor.nodes import Access
 from sgt_ray.pipeline.inputs import Inputs, list_inputs, record_commits, state_folder
+from sgt_ray.pipeline.near_duplicates.step import Search
 from sgt_ray.pipeline.output.describe import describe, side_files
 from sgt_ray.pipeline.output.folder import Output
 from sgt_ray.pipeline.output.sink import refuse_too_many_blocks, sink_for
@@ -86,10 +87,11 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
         return _built(inputs, manifest, (), (), warnings, progress)
 
     with _workplace(inputs, output, overwrite, executor, progress) as scratch:
-        # Tokenize: as many shards as the mixture needs, into the cache.
-        tokenizer, cache = inputs.tokenizer, inputs.cache
-        worker = Tokenize(tokenizer, inputs.reading, inputs.cleaners, cache, scratch)
-        tokenized = tokenize(inputs.shards, mixture, worker, executor, progress)
+        # Tokenize: into the cache, as many shards as the mixture needs once copies are dropped.
+        cache, exams, similarity = inputs.cache, inputs.exams.finder, recipe.near_duplicates
+        worker = Tokenize(inputs.tokenizer, inputs.reading, inputs.cleaners, cache, scratch, exams)
+        search = Search(similarity, cache, scratch, executor, progress) if similarity else None
+        tokenized = tokenize(inputs.shards, mixture, worker, executor, progress, search)
         corpus, divisions = tokenized.corpus, tokenized.divisions
 
         # Plan: give each document its place, and cut the streams into blocks.
@@ -99,7 +101,7 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
         planned = windows(streams, recipe.block_tokens)
 
         # Shuffle: write the blocks that are missing. Until here, the output is as it was.
-        files = side_files(tokenizer, corpus, sink.is_shared)
+        files = side_files(inputs, corpus, divisions, sink.is_shared)
         reused = output.begin([block.name for block in planned], files, progress.note)
         missing = [block for block in planned if block.name not in reused]
         room = Room(scratch, recipe.scratch_limit, recipe.shuffle_in_memory)

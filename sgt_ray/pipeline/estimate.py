@@ -140,7 +140,7 @@ def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int
             )
         if source.tokens and source.epochs > _MANY_EPOCHS:
             yield f"{name} would repeat {source.epochs:.1f} times. More than 4 epochs add little."
-    if recipe.dedup:
+    if recipe.drops_copies:
         yield "Dedup is not estimated. The build may have fewer tokens."
     try:
         refuse_too_many_documents(documents)

@@ -65,16 +65,22 @@ def ids(
         source["path"] = [redact(path) for path in source["path"]]
         source["filters"] = _SPELLED_IN_FILTERS | dict(filters[name]) if name in filters else None
         sources.append([name, _spelled(source, _SPELLED_IN_SOURCE)])
+    for exam in settings.get("decontaminate", ()):  # Its content counts, and not where it lies.
+        exam["path"] = redact(exam["path"]).rpartition("/")[2]
     own = _without(settings, "sources", *_IN_TOKENIZER_ID)
     recipe_id = digest([tokenizer_id, _spelled(own, _SPELLED_IN_RECIPE), sources])
     return Ids(recipe_id, digest([recipe_id, shards]))
 
 
-def token_options(recipe: Recipe, source: Source) -> str:
-    """Covers what decides a source's tokens and has no place of its own in a token shard's key."""
+def token_options(recipe: Recipe, source: Source, exams: str = "") -> str:
+    """Covers what decides a source's tokens and has no place of its own in a token shard's key.
+
+    `exams` is the digest of their content.
+    """
     options = [
-        _without(deciding(recipe, Decides.TOKENS), *_IN_TOKENIZER_ID),
+        _without(deciding(recipe, Decides.TOKENS), *_IN_TOKENIZER_ID, "decontaminate"),
         _without(deciding(source, Decides.TOKENS), *_SPELLED_IN_SOURCE),
+        *filter(None, [exams]),
     ]
     return digest(options) if any(options) else ""
 

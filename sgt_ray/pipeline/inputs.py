@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import Manifest
+from sgt_ray.cleaning.exams.reading import Exams, read_exams
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline import identity
@@ -31,6 +32,7 @@ class Inputs:
     cleaners: dict[str, Cleaner]
     """By source, for those that have filters."""
     commits: dict[str, str]
+    exams: Exams
 
     @property
     def reading(self) -> Reading:
@@ -57,7 +59,8 @@ class Inputs:
 
     @property
     def warnings(self) -> list[str]:
-        return [*reached_twice(self.shards, self.recipe.dedup), *evaluation_splits(self.shards)]
+        twice = reached_twice(self.shards, self.recipe.drops_copies)
+        return [*twice, *evaluation_splits(self.shards)]
 
     @property
     def ids(self) -> Ids:
@@ -86,8 +89,9 @@ class Inputs:
         return found
 
     def _ids(self, filters: Mapping[str, dict], digests: Mapping[str, str]) -> Ids:
+        exams = self.exams.digest
         shards = [
-            [(shard.file.name, shard.version, digests.get(name, "")) for shard in some]
+            [(one.file.name, one.version, digests.get(name, "") + exams) for one in some]
             for name, some in self.shards.items()
         ]
         return identity.ids(self.recipe, self.cache.tokenizer, filters, shards)
@@ -103,27 +107,33 @@ def list_inputs(recipe: Recipe, note: Callable[[str], None], newest: bool = Fals
             f"scratch_limit is {recipe.scratch_limit:,} bytes, and one block takes "
             f"{block_bytes:,}. Raise it, or lower `block_tokens`."
         )
-    shards, cleaners = list_shards(recipe, files, _reading(recipe, tokenizer), note)
-    return Inputs(recipe, tokenizer, shards, cleaners, commits)
+    reading = _reading(recipe, tokenizer)
+    exams = read_exams(recipe.decontaminate, commits, reading, note)
+    shards, cleaners = list_shards(recipe, files, reading, note, exams.digest)
+    return Inputs(recipe, tokenizer, shards, cleaners, commits, exams)
 
 
 def list_files(
     recipe: Recipe, note: Callable[[str], None], newest: bool = False
 ) -> tuple[dict[str, list[File]], dict[str, str]]:
     """Each source's files, and the commit of each Hub repo."""
-    repos = hub_repos(recipe.sources.values())
+    repos = hub_repos([*recipe.sources.values(), *(exam.source() for exam in recipe.decontaminate)])
     commits = hub_commits(repos, _recall_commits(recipe, note) if repos and not newest else {})
     ours = [f"{recipe.output}/", *recipe.cache_folders]
     return find_files(recipe.sources, commits, ours, note), commits
 
 
 def list_shards(
-    recipe: Recipe, files: Mapping[str, list[File]], reading: Reading, note: Callable[[str], None]
+    recipe: Recipe,
+    files: Mapping[str, list[File]],
+    reading: Reading,
+    note: Callable[[str], None],
+    exams: str = "",
 ) -> tuple[dict[str, list[Shard]], dict[str, Cleaner]]:
     shards, cleaners = {}, {}
     for name in files:
         source = recipe.sources[name]
-        marks = {"options": identity.token_options(recipe, source)}
+        marks = {"options": identity.token_options(recipe, source, exams)}
         if source.filters:
             cleaner = cleaners[name] = _load_cleaner(name, source.filters, note)
             marks |= {"filters": cleaner.digest, "released_filters": cleaner.as_released({})[1]}

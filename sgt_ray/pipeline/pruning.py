@@ -1,5 +1,6 @@
 """What a cache holds, how much of it a recipe uses, and removing the rest."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,6 +9,8 @@ from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.inputs import list_inputs
 from sgt_ray.pipeline.shuffle.scratch import keys_in_use, pruning_lock
 from sgt_ray.recipe import Recipe
+
+_OURS = re.compile(r"([0-9a-f]{32})\.(tokens|index|\d+\.minhash)")
 
 
 @dataclass
@@ -42,7 +45,7 @@ def survey_cache(
         prune(use)
         # Indexes first, so that no half of a token shard passes for a whole one.
         storage.remove([url for url in unused if url.endswith(".index")])
-        storage.remove([url for url in unused if url.endswith(".tokens")])
+        storage.remove([url for url in unused if not url.endswith(".index")])
     use.is_pruned = True
     return use
 
@@ -50,9 +53,9 @@ def survey_cache(
 def _survey(cache: str, own: set[str], needed: set[str]) -> tuple[CacheUse, list[str]]:
     use, unused = CacheUse(cache), []
     for name, file in storage.walk(f"{cache}/tokens").items():
-        key, _, suffix = name.partition(".")
-        if len(key) != 32 or suffix not in ("tokens", "index"):  # Not ours.
+        if not (ours := _OURS.fullmatch(name)):
             continue
+        key, suffix = ours.groups()
         amount = use.this_recipe if key in own else use.running_builds
         if key not in own and key not in needed:
             amount = use.unused

@@ -5,49 +5,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from sgt_ray.config import Count, Encoding, Location, Settings, Size, TokenizerName, as_list
+from sgt_ray.config import Count, Location, Settings, Size, TokenizerName
 from sgt_ray.errors import redact
 from sgt_ray.recipe.decides import ForBlocks, ForNeither, ForTokens
-from sgt_ray.recipe.filters import Filters
+from sgt_ray.recipe.exams import Exam, as_exams
+from sgt_ray.recipe.source import Source
 
-Format = Literal["jsonl", "parquet", "arrow", "csv", "text", "tokens"]
+
+def _similarity(written: object) -> object:
+    return {"true": 0.8, "false": None}.get(str(written).lower(), written)
 
 
-class Source(Settings):
-    """One corpus: a set of shards that has one share of the output."""
-
-    path: ForTokens[Annotated[list[Location], BeforeValidator(as_list), Field(min_length=1)]]
-    """Files, folders, globs or URLs."""
-    weight: ForBlocks[float | None] = Field(None, gt=0)
-    """The share of tokens, relative to the other sources' weights."""
-    max_epochs: ForBlocks[float] = Field(1, gt=0, le=10_000)
-    """How often the source may be repeated to fill its share."""
-    text_field: ForTokens[str] = "text"
-    """The field or column that holds the text. Dots reach into objects."""
-    format: ForTokens[Format | None] = None
-    """Taken from the file names unless given."""
-    encoding: ForTokens[Encoding] = "utf-8"
-    dtype: ForTokens[Literal["uint16", "uint32"] | None] = None
-    """For token files that have no header."""
-    quotes: ForTokens[bool | None] = None
-    """For CSV and TSV. False where quotes are only text, and enclose no cell."""
-    filters: ForTokens[Filters | None] = None
-    language: ForNeither[str | None] = None
-    license: ForNeither[str | None] = None
-    redistribute: ForNeither[bool] = True
-    """False keeps the output out of public repos."""
-
-    @model_validator(mode="after")
-    def _fits_format(self) -> Self:
-        if self.dtype and self.format not in (None, "tokens"):
-            raise ValueError(f"`dtype` is for token files, and the format is {self.format}")
-        if self.format == "text" and self.filters and self.filters.where:
-            raise ValueError("`filters.where` needs columns, and text files have none")
-        return self
-
-    @property
-    def epoch_limit(self) -> Fraction:
-        return Fraction(str(self.max_epochs))
+Similarity = Annotated[Annotated[float, Field(ge=0.5, le=1)] | None, BeforeValidator(_similarity)]
 
 
 class Recipe(Settings):
@@ -67,6 +36,9 @@ class Recipe(Settings):
     """Training tokens, BOS and EOS included."""
     validation_tokens: ForBlocks[Count] = 0
     dedup: ForBlocks[bool] = False
+    near_duplicates: ForBlocks[Similarity] = None
+    """The similarity from which a document is a copy. It implies `dedup`."""
+    decontaminate: ForTokens[Annotated[list[Exam], BeforeValidator(as_exams)]] = []  # noqa: RUF012
     on_bad_row: ForNeither[Literal["error", "skip"]] = "error"
     max_bad_row_share: ForNeither[float] = Field(0.9, ge=0, le=1)
     """With `skip`, a large shard that has a greater share of bad rows stops the build."""
@@ -119,6 +91,10 @@ class Recipe(Settings):
         return [weight / sum(weights) for weight in weights] or None
 
     @property
+    def drops_copies(self) -> bool:
+        return self.dedup or bool(self.near_duplicates)
+
+    @property
     def cache_folders(self) -> tuple[str, ...]:
         """All that a build writes in the cache starts with one of these."""
         return tuple(f"{self.cache}/{name}/" for name in ("tokens", "builds", "scratch"))
@@ -134,4 +110,6 @@ class Recipe(Settings):
             source["path"] = [redact(path) for path in source["path"]]
             if source["filters"] and source["filters"]["blocklist"]:
                 source["filters"]["blocklist"] = redact(source["filters"]["blocklist"])
+        for exam in settings["decontaminate"]:
+            exam["path"] = redact(exam["path"])
         return settings

@@ -11,6 +11,7 @@ from sgt_ray import storage, terminal
 from sgt_ray.blocks.manifest import DROPPED, REPORT
 from sgt_ray.blocks.reader import Blocks, as_url
 from sgt_ray.report import charts
+from sgt_ray.report.matches import read_matches
 from sgt_ray.report.show import passage
 from sgt_ray.report.survey import survey
 from sgt_ray.tokenizer import Encoder
@@ -46,6 +47,7 @@ def write_report(output: str | os.PathLike[str], to: str | None = None) -> str:
         surveys=surveys,
         charts=charts.draw(manifest, surveys),
         dropped=dropped,
+        matches=read_matches(blocks),
         samples=[
             passage(blocks, encoder, document, 0, document.position + _SAMPLE_TOKENS)
             for source in surveys.values()

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from sgt_ray import terminal
-from sgt_ray.blocks.manifest import REJECTS
+from sgt_ray.blocks.manifest import MATCHES, REJECTS
 
 if TYPE_CHECKING:
     from sgt_ray.pipeline.build import Built
@@ -33,6 +33,13 @@ def summarize(built: "Built") -> str:
     rows.append(["total", f"{train.documents:,}", f"{train.tokens:,}", "", "", ""])
     if REJECTS in manifest.files:
         notes.append(f"The bad rows are listed in {built.output}/{REJECTS}")
+    notes += [
+        f"{exam.name}: found {exam.found:,} of its {exam.items:,} items, in {exam.documents:,} "
+        "document(s)."
+        for exam in manifest.exams
+    ]
+    if MATCHES in manifest.files:
+        notes.append(f"What each such document matched is listed in {built.output}/{MATCHES}")
     header = ["source", "documents", "tokens", "target share", "real share", "epochs"]
     return "\n".join(
         [

@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Iterator
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from sgt_ray import storage
+from sgt_ray.errors import SgtError
 from sgt_ray.sources import text
 from sgt_ray.sources.bad_rows import refuse_lfs_pointer
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.sources.version import refuse_if_changed
+
+T = TypeVar("T")
 
 _BATCH_CHARACTERS = 1 << 18
 
@@ -25,9 +28,18 @@ def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int,
     refuse_if_changed(part.shard)
 
 
+def column_names(shard: Shard, reading: Reading) -> list[str]:
+    """With dots for nesting. In JSONL, those of the first row."""
+    if not hasattr(reader := reader_of(shard), "column_names"):
+        raise SgtError(f"{shard.file.name}: its format, {shard.format}, has no columns.")
+    refuse_lfs_pointer(shard.file)
+    with storage.open_file(shard.file) as stream:
+        return reader.column_names(stream, shard, reading)
+
+
 def batches(
-    documents: Iterable[tuple[int, Any]], characters: int | None = None
-) -> Iterator[tuple[list[int], list[Any]]]:
+    documents: Iterable[tuple[T, Any]], characters: int | None = None
+) -> Iterator[tuple[list[T], list[Any]]]:
     rows, contents, size, characters = [], [], 0, characters or _BATCH_CHARACTERS
     for row, content in documents:
         rows.append(row)

@@ -6,7 +6,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from sgt_ray.sources import columns
-from sgt_ray.sources.shard import Part, Reading, Tally
+from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 
 _SEEKABLE = b"ARROW1"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -18,9 +18,7 @@ def documents(
 ) -> Iterator[tuple[int, str]]:
     shard = part.shard
     with columns.naming_damage(shard, "Arrow"):
-        is_seekable = stream.read(len(_SEEKABLE)) == _SEEKABLE
-        stream.seek(0)
-        if is_seekable:
+        if is_seekable := _is_seekable(stream):
             file = pa.ipc.open_file(stream)
             batches = map(file.get_batch, range(file.num_record_batches))
         else:
@@ -30,14 +28,26 @@ def documents(
             _refuse_unfinished(stream, shard.file.size)
 
 
+def _is_seekable(stream: BinaryIO) -> bool:
+    stream.seek(0)
+    start = stream.read(len(_SEEKABLE))
+    stream.seek(0)
+    return start == _SEEKABLE
+
+
+def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
+    with columns.naming_damage(shard, "Arrow"):
+        opening = pa.ipc.open_file if _is_seekable(stream) else pa.ipc.open_stream
+        return columns.names_in(opening(stream).schema)
+
+
 def row_count(stream: BinaryIO) -> int | None:
     """Of the seekable form, whose batches are often too large to tell how far a sample has come."""
     import pyarrow.dataset
 
     position = stream.tell()
-    stream.seek(0)
     try:
-        if stream.read(len(_SEEKABLE)) == _SEEKABLE:
+        if _is_seekable(stream):
             return pyarrow.dataset.IpcFileFormat().make_fragment(stream).count_rows()
         return None
     finally:

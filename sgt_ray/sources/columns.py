@@ -65,6 +65,10 @@ def documents(
         )
 
 
+def names_in(schema: pa.Schema) -> list[str]:
+    return [name for name, _ in _leaves(schema)]
+
+
 def _holds_bytes(schema: pa.Schema, shard: Shard) -> bool:
     """Whether the text's column is one of bytes, and not of strings. Refuses any other."""
     name, types = shard.file.name, dict(_leaves(schema))

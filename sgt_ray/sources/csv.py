@@ -11,7 +11,7 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import compression_of, inflate
-from sgt_ray.sources.csv_header import SEARCHED_LINES, Header, find_header, plain
+from sgt_ray.sources.csv_header import SEARCHED_LINES, Header, find_header, plain, possible_headers
 from sgt_ray.sources.decoding import MARK, on_error, refuse_other_than_text, wrong_encoding
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Record, Shard, Tally
 
@@ -50,6 +50,18 @@ def documents(
     if evidence.first and evidence.means_another_encoding(tally.rows):
         where = f"line {evidence.first.row}; {evidence.invalid:,} rows are invalid"
         raise SgtError(f"{wrong_encoding(shard.file.name, shard.encoding, where)} {IF_DAMAGED}")
+
+
+def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
+    """Those of any row that may be the header, the likeliest first."""
+    top = list(islice(_lines(stream, shard, reading.max_line_bytes), SEARCHED_LINES))
+    if MARK in "".join(top[:1]):
+        raise wrong_encoding(shard.file.name, shard.encoding, "its first line is invalid")
+    rows = possible_headers(top, shard)
+    first = max((row for row in rows if not row.titles), key=lambda r: len(r.names), default=None)
+    is_title = not first or sum(map(bool, first.names)) < 2
+    chosen = rows if is_title else [first]
+    return list(dict.fromkeys(name for row in chosen if row for name in row.names if name))
 
 
 def _rows(lines: Iterable[str], header: Header, shard: Shard) -> Iterator[tuple[int, list[str]]]:

@@ -41,12 +41,7 @@ def plain(name: str) -> str:
 
 def find_header(top: Sequence[str], shard: Shard) -> Header:
     """The first row that names the text's column, and is wider than any title above it."""
-    is_tsv = re.search(r"\.(tsv|tab)\b[^/]*$", shard.file.name, re.IGNORECASE)
-    delimiters = "\t" + _DELIMITERS if is_tsv else _DELIMITERS
-    if stated := _STATED.fullmatch(top[0]):
-        delimiters, top = stated[1], ["\n", *top[1:]]
-    rows = [row for delimiter in delimiters for row in _candidates(top, delimiter)]
-    rows.sort(key=lambda row: row.titles)
+    rows = possible_headers(top, shard)
     for fold in (str, str.lower):
         for row in rows:
             if fold(shard.text_field) in map(fold, row.names):
@@ -59,6 +54,16 @@ def find_header(top: Sequence[str], shard: Shard) -> Header:
         f"{shard.file.name}: no column {shard.text_field!r}. The first line must name the "
         f"columns. Set `text_field` to one of {[name[:60] for name in names[:30]]}."
     )
+
+
+def possible_headers(top: Sequence[str], shard: Shard) -> list[Header]:
+    """From the top down, under each separator."""
+    is_tsv = re.search(r"\.(tsv|tab)\b[^/]*$", shard.file.name, re.IGNORECASE)
+    delimiters = "\t" + _DELIMITERS if is_tsv else _DELIMITERS
+    if stated := _STATED.fullmatch(top[0]):
+        delimiters, top = stated[1], ["\n", *top[1:]]
+    rows = [row for delimiter in delimiters for row in _candidates(top, delimiter)]
+    return sorted(rows, key=lambda row: row.titles)
 
 
 def _candidates(top: Sequence[str], delimiter: str) -> Iterator[Header]:

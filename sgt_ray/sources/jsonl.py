@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, BinaryIO, cast
 
@@ -90,6 +91,21 @@ def documents(
             f"{shard.file.name}, line {line_number}: longer than {reading.max_line_bytes:,} bytes. "
             "If one document really is that long, raise `max_line_bytes`."
         ) from None
+
+
+def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
+    chunks = storage.chunks(stream, _CHUNK_BYTES)
+    if compression := compression_of(shard.file.name):
+        chunks = inflate(chunks, compression, shard.file.name)
+    chunks = chunks if is_utf8(shard.encoding) else _recode(chunks, shard.encoding)
+    with suppress(UnicodeError, _LineTooLong):
+        for line in islice(_lines(_check_start(chunks, shard), reading.max_line_bytes), 100):
+            with suppress(ValueError, RecursionError):
+                if isinstance(row := _parse(line.decode("utf-8-sig", "replace")), dict):
+                    return list(_names(row))
+    raise SgtError(
+        f"{shard.file.name}: not JSON Lines in {shard.encoding}, with one object on each line."
+    )
 
 
 def _undecodable(error: UnicodeDecodeError, row: int, encoding: str) -> BadRow:

@@ -45,10 +45,15 @@ def find_files(
     commits: Mapping[str, str],
     ours: Sequence[str],
     note: Callable[[str], None],
+    key: str = "",
 ) -> dict[str, list[File]]:
-    """Each source's input files, sorted by name. `ours` are the folders that the build writes."""
+    """Each source's input files, sorted by name. `ours` are the folders that the build writes.
+
+    `key` is where the paths stand in the recipe, if not under `sources`.
+    """
     found = {}
     for name, source in sources.items():
+        where = key or f"sources.{name}.path"
         files: dict[str, File] = {}
         for written in source.path:
             path = _HUB_REPO.sub(lambda repo: f"{repo[1]}@{commits[repo[0]]}", written)
@@ -56,11 +61,11 @@ def find_files(
             inner = tuple(folder for folder in ours if not f"{path}/".startswith(folder))
             matches = [file for file in storage.match(path) if not file.url.startswith(inner)]
             if not matches:
-                raise SgtError(f"sources.{name}.path: {redact(written)} matches no file.")
+                raise SgtError(f"{where}: {redact(written)} matches no file.")
             if matches[0].url == path and _is_url_list(matches[0], source):
                 matches = _listed_files(matches[0])
             else:
-                matches = _data_files(matches, path, name, source, note)
+                matches = _data_files(matches, path, name, where, source, note)
             files |= {file.url: file for file in matches}
         _refuse_unspellable(files.values())
         found[name] = sorted(_named_apart(files.values()), key=lambda file: file.name)
@@ -141,7 +146,12 @@ def _stated_format(source: Source) -> Format | None:
 
 
 def _data_files(
-    matches: list[File], path: str, name: str, source: Source, note: Callable[[str], None]
+    matches: list[File],
+    path: str,
+    name: str,
+    where: str,
+    source: Source,
+    note: Callable[[str], None],
 ) -> list[File]:
     """Pick the shards out of a folder or a glob, and say what is left."""
     # Hidden files and folders, such as .git, count only where the path itself names them.
@@ -149,7 +159,7 @@ def _data_files(
     chosen = shards_among(matches, _stated_format(source))
     if not chosen:
         raise SgtError(
-            f"sources.{name}.path: nothing at {redact(path)} is named like a shard (.jsonl, "
+            f"{where}: nothing at {redact(path)} is named like a shard (.jsonl, "
             ".jsonl.gz, .parquet, .arrow, .csv, .npy and so on). To read it anyway, set `format`. "
             "With `format: text`, each file is a document."
         )

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sgt_ray.sources import columns
-from sgt_ray.sources.shard import Part, Reading, Tally
+from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 
 _BATCH_BYTES = 4 << 20
 _BUFFER_BYTES = 1 << 20
@@ -26,6 +26,11 @@ def documents(
         names = list(dict.fromkeys([shard.text_field, *shard.columns]))
         batches = (one for group in range(first, last) for one in _batches(file, group, names))
         yield from columns.documents(file.schema_arrow, batches, before, shard, reading, tally)
+
+
+def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
+    with columns.naming_damage(shard, "Parquet"):
+        return columns.names_in(pq.read_schema(stream))
 
 
 def row_count(stream: BinaryIO) -> int:

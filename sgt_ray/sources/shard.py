@@ -143,6 +143,14 @@ class Example(NamedTuple):
     text: str
 
 
+class Match(NamedTuple):
+    """An exam's item in a document."""
+
+    row: int
+    item: int
+    share: float
+
+
 @dataclass
 class Tally:
     """What reading a part met, besides its documents."""
@@ -154,6 +162,7 @@ class Tally:
     """How many documents each filter changed."""
     bad_rows: list[BadRow] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
+    matches: list[Match] = field(default_factory=list)
     unterminated: bool = False
     """Token files: the stream's last document had no EOS, and was given one."""
 
@@ -161,6 +170,7 @@ class Tally:
         """Add the tally of the part that follows, numbering its rows on from these."""
         self.bad_rows += [bad._replace(row=self.rows + bad.row) for bad in later.bad_rows]
         self.examples += [one._replace(row=self.rows + one.row) for one in later.examples]
+        self.matches += [one._replace(row=self.rows + one.row) for one in later.matches]
         self.rows += later.rows
         self.characters += later.characters
         self.skipped += later.skipped

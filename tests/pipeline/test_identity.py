@@ -22,6 +22,8 @@ ANOTHER_VALUE = {
     "total_tokens": 99,
     "validation_tokens": 99,
     "dedup": True,
+    "near_duplicates": True,
+    "decontaminate": "a",
     "on_bad_row": "skip",
     "max_bad_row_share": 0.5,
     "max_line_bytes": 99,

@@ -10,27 +10,39 @@ import numpy as np
 from sgt_ray.blocks import manifest as form
 from sgt_ray.cleaning.filters import EXAMPLES
 from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.output import evidence
 from sgt_ray.pipeline.plan.chunks import slices, total
 from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
 from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.pipeline.plan.shares import natural_shares
 from sgt_ray.sources.shard import BadRow, Example, Shard
-from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.tokenizer import Encoder
 
 
-def side_files(tokenizer: Tokenizer, corpus: Corpus, is_shared: bool) -> dict[str, bytes]:
+def side_files(
+    inputs: Inputs, corpus: Corpus, divisions: Sequence[Division], is_shared: bool
+) -> dict[str, bytes]:
     """The output's files that are no block, index or manifest."""
-    rejects, dropped = [], []
+    rejects: list[Mapping[str, object]] = []
+    dropped: list[Mapping[str, object]] = []
     shown: Counter[tuple[str, str]] = Counter()
     for read in corpus.shards:
         rejects += [_placed(bad, read) for bad in read.tally.bad_rows]
         for example in read.tally.examples:
             shown[read.source, example.reason] += 1
             if shown[read.source, example.reason] <= EXAMPLES:
-                dropped.append(_placed(example, read))
-    files = {form.TOKENIZER: tokenizer.definition, form.REJECTS: _json_lines(rejects)}
+                placed = _placed(example, read)
+                if example.reason == "contaminated":
+                    placed["match"] = evidence.item_in(read, example.row, inputs.exams)
+                dropped.append(placed)
+    files = {form.TOKENIZER: inputs.tokenizer.definition, form.REJECTS: _json_lines(rejects)}
+    near = np.concatenate([source.near_duplicates for source in divisions])
+    if inputs.recipe.near_duplicates or inputs.recipe.decontaminate:
+        files[form.MATCHES] = evidence.matches_file(corpus, near, inputs.exams)
     if not is_shared:  # What a filter drops is not for publishing.
+        if len(near):
+            dropped += evidence.example_pairs(corpus, near, inputs.cache, Encoder(inputs.tokenizer))
         files[form.DROPPED] = _json_lines(dropped)
     return {name: content for name, content in files.items() if content}
 
@@ -82,6 +94,7 @@ def describe(
             if name != form.DROPPED
         },
         sources=_source_counts(inputs, corpus, divisions, streams["train"]),
+        exams=evidence.exam_counts(corpus, inputs.exams),
         inputs=[
             entry
             for name, shards in inputs.shards.items()
@@ -115,7 +128,9 @@ def _source_counts(
         shards = corpus.of_source(name)
         used = form.Amount(documents=int(documents[i]), tokens=int(tokens[i]))
         left_out = Counter(
-            duplicate=divisions[i].duplicates, validation_copy=divisions[i].validation_copies
+            duplicate=divisions[i].duplicates,
+            near_duplicate=len(divisions[i].near_duplicates),
+            validation_copy=divisions[i].validation_copies,
         )
         counts[name] = form.SourceCounts(
             shards=sum(len(shard.files) for shard in inputs.shards[name]),

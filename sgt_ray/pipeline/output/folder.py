@@ -11,6 +11,7 @@ from sgt_ray.blocks.manifest import (
     DROPPED,
     FORMAT_VERSION,
     MANIFEST,
+    MATCHES,
     REJECTS,
     REPORT,
     TOKENIZER,
@@ -29,7 +30,7 @@ from sgt_ray.storage.local import PARTIAL
 CLAIM = ".sgt-build.json"
 _LOCK = ".sgt-lock"
 _UNLISTED = (MANIFEST, DROPPED, REPORT)
-_SIDE_FILES = (MANIFEST, TOKENIZER, REJECTS, DROPPED, REPORT)
+_SIDE_FILES = (MANIFEST, TOKENIZER, REJECTS, MATCHES, DROPPED, REPORT)
 _BLOCK_LIKE = re.compile(r"(train|val)/block_\d+\.(npy|parquet)")
 
 

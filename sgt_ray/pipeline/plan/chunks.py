@@ -9,8 +9,9 @@ import numpy as np
 CHUNK = 1 << 20
 
 
-def slices(length: int) -> Iterator[slice]:
-    return (slice(first, min(first + CHUNK, length)) for first in range(0, length, CHUNK))
+def slices(length: int, most: int = 0) -> Iterator[slice]:
+    step = most or CHUNK
+    return (slice(first, min(first + step, length)) for first in range(0, length, step))
 
 
 def total(lengths: np.ndarray, documents: np.ndarray) -> int:

@@ -111,6 +111,12 @@ class Corpus:
         skipped = self._part_bounds[first]
         return np.concatenate(rows)[documents.start - skipped : documents.stop - skipped]
 
+    def locate(self, document: int) -> tuple[ReadShard, TokenShard, int]:
+        """A document's shard and token shard, and its place in that."""
+        read = self.shards[bisect_right(self.shard_bounds, document) - 1]
+        part = bisect_right(self._part_bounds, document) - 1
+        return read, self.parts[part], document - self._part_bounds[part]
+
     def of_source(self, name: str) -> list[ReadShard]:
         return [shard for shard in self.shards if shard.source == name]
 

@@ -1,6 +1,6 @@
 """Which documents are for training, which for validation, and which for neither."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
@@ -12,6 +12,8 @@ from sgt_ray.pipeline.plan.dedup import among, first_of_each
 from sgt_ray.pipeline.plan.shares import natural_shares, validation_quotas
 from sgt_ray.pipeline.plan.validation import hold_out
 
+NEAR_DUPLICATE = np.dtype([("document", "<u4"), ("original", "<u4"), ("similarity", "<f2")])
+
 
 @dataclass(frozen=True)
 class Division:
@@ -22,6 +24,7 @@ class Division:
     duplicates: int
     validation_copies: int
     """Kept out of training because a validation document has the same tokens."""
+    near_duplicates: np.ndarray
 
 
 def divide(
@@ -31,9 +34,16 @@ def divide(
     shares: Sequence[Fraction] | None,
     validation_tokens: int,
     dedup: bool,
+    search: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> list[Division]:
-    """Source `i` has the documents from `bounds[i]` up to `bounds[i + 1]`."""
-    keep = first_of_each(hashes) if dedup else None
+    """Source `i` has the documents from `bounds[i]` up to `bounds[i + 1]`.
+
+    `search` is told which documents dedup keeps, and gives the near-duplicates among them.
+    """
+    keep, near = first_of_each(hashes) if dedup else None, np.empty(0, NEAR_DUPLICATE)
+    if search and keep is not None:
+        near = search(keep)
+        keep[near["document"]] = False
     pools = []
     for first, last in pairwise(bounds):
         every = np.arange(first, last, dtype=np.uint32)
@@ -52,5 +62,7 @@ def divide(
         pool = pools.pop(0)  # So that it is freed as its copy is made.
         train = those(pool, lambda some: ~among(hashes[some], taken)) if len(taken) else pool
         copies = len(pool) - len(train) - len(validation)
-        divisions.append(Division(train, validation, last - first - len(pool), copies))
+        own = near[slice(*near["document"].searchsorted(np.array([first, last], np.uint32)))]
+        duplicates = last - first - len(pool) - len(own)
+        divisions.append(Division(train, validation, duplicates, copies, own))
     return divisions

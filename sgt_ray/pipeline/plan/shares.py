@@ -24,9 +24,8 @@ class Mixture:
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         max_epochs = {name: source.epoch_limit for name, source in recipe.sources.items()}
-        return cls(
-            recipe.shares, max_epochs, recipe.total_tokens, recipe.validation_tokens, recipe.dedup
-        )
+        tokens = recipe.total_tokens, recipe.validation_tokens
+        return cls(recipe.shares, max_epochs, *tokens, recipe.drops_copies)
 
 
 def validation_quotas(tokens: int, shares: Sequence[Fraction]) -> list[int]:

@@ -1,7 +1,8 @@
 """The token cache: a token shard for each part of an input shard.
 
 KEY.tokens holds the documents' tokens end to end, each with its EOS. KEY.index is a zip of arrays
-that describe them. It is written last, and its checksums cover both files.
+that describe them. It is written last, and its checksums cover both files. With
+`near_duplicates`, each KEY.N.minhash holds the signatures of some of the documents.
 """
 
 import io
@@ -16,7 +17,7 @@ import numpy as np
 from sgt_ray import storage
 from sgt_ray.pipeline.identity import digest
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
-from sgt_ray.sources.shard import BadRow, Example, Part, Shard, Tally
+from sgt_ray.sources.shard import BadRow, Example, Match, Part, Shard, Tally
 
 _VERSION = 1
 
@@ -47,6 +48,9 @@ class Cache:
 
     def tokens_url(self, key: str) -> str:
         return f"{self.folder}/tokens/{key}.tokens"
+
+    def signatures_url(self, key: str, number: int) -> str:
+        return f"{self.folder}/tokens/{key}.{number}.minhash"
 
     def _index_url(self, key: str) -> str:
         return f"{self.folder}/tokens/{key}.index"
@@ -104,4 +108,5 @@ class Cache:
         notes["changed"] = Counter(notes.get("changed", {}))
         notes["bad_rows"] = [BadRow(*row) for row in notes["bad_rows"]]
         notes["examples"] = [Example(*example) for example in notes["examples"]]
+        notes["matches"] = [Match(*match) for match in notes.get("matches", ())]
         return TokenShard(key, lengths, row_steps(rows), hashes, segments, Tally(**notes))

@@ -9,8 +9,9 @@ import heapq
 import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 
+import numpy as np
 import xxhash
 
 from sgt_ray.pipeline.plan.chunks import total
@@ -63,8 +64,12 @@ def select_shards(
     mixture: Mixture,
     obtain: Callable[[list[Part]], Mapping[Part, TokenShard]],
     sample_density: Callable[[Shard], float],
+    search: Callable[[Corpus, np.ndarray], np.ndarray] | None = None,
 ) -> tuple[Corpus, list[Division]]:
-    """`obtain` gives token shards for at least one of its parts. Density is tokens per byte."""
+    """`obtain` gives token shards for at least one of its parts. Density is tokens per byte.
+
+    `search` finds near-duplicates.
+    """
     orders = [reading_order(len(source)) for source in shards.values()]
     queues = [[s[i] for i in order] for s, order in zip(shards.values(), orders, strict=True)]
     loaded: dict[Part, TokenShard] = {}
@@ -110,6 +115,7 @@ def select_shards(
             mixture.shares,
             mixture.validation_tokens,
             mixture.dedup,
+            partial(search, corpus) if search else None,
         )
         lost = [
             sum(shard.tokens for shard in corpus.of_source(name)) - total(corpus.lengths, s.train)

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
+import numpy as np
 import xxhash
 
 from sgt_ray.errors import SgtError
@@ -39,10 +40,15 @@ def tokenize(
     worker: Tokenize,
     executor: Executor,
     progress: Progress,
+    search: Callable[..., np.ndarray] | None = None,
 ) -> Tokenized:
-    """Get the tokens of as many shards as the mixture needs into the cache."""
+    """Get the tokens of as many shards as the mixture needs into the cache.
+
+    That depends on how many documents are near-duplicates, so the `search` for those runs here.
+    """
     supply = _Supply(shards, worker, executor, progress)
-    corpus, divisions = select_shards(shards, mixture, supply.obtain, supply.density)
+    search = partial(search, mend=supply.mend) if search else None
+    corpus, divisions = select_shards(shards, mixture, supply.obtain, supply.density, search)
     for name in shards:
         _refuse_unreadable(name, corpus, worker.reading)
     for read in corpus.shards:

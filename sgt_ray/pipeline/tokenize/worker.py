@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from sgt_ray import sources, storage
+from sgt_ray.cleaning.exams.finder import Finder
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
@@ -32,6 +33,7 @@ class Tokenize:
     cleaners: Mapping[str, Cleaner]
     cache: Cache
     staging: str
+    exams: Finder | None = None
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -76,6 +78,10 @@ class Tokenize:
         read = sources.documents(part, self.reading, tally)
         if part.shard.cleaner:
             read = self.cleaners[part.shard.cleaner].clean(read, part, tally)
+        if self.exams:
+            is_text = part.shard.format != "tokens"
+            as_text = str if is_text else lambda ids: self._encoder.decode(ids.tolist())
+            read = self.exams.without_items(read, as_text, tally)
         for number, (rows, contents) in enumerate(sources.batches(read)):
             if part.shard.format == "tokens":
                 yield rows, [ids.astype(self.tokenizer.dtype).data for ids in contents]

@@ -1,0 +1,1 @@
+"""`decontaminate`: keeping the questions of exams out of the data."""

@@ -1,0 +1,149 @@
+"""Finding exams' wordings in documents. Hashes pick the likely pairs, and the bytes decide."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from sgt_ray.cleaning.exams.folding import PIECE, fold, piece_hashes, place_in
+from sgt_ray.cleaning.exams.wording import Wording
+from sgt_ray.cleaning.filters import EXAMPLES
+from sgt_ray.sources import batches
+from sgt_ray.sources.shard import Example, Match, Tally
+
+T = TypeVar("T")
+
+_SHOWN_BEFORE, _SHOWN_CHARACTERS = 60, 400
+_WINDOW, _OVERLAP = 1 << 19, 1 << 16  # In characters, for a long document.
+_BATCH_CHARACTERS = 1 << 15  # So that the arrays stay in the processor's cache.
+_MOST_SHARERS = 32
+_MOST_OCCURRENCES = 1000
+
+
+class Found(NamedTuple):
+    wording: int
+    share: float
+    """Of its pieces."""
+    place: int
+    """About where it starts in the document, in characters."""
+
+
+class _Index:
+    """The wordings' pieces by their hashes."""
+
+    def __init__(self, wordings: Sequence[Wording]) -> None:
+        counts, joined = [], []
+        for wording in wordings:
+            counts.append(len(pieces := set(wording.pieces)))
+            joined.append(b"".join(pieces))
+        hashes = np.concatenate(
+            [
+                piece_hashes(b"".join(joined[first : first + 4096]))[::PIECE].copy()
+                for first in range(0, len(joined), 4096)
+            ]
+        )
+        owners = np.repeat(np.arange(len(wordings)), counts)
+        # A piece that many wordings have would make every one of them a candidate. It is left out
+        # and counted as found, unless its wording has no rarer one.
+        _, piece, sharers = np.unique(hashes, return_inverse=True, return_counts=True)
+        rarest = np.full(len(wordings), len(hashes))
+        np.minimum.at(rarest, owners, sharers[piece])
+        is_used = sharers[piece] <= np.maximum(rarest, _MOST_SHARERS)[owners]
+        needed = np.array([one.needed(n) for one, n in zip(wordings, counts, strict=True)])
+        self._needed = needed - np.bincount(owners[~is_used], minlength=len(wordings))
+
+        order = np.argsort(hashes[is_used])
+        self._hashes, self._owners = hashes[is_used][order], owners[is_used][order]
+        bits = min(len(order).bit_length() + 7, 26)
+        self._shift, self._may_hold = 64 - bits, np.zeros(1 << bits, bool)
+        self._may_hold[self._hashes >> self._shift] = True
+
+    def candidates(self, texts: Sequence[bytes]) -> Iterator[tuple[int, int]]:
+        """The texts and wordings that have enough pieces in common, wherever those stand."""
+        hashes = piece_hashes(b"\0".join(texts))
+        places = np.flatnonzero(self._may_hold.take((hashes >> self._shift).view(np.int64)))
+        firsts = self._hashes.searchsorted(hashes[places])
+        is_hit = self._hashes.take(firsts, mode="clip") == hashes[places]
+        text = np.cumsum([len(one) + 1 for one in texts]).searchsorted(places[is_hit], "right")
+        text, firsts = np.divmod(np.unique(text << 32 | firsts[is_hit]), 1 << 32)
+        sharers = self._hashes.searchsorted(self._hashes[firsts], "right") - firsts
+        entries = (firsts - np.cumsum(sharers) + sharers).repeat(sharers) + np.arange(sharers.sum())
+        pairs = text.repeat(sharers) << 32 | self._owners[entries]
+        pairs, counts = np.unique(pairs, return_counts=True)
+        for pair in pairs[counts >= self._needed[pairs & 0xFFFFFFFF]].tolist():
+            yield divmod(pair, 1 << 32)
+
+
+@dataclass(frozen=True)
+class Finder:
+    wordings: Sequence[Wording]
+
+    @cached_property
+    def _index(self) -> _Index:
+        return _Index(self.wordings)
+
+    def without_items(
+        self, documents: Iterable[tuple[int, T]], as_text: Callable[[T], str], tally: Tally
+    ) -> Iterator[tuple[int, T]]:
+        for rows, contents in batches(documents):
+            found = self.find(texts := list(map(as_text, contents)))
+            for i, row in enumerate(rows):
+                if i not in found:
+                    yield row, contents[i]
+                    continue
+                tally.matches += [Match(row, one.wording, one.share) for one in found[i]]
+                tally.skipped["contaminated"] += 1
+                if tally.skipped["contaminated"] <= EXAMPLES:
+                    start = max(found[i][0].place - _SHOWN_BEFORE, 0)
+                    shown = texts[i][start : start + _SHOWN_CHARACTERS]
+                    tally.examples.append(Example(row, "contaminated", shown))
+
+    def find(self, texts: Sequence[str]) -> dict[int, list[Found]]:
+        """By the texts' places, for those that hold any wording."""
+        windows = (
+            ((number, start), text[start : start + _WINDOW + _OVERLAP])
+            for number, text in enumerate(texts)
+            for start in range(0, len(text), _WINDOW)
+        )
+        found: dict[int, dict[int, Found]] = defaultdict(dict)
+        for places, some in batches(windows, _BATCH_CHARACTERS):
+            folded = fold(some)
+            for i, wording in self._index.candidates(folded):
+                number, start = places[i]
+                if covered := _covered(self.wordings[wording], folded[i]):
+                    # Only one place is shown, and finding it takes a pass over the text.
+                    place = 0 if found[number] else start + place_in(some[i], covered[1])
+                    found[number].setdefault(wording, Found(wording, covered[0], place))
+        return {number: list(some.values()) for number, some in found.items()}
+
+
+def _covered(wording: Wording, text: bytes) -> tuple[float, int] | None:
+    """The share of its pieces that stand close together in the text, and where, if it is enough."""
+    pieces = set(wording.stretches if wording.is_whole else wording.pieces)
+    hits = sorted(
+        (place, piece)
+        for piece in pieces
+        for place in islice(_occurrences(piece, text), _MOST_OCCURRENCES)
+    )
+    near: Counter[bytes] = Counter()
+    most = start = first = 0
+    for place, piece in hits:
+        near[piece] += 1
+        while place - hits[first][0] > 2 * wording.length:
+            near[left := hits[first][1]] -= 1
+            if not near[left]:
+                del near[left]
+            first += 1
+        if len(near) > most:
+            most, start = len(near), hits[first][0]
+    return (most / len(pieces), start) if most >= wording.needed(len(pieces)) else None
+
+
+def _occurrences(piece: bytes, text: bytes) -> Iterator[int]:
+    place = -1
+    while (place := text.find(piece, place + 1)) >= 0:
+        yield place

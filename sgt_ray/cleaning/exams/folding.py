@@ -1,0 +1,70 @@
+"""Folding text to what no reformatting changes: its letters and digits, in one case and width."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+PIECE = 16
+"""Texts are compared in pieces of so many bytes: about three English words, or five kana."""
+
+# The symbols that carry meaning in a question or in code. Rules, quotes and Markdown do not.
+_SYMBOLS = "?+/<>()[]{}^%&"
+_DROPPED, _BETWEEN_TEXTS, _SEVERAL = 0, 1, 0x110000
+_IDEOGRAPHS = range(0x20000, 0x40000)
+_ODD = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
+
+
+@cache
+def _table() -> tuple[np.ndarray, re.Pattern[str]]:
+    """What each character becomes, and a pattern for those that become several, as ß does."""
+    table, several = np.zeros(0x110000, "<u4"), []
+    table[_IDEOGRAPHS.start : _IDEOGRAPHS.stop] = _IDEOGRAPHS
+    for letter in filter(str.isprintable, map(chr, range(_IDEOGRAPHS.start))):
+        if len(folded := _folded(letter)) > 1:
+            several.append(letter)
+        table[ord(letter)] = _SEVERAL if folded[1:] else ord(folded or "\0")
+    return table, re.compile(f"[{''.join(several)}]")
+
+
+def _folded(letter: str) -> str:
+    """Marks go, since half-width ｶﾞ is two characters where ガ is one."""
+    if unicodedata.decomposition(letter):
+        letter = unicodedata.normalize("NFKD", letter)
+    letter = letter.upper().casefold()
+    return "".join([one for one in letter if one.isalnum() or one in _SYMBOLS])
+
+
+def _mapped(text: str) -> np.ndarray:
+    return _table()[0].take(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4"))
+
+
+def fold(texts: Sequence[str]) -> list[bytes]:
+    if not texts:
+        return []
+    if (points := _mapped(" ".join(texts) + " ")).max() == _SEVERAL:
+        texts = [_table()[1].sub(lambda letter: _folded(letter[0]), text) for text in texts]
+        points = _mapped(" ".join(texts) + " ")
+    points[np.cumsum([len(text) + 1 for text in texts]) - 1] = _BETWEEN_TEXTS
+    content = str(points.compress(points != _DROPPED).data, "utf-32-le").encode()
+    return content.split(bytes([_BETWEEN_TEXTS]))[:-1]
+
+
+def place_in(text: str, folded_place: int) -> int:
+    """About where in a text a byte of its folded form comes from."""
+    widths = np.searchsorted([1, 0x80, 0x800, 0x10000], _mapped(text), "right")
+    return int(np.cumsum(widths).searchsorted(folded_place, "right"))
+
+
+def piece_hashes(content: bytes) -> np.ndarray:
+    """One for the piece that starts at each byte, but for the last few."""
+    if len(content) < PIECE:
+        return np.empty(0, np.uint64)
+    halves = np.ndarray(len(content) - 7, "<u8", content, strides=(1,)).copy()
+    hashes = halves[:-8] * _ODD[0]
+    hashes ^= hashes >> 32
+    hashes += halves[8:]
+    hashes *= _ODD[1]
+    return hashes

@@ -1,0 +1,143 @@
+"""The search for near-duplicates, as the driver sees it: sign, link, collect, judge."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from sgt_ray import storage
+from sgt_ray.pipeline.executor import Executor
+from sgt_ray.pipeline.near_duplicates import workers
+from sgt_ray.pipeline.near_duplicates.bands import Bands
+from sgt_ray.pipeline.near_duplicates.groups import Groups
+from sgt_ray.pipeline.near_duplicates.minhash import NGRAM
+from sgt_ray.pipeline.near_duplicates.sheets import Sheet, sheets_of
+from sgt_ray.pipeline.near_duplicates.workers import ASSIGNMENT, LINKS, Job, Written
+from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.divide import NEAR_DUPLICATE
+from sgt_ray.pipeline.shuffle.runs import Stretch, read_scratch, write_run
+from sgt_ray.pipeline.tokenize.cache import Cache
+from sgt_ray.progress import Progress
+
+R = TypeVar("R")
+
+_BUCKETS_IN_A_PARTITION = 4_000_000
+_DOCUMENTS_IN_A_JOB = 250_000
+_TOKENS_IN_A_JOB, _USUAL_MOST_JOBS = 8_000_000, 512
+
+
+@dataclass(frozen=True)
+class Search:
+    similarity: float
+    cache: Cache
+    scratch: str
+    executor: Executor
+    progress: Progress
+
+    def __call__(
+        self, corpus: Corpus, wanted: np.ndarray, mend: Callable[[Collection[str]], None]
+    ) -> np.ndarray:
+        """The near-duplicates among the `wanted` documents, in order."""
+        self.executor.connect()
+        bands, batches = Bands.for_similarity(self.similarity), _batches(list(sheets_of(corpus)))
+        signed = self._sign(batches, wanted & (corpus.lengths >= NGRAM), bands, mend)
+        links = [written.pop(LINKS) for written in signed]
+        joined = self._run("link", workers.link, self._reading_on("link", signed))
+        links += [written[LINKS] for written in joined]
+
+        groups = Groups(len(wanted))
+        for stretch in filter(lambda stretch: stretch.size, links):
+            groups.join(read_scratch([stretch]).view("<u8"))
+        storage.remove_folder(self._folder)
+        collected = self._collect(batches, *groups.divided())
+        del groups
+
+        judged = self._run("judge", workers.Judge(bands), self._reading_on("judge", collected))
+        verdicts = [written[0] for written in judged if written[0].size]
+        found = (read_scratch(verdicts) if verdicts else np.empty(0, "u1")).view(NEAR_DUPLICATE)
+        storage.remove_folder(self._folder)
+        return found[np.argsort(found["document"])]
+
+    @property
+    def _folder(self) -> str:
+        return f"{self.scratch}/near"
+
+    def _sign(
+        self,
+        batches: Sequence[list[Sheet]],
+        wanted: np.ndarray,
+        bands: Bands,
+        mend: Callable[[Collection[str]], None],
+    ) -> list[Written]:
+        partitions = np.count_nonzero(wanted) * bands.number // _BUCKETS_IN_A_PARTITION + 1
+        sign = workers.Sign(self.cache, self.scratch, bands, int(partitions))
+        inputs = (np.packbits(wanted[slice(*_bounds(sheets))]) for sheets in batches)
+        left, signed = self._on_sheets("minhash", batches, inputs), []
+        while left:
+            results = self._run("minhash", sign, left)
+            signed += [result for result in results if isinstance(result, dict)]
+            left = [job for job, one in zip(left, results, strict=True) if isinstance(one, str)]
+            if left:
+                mend({result for result in results if isinstance(result, str)})
+        return signed
+
+    def _collect(
+        self, batches: Sequence[list[Sheet]], members: np.ndarray, jobs: np.ndarray
+    ) -> list[Written]:
+        assigned = np.empty(len(members), ASSIGNMENT)
+        assigned["document"], assigned["job"] = members, jobs
+        bounds = members.searchsorted(np.array([*map(_bounds, batches)], np.uint32))
+        collecting = self._on_sheets("collect", batches, (assigned[slice(*own)] for own in bounds))
+        busy = [job for job in collecting if job.inputs[0].size]
+        return self._run("collect", workers.Collect(self.cache), busy)
+
+    def _on_sheets(
+        self, step: str, batches: Sequence[list[Sheet]], inputs: Iterable[np.ndarray]
+    ) -> list[Job]:
+        contents = ((number, [array.tobytes()]) for number, array in enumerate(inputs))
+        written = write_run(f"{self._folder}/{step}_inputs", contents)
+        return [
+            Job(sheets[0].name, f"{self._folder}/{step}_{number}", [written[number]], sheets)
+            for number, sheets in enumerate(batches)
+        ]
+
+    def _reading_on(self, step: str, earlier: Sequence[Written]) -> list[Job]:
+        """A job for each number under which the earlier ones wrote."""
+        inputs: dict[int, list[Stretch]] = defaultdict(list)
+        for written in earlier:
+            for number, stretch in written.items():
+                inputs[number].append(stretch)
+        return [
+            Job(f"part {number + 1} of `{step}`", f"{self._folder}/{step}_{number}", some, [])
+            for number, some in inputs.items()
+        ]
+
+    def _run(self, name: str, work: Callable[[Job], R], jobs: Sequence[Job]) -> list[R]:
+        """The results in the order of the jobs."""
+        results = {}
+        if jobs:
+            with self.progress.step(name, len(jobs)) as step:
+                for job, result in self.executor.run(name, work, [[job] for job in jobs]):
+                    results[job.url] = result
+                    step.advance(1, 0)
+        return [results[job.url] for job in jobs]
+
+
+def _bounds(sheets: Sequence[Sheet]) -> tuple[int, int]:
+    return sheets[0].first, sheets[-1].first + sheets[-1].documents
+
+
+def _batches(sheets: Sequence[Sheet]) -> list[list[Sheet]]:
+    """Each later job reads from every one of these, so a larger corpus gets larger ones."""
+    most = max(_TOKENS_IN_A_JOB, sum(sheet.tokens for sheet in sheets) // _USUAL_MOST_JOBS)
+    batches: list[list[Sheet]] = []
+    tokens = documents = 0
+    for sheet in sheets:
+        tokens, documents = tokens + sheet.tokens, documents + sheet.documents
+        if not batches or tokens > most or documents > _DOCUMENTS_IN_A_JOB:
+            batches.append([])
+            tokens, documents = sheet.tokens, sheet.documents
+        batches[-1].append(sheet)
+    return batches

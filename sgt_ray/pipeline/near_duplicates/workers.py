@@ -1,0 +1,115 @@
+"""The four kinds of job. Each reads from storage, and writes its result to a scratch file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from sgt_ray.pipeline.near_duplicates.bands import Bands, linked, originals
+from sgt_ray.pipeline.near_duplicates.minhash import SIZE
+from sgt_ray.pipeline.near_duplicates.sheets import Sheet
+from sgt_ray.pipeline.plan.divide import NEAR_DUPLICATE
+from sgt_ray.pipeline.shuffle.runs import Stretch, lost, read_scratch, write_run
+from sgt_ray.pipeline.tokenize.cache import Cache
+
+LINKS = -1
+"""The number under which a job writes links. Any other names the job that is to read on."""
+ASSIGNMENT = np.dtype([("document", "<u4"), ("job", "<u4")])
+_BUCKET = np.dtype([("bucket", "<u8"), ("first", "<u4")])
+_SIGNED = np.dtype([("document", "<u4"), ("signature", "u1", SIZE)])
+
+Written = dict[int, Stretch]
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    url: str
+    """Of the file that it writes."""
+    inputs: list[Stretch]
+    sheets: list[Sheet]
+
+
+@dataclass(frozen=True)
+class Sign:
+    """Gets some sheets' signatures into the cache, and sorts their documents into buckets.
+
+    A job's input has a bit for each document, which says whether it takes part.
+    """
+
+    cache: Cache
+    staging: str
+    bands: Bands
+    partitions: int
+
+    def __call__(self, job: Job) -> Written | str:
+        """Gives the URL of a token shard instead, if that is damaged."""
+        found = []
+        for sheet in job.sheets:
+            signatures = sheet.read(self.cache)
+            if signatures is None and (signatures := sheet.make(self.cache, self.staging)) is None:
+                return self.cache.tokens_url(sheet.key)
+            found.append(signatures)
+        wanted = np.flatnonzero(np.unpackbits(read_scratch(job.inputs)))
+        buckets = self.bands.buckets(np.concatenate(found)[wanted]).ravel()
+        documents = (job.sheets[0].first + wanted).astype(np.uint32).repeat(self.bands.number)
+        del found
+        # Only a bucket's first document goes on, so countless copies cannot crowd one partition.
+        buckets, firsts, links = linked(buckets, documents)
+        records = np.empty(len(buckets), _BUCKET)
+        records["bucket"], records["first"] = buckets, firsts
+        partitions = (buckets >> 32) * self.partitions >> 32
+        return write_run(job.url, [(LINKS, [links.tobytes()]), *_by_number(records, partitions)])
+
+
+def link(job: Job) -> Written:
+    """Links the documents of different `Sign` jobs that share one of a partition's buckets."""
+    records = read_scratch(job.inputs).view(_BUCKET)
+    return write_run(job.url, [(LINKS, [linked(records["bucket"], records["first"])[2].tobytes()])])
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Hands the signatures of linked documents on to the jobs that judge their groups."""
+
+    cache: Cache
+
+    def __call__(self, job: Job) -> Written:
+        assigned = read_scratch(job.inputs).view(ASSIGNMENT)
+        records = np.empty(len(assigned), _SIGNED)
+        records["document"] = documents = assigned["document"]
+        for sheet in job.sheets:
+            own = slice(*documents.searchsorted([sheet.first, sheet.first + sheet.documents]))
+            if own.start < own.stop:
+                if (signatures := sheet.read(self.cache)) is None:
+                    raise lost(self.cache.signatures_url(sheet.key, sheet.number))
+                records["signature"][own] = signatures[documents[own] - sheet.first]
+        order = np.argsort(assigned["job"], kind="stable")
+        return write_run(job.url, _by_number(records[order], assigned["job"][order]))
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Decides which documents of some whole groups are near-duplicates."""
+
+    bands: Bands
+
+    def __call__(self, job: Job) -> Written:
+        """Its inputs come in the order of their documents."""
+        records = read_scratch(job.inputs).view(_SIGNED)
+        documents, signatures = records["document"].copy(), records["signature"].copy()
+        del records
+        found, agreements = originals(signatures, self.bands)
+        copies = np.flatnonzero(found >= 0)
+        verdicts = np.empty(len(copies), NEAR_DUPLICATE)
+        verdicts["document"], verdicts["original"] = documents[copies], documents[found[copies]]
+        verdicts["similarity"] = agreements[copies] / SIZE
+        return write_run(job.url, [(0, [verdicts.tobytes()])])
+
+
+def _by_number(records: np.ndarray, numbers: np.ndarray) -> Iterator[tuple[int, list[memoryview]]]:
+    """The numbers are in order."""
+    edges = np.flatnonzero(np.diff(numbers.astype(np.int64), prepend=-1, append=-1)).tolist()
+    for first, last in pairwise(edges):
+        yield int(numbers[first]), [records[first:last].view(np.uint8).data]

@@ -1,0 +1,137 @@
+"""What was dropped as a near-duplicate or for an exam's item: the whole list, and examples."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sgt_ray import storage
+from sgt_ray.blocks import manifest as form
+from sgt_ray.cleaning.exams.reading import Exams, Item
+from sgt_ray.pipeline.plan.chunks import slices
+from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
+from sgt_ray.pipeline.tokenize.cache import Cache
+from sgt_ray.tokenizer import Encoder
+
+_PLACE = [("source", pa.string()), ("shard", pa.string()), ("row", pa.int64())]
+_SCHEMA = pa.schema(
+    [
+        ("reason", pa.string()),
+        *_PLACE,
+        *((f"match_{name}", kind) for name, kind in _PLACE),
+        ("similarity", pa.float32()),
+        ("other_matches", pa.list_(pa.struct(_PLACE))),
+    ]
+)
+_LARGEST_CLUSTERS, _LEAST_ALIKE = 5, 3
+_SHOWN_TOKENS = 400
+
+
+class _Places:
+    """From documents' numbers to their sources, files and rows."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._bounds, shards = np.array(corpus.shard_bounds), corpus.shards
+        self._rows = corpus.rows(slice(0, corpus.shard_bounds[-1]))
+        self._sources = pa.array([read.source for read in shards])
+        self._files = pa.array([file.name for read in shards for file in read.shard.files])
+        self._first_files = np.cumsum([0, *(len(read.shard.files) for read in shards)])
+        self._is_bundled = np.array([bool(read.shard.bundled) for read in shards])
+
+    def of(self, documents: np.ndarray) -> list[pa.Array]:
+        shards = self._bounds.searchsorted(documents, "right") - 1
+        rows, is_bundled = self._rows[documents].astype(np.int64), self._is_bundled[shards]
+        files = self._files.take(self._first_files[shards] + (rows - 1) * is_bundled)
+        return [self._sources.take(shards), files, pa.array(np.where(is_bundled, 1, rows))]
+
+
+def matches_file(corpus: Corpus, near: np.ndarray, exams: Exams) -> bytes:
+    """A row for each dropped document."""
+    content, places = io.BytesIO(), _Places(corpus) if len(near) else None
+    with pq.ParquetWriter(content, _SCHEMA, compression="zstd") as writer:
+        writer.write_table(pa.Table.from_pylist(list(_contaminated(corpus, exams)), _SCHEMA))
+        for some in (near[some] for some in slices(len(near), 100_000)):
+            assert places
+            columns = [
+                pa.repeat("near_duplicate", len(some)),
+                *places.of(some["document"]),
+                *places.of(some["original"]),
+                pa.array(some["similarity"].astype(np.float32)),
+                pa.nulls(len(some), _SCHEMA.types[-1]),
+            ]
+            writer.write_table(pa.table(columns, schema=_SCHEMA))
+    return content.getvalue()
+
+
+def _contaminated(corpus: Corpus, exams: Exams) -> Iterator[dict[str, Any]]:
+    for read in corpus.shards:
+        for row, matches in groupby(read.tally.matches, lambda match: match.row):
+            best, *others = sorted(matches, key=lambda match: -match.share)
+            matched = _place_of(exams.items[best.item], exams)
+            places = [_place_of(exams.items[match.item], exams) for match in others]
+            shard, row = read.shard.origin(row)
+            yield {
+                "reason": "contaminated", "source": read.source, "shard": shard, "row": row,
+                **{f"match_{name}": value for name, value in matched.items()},
+                "similarity": best.share,
+                "other_matches": [place for place in places if place != matched],
+            }
+
+
+def _place_of(item: Item, exams: Exams) -> dict[str, Any]:
+    return {"source": exams.contents[item.exam].name, "shard": item.file, "row": item.row}
+
+
+def exam_counts(corpus: Corpus, exams: Exams) -> list[form.ExamCounts]:
+    found: list[set[tuple[str, int]]] = [set() for _ in exams.contents]
+    documents: list[set[tuple[int, int]]] = [set() for _ in exams.contents]
+    for number, read in enumerate(corpus.shards):
+        for match in read.tally.matches:
+            item = exams.items[match.item]
+            found[item.exam].add((item.file, item.row))
+            documents[item.exam].add((number, match.row))
+    return [
+        form.ExamCounts(
+            name=name,
+            fields=fields,
+            items=rows,
+            unusable=unusable,
+            found=len(found[i]),
+            documents=len(documents[i]),
+        )
+        for i, (name, fields, rows, unusable) in enumerate(exams.contents)
+    ]
+
+
+def item_in(read: ReadShard, row: int, exams: Exams) -> Mapping[str, object]:
+    """The item at which an example of a contaminated document starts."""
+    match = next(match for match in read.tally.matches if match.row == row)
+    item = exams.items[match.item]
+    return _place_of(item, exams) | {"text": item.text, "similarity": match.share}
+
+
+def example_pairs(
+    corpus: Corpus, near: np.ndarray, cache: Cache, encoder: Encoder
+) -> Iterator[Mapping[str, object]]:
+    """One from each of the largest clusters, and then the least alike, on which to judge it."""
+    _, firsts, sizes = np.unique(near["original"], return_index=True, return_counts=True)
+    largest = firsts[np.argsort(-sizes, kind="stable")[:_LARGEST_CLUSTERS]]
+    least_alike = np.argsort(near["similarity"], kind="stable")[:_LEAST_ALIKE]
+    for pair in near[list(dict.fromkeys([*largest, *least_alike]))]:
+        copy, original = (_shown(int(one), corpus, cache, encoder) for one in tuple(pair)[:2])
+        match = original | {"similarity": float(pair["similarity"])}
+        yield copy | {"reason": "near_duplicate", "match": match}
+
+
+def _shown(document: int, corpus: Corpus, cache: Cache, encoder: Encoder) -> dict[str, object]:
+    read, part, place = corpus.locate(document)
+    tokens = np.zeros(min(int(part.lengths[place]) - 1, _SHOWN_TOKENS), cache.dtype)
+    start = int(part.lengths[:place].sum(dtype=np.int64)) * cache.itemsize
+    storage.read_into(cache.tokens_url(part.key), start, tokens.view(np.uint8).data)
+    ids: Sequence[int] = tokens[len(encoder.tokenizer.opening) :].tolist()
+    shard, row = read.shard.origin(int(corpus.rows(slice(document, document + 1))[0]))
+    return {"source": read.source, "shard": shard, "row": row, "text": encoder.decode(ids)}

@@ -1,0 +1,34 @@
+"""An entry of `decontaminate`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from sgt_ray.config import Encoding, Location, Settings, as_list
+from sgt_ray.recipe.decides import ForTokens
+from sgt_ray.recipe.source import Source
+
+
+class Exam(Settings):
+    """Questions that a model will be tested on, and so must not be trained on."""
+
+    path: ForTokens[Location]
+    fields: ForTokens[
+        Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)] | None
+    ] = None
+    """The columns that hold the questions. By default, the usual ones."""
+    format: ForTokens[Literal["jsonl", "parquet", "arrow", "csv"] | None] = None
+    encoding: ForTokens[Encoding] = "utf-8"
+    quotes: ForTokens[bool | None] = None
+
+    def source(self, column: str = "text") -> Source:
+        """How to read one of its columns."""
+        how = self.model_dump(include={"format", "encoding", "quotes"})
+        return Source(path=[self.path], text_field=column, **how)
+
+
+def as_exams(written: Any) -> Any:
+    """A bare path stands for an entry, and one entry for a list."""
+    entries: Any = [] if written is None else as_list(written)
+    return [one if isinstance(one, Mapping | Exam) else {"path": one} for one in entries]

@@ -1,0 +1,49 @@
+"""An entry of `sources`."""
+
+from fractions import Fraction
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from sgt_ray.config import Encoding, Location, Settings, as_list
+from sgt_ray.recipe.decides import ForBlocks, ForNeither, ForTokens
+from sgt_ray.recipe.filters import Filters
+
+Format = Literal["jsonl", "parquet", "arrow", "csv", "text", "tokens"]
+
+
+class Source(Settings):
+    """One corpus: a set of shards that has one share of the output."""
+
+    path: ForTokens[Annotated[list[Location], BeforeValidator(as_list), Field(min_length=1)]]
+    """Files, folders, globs or URLs."""
+    weight: ForBlocks[float | None] = Field(None, gt=0)
+    """The share of tokens, relative to the other sources' weights."""
+    max_epochs: ForBlocks[float] = Field(1, gt=0, le=10_000)
+    """How often the source may be repeated to fill its share."""
+    text_field: ForTokens[str] = "text"
+    """The field or column that holds the text. Dots reach into objects."""
+    format: ForTokens[Format | None] = None
+    """Taken from the file names unless given."""
+    encoding: ForTokens[Encoding] = "utf-8"
+    dtype: ForTokens[Literal["uint16", "uint32"] | None] = None
+    """For token files that have no header."""
+    quotes: ForTokens[bool | None] = None
+    """For CSV and TSV. False where quotes are only text, and enclose no cell."""
+    filters: ForTokens[Filters | None] = None
+    language: ForNeither[str | None] = None
+    license: ForNeither[str | None] = None
+    redistribute: ForNeither[bool] = True
+    """False keeps the output out of public repos."""
+
+    @model_validator(mode="after")
+    def _fits_format(self) -> Self:
+        if self.dtype and self.format not in (None, "tokens"):
+            raise ValueError(f"`dtype` is for token files, and the format is {self.format}")
+        if self.format == "text" and self.filters and self.filters.where:
+            raise ValueError("`filters.where` needs columns, and text files have none")
+        return self
+
+    @property
+    def epoch_limit(self) -> Fraction:
+        return Fraction(str(self.max_epochs))

@@ -1,0 +1,61 @@
+"""What the report says of near-duplicates and exams, from an output's list of them."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from sgt_ray import storage
+from sgt_ray.blocks.manifest import MATCHES
+from sgt_ray.blocks.reader import Blocks
+from sgt_ray.errors import SgtError
+
+_SHOWN = 10
+_ORIGINAL = ["match_source", "match_shard", "match_row"]
+
+
+@dataclass
+class Matches:
+    clusters: list[dict[str, Any]] = field(default_factory=list)
+    """The documents that have the most near-duplicates, with `count_all` of those."""
+    overlap: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By the sources of the near-duplicate and of its original."""
+    finds: dict[str, list[tuple[Any, Any]]] = field(default_factory=lambda: defaultdict(list))
+    """By exam: the first few places of a document and of an item in it."""
+    found_in: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    """By exam and source: how many documents."""
+
+
+def read_matches(blocks: Blocks) -> Matches:
+    result, url = Matches(), f"{blocks.output}/{MATCHES}"
+    if MATCHES not in blocks.manifest.files:
+        return result
+    try:
+        names = ["reason", "source", "shard", *_ORIGINAL[:2]]
+        table = pq.read_table(pa.BufferReader(storage.read(url)), read_dictionary=names)
+    except pa.ArrowException:
+        raise SgtError(f"{url} is damaged. `sgt build` writes it again.") from None
+    table = table.unify_dictionaries()
+
+    near = table.filter(pc.field("reason") == "near_duplicate")
+    for row in _counted(near, ["source", "match_source"]).to_pylist():
+        result.overlap[row["source"], row["match_source"]] = row["count_all"]
+    clusters = _counted(near, _ORIGINAL).sort_by([("count_all", "descending")])
+    result.clusters = clusters.slice(0, _SHOWN).to_pylist()
+
+    for batch in table.filter(pc.field("reason") == "contaminated").to_batches(4096):
+        for row in batch.to_pylist():
+            best = {name.removeprefix("match_"): row[name] for name in _ORIGINAL}
+            by_exam = {item["source"]: item for item in reversed([best, *row["other_matches"]])}
+            for exam, item in by_exam.items():
+                result.found_in[exam][row["source"]] += 1
+                if len(result.finds[exam]) < _SHOWN:
+                    result.finds[exam].append((row, item))
+    return result
+
+
+def _counted(table: pa.Table, keys: list[str]) -> pa.Table:
+    return table.group_by(keys, use_threads=False).aggregate([([], "count_all")])
