@@ -1,4 +1,4 @@
-"""What dedup and the built-in filters add to a cold build."""
+"""What dedup, `decontaminate` and the built-in filters add to a cold build."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from build_speed import repeat_corpus
 from measure import SGT, measure, write_recipe
 
 
-def variants(corpus: Path, words: Path) -> dict[str, list[str]]:
+def variants(corpus: Path, words: Path, exams: list[Path]) -> dict[str, list[str]]:
     """By name, the overrides. Folders named `en`, `ja` and `code` get those quality presets."""
     rng, letters = random.Random(0), [string.ascii_lowercase, list(map(chr, range(0x3041, 0x3094)))]
     words.write_text("\n".join("".join(rng.choices(letters[i % 2], k=7)) for i in range(2000)))
@@ -31,6 +31,8 @@ def variants(corpus: Path, words: Path) -> dict[str, list[str]]:
     return {
         "plain": [],
         "dedup": ["--set=dedup=true"],
+        "near_duplicates": ["--set=near_duplicates=true"],
+        "decontaminate": [f"--set=decontaminate={json.dumps([str(e.resolve()) for e in exams])}"],
         "lengths and blocklist": [setting(n, {**limits, "blocklist": str(words)}) for n in names],
         "language, quality and mask_pii": [setting(name, rules(name)) for name in names],
     }
@@ -41,19 +43,23 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--times", type=int, default=1)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--exams", nargs="+", type=Path, default=[], help="for `decontaminate`")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="such as dedup")
     options = parser.parse_args()
 
     seconds = defaultdict(list)
     with tempfile.TemporaryDirectory() as root:
         corpus = repeat_corpus(options.corpus, options.times, Path(root, "corpus"))
+        every = variants(corpus, Path(root, "words.txt"), options.exams)
+        names = options.only or [n for n in every if options.exams or n != "decontaminate"]
         for _ in range(options.runs):
-            for name, overrides in variants(corpus, Path(root, "words.txt")).items():
+            for name in dict.fromkeys(["plain", *names]):
                 with tempfile.TemporaryDirectory(dir=root) as work:
                     recipe = write_recipe(corpus, Path(work))
-                    run = measure([*SGT, "build", recipe, "--json", *overrides])
+                    run = measure([*SGT, "build", recipe, "--json", *every[name]])
                 seconds[name].append(run.seconds)
                 tokens = json.loads(run.stdout)["splits"]["train"]["tokens"]
-                print(f"{name}: {run.seconds:.1f} s, {tokens:,} tokens", flush=True)
+                print(f"{name}: {run.seconds:.1f} s, {run.peak_bytes >> 20} MiB, {tokens:,} tokens")
     for name, some in seconds.items():
         print(f"{name}: {median(some):.1f} s, {median(some) / median(seconds['plain']):.2f}x")
 

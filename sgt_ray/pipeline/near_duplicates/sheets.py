@@ -59,10 +59,12 @@ class Sheet:
             # Every document ends in the EOS, and holds no other.
             ends = np.flatnonzero(tokens == tokens[-1:]) + 1
             rows.append(signatures(tokens, np.diff(ends, prepend=0)))
-        body = (made := np.concatenate(rows)).tobytes()
-        url = cache.signatures_url(self.key, self.number)
-        storage.write(url, body + self._checksum(body), staging=staging)
+        self.save(made := np.concatenate(rows), cache, staging)
         return made
+
+    def save(self, rows: np.ndarray, cache: Cache, staging: str | None) -> None:
+        body, url = rows.tobytes(), cache.signatures_url(self.key, self.number)
+        storage.write(url, body + self._checksum(body), staging=staging)
 
     def _checksum(self, body: bytes | memoryview) -> bytes:
         tokens = xxhash.xxh3_64_intdigest(repr([tuple(one) for one in self.segments]).encode())

@@ -75,7 +75,10 @@ def _contaminated(corpus: Corpus, exams: Exams) -> Iterator[dict[str, Any]]:
             places = [_place_of(exams.items[match.item], exams) for match in others]
             shard, row = read.shard.origin(row)
             yield {
-                "reason": "contaminated", "source": read.source, "shard": shard, "row": row,
+                "reason": "contaminated",
+                "source": read.source,
+                "shard": shard,
+                "row": row,
                 **{f"match_{name}": value for name, value in matched.items()},
                 "similarity": best.share,
                 "other_matches": [place for place in places if place != matched],

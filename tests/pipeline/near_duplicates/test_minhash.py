@@ -1,0 +1,110 @@
+"""Signatures, groups and verdicts, against plain versions of each."""
+
+import hashlib
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sgt_ray.pipeline.near_duplicates import groups, minhash
+from sgt_ray.pipeline.near_duplicates.bands import Bands, originals
+
+GOLDEN, FIRST, SECOND, BITS = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 2**64
+
+
+def plain_signature(ids):
+    ngrams = set()
+    for start in range(len(ids) - 4):
+        value = 1
+        for id in ids[start : start + 5]:
+            value = (value + id) * GOLDEN % BITS
+        ngrams.add(value >> 12)
+    lowest, turn = {}, 0
+    while len(lowest) < 128:
+        for ngram in ngrams:
+            value = (ngram + turn * GOLDEN) * FIRST % BITS
+            value = (value ^ value >> 32) * SECOND % BITS
+            lowest[value >> 57] = min(lowest.get(value >> 57, (turn, BITS)), (turn, value >> 16))
+        turn += 1
+    return [lowest[place][1] % 256 for place in range(128)]
+
+
+def signatures(documents):
+    tokens = np.array([id for ids in documents for id in ids], np.uint32)
+    return minhash.signatures(tokens, np.array([*map(len, documents)]))
+
+
+@given(st.lists(st.lists(st.sampled_from([0, 1, 70_000]), min_size=1, max_size=40), max_size=5))
+def test_a_signature_equals_the_plain_one_however_the_work_is_cut(documents):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(minhash, "_AT_A_TIME", 16)
+        for ids, signature in zip(documents, signatures(documents), strict=True):
+            assert len(ids) < 5 or signature.tolist() == plain_signature(ids)
+
+
+def test_signatures_never_change():
+    documents = [[i * i % 50_257 for i in range(length)] for length in (5, 60, 3000, 40_000)]
+    made = signatures(documents)
+    assert made.tolist() == [*map(plain_signature, documents)]
+    assert hashlib.sha256(made.tobytes()).hexdigest()[:16] == "PIN"
+    assert int(Bands.for_similarity(0.8).buckets(made).sum()) == 0
+    assert [*map(Bands.for_similarity, (0.5, 0.8, 0.9, 1))] == [
+        (42, 3, 59),
+        (16, 8, 98),
+        (10, 12, 112),
+        (8, 16, 128),
+    ]
+
+
+def test_unrelated_documents_of_one_ngram_agree_only_by_chance():
+    made = signatures([[i, 1, 2, 3, 4] for i in range(600)])
+    assert ((made[:, None] == made).sum(axis=2) > 12).sum() == 600
+
+
+def test_a_long_document_that_repeats_itself_takes_few_hashes(monkeypatch):
+    sizes, mixed = [], minhash.mixed
+    monkeypatch.setattr(minhash, "mixed", lambda values: sizes.append(values.size) or mixed(values))
+    assert signatures([[7] * 1_000_000]).tolist() == [plain_signature([7] * 5)]
+    assert sum(sizes) < 1_100_000
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(0, 29), st.integers(0, 29)), max_size=12)))
+def test_groups_are_what_the_links_connect(batches):
+    found, sets = groups.Groups(30), [{i} for i in range(30)]
+    for pairs in batches:
+        found.join(np.array([a << 32 | b for a, b in pairs], np.uint64))
+        for a, b in pairs:
+            for member in (joined := sets[a] | sets[b]):
+                sets[member] = joined
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(groups, "_DOCUMENTS_IN_A_JOB", 1)
+        members, jobs = found.divided()
+    divided = {frozenset(members[jobs == job].tolist()) for job in jobs}
+    assert divided == {frozenset(some) for some in sets if len(some) > 1}
+
+
+def test_a_chain_is_one_group_and_too_large_a_one_is_cut(monkeypatch):
+    monkeypatch.setattr(groups, "LARGEST_GROUP", 400_000)
+    found, later = groups.Groups(1_000_000), np.arange(1, 1_000_000, dtype=np.uint64)
+    found.join(later << 32 | later - 1)
+    jobs = found.divided()[1]
+    assert np.unique(jobs, return_counts=True)[1].tolist() == [400_000, 400_000, 200_000]
+
+
+def test_a_chain_loses_only_what_is_like_a_document_that_stays():
+    rng, page, pages = random.Random(0), list(range(400)), []
+    for _ in range(1500):
+        page[rng.randrange(400)] = rng.randrange(50_000)
+        pages.append(list(page))
+    ngrams = [set(zip(*(page[i:] for i in range(5)), strict=False)) for page in pages]
+    found, _ = originals(signatures(pages), Bands.for_similarity(0.8))
+
+    def similarity(a, b):
+        return len(ngrams[a] & ngrams[b]) / len(ngrams[a] | ngrams[b])
+
+    kept = np.flatnonzero(found < 0).tolist()
+    assert set(found[found >= 0]) <= set(kept)
+    assert min(similarity(copy, one) for copy, one in enumerate(found) if one >= 0) > 0.62
+    assert max(map(similarity, kept, kept[1:])) < 0.9
