@@ -33,10 +33,13 @@ Place = tuple[str, int]
 def read(corpus: Path) -> dict[str, list[str]]:
     texts: dict[str, list[str]] = {}
     for shard in shards_of(corpus):
-        texts.setdefault(shard.parent.name, []).extend(
-            json.loads(line)["text"] for line in gzip.open(shard)
-        )
+        texts.setdefault(shard.parent.name, []).extend(_texts_in(shard))
     return texts
+
+
+def _texts_in(shard: Path) -> list[str]:
+    with gzip.open(shard) as lines:
+        return [json.loads(line)["text"] for line in lines]
 
 
 def write(path: Path, texts: Iterable[str]) -> set[Place]:
@@ -93,8 +96,8 @@ def copies(corpus: Path, datatrove: str | None) -> None:
 def _without_exact_copies(corpus: Path) -> set[Place]:
     firsts: dict[int, Place] = {}
     for shard in shards_of(corpus):
-        for row, line in enumerate(gzip.open(shard), 1):
-            firsts.setdefault(hash(json.loads(line)["text"]), (str(shard), row))
+        for row, text in enumerate(_texts_in(shard), 1):
+            firsts.setdefault(hash(text), (str(shard), row))
     return set(firsts.values())
 
 
