@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-PIECE = 16
-"""Texts are compared in pieces of so many bytes: about three English words, or five kana."""
+PIECE = 13
+"""Texts are compared in pieces of so many bytes: about three English words, or four kana and a ?."""
 
 # The symbols that carry meaning in a question or in code. Rules, quotes and Markdown do not.
 _SYMBOLS = "?+/<>()[]{}^%&"
@@ -63,8 +63,8 @@ def piece_hashes(content: bytes) -> np.ndarray:
     if len(content) < PIECE:
         return np.empty(0, np.uint64)
     halves = np.ndarray(len(content) - 7, "<u8", content, strides=(1,)).copy()
-    hashes = halves[:-8] * _ODD[0]
+    hashes = halves[: 8 - PIECE] * _ODD[0]
     hashes ^= hashes >> 32
-    hashes += halves[8:]
+    hashes += halves[PIECE - 8 :]
     hashes *= _ODD[1]
     return hashes

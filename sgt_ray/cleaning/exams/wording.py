@@ -12,7 +12,7 @@ from sgt_ray.cleaning.exams.folding import PIECE, piece_hashes
 _MANY = 5
 _TELLING_BYTES = 32
 """Less than this is a turn of phrase. Neither is it an instruction, nor does it tell an item."""
-_FEWEST_PIECES = 4
+_FEWEST_PIECES = 5
 
 
 class Wording(NamedTuple):

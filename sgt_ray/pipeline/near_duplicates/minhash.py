@@ -17,7 +17,8 @@ SIZE = 128
 """The places in a signature. Each holds a byte."""
 
 _ODD = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
-_EMPTY = np.iinfo(np.uint64).max
+# Without its type the array would be `ulonglong`, on which `minimum.at` is twenty times slower.
+_EMPTY = np.uint64(2**64 - 1)
 _HASH_BITS, _ROUND_SHIFT = 52, 48
 _AT_A_TIME, _MOST_DOCUMENTS = 1 << 15, 512  # So that the arrays stay in the processor's cache.
 

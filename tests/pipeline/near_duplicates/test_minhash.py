@@ -48,8 +48,8 @@ def test_signatures_never_change():
     documents = [[i * i % 50_257 for i in range(length)] for length in (5, 60, 3000, 40_000)]
     made = signatures(documents)
     assert made.tolist() == [*map(plain_signature, documents)]
-    assert hashlib.sha256(made.tobytes()).hexdigest()[:16] == "PIN"
-    assert int(Bands.for_similarity(0.8).buckets(made).sum()) == 0
+    assert hashlib.sha256(made.tobytes()).hexdigest()[:16] == "fbb81249ffb8618f"
+    assert int(Bands.for_similarity(0.8).buckets(made).sum()) == 6362716247712923607
     assert [*map(Bands.for_similarity, (0.5, 0.8, 0.9, 1))] == [
         (42, 3, 59),
         (16, 8, 98),
