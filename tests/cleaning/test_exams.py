@@ -96,6 +96,20 @@ def test_what_items_share_matches_nothing(count):
     assert found(items, [items[1], questions[1]]) == [[1], [1]]
 
 
+def test_an_instruction_of_only_five_items_matches_nothing():
+    rng = random.Random(0)
+    instruction = words(rng, 50)
+    items = [f"{instruction * (i < 5)} {words(rng, 10)}" for i in range(60)]
+    assert found(items, [instruction, items[0]]) == [[], [0]]
+
+
+def test_a_question_is_unusable_if_it_is_very_short_or_a_stock_phrase():
+    items = ["川の魚は？", "その魚は", "What is this?", *["Which of these is true?"] * 5]
+    judged = wordings(fold(items), False)
+    assert [bool(one.stretches) for one in judged] == [True] + [False] * 7
+    assert found(items[:1], ["あの川の魚は？と聞いた", "あの川の魚はうまい"]) == [[0], []]
+
+
 def test_items_that_start_alike_are_told_apart():
     rng = random.Random(0)
     items = [f"Write a function to {words(rng, i % 9 + 1)}" for i in range(300)]

@@ -126,10 +126,11 @@ def test_neither_the_jobs_sizes_nor_damage_change_the_result(project, mirrored, 
     expected = result("whole")
     assert "matches.parquet" in expected
     first, second, *_ = sorted(project.folder.glob("cache/tokens/*.minhash"))
+    whole = first.read_bytes()
     flip(first, 3)
     second.unlink()
     flip(second.with_name(second.name.replace("0.minhash", "tokens")), 3)
-    assert result("mended") == expected
+    assert result("mended") == expected and first.read_bytes() == whole
 
     project.settings["cache"] = "other"
     for name, value in {
