@@ -49,7 +49,10 @@ def fill(corpus: Corpus, cache: Cache) -> None:
     rng, (page, link) = np.random.default_rng(2**40), fresh(2**41)[:2]
     for number, sheet in enumerate(sheets_of(corpus)):
         own, noise = fresh(number), fresh(number + 2**32)
-        own[_COPIES], own[_OF_ONE_PAGE] = fresh(int(rng.integers(number + 1)))[-_COPIES.stop :], page
+        own[_COPIES], own[_OF_ONE_PAGE] = (
+            fresh(int(rng.integers(number + 1)))[-_COPIES.stop :],
+            page,
+        )
         is_edited = rng.random((_OF_ONE_PAGE.stop, SIZE)) < 0.05
         own[: _OF_ONE_PAGE.stop][is_edited] = noise[: _OF_ONE_PAGE.stop][is_edited]
         for row in _IN_THE_CHAIN:

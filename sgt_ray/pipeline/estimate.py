@@ -142,6 +142,8 @@ def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int
             yield f"{name} would repeat {source.epochs:.1f} times. More than 4 epochs add little."
     if recipe.drops_copies:
         yield "Dedup is not estimated. The build may have fewer tokens."
+    if recipe.decontaminate:
+        yield "What `decontaminate` drops is not estimated."
     try:
         refuse_too_many_documents(documents)
     except SgtError as error:

@@ -16,6 +16,20 @@ def _text(value: object) -> str:
     return re.sub(r"[\\`*_\[\]<>|&!#~$:@]", lambda mark: f"&#{ord(mark[0])};", words)
 
 
+def _removed(manifest: Manifest) -> str:
+    reasons = {"duplicate": "exact copies", "near_duplicate": "near-duplicates"}
+    lines = [
+        f"- {count:,} {words}\n"
+        for reason, words in reasons.items()
+        if (count := sum(source.skipped.get(reason, 0) for source in manifest.sources.values()))
+    ]
+    lines += [
+        f"- {exam.documents:,} that held an item of {_text(exam.name.rpartition('/')[2])}\n"
+        for exam in manifest.exams
+    ]
+    return f"\n## Documents that were removed\n\n{''.join(lines)}" if lines else ""
+
+
 def write_card(manifest: Manifest, url: str) -> str:
     train, labels = manifest.splits["train"], manifest.recipe["sources"]
     languages = {source["language"] or "" for source in labels.values()}
@@ -55,7 +69,7 @@ Each source's documents remain under that source's licence.
 | Source | Language | Tokens | Share | Epochs | Licence |
 |---|---|---:|---:|---:|---|
 {rows}
-
+{_removed(manifest)}
 ## Tokenizer
 
 {_text(manifest.tokenizer.name)}, with {manifest.tokenizer.vocab_size:,} ids. A copy is in \

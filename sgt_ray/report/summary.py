@@ -39,7 +39,7 @@ def summarize(built: "Built") -> str:
         for exam in manifest.exams
     ]
     if MATCHES in manifest.files:
-        notes.append(f"What each such document matched is listed in {built.output}/{MATCHES}")
+        notes.append(f"Near-duplicates and contaminated documents: {built.output}/{MATCHES}")
     header = ["source", "documents", "tokens", "target share", "real share", "epochs"]
     return "\n".join(
         [

@@ -29,7 +29,7 @@ def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int,
 
 
 def column_names(shard: Shard, reading: Reading) -> list[str]:
-    """With dots for nesting. In JSONL, those of the first row."""
+    """With dots for nesting. In JSONL, those of the first thousand rows."""
     if not hasattr(reader := reader_of(shard), "column_names"):
         raise SgtError(f"{shard.file.name}: its format, {shard.format}, has no columns.")
     refuse_lfs_pointer(shard.file)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
-from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Reading, Record, Shard, Tally
+from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Reading, Record, Shard, Tally, strings_in
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -39,7 +39,7 @@ def documents(
     encoding = shard.encoding if _holds_bytes(schema, shard) else "utf-8"
     evidence = EncodingEvidence(reading.max_bad_share)
     for batch in batches:
-        cells = _column(batch, shard.text_field).cast(pa.large_binary()).to_pylist()
+        cells = _cells(_column(batch, shard.text_field))
         others = [_values(_column(batch, name)) for name in shard.columns]
         for cell, *values in zip(cells, *others, strict=True):
             tally.rows += 1
@@ -65,6 +65,16 @@ def documents(
         )
 
 
+def _cells(column: pa.Array) -> list[bytes | None]:
+    if _is_text(column.type):
+        return column.cast(pa.large_binary()).to_pylist()
+    return [strings_in(value).encode() for value in column.to_pylist()]
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in _STRINGS or kind in _BYTES or pa.types.is_fixed_size_binary(kind)
+
+
 def names_in(schema: pa.Schema) -> list[str]:
     return [name for name, _ in _leaves(schema)]
 
@@ -78,8 +88,8 @@ def _holds_bytes(schema: pa.Schema, shard: Shard) -> bool:
     kind = types.get(shard.text_field)
     if kind is None:
         cause = f"no column {shard.text_field!r}"
-    elif kind in _STRINGS or kind in _BYTES or pa.types.is_fixed_size_binary(kind):
-        return kind not in _STRINGS
+    elif _is_text(kind) or shard.takes_lists:
+        return _is_text(kind) and kind not in _STRINGS
     else:
         cause = f"the column {shard.text_field!r} holds {kind}, not strings"
     raise SgtError(f"{name}: {cause}. Set `text_field` to one of {list(types)[:30]}.")

@@ -60,7 +60,7 @@ def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
     rows = possible_headers(top, shard)
     first = max((row for row in rows if not row.titles), key=lambda r: len(r.names), default=None)
     is_title = not first or sum(map(bool, first.names)) < 2
-    chosen = rows if is_title else [first]
+    chosen = rows if is_title else [first, *(row for row in rows if row.names[1:])]
     return list(dict.fromkeys(name for row in chosen if row for name in row.names if name))
 
 

@@ -16,7 +16,16 @@ from sgt_ray.errors import SgtError
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import compression_of, inflate
 from sgt_ray.sources.decoding import is_utf8, on_error, refuse_other_than_text, wrong_encoding
-from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Record, Shard, Tally
+from sgt_ray.sources.shard import (
+    INVALID_TEXT,
+    BadRow,
+    Part,
+    Reading,
+    Record,
+    Shard,
+    Tally,
+    strings_in,
+)
 
 _CHUNK_BYTES = 1 << 18
 _SPOOL_BYTES = 16 << 20
@@ -98,11 +107,14 @@ def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
     if compression := compression_of(shard.file.name):
         chunks = inflate(chunks, compression, shard.file.name)
     chunks = chunks if is_utf8(shard.encoding) else _recode(chunks, shard.encoding)
+    names: dict[str, None] = {}
     with suppress(UnicodeError, _LineTooLong):
-        for line in islice(_lines(_check_start(chunks, shard), reading.max_line_bytes), 100):
+        for line in islice(_lines(_check_start(chunks, shard), reading.max_line_bytes), 1000):
             with suppress(ValueError, RecursionError):
                 if isinstance(row := _parse(line.decode("utf-8-sig", "replace")), dict):
-                    return list(_names(row))
+                    names |= dict.fromkeys(_names(row))
+    if names:
+        return list(names)
     raise SgtError(
         f"{shard.file.name}: not JSON Lines in {shard.encoding}, with one object on each line."
     )
@@ -134,12 +146,13 @@ def _text(line: str, shard: Shard, row: int) -> str | BadRow | None:
     if not isinstance(value, dict):
         return BadRow(row, "not_an_object", f"the row is {_json_type(value)}, not an object")
     if type(text := value.get(shard.text_field)) is not str:
-        text = _nested_text(value, shard.text_field, row)
+        text = _nested_text(value, shard, row)
     return _record(text, value, shard.columns, row) if shard.columns and text else text
 
 
-def _nested_text(fields: dict[str, Any], field: str, row: int) -> str | BadRow | None:
+def _nested_text(fields: dict[str, Any], shard: Shard, row: int) -> str | BadRow | None:
     value: Any = fields
+    field = shard.text_field
     for key in (field,) if field in value else field.split("."):
         if not isinstance(value, dict) or key not in value:
             found = _list_fields(value if isinstance(value, dict) else fields)
@@ -147,6 +160,8 @@ def _nested_text(fields: dict[str, Any], field: str, row: int) -> str | BadRow |
         value = value[key]
     if value is None or isinstance(value, str):
         return value
+    if shard.takes_lists:
+        return strings_in(value)
     detail = f"the field {field!r} is {_json_type(value)}, not a string, {_list_fields(fields)}"
     return BadRow(row, "text_not_a_string", detail)
 

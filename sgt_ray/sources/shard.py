@@ -14,6 +14,7 @@ from sgt_ray.storage import File
 
 PART_BYTES = 64 << 20
 INVALID_TEXT = "invalid_encoding"
+BETWEEN_STRINGS = "\0"
 
 
 def without_commit(name: str) -> str:
@@ -59,6 +60,8 @@ class Shard:
     dtype: str | None = None
     """Token files: how to read one that has no header."""
     quotes: bool | None = None
+    takes_lists: bool = False
+    """Whether any value can be the text, as `strings_in` gives it."""
     """CSV: whether quotes enclose cells, if the recipe says."""
     columns: tuple[str, ...] = ()
     """The other columns that its filters need. If there are any, each document is a Record."""
@@ -133,6 +136,14 @@ class BadRow(NamedTuple):
             f"{name}, {place}: {self.detail}.\n"
             "Mend the file, or set `on_bad_row: skip` to leave such rows out and have them listed."
         )
+
+
+def strings_in(value: object) -> str:
+    """All that lie in a list or an object, at any depth."""
+    if isinstance(value, dict | list):
+        values = value.values() if isinstance(value, dict) else value
+        return BETWEEN_STRINGS.join(filter(None, map(strings_in, values)))
+    return value if isinstance(value, str) else ""
 
 
 class Example(NamedTuple):

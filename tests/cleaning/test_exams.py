@@ -16,6 +16,7 @@ from sgt_ray import SgtError, build, verify
 from sgt_ray.cleaning.exams import finder
 from sgt_ray.cleaning.exams.folding import fold
 from sgt_ray.cleaning.exams.wording import wordings
+from sgt_ray.publish.card import write_card
 from sgt_ray.report.page import write_report
 from tests.helpers import EOS, parquet
 from tests.sources.test_columns import arrow
@@ -37,6 +38,7 @@ FORMS = [
     str,
     str.upper,
     "\r\n\t".join,
+    lambda text: text.replace("？", ""),
     lambda text: "".join(text.split()),
     lambda text: text.translate(WIDE),
     lambda text: unicodedata.normalize("NFKD", text).translate(NARROW),
@@ -44,7 +46,7 @@ FORMS = [
 
 
 def found(items, texts):
-    judged = wordings(fold(items), False)
+    judged = wordings(items, False)
     result = finder.Finder(judged).find(texts)
     return [sorted(one.wording for one in result.get(i, ())) for i in range(len(texts))]
 
@@ -71,7 +73,7 @@ def test_an_item_is_found_in_any_form(form):
 def test_most_of_a_long_item_is_enough_but_a_short_one_must_be_whole():
     changed = LONG.replace("140", "260").replace("ferry", "boat")
     assert found(ITEMS, [LONG[:200], LONG[70:], changed]) == [[0]] * 3
-    parts = [LONG[:120], LONG[150:], SHORT[:-8], KANA[1:], KANA[:-1] + "大きい。", FILLER]
+    parts = [LONG[:120], LONG[150:], SHORT[:-8], KANA[1:], KANA[:-3] + "話は？", FILLER]
     assert found(ITEMS, parts) == [[]] * 6
 
 
@@ -105,9 +107,35 @@ def test_an_instruction_of_only_five_items_matches_nothing():
 
 def test_a_question_is_unusable_if_it_is_very_short_or_a_stock_phrase():
     items = ["川の魚は？", "その魚は", "What is this?", *["Which of these is true?"] * 5]
-    judged = wordings(fold(items), False)
+    judged = wordings(items, False)
     assert [bool(one.stretches) for one in judged] == [True] + [False] * 7
     assert found(items[:1], ["あの川の魚は？と聞いた", "あの川の魚はうまい"]) == [[0], []]
+
+
+@pytest.mark.parametrize("template", ["{0} Is the answer {1}?", "# language: x{1}\n{0}", "{1}{0}"])
+def test_versions_of_one_question_are_no_instruction(template):
+    rng = random.Random(0)
+    questions = [words(rng, 30) for _ in range(30)]
+    items = [template.format(question, k) for question in questions for k in range(6)]
+    assert found(items, questions) == [[*range(i, i + 6)] for i in range(0, 180, 6)]
+
+
+@pytest.mark.parametrize("template", ["Q: {}\nA:", "質問：{}\n回答：", f"{LONG}\n\n{{}}\nAnswer:"])
+def test_a_short_question_is_found_without_its_template(template):
+    rng = random.Random(0)
+    questions = [words(rng, 3) for _ in range(7)]
+    items = list(map(template.format, questions))
+    assert found(items, [*questions, template.format("")]) == [*([i] for i in range(7)), []]
+
+
+def test_one_of_the_choices_does_not_stand_for_an_item():
+    items = [f"国は？\nA: {i}\nB: {words(random.Random(i), 3)}" for i in range(9)]
+    assert found(items, [items[0], items[0].partition("B:")[2]]) == [[0], []]
+
+
+def test_hangul_is_found_whether_or_not_it_is_composed():
+    question = "이 나라에서 가장 긴 강은 무엇입니까?"
+    assert found([question], [unicodedata.normalize("NFD", question)]) == [[0]]
 
 
 def test_items_that_start_alike_are_told_apart():
@@ -135,6 +163,17 @@ FILES = {
     "a.arrow": (arrow({"problem": [SHORT, KANA]}), {}),
     "a.csv": (f"Our exam,\r\n{CSV}".encode("utf-8-sig"), {}),
     "b.csv": (CSV.encode("cp932"), {"encoding": "cp932"}),
+    "c.csv": (
+        f"Our exam,2024,\nid,question,a\n1,{SHORT},x\n2,{KANA},y\n".encode(),
+        {"fields": "question"},
+    ),
+    "lists.jsonl": (as_jsonl({"turns": ["Hello", q]} for q in (SHORT, KANA)), {}),
+    "chat.parquet": (
+        parquet({"Chat": [[{"role": "user", "content": q}] for q in (SHORT, KANA)]}),
+        {"fields": "chat"},
+    ),
+    "uneven.jsonl": (as_jsonl([{"a": SHORT}, {"b": KANA}]), {"fields": ["a", "b"]}),
+    "constant.jsonl": (as_jsonl({"prompt": FILLER[:60], "input": q} for q in (SHORT, KANA)), {}),
     "two.parquet": (parquet({"a": [SHORT, "Yes"], "b": ["No", KANA]}), {"fields": ["a", "b"]}),
 }
 
@@ -147,6 +186,25 @@ def test_an_exam_is_read_from_any_format(project, name):
     manifest = project.build(decontaminate=[{"path": name, **settings}]).manifest
     assert project.texts() == [FILLER] and manifest.sources["a"].skipped == {"contaminated": 2}
     assert (manifest.exams[0].items, manifest.exams[0].found) == (2, 2)
+
+
+def test_rows_without_a_question_are_counted_and_the_card_names_the_exam(project):
+    rows = [{"canary": 1}, {"question": None}, {"question": LONG}, {"question": 7}]
+    (project.folder / "my_exam.jsonl").write_bytes(as_jsonl(rows))
+    project.add("a", [LONG, FILLER, FILLER])
+    manifest = project.build(decontaminate="my_exam.jsonl", dedup=True).manifest
+    assert (manifest.exams[0].items, manifest.exams[0].unusable) == (4, 3)
+    removed = "- 1 exact copies\n- 1 that held an item of my&#95;exam.jsonl\n"
+    assert removed in write_card(manifest, "hf://datasets/a/b")
+
+
+def test_a_file_of_an_exam_is_not_passed_over_for_its_columns(project):
+    (project.folder / "exam").mkdir()
+    for name, column in {"1": "question", "2": "q"}.items():
+        (project.folder / f"exam/{name}.jsonl").write_bytes(as_jsonl([{column: LONG}]))
+    project.add("a", 2)
+    with pytest.raises(SgtError, match=r"2.jsonl has none of the columns \['question'\].*\['q'\]"):
+        project.build(decontaminate="exam")
 
 
 def test_each_drop_is_listed_with_what_it_matched(project, bucket, monkeypatch):
@@ -197,8 +255,8 @@ def test_an_exam_counts_by_its_content(project):
     [
         (as_jsonl([{"id": 1, "q": LONG}]), {}, r"none of the usual columns.*\['id', 'q'\]"),
         (as_jsonl([{"q": LONG}]), {"fields": ["x"]}, r"has no column 'x'.*\['q'\]"),
-        (as_jsonl([{"question": "Why?"}]), {}, "long enough to look for"),
-        (as_jsonl([{"question": LONG}]) + b"{", {}, "line 2: invalid JSON"),
+        (as_jsonl([{"question": "Why?"}]), {}, "long and varied enough"),
+        (as_jsonl([{"question": LONG}]) + b"{", {}, "Row 2: invalid JSON"),
         (b'[{"question": "a"}]', {}, "a JSON array"),
         (b"", {}, "not JSON Lines"),
         (b"", {"path": "absent.jsonl"}, "decontaminate: .*absent.jsonl matches no file"),

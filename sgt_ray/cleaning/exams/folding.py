@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 PIECE = 13
-"""Texts are compared in pieces of so many bytes: about three English words, or four kana and a ?."""
+"""Texts are compared in pieces of so many bytes: a few English words, or four kana and a ?."""
 
 # The symbols that carry meaning in a question or in code. Rules, quotes and Markdown do not.
 _SYMBOLS = "?+/<>()[]{}^%&"
@@ -44,6 +44,7 @@ def _mapped(text: str) -> np.ndarray:
 def fold(texts: Sequence[str]) -> list[bytes]:
     if not texts:
         return []
+    texts = [unicodedata.normalize("NFC", text) for text in texts]  # Hangul may come in parts.
     if (points := _mapped(" ".join(texts) + " ")).max() == _SEVERAL:
         texts = [_table()[1].sub(lambda letter: _folded(letter[0]), text) for text in texts]
         points = _mapped(" ".join(texts) + " ")

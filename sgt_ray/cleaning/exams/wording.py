@@ -1,5 +1,6 @@
 """What of an exam's text a document must hold: its own words, without what many items share."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -7,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgt_ray.cleaning.exams.folding import PIECE, piece_hashes
+from sgt_ray.cleaning.exams.folding import PIECE, fold, piece_hashes
 
-_MANY = 5
+_SEVERAL, _MANY = 5, 20
 _TELLING_BYTES = 32
 """Less than this is a turn of phrase. Neither is it an instruction, nor does it tell an item."""
 _FEWEST_PIECES = 5
+_AFTER_A_LABEL = re.compile("[\n:\uff1a]")
+_GAP = b"\0"
 
 
 class Wording(NamedTuple):
@@ -36,45 +39,83 @@ class Wording(NamedTuple):
         return pieces if self.is_whole else min(max(pieces // 2 + 1, _FEWEST_PIECES), pieces)
 
 
-def wordings(texts: Sequence[bytes], has_other_fields: bool) -> list[Wording]:
-    """For the folded texts of one field of an exam."""
-    counts, many = Counter(texts), min(max(len(texts), 2), _MANY)
-    found = {}
-    for text, own in zip(counts, _own_stretches(list(counts)), strict=True):
-        is_stock = counts[text] >= many and (has_other_fields or len(text) < _TELLING_BYTES)
-        if len(text) < PIECE or is_stock:
-            found[text] = Wording((), True, len(text))
-        elif (size := sum(map(len, own))) < _TELLING_BYTES:
-            found[text] = Wording((text,), True, len(text))
-        else:
-            found[text] = Wording(own, size <= _FEWEST_PIECES * PIECE, len(text))
-    return [found[text] for text in texts]
+class _Own(NamedTuple):
+    stretches: list[bytes]
+    """What is left of a text without the long stretches that it shares."""
+    unique: int
+    """Its bytes that lie in no shared piece at all."""
 
 
-def _own_stretches(texts: Sequence[bytes]) -> Iterator[tuple[bytes, ...]]:
-    content, many = b"\0".join(texts), min(max(len(texts), 2), _MANY)
-    bounds = [0, *accumulate(len(text) + 1 for text in texts)]
-    starts, stops = _shared_stretches(content, bounds, many)
-    firsts = starts.searchsorted(bounds).tolist()
-    for i in range(len(texts)):
-        within = slice(firsts[i], firsts[i + 1])
-        edges = [bounds[i], *stops[within].tolist()], [*starts[within].tolist(), bounds[i + 1] - 1]
-        yield tuple(content[a:b] for a, b in zip(*edges, strict=True) if b - a >= PIECE)
+def wordings(texts: Sequence[str], has_other_fields: bool) -> list[Wording]:
+    """For the texts of one field of an exam."""
+    phrases = [tuple(filter(None, fold(_AFTER_A_LABEL.split(text)))) for text in texts]
+    counts = Counter(phrases)
+    many = min(max(len(counts) // 3, 2), _MANY)
+    bare = _without_labels(list(counts), many)
+    # What several items share is an instruction, unless they have little else. Then they are
+    # versions of one question, and only what many share is taken out.
+    strict, lenient = _own_parts(bare, min(many, _SEVERAL)), _own_parts(bare, many)
+    found, several = {}, min(max(len(texts), 2), _SEVERAL)
+    for (key, count), text, first, second in zip(
+        counts.items(), bare, strict, lenient, strict=True
+    ):
+        whole, own = b"".join(key), first if first.unique >= _TELLING_BYTES else second
+        is_vague = has_other_fields or len(whole) < _TELLING_BYTES
+        is_stock = count >= several and (is_vague or 3 * count >= len(texts))
+        found[key] = Wording((), True, 0) if is_stock else _wording(own.stretches, text, whole)
+    return [found[key] for key in phrases]
 
 
-def _shared_stretches(content: bytes, bounds: list[int], many: int) -> tuple[np.ndarray, ...]:
-    """Where the long stretches start and stop, of which each piece stands `many` times."""
+def _wording(own: list[bytes], bare: bytes, whole: bytes) -> Wording:
+    """The less that is a text's own, the more of the rest must stand with it."""
+    size = sum(map(len, own))
+    if size < _TELLING_BYTES:
+        own, size = _stretches(bare), 0
+        # A mere fragment, such as one of the choices, must not stand for the item.
+        if not own or sum(map(len, own)) < min(len(bare) - bare.count(_GAP), _TELLING_BYTES):
+            own = _stretches(whole)
+    elif size > _TELLING_BYTES and len(own[-1]) > PIECE:
+        own[-1] = own[-1].removesuffix(b"?")  # Headings leave it out.
+    return Wording(tuple(own), size <= _FEWEST_PIECES * PIECE, len(whole))
+
+
+def _stretches(text: bytes) -> list[bytes]:
+    return [stretch for stretch in text.split(_GAP) if len(stretch) >= PIECE]
+
+
+def _without_labels(texts: Sequence[tuple[bytes, ...]], many: int) -> list[bytes]:
+    """A line or a label, such as `Answer:`, that `many` texts have becomes a gap."""
+    counts = Counter(phrase for phrases in texts for phrase in set(phrases))
+    return [b"".join(_GAP if counts[one] >= many else one for one in text) for text in texts]
+
+
+def _own_parts(texts: Sequence[bytes], times: int) -> Iterator[_Own]:
+    content = _GAP.join(texts)
+    is_shared = _shared_pieces(content, times)
+    edges = np.flatnonzero(np.diff(is_shared, prepend=False, append=False))
+    starts, stops = edges[::2], edges[1::2] + PIECE - 1
+    without_long, without_any = bytearray(content), bytearray(content)
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        without_any[start:stop] = gap = _GAP * (stop - start)
+        if len(gap) >= _TELLING_BYTES:
+            without_long[start:stop] = gap
+    for text, end in zip(texts, accumulate(len(text) + 1 for text in texts), strict=True):
+        start, stop = end - 1 - len(text), end - 1
+        unique = len(text) - without_any.count(_GAP, start, stop)
+        yield _Own(_stretches(bytes(without_long[start:stop])), unique)
+
+
+def _shared_pieces(content: bytes, times: int) -> np.ndarray:
+    """For each byte, whether the piece that starts there has no gap, and stands so many times."""
     ordered = np.sort(hashes := piece_hashes(content))
-    common = np.unique(ordered[many - 1 :][ordered[many - 1 :] == ordered[: 1 - many]])
+    common = np.unique(ordered[times - 1 :][ordered[times - 1 :] == ordered[: 1 - times]])
     del ordered
-    is_common = np.zeros(len(content) + PIECE + 1, bool)
+    is_shared = np.zeros(len(content), bool)
     for first in range(0, len(hashes) if len(common) else 0, 1 << 20):
         some = hashes[first : first + (1 << 20)]
         nearest = common.take(common.searchsorted(some), mode="clip")
-        is_common[first : first + len(some)] = nearest == some
-    for back in range(1, PIECE + 1):  # The pieces that run into the next text.
-        is_common[np.array(bounds[1:]) - back] = False
-    edges = np.flatnonzero(np.diff(is_common, prepend=False))
-    starts, stops = edges[::2], edges[1::2] + PIECE - 1
-    is_long = stops - starts >= _TELLING_BYTES
-    return starts[is_long], stops[is_long]
+        is_shared[first : first + len(some)] = nearest == some
+    gaps = np.flatnonzero(np.frombuffer(content, np.uint8) == ord(_GAP))
+    for back in range(PIECE):
+        is_shared[np.maximum(gaps - back, 0)] = False
+    return is_shared

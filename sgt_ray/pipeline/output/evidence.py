@@ -61,7 +61,7 @@ def matches_file(corpus: Corpus, near: np.ndarray, exams: Exams) -> bytes:
                 *places.of(some["document"]),
                 *places.of(some["original"]),
                 pa.array(some["similarity"].astype(np.float32)),
-                pa.nulls(len(some), _SCHEMA.types[-1]),
+                pa.repeat(pa.scalar([], _SCHEMA.types[-1]), len(some)),
             ]
             writer.write_table(pa.table(columns, schema=_SCHEMA))
     return content.getvalue()

@@ -1,0 +1,91 @@
+"""The files of one exam, read as one table. A row or a file need not have every column."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from sgt_ray import sources
+from sgt_ray.errors import SgtError
+from sgt_ray.sources.shard import BETWEEN_STRINGS, Part, Reading, Shard, Tally
+
+_USUAL_FIELDS = (
+    ("question", "question.stem", "質問", "問題", "問題文"),
+    ("problem", "problem_statement"),
+    ("prompt", "turns"),
+    ("instruction", "input"),
+    ("query", "ctx", "goal", "premise", "sentence", "sentence1", "question_stem", "text"),
+)
+_MOST_BYTES = 100_000_000
+
+
+class Cell(NamedTuple):
+    file: str
+    row: int
+    text: str
+
+
+class Table:
+    def __init__(
+        self, shards: Sequence[Shard], reading: Reading, note: Callable[[str], None]
+    ) -> None:
+        self._names = {shard: sources.column_names(shard, reading) for shard in shards}
+        self._reading, self._note = reading, note
+        self._rows: dict[Shard, int] = {}
+
+    @property
+    def rows(self) -> int:
+        """In the files that have been read."""
+        return sum(self._rows.values())
+
+    def choices(self, fields: list[str] | None) -> list[list[str]]:
+        """The sets of columns that may hold the questions, the likeliest first."""
+        known = list(dict.fromkeys(name for names in self._names.values() for name in names))
+        if missing := [own for own in fields or () if not _spelled(own, known)]:
+            raise self._refusal(next(iter(self._names)), f"has no column {missing[0]!r}")
+        groups = [fields] if fields else _USUAL_FIELDS
+        choices = [[own for own in group if _spelled(own, known)] for group in groups]
+        choices = list(filter(None, choices))
+        for shard, names in self._names.items():
+            if not any(_spelled(own, names) for own in (choices or [[]])[0]):
+                wanted = (
+                    f"the columns {choices[0]}" if choices else "the usual columns of questions"
+                )
+                raise self._refusal(shard, f"has none of {wanted}")
+        return choices
+
+    def _refusal(self, shard: Shard, cause: str) -> SgtError:
+        return SgtError(
+            f"decontaminate: {shard.file.name} {cause}. Write {{path: FILE, fields: [NAME]}}, "
+            f"with a name from {[name[:60] for name in self._names[shard][:30]]}."
+        )
+
+    def cells(self, column: str) -> Iterator[Cell]:
+        """Each string of a list is a cell."""
+        size = 0
+        for shard, names in self._names.items():
+            for row, text in self._texts(shard, own) if (own := _spelled(column, names)) else ():
+                if (size := size + len(text.encode(errors="replace"))) > _MOST_BYTES:
+                    raise SgtError(
+                        f"decontaminate: with {shard.file.name}, the exam has over "
+                        f"{_MOST_BYTES // 10**6} MB of text in {column!r}. Narrow it to the split "
+                        "that you will be tested on."
+                    )
+                yield from (Cell(shard.file.name, row, one) for one in text.split(BETWEEN_STRINGS))
+
+    def _texts(self, shard: Shard, column: str) -> Iterator[tuple[int, str]]:
+        part, filled = Part(replace(shard, text_field=column, takes_lists=True)), 0
+        lenient, tally = replace(self._reading, skip_bad_rows=True), Tally()
+        for document in sources.documents(part, lenient, tally):
+            filled += 1
+            yield document
+        self._rows[shard] = filled + tally.skipped["empty"] + len(tally.bad_rows)
+        if bad := [one for one in tally.bad_rows if one.reason != "missing_text"]:
+            fault = f"{shard.file.name} has {len(bad):,} bad row(s). Row {bad[0].row}: "
+            if not self._reading.skip_bad_rows:
+                raise SgtError(f"decontaminate: {fault}{bad[0].detail}. Mend the file.")
+            self._note(f"warning: {fault}{bad[0].detail}. They are not looked for.")
+
+
+def _spelled(column: str, names: Sequence[str]) -> str | None:
+    """As a file has it, which may be in another case."""
+    return column if column in names else {n.lower(): n for n in names}.get(column.lower())
