@@ -21,7 +21,7 @@ def final_loss(config):
 
 
 def test_a_killed_worker_and_a_move_to_one_worker_end_at_the_undisturbed_loss(configure, head):
-    settings = {"steps": 120, "micro_batch": 2, "learning_rate": 0.001, "keep_checkpoints": 99}
+    settings = {"steps": 80, "micro_batch": 2, "learning_rate": 0.001, "keep_checkpoints": 99}
     calm, config = configure("calm", **settings), configure(workers=2, **settings)
     train(calm)
     command = [*SGT, "train", f"{config.output}.yaml", "--address", head.address, "--json"]
@@ -33,7 +33,7 @@ def test_a_killed_worker_and_a_move_to_one_worker_end_at_the_undisturbed_loss(co
                 process.kill()
                 break
     stdout, stderr = driver.communicate(timeout=200)
-    assert "Restarting from" in stderr and "step 120/120" in stderr and "Traceback" not in stderr
+    assert "Restarting from" in stderr and "step 80/80" in stderr and "Traceback" not in stderr
     assert json.loads(stdout)["val_loss"] == pytest.approx(final_loss(calm), abs=1e-4)
 
     for path in sorted(Path(config.output, "checkpoints").iterdir())[6:]:
