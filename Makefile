@@ -4,7 +4,12 @@ BIN := .venv/bin
 # transformers holds `tokenizers` below 1.0. Without it users get 1.0, so that is tested as well.
 TOKENIZERS_1 := .venv/tokenizers-1
 
-.PHONY: demo test
+# These mostly wait for Ray, so the others run beside them, at a low priority.
+RAY_TESTS := tests/cluster tests/pipeline/executor tests/pipeline/near_duplicates/test_on_ray.py \
+	tests/cleaning/test_on_ray.py tests/training/test_ray_job.py tests/test_cli.py \
+	tests/test_deployment.py
+
+.PHONY: demo test test-on-ray test-without-ray
 
 demo: .venv/.installed
 	$(BIN)/sgt demo
@@ -14,8 +19,15 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q
-	PYTHONPATH=$(TOKENIZERS_1) $(BIN)/pytest -q -m 'not transformers' tests/tokenizer tests/pipeline/vocabulary
+	$(MAKE) -j2 --output-sync test-on-ray test-without-ray
+
+test-on-ray: .venv/.installed-dev
+	$(BIN)/pytest -q $(RAY_TESTS)
+
+test-without-ray: .venv/.installed-dev
+	nice -n 19 $(BIN)/pytest -q $(addprefix --ignore=,$(RAY_TESTS))
+	PYTHONPATH=$(TOKENIZERS_1) nice -n 19 $(BIN)/pytest -q -m 'not transformers' \
+		tests/tokenizer tests/pipeline/vocabulary
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
