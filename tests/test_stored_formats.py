@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 
 from sgt_ray import Blocks, Recipe, verify
 from sgt_ray.blocks.order import Order
+from sgt_ray.cleaning.exams.reading import Exams
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.sources.shard import Part, Shard
@@ -35,7 +36,7 @@ def test_outputs_and_token_shards_keep_their_ids():
     shard = Shard(File("/data/a.jsonl", 1, "1"), "1", "jsonl")
     recipe, tokenizer = Recipe(output="/out", sources={"a": source}), Tokenizer("t", b"{}", 0, 9)
     cleaner = Cleaner.load(recipe.sources["a"].filters)
-    inputs = Inputs(recipe, tokenizer, {"a": [shard]}, {"a": cleaner}, {})
+    inputs = Inputs(recipe, tokenizer, {"a": [shard]}, {"a": cleaner}, {}, Exams())
     ids = *inputs.ids, inputs.cache.key(Part(shard)), cleaner.digest
     assert [id[:8] for id in ids] == ["ecbd9d0e", "0b5cf920", "26ca3290", "7cb8205e"]
 

@@ -32,6 +32,8 @@ class Cleaner:
     functions: Mapping[str, UserFunction] = field(default_factory=dict)
     """By the key that names them."""
     classifier: Classifier | None = None
+    modules: Modules | None = field(default=None, compare=False)
+    """Those that it shares with other sources' cleaners in this process."""
 
     @classmethod
     def load(cls, settings: Filters) -> Self:
@@ -113,7 +115,8 @@ class Cleaner:
 
     @cached_property
     def _rules(self) -> list[tuple[str, Rule]]:
-        return list(rules_of(self.settings, self.words, self.functions, self.classifier))
+        modules = {} if self.modules is None else self.modules
+        return list(rules_of(self.settings, self.words, self.functions, self.classifier, modules))
 
     def clean(
         self, documents: Iterable[tuple[int, str]], part: Part, tally: Tally

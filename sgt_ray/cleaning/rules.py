@@ -34,9 +34,9 @@ def rules_of(
     words: Sequence[str],
     functions: Mapping[str, UserFunction],
     classifier: Classifier | None,
+    modules: Modules,
 ) -> Iterator[tuple[str, Rule]]:
     """In the order in which they apply. Texts change first, so that the rest judge what stays."""
-    modules: Modules = {}
     if filters.where:
         yield "where", _where(filters.where)
     if filters.transform:

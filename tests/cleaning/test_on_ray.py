@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from sgt_ray import verify
+from sgt_ray import build, verify
 from tests.cleaning.test_quality import PROSE, SENTENCES
 from tests.helpers import appears, contents, parquet, run_inline, start_build
 
@@ -87,7 +87,7 @@ def test_a_text_folder_a_csv_and_parquet_build_resume_after_a_kill_and_verify(pr
     (folder / "wait").unlink()
     (folder / "loads").unlink()
 
-    built = project.build(address=head.address)
+    built = build(project.path, address=head.address, cpus=1)  # One actor gets several sources.
     assert built.shards_reused and built.shards_tokenized
     loads = (folder / "loads").read_text().split()
     workers = set(loads) - {str(os.getpid())}

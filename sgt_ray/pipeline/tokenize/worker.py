@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -12,6 +12,7 @@ import xxhash
 from sgt_ray import sources, storage
 from sgt_ray.cleaning.exams.finder import Finder
 from sgt_ray.cleaning.filters import Cleaner
+from sgt_ray.cleaning.user_code import Modules
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
 from sgt_ray.pipeline.tokenize.cache import Cache
@@ -39,6 +40,12 @@ class Tokenize:
     def _encoder(self) -> Encoder:
         use_one_thread()  # There is an actor for each CPU already.
         return Encoder(self.tokenizer)
+
+    @cached_property
+    def _cleaners(self) -> dict[str, Cleaner]:
+        """A user's file runs once, however many sources name it."""
+        modules: Modules = {}
+        return {name: replace(one, modules=modules) for name, one in self.cleaners.items()}
 
     def __call__(self, part: Part) -> dict[str, int]:
         key, tally = self.cache.key(part), Tally()
@@ -77,7 +84,7 @@ class Tokenize:
         """Batches of rows, and of their documents' tokens without BOS and EOS."""
         read = sources.documents(part, self.reading, tally)
         if part.shard.cleaner:
-            read = self.cleaners[part.shard.cleaner].clean(read, part, tally)
+            read = self._cleaners[part.shard.cleaner].clean(read, part, tally)
         if self.exams:
             is_text = part.shard.format != "tokens"
             as_text = str if is_text else lambda ids: self._encoder.decode(ids.tolist())
