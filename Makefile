@@ -4,28 +4,27 @@ BIN := .venv/bin
 # transformers holds `tokenizers` below 1.0. Without it users get 1.0, so that is tested as well.
 TOKENIZERS_1 := .venv/tokenizers-1
 
-# These mostly wait for Ray, so the others run beside them, at a low priority.
-SHARED_RAY_TESTS := tests/pipeline/executor/test_on_ray.py tests/training/test_ray_job.py \
-	tests/test_deployment.py tests/cleaning/test_on_ray.py
-OWN_RAY_TESTS := tests/cluster tests/pipeline/executor/test_growing_cluster.py \
-	tests/pipeline/executor/test_warm_pool.py tests/pipeline/near_duplicates/test_on_ray.py \
-	tests/test_cli.py tests/test_guide.py
-WITHOUT_RAY := OMP_NUM_THREADS=1 nice -n 19 $(BIN)/pytest -q \
-	$(addprefix --ignore=,$(SHARED_RAY_TESTS) $(OWN_RAY_TESTS))
-SECOND_HALF := tests/training tests/storage tests/publish
-PARTS := test-own-ray test-shared-ray test-types test-first-half test-second-half test-tokenizers-1
+# Tests are chosen by their marks, which pyproject.toml explains. The first two parts mostly wait
+# for Ray, so the others run beside them, at a low priority.
+PARTS := test-own-ray test-shared-ray test-quick test-processes test-types test-tokenizers-1
+PYTEST := $(BIN)/pytest -q
+BESIDE_RAY := OMP_NUM_THREADS=1 nice -n 19 $(PYTEST)
 
 # uv compiles nothing as it installs, so let Python keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test $(PARTS)
+.PHONY: demo quick test $(PARTS)
 
 demo: .venv/.installed
 	$(BIN)/sgt demo
 
-# Idle threads of torch and numpy would spin on the cores that the other parts need.
-test: export OMP_WAIT_POLICY = passive
-test: export OPENBLAS_NUM_THREADS = 1
+# Idle threads of torch and numpy would spin on the cores that the other tests need.
+quick test: export OMP_WAIT_POLICY = passive
+quick test: export OPENBLAS_NUM_THREADS = 1
+
+quick: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(PYTEST) -n auto --maxprocesses 4 --dist worksteal -m 'not process'
+
 test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,23 +33,23 @@ test: .venv/.installed-dev
 $(PARTS): .venv/.installed-dev
 
 test-own-ray:
-	$(BIN)/pytest -q $(OWN_RAY_TESTS)
+	$(PYTEST) -m ray
 
 test-shared-ray:
-	$(BIN)/pytest -q $(SHARED_RAY_TESTS)
+	$(PYTEST) -m head
+
+test-processes:
+	$(BESIDE_RAY) -m 'process and not ray and not head'
+
+test-quick:
+	$(BESIDE_RAY) -m 'not process'
 
 test-types:
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-first-half:
-	$(WITHOUT_RAY) $(addprefix --ignore=,$(SECOND_HALF))
-
-test-second-half:
-	$(WITHOUT_RAY) $(SECOND_HALF)
-
 test-tokenizers-1:
-	PYTHONPATH=$(TOKENIZERS_1) $(WITHOUT_RAY) -m 'not transformers' \
+	PYTHONPATH=$(TOKENIZERS_1) $(BESIDE_RAY) -m 'not transformers' \
 		tests/tokenizer tests/pipeline/vocabulary
 
 $(BIN)/pip:

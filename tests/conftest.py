@@ -43,6 +43,40 @@ def pytest_configure(config):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "head" in item.fixturenames:
+            item.add_marker("head")
+        if item.get_closest_marker("head") or item.get_closest_marker("ray"):
+            item.add_marker("process")
+
+
+STARTED = []
+"""What the current test has started: Ray, and other processes of Python."""
+
+
+def note_process(event, arguments):
+    program = str(arguments[0]) if event == "subprocess.Popen" else ""
+    if program.endswith("gcs_server"):
+        STARTED.append("ray")
+    elif event == "os.fork" or program.startswith(sys.prefix):
+        STARTED.append("process")
+
+
+sys.addaudithook(note_process)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The Makefile chooses tests by their marks, so a missing one is a failure."""
+    STARTED.clear()
+    result = yield
+    for mark in STARTED:
+        assert item.get_closest_marker(mark), f"This test needs @pytest.mark.{mark}."
+    return result
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)

@@ -51,10 +51,16 @@ def write_rows(path, rows):
     return str(path)
 
 
+def succeed(*arguments):
+    """Runs a command in this process, to the exit status 0. A refusal raises its `SgtError`."""
+    with pytest.raises(SystemExit) as ending:
+        app(list(map(str, arguments)))
+    assert ending.value.code == 0
+
+
 def in_process(capsys, *arguments):
     """A command's JSON result, with its `stderr`."""
-    with pytest.raises(SystemExit, match="0"):
-        app([*map(str, arguments), "--json"])
+    succeed(*arguments, "--json")
     printed = capsys.readouterr()
     return json.loads(printed.out) | {"stderr": printed.err}
 

@@ -5,12 +5,14 @@ import tomllib
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from sgt_ray import verify
 from sgt_ray.cluster import LOOPBACK
 from tests.helpers import ROOT, SGT, sgt
 
 
+@pytest.mark.ray
 def test_the_demo_runs_quietly_on_a_private_ray_that_stays_on_loopback(tmp_path):
     environment = {k: v for k, v in os.environ.items() if k not in {*LOOPBACK, "RAY_AUTH_TOKEN"}}
     demo = psutil.Popen(
@@ -36,6 +38,7 @@ def test_the_demo_runs_quietly_on_a_private_ray_that_stays_on_loopback(tmp_path)
     assert verify(tmp_path / "blocks", sample=100).faults == []
 
 
+@pytest.mark.process
 def test_a_mistake_gives_a_message_and_no_traceback(project):
     project.add("a", 1)
     result = sgt("build", project.recipe(), "--set", "sead=1")
@@ -43,12 +46,14 @@ def test_a_mistake_gives_a_message_and_no_traceback(project):
     assert result.stderr == f"error: {project.path}: unknown key 'sead'. Did you mean 'seed'?\n"
 
 
+@pytest.mark.process
 def test_help_and_recipes_load_nothing_heavy():
     program = "import sys, sgt_ray.cli, sgt_ray.recipe; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "typer" in modules and not {"ray", "torch", "pyarrow", "numpy"} & set(modules)
 
 
+@pytest.mark.process
 def test_the_version_and_completion():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert sgt("--version").stdout == f"sgt-ray {declared}\n"

@@ -11,6 +11,7 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.skipif(not shutil.which("apt-get"), reason="The guide gets its text with apt-get.")
+@pytest.mark.ray
 def test_the_guide_goes_from_web_pages_to_a_chat(tmp_path):
     command = [sys.executable, ROOT / "scripts/run_guide.py", "--small", tmp_path]
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

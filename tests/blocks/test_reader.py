@@ -32,6 +32,7 @@ def test_slices_equal_those_of_the_joined_blocks(output):
         blocks[950]
 
 
+@pytest.mark.process
 def test_reading_imports_neither_ray_nor_torch(output):
     program = "import sys, sgt_ray; sgt_ray.Blocks(sys.argv[1])[5:205]; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program, output], text=True).split()

@@ -115,6 +115,7 @@ def test_damage_is_caught_and_its_file_named(output, kind):
     assert faults and all(re.match(f"{output}/{name}: .*{problem}", fault) for fault in faults)
 
 
+@pytest.mark.process
 def test_the_exit_status_tells(output):
     assert sgt("verify", output).returncode == 0
     flip(output / BLOCK, 999)

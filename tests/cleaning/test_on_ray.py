@@ -80,7 +80,7 @@ def test_a_text_folder_a_csv_and_parquet_build_resume_after_a_kill_and_verify(pr
     }
     project.recipe()
     (folder / "wait").touch()
-    driver = start_build(project, "local", "--cpus", "2")
+    driver = start_build(project, head.address)
     appears(project, "cache/tokens/*.index", driver)
     driver.kill()
     driver.communicate()
@@ -105,13 +105,14 @@ def test_a_text_folder_a_csv_and_parquet_build_resume_after_a_kill_and_verify(pr
 
 WITH_A_GPU = """
 import sys, ray, sgt_ray
-ray.init(num_cpus=1, num_gpus=1, include_dashboard=False)
+ray.init("local", num_cpus=1, num_gpus=1, include_dashboard=False)
 sgt_ray.build(sys.argv[1])
 too_many = ["sources.a.filters.score.gpus=2", "output=other", "cache=other-cache"]
 sgt_ray.build(sgt_ray.Recipe.load(sys.argv[1], too_many))
 """
 
 
+@pytest.mark.ray
 def test_only_a_source_that_asks_for_gpus_gets_them(project):
     """Ray hands out a GPU that it is only told of."""
     (project.folder / "f.py").write_text(CODE)

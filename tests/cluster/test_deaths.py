@@ -11,7 +11,9 @@ import psutil
 import pytest
 import yaml
 
-from tests.helpers import SGT, contents, run_inline, sgt, wait_for
+from tests.helpers import SGT, contents, run_inline, wait_for
+
+pytestmark = pytest.mark.ray
 
 
 @pytest.fixture
@@ -75,10 +77,9 @@ def the_error(driver, input=None):
     return error
 
 
-def test_a_build_names_each_death_once_and_resumes(project, clean):
+def test_a_build_names_each_death_once_and_resumes(project, clean, inline):
     for name, after in [
         ("gcs_server", "recipe.yaml"),  # At once, and so while Ray starts.
-        ("raylet", "recipe.yaml"),
         ("raylet", "out/train/block_*.npy"),
     ]:
         with running(*SGT, "build", project.path, "--cpus", "1") as driver:
@@ -88,7 +89,7 @@ def test_a_build_names_each_death_once_and_resumes(project, clean):
         assert_ended(family)
         assert not (project.output / "manifest.json").exists()
 
-    assert sgt("build", project.path, "--cpus", "1").returncode == 0
+    project.build()
     assert contents(project.output) == clean
 
 

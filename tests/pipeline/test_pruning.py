@@ -4,11 +4,10 @@ import threading
 import pytest
 
 from sgt_ray import storage
-from sgt_ray.cli import main
 from sgt_ray.pipeline.shuffle.assemble import Assemble
 from sgt_ray.pipeline.shuffle.scratch import pruning_lock
 from tests import released
-from tests.helpers import contents, mtimes, wait_for
+from tests.helpers import contents, mtimes, succeed, wait_for
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -17,9 +16,7 @@ pytestmark = pytest.mark.usefixtures("inline")
 def cache(capsys):
     def cache(recipe, *options):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ending:
-            main(["cache", str(recipe), *options])
-        assert not ending.value.code
+        succeed("cache", recipe, *options)
         return capsys.readouterr()
 
     return cache

@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 from sgt_ray import Blocks, SgtError
-from sgt_ray.cli import main
 from sgt_ray.report.page import write_report
 from sgt_ray.report.show import at_token
 from sgt_ray.report.survey import survey
 from sgt_ray.training import BlockLoader
-from tests.helpers import EOS, texts_of
+from tests.helpers import EOS, succeed, texts_of
 
 MARKUP = "<script>alert(1)</script> $\\frac$"
 
@@ -34,8 +33,7 @@ def output(project, inline):
 
 def printed(capsys, *arguments):
     capsys.readouterr()
-    with pytest.raises(SystemExit, match="0"):
-        main(list(map(str, arguments)))
+    succeed(*arguments)
     return capsys.readouterr().out
 
 

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from sgt_ray import SgtError
-from sgt_ray.cli import main
 from sgt_ray.tokenizer import Encoder
-from tests.helpers import EOS, jsonl, texts_of
+from tests.helpers import EOS, jsonl, succeed, texts_of
 from tests.hub import SIGNATURE
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -115,9 +114,7 @@ def warnings_of(project, capsys, **settings):
     """Those of `plan`, which `build` must give too, before its work and in its result."""
     results = []
     for command in ("plan", "build"):
-        with pytest.raises(SystemExit) as ending:
-            main([command, str(project.recipe(**settings)), "--json"])
-        assert not ending.value.code
+        succeed(command, project.recipe(**settings), "--json")
         output = capsys.readouterr()
         results.append([w for w in json.loads(output.out)["warnings"] if "reached" in w])
     assert results[0] == results[1]

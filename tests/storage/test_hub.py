@@ -65,6 +65,7 @@ def test_a_stalled_request_is_given_up_and_made_again(hub, repo, monkeypatch, ro
     assert not hub.faults[route]
 
 
+@pytest.mark.process
 def test_a_callers_own_client_is_kept_and_lacks_no_timeout(hub, repo):
     """In a new process that only uses the storage, as a worker does."""
     script = f"""

@@ -35,6 +35,7 @@ def test_pyarrow_is_sent_to_the_region_of_the_bucket(store, bucket, may_list):
     assert storage.read(f"{url}/note") == b"hello"
 
 
+@pytest.mark.process
 def test_pyarrow_in_another_process_sends_no_new_checksums(store, monkeypatch):
     store.only_md5 = True
     url = f"{store.root}/run/ray"

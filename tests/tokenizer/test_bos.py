@@ -8,8 +8,7 @@ import pytest
 
 from sgt_ray import Blocks, SgtError, verify
 from sgt_ray.blocks.export import export
-from sgt_ray.cli import main
-from tests.helpers import BOS, EOS, index, stream, with_bos
+from tests.helpers import BOS, EOS, index, stream, succeed, with_bos
 
 
 @pytest.fixture
@@ -54,8 +53,7 @@ def test_verify_misses_it_where_it_is_gone(project):
 def test_show_leaves_it_out_and_an_export_keeps_it(project, capsys):
     project.add("a", ["one"])
     project.build()
-    with pytest.raises(SystemExit, match="0"):
-        main(["show", str(project.output), "--token", "0", "--json"])
+    succeed("show", project.output, "--token", 0, "--json")
     assert '"text": "one"' in capsys.readouterr().out
     export(project.output, "megatron", project.folder / "to")
     assert np.fromfile(project.folder / "to/train.bin", "<u2").tolist() == [BOS, *b"one", EOS]

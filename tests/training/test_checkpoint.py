@@ -314,6 +314,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.process
 def test_two_ranks_fall_back_together_and_one_of_them_hashes_and_tells(short):
     config = short()
     train(config)

@@ -56,6 +56,7 @@ def assert_same(one, other):
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
 
 
+@pytest.mark.process
 def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "node"))
     common = {"steps": 6, "checkpoint_every": 3, "validate_every": 3, "learning_rate": 0.001}

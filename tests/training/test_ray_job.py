@@ -51,6 +51,7 @@ def test_a_workers_error_comes_back_as_a_message(configure, head, store, tmp_pat
     assert "Traceback" not in result.stderr and "Restarting" not in result.stderr
 
 
+@pytest.mark.process
 def test_without_the_extra_the_command_says_how_to_install_it():
     program = (
         "import sys, sgt_ray.cli; sys.modules['torch'] = None; sgt_ray.cli.main(['train', 'x'])"

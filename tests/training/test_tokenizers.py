@@ -1,14 +1,12 @@
 """Training on blocks made with a tokenizer of one's own, or with a BOS."""
 
-import pytest
 import torch
 
-from sgt_ray.cli import main
 from sgt_ray.training.data.objectives import make_objective
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.loop import train
 from sgt_ray.training.setup import Run
-from tests.helpers import BOS, with_bos
+from tests.helpers import BOS, succeed, with_bos
 
 SENTENCES = ["吾輩は猫である。名前はまだ無い。", "def area(r):\n\treturn 3.14 * r * r\r\n"]
 
@@ -16,8 +14,7 @@ SENTENCES = ["吾輩は猫である。名前はまだ無い。", "def area(r):\n
 def test_a_tiny_model_learns_and_writes_with_a_trained_tokenizer(project, inline, configure):
     project.add("a", [f"{text}{i % 7}" for i in range(200) for text in SENTENCES])
     options = "--vocab-size", "300", "--to", str(project.folder / "made")
-    with pytest.raises(SystemExit, match="0"):
-        main(["tokenizer", "train", str(project.recipe()), *options])
+    succeed("tokenizer", "train", project.recipe(), *options)
     project.build(tokenizer="made")
     train(config := configure(data=str(project.output), steps=120, checkpoint_every=120))
     text, ended = TextModel(config.output).generate("吾輩は猫である", temperature=0)

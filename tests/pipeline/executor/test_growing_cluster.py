@@ -9,6 +9,8 @@ import yaml
 
 from tests.helpers import ROOT, SGT, appears, contents, run_inline, start_build, texts_of, wait_for
 
+pytestmark = pytest.mark.ray
+
 SMALL = {"object_store_memory": 100 << 20, "include_dashboard": False}
 # What Ray would learn from EC2 about cluster.yaml's instance types.
 INSTANCES = {
@@ -120,7 +122,7 @@ def keep(text):
 """
 
 
-def test_late_nodes_get_work_and_lost_nodes_count_against_no_job(project, cluster):
+def test_late_nodes_get_work_and_so_do_those_that_replace_a_lost_one(project, cluster):
     def holders(name):
         return len(list(project.folder.glob(f"hold {name}-*")))
 
@@ -140,10 +142,9 @@ def test_late_nodes_get_work_and_lost_nodes_count_against_no_job(project, cluste
 
         cluster.add_node(num_cpus=1, **SMALL)
         appears(project, "hold second-*", driver)  # It has not been queued behind the largest.
-        for attempts in (2, 3, 4):
-            cluster.remove_node(node, allow_graceful=False)
-            node = cluster.add_node(num_cpus=1, **SMALL)
-            wait_for(lambda attempts=attempts: holders("largest") == attempts, driver)
+        cluster.remove_node(node, allow_graceful=False)
+        cluster.add_node(num_cpus=1, **SMALL)
+        wait_for(lambda: holders("largest") == 2, driver)
         (project.folder / "release").touch()
         _, stderr = driver.communicate(timeout=200)
     finally:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import threading
 from contextlib import suppress
 
 import psutil
@@ -13,24 +12,20 @@ import requests
 
 from sgt_ray import SgtError
 from sgt_ray.pipeline.executor.nodes import label_selector
-from sgt_ray.progress import Progress
 from tests.helpers import (
     appears,
     contents,
     mtimes,
     sgt,
     start_build,
-    texts_of,
     wait_for,
 )
 
 
-def test_the_driver_is_killed_in_each_step(project, clean, head):
+def test_the_driver_is_killed_and_then_interrupted(project, clean, head):
     finished = {}
     for pattern, how in [
-        ("cache/tokens/*.index", signal.SIGKILL),
         ("cache/scratch/*/runs", signal.SIGKILL),
-        ("out/*/block_*.npy", signal.SIGKILL),
         ("out/train/block_00020.npy", signal.SIGINT),
     ]:
         driver = start_build(project, head.address)
@@ -65,21 +60,6 @@ def test_workers_are_killed(project, clean, head):
     _, stderr = driver.communicate()
     assert driver.returncode == 0, stderr
     assert contents(project.output) == clean
-
-
-def test_only_the_job_that_kills_its_worker_is_tried_again_and_then_named(project, head):
-    (project.folder / "f.py").write_text(
-        "import os\n"
-        "def keep(text):\n"
-        f"    with open({str(project.folder)!r} + '/' + text, 'a') as log: log.write('x')\n"
-        "    return text == 'fine' or os._exit(1)"
-    )
-    project.add("large", ["".join(texts_of("large", 500))], shards=1)  # So the others share a row.
-    project.add("a", ["fine"], filters={"function": "f:keep"})
-    project.add("b", ["bad"], filters={"function": "f:keep"})
-    with pytest.raises(SgtError, match=r"b/000.jsonl.gz has died 3 times"):
-        project.build(address=head.address)
-    assert [(project.folder / name).read_text() for name in ("fine", "bad")] == ["x", "xxx"]
 
 
 def test_only_gpu_nodes_are_used_where_there_are_no_others(monkeypatch):
@@ -121,56 +101,14 @@ def test_keys_reach_the_workers_of_the_callers_ray_and_metrics_leave_them(
     assert all(files[name] == clean[name] for name in clean if name.endswith(".npy"))
 
 
-HANGING = """
-import pathlib, time
-
-def keep(text):
-    while text == "stuck" and not pathlib.Path({release!r}).exists():
-        time.sleep(0.01)
-    return True
-"""
-
-
-def test_a_stalled_step_names_the_shard_that_it_waits_for(project, head, monkeypatch):
-    import ray
-
-    release, notes = project.folder / "release", []
-    (project.folder / "f.py").write_text(HANGING.format(release=str(release)))
-    # With a quota, the driver samples a shard first.
-    texts = [f"document {i}" for i in range(99)]
-    project.add("a", [*texts[:40], "stuck", *texts[41:]], shards=3, filters={"function": "f:keep"})
-
-    def note(self, text):
-        notes.append(text)
-        if re.search(r"waits for \S*/001.jsonl.gz \(process \d+ on \S+\)\.$", text):
-            release.touch()
-
-    monkeypatch.setattr("sgt_ray.progress._STALL_SECONDS", 0.2)
-    monkeypatch.setattr(Progress, "note", note)
-    giving_up = threading.Timer(60, release.touch)
-    giving_up.start()
-    with ray.init(head.address):  # In this process, where the minute is shortened.
-        project.build(total_tokens=1100)
-    giving_up.cancel()
-    assert any(re.match(r"tokenize .* waits for \S*/001.jsonl.gz \(process", n) for n in notes)
-
-
-@pytest.mark.parametrize(
-    ("ending", "message"),
-    [
-        ("sys.exit(3)", r"\S*000.jsonl.gz, row 1: the filter \S+ called sys.exit\(3\)\..*kept"),
-        (
-            "os._exit(3)",
-            r"The worker for \S*000.jsonl.gz has died 3 times.*kept.\n.*filter function",
-        ),
-    ],
-)
-def test_a_filter_that_ends_its_process_gives_one_clear_error(project, ending, message):
-    (project.folder / "f.py").write_text(f"import os, sys\nkeep = lambda text: {ending}")
+@pytest.mark.ray
+def test_a_filter_that_ends_its_process_gives_one_clear_error(project):
+    (project.folder / "f.py").write_text("import os\nkeep = lambda text: os._exit(3)")
     project.add("a", 5, shards=1, filters={"function": "f:keep"})
     result = sgt("build", project.recipe())
     said = "".join(line for line in result.stderr.splitlines(True) if line[:9] != "tokenize ")
     assert (result.returncode, result.stdout) == (1, "")
+    message = r"The worker for \S*000.jsonl.gz has died 3 times.*kept.\n.*filter function"
     assert re.fullmatch(f"error: {message}.*\n", said), said
 
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
+import pytest
 
 from sgt_ray.pipeline.executor import warm_pool
 from tests.helpers import appears, contents, start_build, wait_for
@@ -26,6 +27,7 @@ def workers_of(driver):
     return found
 
 
+@pytest.mark.ray
 def test_the_actors_that_tokenize_also_assemble_and_no_other_worker_starts(project, clean):
     (project.folder / "f.py").write_text(NAMING.format(folder=str(project.folder)))
     for source in project.settings["sources"].values():
@@ -40,6 +42,7 @@ def test_the_actors_that_tokenize_also_assemble_and_no_other_worker_starts(proje
     assert contents(project.output) == clean
 
 
+@pytest.mark.ray
 def test_actors_are_killed_and_tickets_run_out(project, clean):
     project.recipe(scratch_limit="30kB", shuffle_in_memory=False)  # Many waves, of many jobs.
     driver = start_build(project, "local", "--cpus", "2")

@@ -9,9 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from sgt_ray import Recipe, SgtError, verify
-from sgt_ray.cli import main
 from sgt_ray.report.page import write_report
-from tests.helpers import contents, flip, index, mtimes
+from tests.helpers import contents, flip, index, mtimes, succeed
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -114,8 +113,7 @@ def test_neither_tokens_nor_signatures_are_made_twice(project, mirrored, capsys)
     project.build(overwrite=True, near_duplicates=1)
     assert len(project.texts()) > 110 and mtimes(project.folder, "cache/tokens/*") == before
 
-    with pytest.raises(SystemExit):
-        main(["cache", str(project.recipe(sources={"a": {"path": "a"}})), "--prune"])
+    succeed("cache", project.recipe(sources={"a": {"path": "a"}}), "--prune")
     assert len(list(project.folder.glob("cache/tokens/*.minhash"))) == 4
 
 

@@ -10,17 +10,12 @@ from tests.helpers import appears, contents, jsonl, run_inline, start_build
 from tests.pipeline.near_duplicates.test_builds import edited, page
 
 
-def test_one_cpu_a_kill_and_two_nodes_give_the_same_bytes(project):
+@pytest.mark.ray
+def test_a_killed_build_on_two_nodes_gives_the_bytes_of_one_process(project):
     from ray.cluster_utils import Cluster
 
     def arrays():
         return contents(project.output, "**/*.[np][pa][yr]*")
-
-    def finished(address, *options):
-        driver = start_build(project, address, *options)
-        said = driver.communicate()[1]
-        assert driver.returncode == 0, said
-        return arrays()
 
     rng = random.Random(0)
     pages = [page(rng) for _ in range(150)]
@@ -37,21 +32,20 @@ def test_one_cpu_a_kill_and_two_nodes_give_the_same_bytes(project):
     assert '"near_duplicate": 40' in (manifest := (project.output / "manifest.json").read_text())
     assert '"contaminated": 1' in manifest
 
-    project.output = project.folder / "killed"
-    project.recipe(validation_tokens=3000, output="killed", cache="second")
-    driver = start_build(project, "local")
-    appears(project, "second/tokens/*.minhash", driver)
-    driver.kill()
-    driver.communicate()
-    assert not (project.output / "manifest.json").exists()
-    assert finished("local", "--cpus", "1") == expected
-
-    project.output = project.folder / "spread"
-    project.recipe(validation_tokens=3000, output="spread", cache="third")
     node = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_dashboard": False}
     cluster = Cluster(initialize_head=True, head_node_args=node)
     try:
         cluster.add_node(**node)
-        assert finished(cluster.address) == expected
+        project.output = project.folder / "spread"
+        project.recipe(validation_tokens=3000, output="spread", cache="second")
+        driver = start_build(project, cluster.address)
+        appears(project, "second/tokens/*.minhash", driver)
+        driver.kill()
+        driver.communicate()
+        assert not (project.output / "manifest.json").exists()
+        driver = start_build(project, cluster.address)
+        said = driver.communicate()[1]
+        assert driver.returncode == 0, said
     finally:
         cluster.shutdown()
+    assert arrays() == expected

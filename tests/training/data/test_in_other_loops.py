@@ -20,6 +20,7 @@ def rows(batches):
     ("place", "start_method", "workers"),
     [("disk", "fork", 3), ("s3", "fork", 2), ("hub", "fork", 2), ("s3", "spawn", 2)],
 )
+@pytest.mark.process
 def test_workers_serve_each_batch_once_and_in_order(
     blocks, request, tmp_path, place, start_method, workers
 ):
@@ -56,6 +57,7 @@ def test_a_state_resumes_on_other_ranks(blocks):
         BlockLoader(blocks, 50, 8, seed=1).load_state_dict(state)
 
 
+@pytest.mark.process
 def test_a_state_reaches_persistent_workers(blocks):
     loader = BlockLoader(blocks, 50, 8, stop_step=9)
     served = DataLoader(loader, None, num_workers=2, persistent_workers=True)

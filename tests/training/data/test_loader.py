@@ -73,6 +73,7 @@ def test_what_cannot_work_is_refused():
         BlockLoader(np.arange(40), 4, 10)
 
 
+@pytest.mark.process
 def test_real_blocks_need_no_ray(blocks):
     loader, tokens = BlockLoader(blocks, 50, 8), stream(blocks)
     for row, start in zip(loader.batch(3)[1], loader.positions(3), strict=True):

@@ -42,7 +42,7 @@ def test_rows_of_any_form_and_length(form):
     assert inputs[1, 1:].tolist() == [0, 0, 0] and inputs.dtype == torch.int64
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.process)])
 def test_masks_differ_by_worker_and_epoch_and_repeat_with_the_seed(workers):
     def masks(seed):
         data = TensorDataset(torch.arange(5, 205).repeat(4, 1))
