@@ -46,7 +46,7 @@ def show(
     """Print the documents at a token or a step. Says where they came from."""
     from sgt_ray.blocks.reader import Blocks
     from sgt_ray.report.show import at_step, at_token
-    from sgt_ray.training import history
+    from sgt_ray.training.checkpoints import history
     from sgt_ray.training.config import TrainConfig
 
     if output and token is not None and step is None:

@@ -9,12 +9,13 @@ import torch
 from sgt_ray import storage
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
-from sgt_ray.training import choose, loop
-from sgt_ray.training.checkpoint import FOR_WEIGHTS
+from sgt_ray.training import loop
+from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.meter import Metrics
+from sgt_ray.training.distributed.ranks import rank_and_world
+from sgt_ray.training.metrics import Metrics
 from sgt_ray.training.models import AnyModel
-from sgt_ray.training.parallel import rank_and_world
 
 
 def train(

@@ -10,23 +10,22 @@ import xxhash
 
 from sgt_ray.errors import SgtError
 from sgt_ray.progress import Progress
+from sgt_ray.training.checkpoints.saving import Saver
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import prefetched
 from sgt_ray.training.data.objective import Objective
-from sgt_ray.training.meter import Meter, Metrics, describe
-from sgt_ray.training.models import Adapter, AnyModel
-from sgt_ray.training.models.sgt import IGNORE
-from sgt_ray.training.parallel import (
+from sgt_ray.training.distributed.ranks import (
     in_lockstep,
     is_sharded,
     own_rows,
     rank_and_world,
     sum_over_ranks,
 )
-from sgt_ray.training.saving import Saver
-from sgt_ray.training.setup import Run
+from sgt_ray.training.metrics import Meter, Metrics, TensorBoardLog, describe
+from sgt_ray.training.models import Adapter, AnyModel
+from sgt_ray.training.models.sgt import IGNORE
+from sgt_ray.training.run.setup import Run
 from sgt_ray.training.step import Batch, Stepper, autocast, compile_parts, peak_flops
-from sgt_ray.training.tensorboard import TensorBoardLog
 
 
 def train(

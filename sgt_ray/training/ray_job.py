@@ -12,14 +12,14 @@ from sgt_ray.cluster import Connection, Note, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.storage import retry
-from sgt_ray.training import history
-from sgt_ray.training.checkpoint import FOR_RESUMING, Checkpoint
+from sgt_ray.training.checkpoints import history
+from sgt_ray.training.checkpoints.checkpoint import FOR_RESUMING, Checkpoint
+from sgt_ray.training.checkpoints.state import Damaged
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import rank_rows
-from sgt_ray.training.meter import describe
+from sgt_ray.training.metrics import describe
 from sgt_ray.training.models.pretrained import Pretrained
-from sgt_ray.training.setup import Run
-from sgt_ray.training.state import Damaged
+from sgt_ray.training.run.setup import Run
 
 # A worker's report waits until the controller has polled for the one before, by default for 2 s.
 _PROMPT_POLLING = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25"}

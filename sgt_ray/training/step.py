@@ -11,9 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from sgt_ray.training.distributed.ranks import (
+    in_lockstep,
+    is_sharded,
+    rank_and_world,
+    shard,
+    sum_over_ranks,
+)
 from sgt_ray.training.models import Adapter, AnyModel
 from sgt_ray.training.models.sgt import IGNORE
-from sgt_ray.training.parallel import in_lockstep, is_sharded, rank_and_world, shard, sum_over_ranks
 
 # Dense bf16 FLOP/s, from the makers' data sheets. The first match in the device's name counts.
 _PEAK_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12, "A100": 312e12}

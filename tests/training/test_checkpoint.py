@@ -15,7 +15,7 @@ from sgt_ray import SgtError, storage
 from sgt_ray.cli import main
 from sgt_ray.cluster import Connection
 from sgt_ray.training import ray_job
-from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.loop import train
 from tests.helpers import ROOT, flip
 

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from sgt_ray import SgtError
 from sgt_ray.blocks.order import Order, StagedOrder
-from sgt_ray.training import history, load_model, loop, train
+from sgt_ray.training import load_model, loop, train
+from sgt_ray.training.checkpoints import history
+from sgt_ray.training.run.setup import Run
 from sgt_ray.training.schedule import Schedule
-from sgt_ray.training.setup import Run
 
 MAIN = {"name": "main", "tokens": 3100}  # 12 steps.
 ANNEAL = {"name": "anneal", "tokens": 2100, "weights": {"b": 1}}  # 8 steps.

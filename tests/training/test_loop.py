@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sgt_ray import SgtError
-from sgt_ray.training import BlockLoader, saving
-from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training import BlockLoader
+from sgt_ray.training.checkpoints import saving
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.loop import train
 from sgt_ray.training.models.sgt import Transformer

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from sgt_ray import SgtError
-from sgt_ray.training import history, load_model, saving, train
-from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training import load_model, train
+from sgt_ray.training.checkpoints import history, saving
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.export.folder import export
 from sgt_ray.training.inference.text_model import TextModel
 from tests.helpers import LLAMA, ROOT, flip, write_rows

@@ -5,7 +5,7 @@ import torch
 from sgt_ray.training.data.objectives import make_objective
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.loop import train
-from sgt_ray.training.setup import Run
+from sgt_ray.training.run.setup import Run
 from tests.helpers import BOS, succeed, with_bos
 
 SENTENCES = ["吾輩は猫である。名前はまだ無い。", "def area(r):\n\treturn 3.14 * r * r\r\n"]

@@ -11,9 +11,9 @@ import xxhash
 from sgt_ray.blocks.order import permutation
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
+from sgt_ray.training.chat.chat_template import for_tuning
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.batches import Masker, shifted
-from sgt_ray.training.data.chat_template import for_tuning
 from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.data.objective import Objective, StageSteps, Validation
 from sgt_ray.training.data.rows import read_rows

@@ -14,10 +14,10 @@ from sgt_ray.config import tokenizer_at
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Encoder, Tokenizer, fetch_tokenizer
 from sgt_ray.training import tokenizing
-from sgt_ray.training.data.chat import Chat
-from sgt_ray.training.data.chat_template import with_template
-from sgt_ray.training.data.pairs import conversation_in, turns_in
-from sgt_ray.training.data.prompts import Template, share_room
+from sgt_ray.training.chat.chat_template import with_template
+from sgt_ray.training.chat.encoding import Chat
+from sgt_ray.training.chat.pairs import conversation_in, turns_in
+from sgt_ray.training.chat.prompts import Template, share_room
 from sgt_ray.training.data.rows import Row, Rows, read_rows
 
 _NO_CALLS = (

@@ -5,7 +5,7 @@ import re
 import yaml
 
 from sgt_ray.terminal import as_markdown
-from sgt_ray.training.provenance import Provenance, Training
+from sgt_ray.training.run.provenance import Provenance, Training
 
 _OBJECTIVES = {"clm": "Pretraining", "sft": "Fine-tuning"}
 _ASKING = """messages = [{"role": "user", "content": "Hello!"}]

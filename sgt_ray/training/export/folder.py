@@ -17,15 +17,16 @@ from sgt_ray.blocks.manifest import CARD, MANIFEST
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Encoder
-from sgt_ray.training import choose, lineage
-from sgt_ray.training.checkpoint import FOR_WEIGHTS, Checkpoint
+from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS, Checkpoint
+from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.export.card import write_card
 from sgt_ray.training.export.neox import as_neox
 from sgt_ray.training.export.tokenizer import exported_tokenizer, warnings_about
-from sgt_ray.training.history import STATE
 from sgt_ray.training.inference.prompting import prompting_for
 from sgt_ray.training.library import explaining, transformers
 from sgt_ray.training.models import Adapter
+from sgt_ray.training.run import lineage
 
 _CONFIG = "config.json"
 _EXPORTED = re.compile(

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Encoder, Tokenizer
 from sgt_ray.tokenizer.spec import leading_token
-from sgt_ray.training.data.chat import Chat
-from sgt_ray.training.data.conversations import Conversation, Message
-from sgt_ray.training.data.prompts import Template
-from sgt_ray.training.state import State
+from sgt_ray.training.chat.conversations import Conversation, Message
+from sgt_ray.training.chat.encoding import Chat
+from sgt_ray.training.chat.prompts import Template
+from sgt_ray.training.checkpoints.state import State
 
 
 @dataclass(frozen=True)

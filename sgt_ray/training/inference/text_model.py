@@ -10,8 +10,8 @@ import torch
 from sgt_ray.errors import SgtError
 from sgt_ray.progress import Progress
 from sgt_ray.tokenizer import Encoder
-from sgt_ray.training import choose
-from sgt_ray.training.checkpoint import FOR_WEIGHTS
+from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.inference.prompting import prompting_for
 from sgt_ray.training.models import AdapterShape
 from sgt_ray.training.models.sgt import IGNORE

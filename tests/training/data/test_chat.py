@@ -15,9 +15,9 @@ from tokenizers import Tokenizer, models, normalizers, trainers
 from sgt_ray import SgtError
 from sgt_ray.tokenizer import fetch_tokenizer
 from sgt_ray.training import SFTDataset, tokenizing
-from sgt_ray.training.data.chat import Chat
-from sgt_ray.training.data.chat_template import for_tuning, with_template
-from sgt_ray.training.data.conversations import Conversation
+from sgt_ray.training.chat.chat_template import for_tuning, with_template
+from sgt_ray.training.chat.conversations import Conversation
+from sgt_ray.training.chat.encoding import Chat
 
 pytestmark = pytest.mark.transformers
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from sgt_ray import SgtError
 from sgt_ray.training import load_model, train
-from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.inference.text_model import TextModel
 from tests.helpers import EOS, LLAMA, byte_tokenizer, in_process, index, stream, with_bos
 

@@ -10,10 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sgt_ray import SgtError
 from sgt_ray.training import BlockLoader, TrainConfig, load_model, loop
-from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.export.folder import export
 from sgt_ray.training.models.configured import shape_of
-from sgt_ray.training.setup import Run
+from sgt_ray.training.run.setup import Run
 from sgt_ray.training.step import compile_parts
 from tests.helpers import EOS, LLAMA, ROOT, byte_tokenizer, write_rows
 

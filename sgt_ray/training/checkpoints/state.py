@@ -8,9 +8,9 @@ from pydantic import BaseModel
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
-from sgt_ray.training.history import STATE
+from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.models import AnyShape, Shape
-from sgt_ray.training.provenance import Provenance
+from sgt_ray.training.run.provenance import Provenance
 from sgt_ray.training.schedule import Schedule
 
 FORMAT_VERSION = 2

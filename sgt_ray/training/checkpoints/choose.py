@@ -10,10 +10,10 @@ import torch.distributed as dist
 from sgt_ray import storage
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
-from sgt_ray.training import history
-from sgt_ray.training.checkpoint import Checkpoint
-from sgt_ray.training.parallel import from_each_rank
-from sgt_ray.training.state import Damaged
+from sgt_ray.training.checkpoints import history
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.checkpoints.state import Damaged
+from sgt_ray.training.distributed.ranks import from_each_rank
 
 
 @dataclass(frozen=True)

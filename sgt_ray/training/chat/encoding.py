@@ -11,8 +11,8 @@ import numpy as np
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training.data.conversations import Conversation, Message
-from sgt_ray.training.data.markers import Markers
+from sgt_ray.training.chat.conversations import Conversation, Message
+from sgt_ray.training.chat.markers import Markers
 from sgt_ray.training.library import explaining
 from sgt_ray.training.tokenizing import to_transformers
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sgt_ray.training.data.conversations import Conversation, Message, messages_in
+from sgt_ray.training.chat.conversations import Conversation, Message, messages_in
 from sgt_ray.training.data.rows import Row, column
 
 _ANSWERS = ("answer", "completion", "response")

@@ -21,11 +21,11 @@ from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
 from sgt_ray.storage.node_cache import NodeCache, node_folder
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training import history
-from sgt_ray.training.history import STATE
+from sgt_ray.training.checkpoints import history
+from sgt_ray.training.checkpoints.history import STATE
+from sgt_ray.training.checkpoints.state import Damaged, State
+from sgt_ray.training.distributed.ranks import placed_like
 from sgt_ray.training.models import AdapterShape, AnyModel, AnyShape
-from sgt_ray.training.parallel import placed_like
-from sgt_ray.training.state import Damaged, State
 
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 # The files that each use of a checkpoint reads, besides state.json. The smallest come first.

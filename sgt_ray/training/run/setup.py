@@ -8,18 +8,24 @@ import torch
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training import choose, fitting, lineage
-from sgt_ray.training.checkpoint import FOR_PLANNING, FOR_RESUMING, FOR_WEIGHTS, Checkpoint
+from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints.checkpoint import (
+    FOR_PLANNING,
+    FOR_RESUMING,
+    FOR_WEIGHTS,
+    Checkpoint,
+)
+from sgt_ray.training.checkpoints.state import State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.objective import Objective
 from sgt_ray.training.data.objectives import make_objective
+from sgt_ray.training.distributed.ranks import from_each_rank
 from sgt_ray.training.models import AnyModel, AnyShape
 from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.models.pretrained import Pretrained
-from sgt_ray.training.parallel import from_each_rank
-from sgt_ray.training.provenance import Provenance, Training
+from sgt_ray.training.run import fitting, lineage
+from sgt_ray.training.run.provenance import Provenance, Training
 from sgt_ray.training.schedule import Schedule
-from sgt_ray.training.state import State
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
-"""A run's speed, and its metrics as a line of text."""
+"""A run's speed, and its metrics as a line of text and for TensorBoard."""
 
+import shutil
+import tempfile
 from collections.abc import Mapping
 
 import torch
+from torch.utils.tensorboard import SummaryWriter
 
-from sgt_ray import terminal
-from sgt_ray.training.parallel import rank_and_world, sum_over_ranks
-from sgt_ray.training.setup import Run
+from sgt_ray import storage, terminal
+from sgt_ray.training.distributed.ranks import rank_and_world, sum_over_ranks
+from sgt_ray.training.run.setup import Run
 
 Metrics = dict[str, float]
 
@@ -46,3 +49,27 @@ def describe(metrics: Mapping[str, float], steps: int) -> str:
         return line
     by_source = [f"{n.partition('/')[2]} {v:.4f}" for n, v in metrics.items() if "/" in n]
     return f"{line}\n  validation loss " + ", ".join([f"{metrics['val_loss']:.4f}", *by_source])
+
+
+class TensorBoardLog:
+    """Writes metrics to OUTPUT/tensorboard. For S3 it collects them in a temporary folder."""
+
+    def __init__(self, output: str, first_step: int) -> None:
+        self._url = f"{output}/tensorboard"
+        self._folder = self._url if storage.is_local(output) else tempfile.mkdtemp()
+        # What a crashed run logged after its last checkpoint is about to be done again.
+        self._writer = SummaryWriter(self._folder, purge_step=first_step + 1, flush_secs=10)
+
+    def add(self, metrics: dict[str, float], upload: bool) -> None:
+        for name, value in metrics.items():
+            if name != "step":
+                self._writer.add_scalar(name, value, metrics["step"])
+        if upload and self._folder != self._url:
+            self._writer.flush()
+            for name, file in storage.walk(self._folder).items():
+                storage.copy(file, f"{self._url}/{name}")
+
+    def close(self) -> None:
+        self._writer.close()
+        if self._folder != self._url:
+            shutil.rmtree(self._folder)

@@ -2,7 +2,7 @@
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.config import TrainConfig, TransformersModel
 from sgt_ray.training.data.objective import Objective
 from sgt_ray.training.models import AdapterShape, AnyShape

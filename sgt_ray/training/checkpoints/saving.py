@@ -19,13 +19,13 @@ from sgt_ray.blocks.manifest import TOKENIZER
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.storage.node_cache import node_folder
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training import history
-from sgt_ray.training.checkpoint import MODEL, OPTIMIZER, shard_names
+from sgt_ray.training.checkpoints import history
+from sgt_ray.training.checkpoints.checkpoint import MODEL, OPTIMIZER, shard_names
+from sgt_ray.training.checkpoints.history import STATE
+from sgt_ray.training.checkpoints.state import State
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.history import STATE
+from sgt_ray.training.distributed.ranks import from_each_rank, is_sharded, own_rows, rank_and_world
 from sgt_ray.training.models import AnyModel
-from sgt_ray.training.parallel import from_each_rank, is_sharded, own_rows, rank_and_world
-from sgt_ray.training.state import State
 
 T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]

@@ -4,13 +4,13 @@ from contextlib import suppress
 
 from sgt_ray.blocks.manifest import Manifest, fingerprint
 from sgt_ray.errors import SgtError
-from sgt_ray.training.checkpoint import Checkpoint
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.checkpoints.state import State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.objective import Objective
 from sgt_ray.training.models.pretrained import Pretrained
-from sgt_ray.training.provenance import Provenance, Training
+from sgt_ray.training.run.provenance import Provenance, Training
 from sgt_ray.training.schedule import Schedule
-from sgt_ray.training.state import State
 
 
 def settled(config: TrainConfig, start: Checkpoint, is_branch: bool) -> TrainConfig:

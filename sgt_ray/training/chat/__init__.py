@@ -1,0 +1,1 @@
+"""Conversations, and prompts with their answers, to ids."""

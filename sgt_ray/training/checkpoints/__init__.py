@@ -1,0 +1,1 @@
+"""A run's checkpoints: writing, reading and choosing among them."""
