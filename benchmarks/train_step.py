@@ -9,14 +9,16 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from sgt_ray.training.models.sgt import Shape, Transformer
-from sgt_ray.training.step import Batch, Stepper, compile_parts, peak_flops
+from sgt_ray.training.batch import Batch
+from sgt_ray.training.loss import CrossEntropy
+from sgt_ray.training.models.sgt import SgtShape, Transformer
+from sgt_ray.training.step import Stepper, compile_parts, peak_flops
 
 # The shape, seq_len and micro_batch of the configs in recipes/.
 MODELS = {
-    "tiny": (Shape(50257, 2, 64, 2, 256), 64, 2),
-    "124m": (Shape(50257, 12, 768, 12, 3072), 1024, 16),
-    "2.6b": (Shape(50257, 30, 2560, 20, 10240), 2048, 2),
+    "tiny": (SgtShape(50257, 2, 64, 2, 256), 64, 2),
+    "124m": (SgtShape(50257, 12, 768, 12, 3072), 1024, 16),
+    "2.6b": (SgtShape(50257, 30, 2560, 20, 10240), 2048, 2),
 }
 
 
@@ -34,10 +36,11 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with device:
         model = Transformer(shape)
-    model.recompute = options.activation_checkpointing
+    if options.activation_checkpointing:
+        model.recompute_layers()
     if device.type == "cuda" and not options.no_compile:
         compile_parts(model)
-    stepper = Stepper(model, options.micro_batch or micro_batch)
+    stepper = Stepper(model, CrossEntropy(), options.micro_batch or micro_batch)
     batch = Batch(*torch.randint(shape.vocab_size, (2, options.batch, seq_len)))
 
     def seconds(steps: int) -> float:

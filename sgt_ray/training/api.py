@@ -15,7 +15,7 @@ from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import rank_and_world
 from sgt_ray.training.metrics import Metrics
-from sgt_ray.training.models import AnyModel
+from sgt_ray.training.models import LanguageModel
 
 
 def train(
@@ -51,7 +51,9 @@ def _device(config: TrainConfig) -> str:
     return f"cuda:{torch.cuda.current_device()}" if has_gpu else "cpu"
 
 
-def load_model(checkpoint: str | os.PathLike[str], device: torch.device | str = "cpu") -> AnyModel:
+def load_model(
+    checkpoint: str | os.PathLike[str], device: torch.device | str = "cpu"
+) -> LanguageModel:
     """A checkpoint's model, in evaluation mode. A run's output stands for its newest sound one.
 
     Called on ids of the shape `[rows, tokens]`, it gives logits `[rows, tokens, vocabulary]`.

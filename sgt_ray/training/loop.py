@@ -13,19 +13,16 @@ from sgt_ray.progress import Progress
 from sgt_ray.training.checkpoints.saving import Saver
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import prefetched
-from sgt_ray.training.data.objective import Objective
 from sgt_ray.training.distributed.ranks import (
-    in_lockstep,
-    is_sharded,
     own_rows,
     rank_and_world,
     sum_over_ranks,
 )
 from sgt_ray.training.metrics import Meter, Metrics, TensorBoardLog, describe
-from sgt_ray.training.models import Adapter, AnyModel
-from sgt_ray.training.models.sgt import IGNORE
+from sgt_ray.training.objectives import Objective
 from sgt_ray.training.run.setup import Run
-from sgt_ray.training.step import Batch, Stepper, autocast, compile_parts, peak_flops
+from sgt_ray.training.step import Stepper, compile_parts, peak_flops
+from sgt_ray.training.validation import validate
 
 
 def train(
@@ -58,12 +55,19 @@ def train(
 
 def _stepper(run: Run, device: torch.device) -> Stepper:
     config, model = run.config, run.model(device)
-    if isinstance(model, Adapter):
-        model.try_out()
-    model.recompute = config.activation_checkpointing
+    model.try_out()
+    if config.activation_checkpointing:
+        model.recompute_layers()
     if config.compile and device.type == "cuda":
         compile_parts(model)
-    stepper = Stepper(model, config.micro_batch, config.weight_decay, config.clip, config.parallel)
+    stepper = Stepper(
+        model,
+        run.objective.loss,
+        config.micro_batch,
+        config.weight_decay,
+        config.clip,
+        config.parallel,
+    )
     if run.start:
         run.start.restore(stepper.optimizer, model)
     return stepper
@@ -136,31 +140,5 @@ def _take_steps(
 def _not_finite(what: str, step: int, objective: Objective) -> SgtError:
     return SgtError(
         f"At step {step}, {what} is not finite, so training stops. The checkpoints are sound. "
-        f"Try a lower `learning_rate`.\n{objective.describe(step - 1)}"
+        f"Try a lower `learning_rate`.\n{objective.examples.describe(step - 1)}"
     )
-
-
-@torch.no_grad()
-def validate(model: AnyModel, objective: Objective, device: torch.device) -> Metrics:
-    """The loss overall and for each source."""
-    if not objective.validation:
-        return {}
-    sums = torch.zeros((2, max(len(objective.sources), 1)), dtype=torch.float64, device=device)
-    batches, filler = objective.validation(), Batch.without_targets()
-    if is_sharded(model):
-        batches = in_lockstep(batches, (filler, filler.inputs), device)
-    model.eval()
-    for batch, sources in batches:
-        [piece] = batch.pieces(len(sources), device)
-        with autocast(device):
-            losses = model(*piece, sparse=True).double()
-        source_of = sources[batch.labels != IGNORE].to(device)
-        sums.index_add_(1, source_of, torch.stack([losses, torch.ones_like(losses)]))
-    model.train()
-    if is_sharded(model):
-        model.reshard()  # type: ignore[operator]
-    losses, counts = sum_over_ranks(sums).tolist()
-    parts = {"val_loss": (sum(losses), sum(counts))} | {
-        f"val_loss/{name}": (losses[i], counts[i]) for i, name in enumerate(objective.sources)
-    }
-    return {name: loss / count for name, (loss, count) in parts.items() if count}

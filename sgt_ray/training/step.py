@@ -2,15 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from sgt_ray.training.batch import IGNORE, Batch
 from sgt_ray.training.distributed.ranks import (
     in_lockstep,
     is_sharded,
@@ -18,32 +18,22 @@ from sgt_ray.training.distributed.ranks import (
     shard,
     sum_over_ranks,
 )
-from sgt_ray.training.models import Adapter, AnyModel
-from sgt_ray.training.models.sgt import IGNORE
+from sgt_ray.training.loss import CrossEntropy
+from sgt_ray.training.models import LanguageModel
 
 # Dense bf16 FLOP/s, from the makers' data sheets. The first match in the device's name counts.
 _PEAK_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12, "A100": 312e12}
 
 
-class Batch(NamedTuple):
-    inputs: Tensor
-    labels: Tensor
-    present: Tensor | None = None
-    """False at the padding of a bidirectional batch."""
+class _Scored(torch.nn.Module):
+    """DDP hears only of what goes through `forward`."""
 
-    @classmethod
-    def without_targets(cls, device: torch.device | None = None) -> "Batch":
-        return cls(*torch.tensor([[[0, 0]], [[IGNORE, IGNORE]]], device=device))
+    def __init__(self, model: LanguageModel, loss: CrossEntropy) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
 
-    def pieces(self, rows: int, device: torch.device) -> Iterator["Batch"]:
-        for first in range(0, len(self.inputs), rows):
-            moved: list[Any] = [
-                None
-                if tensor is None
-                else tensor[first : first + rows].to(device, non_blocking=True)
-                for tensor in self
-            ]
-            yield Batch(*moved)
+    def forward(self, batch: Batch) -> Tensor:
+        return self.loss(self.model, batch)
 
 
 def autocast(device: torch.device) -> AbstractContextManager:
@@ -55,7 +45,7 @@ def peak_flops(device: torch.device) -> float | None:
     return next((flops for card, flops in _PEAK_FLOPS.items() if card in name), None)
 
 
-def compile_parts(model: AnyModel) -> None:
+def compile_parts(model: LanguageModel) -> None:
     """Layers share one compiled graph, so this takes the time of one."""
     dynamo = import_module("torch._dynamo").config
     # DDP overlaps its traffic between layers anyway. Splitting each again would lose fusion.
@@ -64,13 +54,13 @@ def compile_parts(model: AnyModel) -> None:
     dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     for layer in model.layers:
         layer.compile()
-    model.losses = torch.compile(model.losses)  # type: ignore[method-assign, assignment]
 
 
 class Stepper:
     def __init__(
         self,
-        model: AnyModel,
+        model: LanguageModel,
+        loss: CrossEntropy,
         micro_batch: int,
         weight_decay: float = 0.1,
         clip: float = 1.0,
@@ -80,15 +70,15 @@ class Stepper:
         self.device = next(model.parameters()).device
         self._world = rank_and_world()[1]
         self._is_ddp = self._world > 1 and parallel == "ddp"
-        self._synced: Any = model
+        self._synced: Any = _Scored(model, loss)
         if self._is_ddp:
             # What replaces `broadcast_buffers` is missing from the older versions of torch.
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
                 self._synced = DistributedDataParallel(
-                    model,
+                    self._synced,
                     gradient_as_bucket_view=True,
                     broadcast_buffers=False,
-                    find_unused_parameters=isinstance(model, Adapter),
+                    find_unused_parameters=True,
                 )
         elif self._world > 1:
             shard(model, self.device)
@@ -107,17 +97,16 @@ class Stepper:
         If either is not finite, the weights stay as they were.
         """
         own_targets = (batch.labels != IGNORE).sum()
-        sparse = bool(own_targets < batch.labels.numel())
         targets = sum_over_ranks(own_targets.to(self.device)).clamp(min=1)
         loss = torch.zeros((), device=self.device)
-        pieces = list(batch.pieces(self._micro_batch, self.device))
+        pieces = batch.to(self.device).split(self._micro_batch)
         if is_sharded(self.model):
-            pieces = list(in_lockstep(pieces, Batch.without_targets(self.device), self.device))
+            pieces = list(in_lockstep(pieces, Batch.without_targets().to(self.device), self.device))
         for piece in pieces:
             accumulates = self._is_ddp and piece is not pieces[-1]
             with self._synced.no_sync() if accumulates else nullcontext():
                 with autocast(self.device):
-                    share = self._synced(*piece, sparse).sum() / targets
+                    share = self._synced(piece) / targets
                 (share * self._world).backward()  # The ranks' gradients are averaged.
             loss += share.detach()
 

@@ -129,7 +129,7 @@ def test_no_flipped_bit_changes_what_a_state_says(short):
 def test_a_later_format_is_not_taken_for_damage(short):
     config = short()
     train(config)
-    Path(at(config, 3), STATE).write_text('{"format_version": 3, "state_checksum": "other"}')
+    Path(at(config, 3), STATE).write_text('{"format_version": 4, "state_checksum": "other"}')
     with pytest.raises(SgtError, match="A later sgt-ray wrote"):
         train(config)
 

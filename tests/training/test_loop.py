@@ -13,7 +13,7 @@ from sgt_ray.training.checkpoints import saving
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.loop import train
-from sgt_ray.training.models.sgt import Transformer
+from sgt_ray.training.loss import CrossEntropy
 from tests.helpers import index, stream
 
 CPU = torch.device("cpu")
@@ -53,7 +53,7 @@ def test_the_loss_falls_and_validation_matches_a_plain_count(configure, blocks):
         Checkpoint.open(config.output).model(CPU),
         torch.tensor(stream(blocks, "val")).long(),
     )
-    logits = torch.cat([model.logits(model.hidden(row[None]))[0] for row in tokens[:-1].split(32)])
+    logits = torch.cat([model(row[None])[0] for row in tokens[:-1].split(32)])
     losses = F.cross_entropy(logits, tokens[1:], reduction="none")
     names = [row["source"] for row in index(blocks, "val") for _ in range(row["length"])][1:]
     assert last["val_loss"] == pytest.approx(losses.mean().item(), rel=1e-4)
@@ -112,9 +112,9 @@ def test_other_data_or_settings_are_refused_on_resume(configure, project, inline
 
 
 def test_a_non_finite_loss_stops_the_run_and_spoils_nothing(configure, blocks, monkeypatch):
-    calls, losses = iter(range(99)), Transformer.losses
+    calls, losses = iter(range(99)), CrossEntropy.__call__
     monkeypatch.setattr(
-        Transformer, "losses", lambda *a: losses(*a) * (torch.nan if next(calls) == 19 else 1)
+        CrossEntropy, "__call__", lambda *a: losses(*a) * (torch.nan if next(calls) == 19 else 1)
     )
     config = configure()
     positions = ", ".join(map(str, BlockLoader(blocks, 32, 8).positions(19)))

@@ -25,7 +25,7 @@ from sgt_ray.training.checkpoints import history
 from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.checkpoints.state import Damaged, State
 from sgt_ray.training.distributed.ranks import placed_like
-from sgt_ray.training.models import AdapterShape, AnyModel, AnyShape
+from sgt_ray.training.models import LanguageModel, Shape
 
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 # The files that each use of a checkpoint reads, besides state.json. The smallest come first.
@@ -72,7 +72,7 @@ class Checkpoint:
         return cls(url, state)
 
     @property
-    def shape(self) -> AnyShape:
+    def shape(self) -> Shape:
         return self.state.shape
 
     def _names(self, files: Iterable[str]) -> list[str]:
@@ -110,13 +110,10 @@ class Checkpoint:
                 json.loads(definition)
         return Tokenizer(definition=definition, **self.state.tokenizer)
 
-    def model(self, device: torch.device) -> AnyModel:
-        # transformers copies its weights to the CPU, so a GPU would come to hold them twice.
-        first = "cpu" if isinstance(self.shape, AdapterShape) else device
-        weights = {name: whole.to(first) for name, whole in self._tensors(MODEL)}
-        return self.shape.holding(weights).to(device)
+    def model(self, device: torch.device) -> LanguageModel:
+        return self.shape.from_weights(dict(self._tensors(MODEL))).to(device)
 
-    def restore(self, optimizer: torch.optim.Optimizer, model: AnyModel) -> None:
+    def restore(self, optimizer: torch.optim.Optimizer, model: LanguageModel) -> None:
         parameters = dict(model.named_parameters())
         for key, whole in self._tensors(OPTIMIZER):
             name, _, moment = key.rpartition(".")

@@ -25,7 +25,7 @@ from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.checkpoints.state import State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import from_each_rank, is_sharded, own_rows, rank_and_world
-from sgt_ray.training.models import AnyModel
+from sgt_ray.training.models import LanguageModel
 
 T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
@@ -54,7 +54,7 @@ class Saver:
         if not self._is_local:
             self._staging = node_folder(quote(config.output, safe="")) / f".partial-{self._rank}"
 
-    def save(self, state: State, model: AnyModel, optimizer: torch.optim.Optimizer) -> None:
+    def save(self, state: State, model: LanguageModel, optimizer: torch.optim.Optimizer) -> None:
         """Every rank calls it."""
         self.wait()
         if self._rank >= self._shards:

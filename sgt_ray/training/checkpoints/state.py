@@ -2,19 +2,20 @@
 
 import hashlib
 import json
-from typing import Any, Self
+from dataclasses import asdict
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer, PlainValidator, TypeAdapter
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
+from sgt_ray.migrations.checkpoint import upgrade_state
 from sgt_ray.training.checkpoints.history import STATE
-from sgt_ray.training.models import AnyShape, Shape
+from sgt_ray.training.models import SHAPES, Shape
 from sgt_ray.training.run.provenance import Provenance
 from sgt_ray.training.schedule import Schedule
 
-FORMAT_VERSION = 2
-"""Version 2 adds shards and transformers' models. A checkpoint that has neither says 1."""
+FORMAT_VERSION = 3
 _STATE_CHECKSUM = "state_checksum"
 
 
@@ -29,11 +30,25 @@ class Damaged(SgtError):
         return f"{self.fault} Restore it from a copy, or use another checkpoint."
 
 
+def _read_shape(shape: Any) -> Shape:
+    if isinstance(shape, Shape):
+        return shape
+    if (kind := SHAPES.get(dict(shape).get("kind", ""))) is None:
+        raise ValueError("the shape is of no known kind")
+    return TypeAdapter(kind).validate_python(shape)
+
+
+def _write_shape(shape: Any) -> dict[str, Any]:
+    return {"kind": shape.kind} | asdict(shape)
+
+
 class State(BaseModel):
-    format_version: int = 1
+    """The state is all that a checkpoint holds besides its tensors and its tokenizer."""
+
+    format_version: int = FORMAT_VERSION
     step: int
     """How many steps are done, and so the number of the next one."""
-    shape: AnyShape
+    shape: Annotated[Shape, PlainValidator(_read_shape), PlainSerializer(_write_shape)]
     config: dict[str, Any]
     data_fingerprint: str
     stage_fingerprints: list[str] = []
@@ -60,7 +75,6 @@ class State(BaseModel):
 
     def to_bytes(self) -> bytes:
         fields = json.loads(self.model_dump_json())
-        fields["format_version"] = 1 if self.shards == 1 and isinstance(self.shape, Shape) else 2
         return json.dumps(fields | {_STATE_CHECKSUM: _checksum(fields)}, indent=1).encode()
 
     @classmethod
@@ -70,7 +84,7 @@ class State(BaseModel):
         try:
             fields = dict(json.loads(content))
             recorded = fields.pop(_STATE_CHECKSUM, None)
-            # A 1 that has flipped to a 3 is no later format.
+            # A version in which a bit has flipped is no later format.
             ours = [_checksum(fields | {"format_version": n + 1}) for n in range(FORMAT_VERSION)]
             if fields.get("format_version", 0) > FORMAT_VERSION and recorded not in ours:
                 raise SgtError(f"A later sgt-ray wrote {folder}. Upgrade.")
@@ -78,7 +92,7 @@ class State(BaseModel):
             has_none = recorded is None and fields.keys() <= cls.model_fields.keys()
             if not has_none and recorded != _checksum(fields):
                 raise Damaged(url, "it fails its checksum")
-            return cls.model_validate(fields)
+            return cls.model_validate(upgrade_state(fields))
         except (ValueError, TypeError):
             raise Damaged(url, "it is cut short or malformed") from None
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import get_worker_info
 
 from sgt_ray.errors import SgtError
-from sgt_ray.training.models.sgt import IGNORE
+from sgt_ray.training.batch import IGNORE, padded
 
 _MAX_WORKERS = 1024
 
@@ -93,10 +93,3 @@ class MLMCollator:
         if all(isinstance(row, torch.Tensor) for row in rows):
             return pad_sequence(list(rows), batch_first=True, padding_value=self.pad_id).numpy()
         return padded(rows, self.pad_id)
-
-
-def padded(rows: Sequence[Any], filling: int, min_width: int = 0) -> np.ndarray:
-    table = np.full((len(rows), max(min_width, *map(len, rows))), filling)
-    for target, row in zip(table, rows, strict=True):
-        target[: len(row)] = row
-    return table

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sgt_ray.training.models import AnyModel
+from sgt_ray.training.models import LanguageModel
 
 T = TypeVar("T")
 
@@ -41,9 +41,13 @@ def in_lockstep(items: Iterable[T], filler: T, device: torch.device) -> Iterator
     return chain(own, repeat(filler, int(most) - len(own)))
 
 
-def shard(model: AnyModel, device: torch.device) -> None:
+def shard(model: LanguageModel, device: torch.device) -> None:
     """With FSDP2. Each rank keeps some rows of every weight, and gathers a layer to run it."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import (
+        MixedPrecisionPolicy,
+        fully_shard,
+        register_fsdp_forward_method,
+    )
 
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     dtype = torch.bfloat16 if device.type == "cuda" else None
@@ -51,6 +55,7 @@ def shard(model: AnyModel, device: torch.device) -> None:
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for part in (*model.layers, model):
         fully_shard(part, mesh=mesh, mp_policy=policy)
+    register_fsdp_forward_method(model, "hidden")
 
 
 def is_sharded(model_or_tensor: object) -> bool:

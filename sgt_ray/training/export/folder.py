@@ -16,16 +16,13 @@ from sgt_ray import storage
 from sgt_ray.blocks.manifest import CARD, MANIFEST
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
-from sgt_ray.tokenizer import Encoder
 from sgt_ray.training.checkpoints import choose
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS, Checkpoint
 from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.export.card import write_card
-from sgt_ray.training.export.neox import as_neox
 from sgt_ray.training.export.tokenizer import exported_tokenizer, warnings_about
-from sgt_ray.training.inference.prompting import prompting_for
 from sgt_ray.training.library import explaining, transformers
-from sgt_ray.training.models import Adapter
+from sgt_ray.training.objectives import prompting_for
 from sgt_ray.training.run import lineage
 
 _CONFIG = "config.json"
@@ -81,12 +78,9 @@ def _earlier_files(folder: str, overwrite: bool) -> list[str]:
 
 def _write(checkpoint: Checkpoint, folder: Path) -> list[str]:
     """Gives any warnings."""
-    own = checkpoint.tokenizer()
-    assert own
-    encoder, ours = Encoder(own), checkpoint.model(torch.device("cpu"))
-    model = ours.inner if isinstance(ours, Adapter) else as_neox(ours, checkpoint.state.context)
-    prompting = prompting_for(checkpoint.state, encoder)
-    tokenizer = exported_tokenizer(encoder, prompting)
+    model = checkpoint.model(torch.device("cpu")).to_transformers(checkpoint.state.context)
+    prompting = prompting_for(checkpoint)
+    tokenizer = exported_tokenizer(prompting)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
 

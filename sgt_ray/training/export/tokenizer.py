@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from sgt_ray.errors import SgtError
-from sgt_ray.tokenizer import Encoder
 from sgt_ray.tokenizer.spec import putting_first
-from sgt_ray.training.inference.prompting import ChatPrompting, PlainPrompting
+from sgt_ray.training.chat.prompting import ChatPrompting, Prompting
 from sgt_ray.training.library import pinned, transformers
 from sgt_ray.training.tokenizing import to_transformers, with_own_config
 
 _SAMPLE = "It's 2,048 tokens.\n\n    def f(x): return 日本語のテキスト"
 
 
-def exported_tokenizer(encoder: Encoder, prompting: PlainPrompting | ChatPrompting) -> Any:
-    tokenizer = encoder.tokenizer
+def exported_tokenizer(prompting: Prompting) -> Any:
+    encoder, tokenizer = prompting.encoder, prompting.encoder.tokenizer
     if isinstance(prompting, ChatPrompting):
         return to_transformers(tokenizer)
     config = dict(tokenizer.config)

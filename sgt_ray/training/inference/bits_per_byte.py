@@ -11,7 +11,7 @@ from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError
 from sgt_ray.progress import Progress
 from sgt_ray.tokenizer import Encoder
-from sgt_ray.training.data.batches import shifted
+from sgt_ray.training.batch import shifted
 from sgt_ray.training.inference.text_model import TextModel
 
 _TOKENS_AT_A_TIME = 2048
@@ -77,7 +77,7 @@ def measure(
         for first in range(0, len(tokens) - 1, stride):
             some = tokens[first : first + stride + 1]
             rows = [some[at : at + seq_len + 1] for at in range(0, len(some) - 1, seq_len)]
-            losses = model.losses(shifted(rows, [row >= 0 for row in rows])).numpy()
+            losses = model.losses(shifted(rows)).numpy()
             np.add.at(nats, source_of[first + 1 : first + len(some)], losses)
             step.advance(len(losses), len(losses))
     sources = {

@@ -9,13 +9,12 @@ import torch
 
 from sgt_ray.errors import SgtError
 from sgt_ray.progress import Progress
-from sgt_ray.tokenizer import Encoder
+from sgt_ray.training.batch import IGNORE, Batch
 from sgt_ray.training.checkpoints import choose
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
-from sgt_ray.training.inference.prompting import prompting_for
-from sgt_ray.training.models import AdapterShape
-from sgt_ray.training.models.sgt import IGNORE
-from sgt_ray.training.step import Batch, autocast
+from sgt_ray.training.loss import target_losses
+from sgt_ray.training.objectives import prompting_for
+from sgt_ray.training.step import autocast
 
 
 class TextModel:
@@ -25,14 +24,9 @@ class TextModel:
         checkpoint, notes = choose.named(where, FOR_WEIGHTS)
         for note in notes:
             Progress().note(note)
-        self.state, tokenizer, shape = checkpoint.state, checkpoint.tokenizer(), checkpoint.shape
-        if not shape.causal or not tokenizer:
-            raise SgtError(f"{checkpoint.url} is a masked LM, which does not continue text.")
-        self.encoder = Encoder(tokenizer)
-        self.prompting = prompting_for(self.state, self.encoder, system)
-        self.is_tuned = self.prompting.is_tuned
-        own_context = shape.context if isinstance(shape, AdapterShape) else None
-        self.context = max(own_context or 0, self.state.context)
+        self.state, self.prompting = checkpoint.state, prompting_for(checkpoint, system)
+        self.encoder, self.is_tuned = self.prompting.encoder, self.prompting.is_tuned
+        self.context = max(checkpoint.shape.context or 0, self.state.context)
         """The most tokens that it reads at a time."""
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._model = checkpoint.model(self._device).eval()
@@ -77,9 +71,8 @@ class TextModel:
     @torch.no_grad()
     def losses(self, batch: Batch) -> torch.Tensor:
         """At each target."""
-        [piece] = batch.pieces(len(batch.inputs), self._device)
         with autocast(self._device):
-            return self._model(*piece, sparse=True).double().cpu()
+            return target_losses(self._model, batch.to(self._device)).double().cpu()
 
     def log_likelihood(self, question: str, answer: str) -> tuple[float, bool]:
         """Also whether the question's start had to be left out."""

@@ -1,7 +1,9 @@
-"""The models. Each has a shape, which is plain data that can make it, and all are called alike."""
+"""The models. `protocol` says what they all offer, and the rest of training knows only that."""
 
-from sgt_ray.training.models.adapter import Adapter, AdapterShape
-from sgt_ray.training.models.sgt import Shape, Transformer
+from sgt_ray.training.models.adapter import AdapterShape
+from sgt_ray.training.models.protocol import Head, Hidden, LanguageModel, Role, Shape
+from sgt_ray.training.models.sgt import SgtShape
 
-AnyModel = Transformer | Adapter
-AnyShape = Shape | AdapterShape
+__all__ = ["SHAPES", "Head", "Hidden", "LanguageModel", "Role", "Shape"]
+
+SHAPES: dict[str, type[Shape]] = {shape.kind: shape for shape in (SgtShape, AdapterShape)}

@@ -1,4 +1,4 @@
-"""Any causal LM of transformers, behind the calls of the SGT model."""
+"""Any causal LM of transformers, behind our protocol."""
 
 import inspect
 import json
@@ -9,20 +9,25 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sgt_ray.errors import SgtError
+from sgt_ray.training.batch import Batch
 from sgt_ray.training.library import explaining, transformers
-from sgt_ray.training.models.sgt import IGNORE
+from sgt_ray.training.models.adapter_roles import roles_in
+from sgt_ray.training.models.protocol import Head, Hidden, LanguageModel, Role, Shape
 
 _PREFIX = "inner."
 
 
 @dataclass(frozen=True)
-class AdapterShape:
+class AdapterShape(Shape):
+    """This is the config of a transformers model."""
+
+    kind = "transformers"
+    may_have_spare_ids = True
+
     vocab_size: int
-    """The model's, which may be larger than its tokenizer's."""
     config: dict[str, Any]
     """The content of its config.json."""
     causal: bool = True
@@ -44,9 +49,12 @@ class AdapterShape:
 
     @property
     def context(self) -> int | None:
-        """How many tokens it was made for, if it has a limit."""
         limit = getattr(self._config().get_text_config(), "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
+
+    @property
+    def has_rope(self) -> bool:
+        return bool(self.config.get("rope_parameters"))
 
     def flops_per_token(self, seq_len: int) -> int:
         """Counted as for the SGT model. Of experts, only those that a token passes count."""
@@ -68,7 +76,7 @@ class AdapterShape:
         auto = transformers().AutoModelForCausalLM
         return Adapter(auto.from_config(self._config(), dtype=torch.float32))
 
-    def holding(self, weights: dict[str, Tensor]) -> "Adapter":
+    def from_weights(self, weights: dict[str, Tensor]) -> "Adapter":
         """Through `from_pretrained`, which knows the names that earlier versions gave them."""
         own = {name.removeprefix(_PREFIX): weight for name, weight in weights.items()}
         where = {"pretrained_model_name_or_path": None, "config": self._config(), "state_dict": own}
@@ -80,11 +88,17 @@ class AdapterShape:
             return transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-class Adapter(nn.Module):
+class Adapter(LanguageModel):
+    """An adapter is a transformers model, which it keeps as `inner`."""
+
     def __init__(self, inner: Any) -> None:
         super().__init__()
-        self.inner = inner
-        """The transformers model."""
+        self.inner, self.shape = inner, AdapterShape.of(inner.config)
+        kinds = inner._no_split_modules or ()
+        stacks = (stack for stack in inner.modules() if isinstance(stack, nn.ModuleList))
+        self.layers = [
+            layer for stack in stacks for layer in stack if type(layer).__name__ in kinds
+        ]
 
     @classmethod
     def load(cls, kind: Any, name: str, where: dict[str, Any]) -> Self:
@@ -96,25 +110,26 @@ class Adapter(nn.Module):
             raise SgtError(f"{name} lacks {len(missing)} weight(s), such as {missing[0]}.")
         return cls(inner)
 
-    @property
-    def shape(self) -> AdapterShape:
-        return AdapterShape.of(self.inner.config)
+    def hidden(self, batch: Batch) -> Hidden:
+        """Padding comes last, where a causal model does not see it."""
+        result = self.inner(input_ids=batch.inputs, use_cache=False)
+        if not torch.is_tensor(balance := result.get("aux_loss")):
+            return Hidden(result.logits)
+        weight = getattr(self.inner.config, "router_aux_loss_coef", 0.01)
+        return Hidden(result.logits, weight * balance)
 
-    @property
-    def layers(self) -> list[nn.Module]:
-        kinds = self.inner._no_split_modules or ()
-        stacks = (stack for stack in self.modules() if isinstance(stack, nn.ModuleList))
-        return [layer for stack in stacks for layer in stack if type(layer).__name__ in kinds]
+    def output_head(self) -> Head:
+        return Head(self.shape.vocab_size)
 
-    @property
-    def recompute(self) -> bool:
-        return self.inner.is_activation_checkpointing
+    def roles(self) -> dict[str, Role]:
+        return {_PREFIX + name: role for name, role in roles_in(self.inner, self.layers).items()}
 
-    @recompute.setter
-    def recompute(self, is_on: bool) -> None:
-        if is_on:
-            with explaining("activation_checkpointing"):
-                self.inner.activation_checkpointing_enable()
+    def recompute_layers(self) -> None:
+        with explaining("activation_checkpointing"):
+            self.inner.activation_checkpointing_enable()
+
+    def to_transformers(self, context: int) -> Any:
+        return self.inner
 
     @torch.no_grad()
     def try_out(self) -> None:
@@ -127,29 +142,8 @@ class Adapter(nn.Module):
                 f"This {kind} sees later tokens, so it cannot be trained as a causal LM."
             )
 
-    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits.float(), labels, reduction="none")
-
-    def forward(
-        self,
-        inputs: Tensor,
-        labels: Tensor | None = None,
-        present: Tensor | None = None,
-        sparse: bool = False,
-    ) -> Tensor:
-        """As `Transformer.forward`. Padding comes last, where a causal model does not see it."""
-        result = self.inner(input_ids=inputs, use_cache=False)
-        if labels is None:
-            return result.logits
-        losses = self.losses(result.logits.flatten(0, 1), labels.flatten())
-        if torch.is_tensor(balance := result.get("aux_loss")):
-            # What balances the experts acts on the gradient, and stays out of the reported loss.
-            weight = getattr(self.inner.config, "router_aux_loss_coef", 0.01)
-            losses = losses + weight * (balance - balance.detach())
-        return losses[labels.flatten() != IGNORE] if sparse else losses
-
     def next_logits(self, inputs: Tensor, cache: dict[Any, Any]) -> Tensor:
-        """As `Transformer.next_logits`. A model that has no usual cache reads everything again."""
+        """A model that has no usual cache reads everything again."""
         takes = inspect.signature(self.inner.forward).parameters
         name = next((name for name in ("cache", "past_key_values") if name in takes), None)
         if "ids" in cache:
@@ -160,10 +154,9 @@ class Adapter(nn.Module):
         return result.logits[:, -1]
 
     def grown(self, vocab_size: int) -> Self:
-        """As `Transformer.grown`."""
         size = self.shape.vocab_size
         self.inner.resize_token_embeddings(vocab_size, mean_resizing=False)
         for table in (self.inner.get_input_embeddings(), self.inner.get_output_embeddings()):
             for weight in table.parameters():
                 weight.data[size:] = weight.data[:size].mean(0)
-        return self
+        return type(self)(self.inner)

@@ -7,10 +7,12 @@ from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.config import TrainConfig, TransformersModel
 from sgt_ray.training.library import explaining, transformers
-from sgt_ray.training.models import AdapterShape, AnyShape, Shape
+from sgt_ray.training.models.adapter import AdapterShape
+from sgt_ray.training.models.protocol import Shape
+from sgt_ray.training.models.sgt import SgtShape
 
 
-def shape_of(config: TrainConfig, vocab_size: int, tokenizer: Tokenizer | None = None) -> AnyShape:
+def shape_of(config: TrainConfig, vocab_size: int, tokenizer: Tokenizer | None = None) -> Shape:
     assert config.model
     if isinstance(config.model, TransformersModel):
         ids = {"vocab_size": vocab_size, "pad_token_id": None}  # A padding id would never learn.
@@ -19,7 +21,7 @@ def shape_of(config: TrainConfig, vocab_size: int, tokenizer: Tokenizer | None =
         return _of_transformers(config.model.transformers, ids, config.seq_len)
     sizes = config.model.model_dump()
     sizes["feed_forward"] = config.model.feed_forward or 4 * config.model.width
-    return Shape(vocab_size, causal=config.objective != "mlm", **sizes)
+    return SgtShape(vocab_size, causal=config.objective != "mlm", **sizes)
 
 
 def _of_transformers(given: dict[str, Any], ids: dict[str, Any], seq_len: int) -> AdapterShape:
@@ -37,13 +39,25 @@ def _of_transformers(given: dict[str, Any], ids: dict[str, Any], seq_len: int) -
             if getattr(usual, key, -1) != -1 and usual.attribute_map.get(key) not in given
         }
         made = transformers().AutoConfig.for_model(**ids | ours | given)
-    for key in unknown_keys(given, made.to_dict()):
+    for key in _unknown_keys(given, made.to_dict()):
         for nearest in difflib.get_close_matches(key, _keys_of(kind), 1, 0.8):
             raise SgtError(f"model.transformers: {kind} has no {key!r}. Did you mean {nearest!r}?")
     return AdapterShape.of(AdapterShape.of(made).skeleton.config)
 
 
-def unknown_keys(given: dict[str, Any], made: dict[str, Any]) -> list[str]:
+def unlisted_keys(config: TrainConfig, shape: Any) -> list[str]:
+    """Warn of each key under `model.transformers` that the model's config does not list."""
+    if not isinstance(config.model, TransformersModel):
+        return []
+    given = config.model.transformers
+    return [
+        f"Warning: the config of {given['model_type']} does not list {key!r}, so that key may "
+        "have no effect."
+        for key in _unknown_keys(given, shape.config)
+    ]
+
+
+def _unknown_keys(given: dict[str, Any], made: dict[str, Any]) -> list[str]:
     """transformers keeps any such key, so a slip would leave a size at its default."""
     known = _keys_of(given["model_type"])
     return [key for key in given if key in made and key not in known]

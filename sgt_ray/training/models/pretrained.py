@@ -14,7 +14,7 @@ from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.load import hub_file
 from sgt_ray.training import tokenizing
 from sgt_ray.training.library import explaining, pinned, transformers
-from sgt_ray.training.models import Adapter, AdapterShape
+from sgt_ray.training.models.adapter import Adapter, AdapterShape
 from sgt_ray.training.models.configured import refuse_other_than_causal
 
 _CONFIG = "config.json"

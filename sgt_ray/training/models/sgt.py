@@ -1,4 +1,4 @@
-"""The SGT Transformer: pre-LayerNorm, RoPE and a ReLU feed-forward. It needs only torch."""
+"""The SGT Transformer: pre-LayerNorm, RoPE and a ReLU feed-forward."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,12 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-IGNORE = -100
+from sgt_ray.training.batch import Batch
+from sgt_ray.training.models.neox import as_neox
+from sgt_ray.training.models.protocol import Head, Hidden, LanguageModel, Role, Shape
+
 _VOCAB_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
-class Shape:
+class SgtShape(Shape):
+    """These are the SGT model's sizes. One that is not `causal` has its head tied."""
+
+    kind = "sgt"
+    may_have_spare_ids = False
+
     vocab_size: int
     layers: int
     width: int
@@ -21,10 +29,8 @@ class Shape:
     feed_forward: int
     rope_theta: float = 1e6
     causal: bool = True
-    """Otherwise attention is bidirectional and the head is tied, as for a masked LM."""
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, counted as for PaLM's model FLOPs utilisation."""
         layer = 4 * self.width**2 + 2 * self.width * self.feed_forward
         weights = self.layers * layer + self.width * self.vocab_size
         return 6 * weights + 12 * self.layers * self.width * seq_len
@@ -32,7 +38,7 @@ class Shape:
     def initialised(self) -> "Transformer":
         return Transformer(self)
 
-    def holding(self, weights: dict[str, Tensor]) -> "Transformer":
+    def from_weights(self, weights: dict[str, Tensor]) -> "Transformer":
         with torch.device("meta"):
             model = Transformer(self)
         model.load_state_dict(weights, assign=True)
@@ -45,7 +51,9 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Layer(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    """A layer adds attention, and then a feed-forward, to the hidden states."""
+
+    def __init__(self, shape: SgtShape) -> None:
         super().__init__()
         self.heads, self.causal = shape.heads, shape.causal
         self.attention_norm = nn.LayerNorm(shape.width)
@@ -76,14 +84,15 @@ class Layer(nn.Module):
         return x + self.down(F.relu(self.up(self.feed_forward_norm(x))))
 
 
-class Transformer(nn.Module):
-    """The vocabulary is padded for the GPU's sake. Padding ids never get a logit."""
+class Transformer(LanguageModel):
+    """This is the SGT model. Its vocabulary is padded for the GPU's sake."""
 
-    def __init__(self, shape: Shape, vocab_multiple: int = _VOCAB_MULTIPLE) -> None:
+    shape: SgtShape
+    layers: nn.ModuleList
+
+    def __init__(self, shape: SgtShape, vocab_multiple: int = _VOCAB_MULTIPLE) -> None:
         super().__init__()
-        self.shape = shape
-        self.recompute = False
-        """Activation checkpointing."""
+        self.shape, self._recomputes = shape, False
         padded = -(-shape.vocab_size // vocab_multiple) * vocab_multiple
         self.embedding = nn.Embedding(padded, shape.width)
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
@@ -97,58 +106,57 @@ class Transformer(nn.Module):
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 
-    def _angles(self, start: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        half = self.shape.width // self.shape.heads // 2
-        speeds = self.shape.rope_theta ** (-torch.arange(half, device=inputs.device) / half)
-        angles = (start + torch.arange(inputs.shape[1], device=inputs.device))[:, None] * speeds
-        return angles.cos(), angles.sin()
-
-    def hidden(self, inputs: Tensor, present: Tensor | None = None) -> Tensor:
-        """`present` is False at padding. Only a bidirectional model needs to be told."""
-        context = *self._angles(0, inputs), None if present is None else present[:, None, None]
+    def hidden(self, batch: Batch) -> Hidden:
+        inputs, _, positions, segments = batch
+        if positions is None:
+            positions = torch.arange(inputs.shape[1], device=inputs.device)[None]
+        visible = (
+            None if segments is None else segments[:, None, :, None] == segments[:, None, None]
+        )
+        context = *self._angles(positions), visible
         x = self.embedding(inputs)
         for layer in self.layers:
-            if self.recompute and torch.is_grad_enabled():
+            if self._recomputes and torch.is_grad_enabled():
                 x = checkpoint(layer, x, *context, use_reentrant=False)
             else:
                 x = layer(x, *context)
-        return x
+        return Hidden(self.norm(x))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        weight = (self.embedding if self.head is None else self.head).weight
-        if not hidden.is_cuda:  # There the padding gains nothing, and slicing logits costs a copy.
-            return F.linear(self.norm(hidden), weight[: self.shape.vocab_size])
-        return F.linear(self.norm(hidden), weight)[..., : self.shape.vocab_size]
+    def _angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """RoPE's cosines and sines, in fp32, for every head alike."""
+        half = self.shape.width // self.shape.heads // 2
+        speeds = self.shape.rope_theta ** (-torch.arange(half, device=positions.device) / half)
+        angles = positions[:, None, :, None] * speeds
+        return angles.cos(), angles.sin()
 
-    def losses(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(self.logits(hidden).float(), labels, reduction="none")
+    def output_head(self) -> Head:
+        weight, size = (self.head or self.embedding).weight, self.shape.vocab_size
+        return Head(size, weight if weight.is_cuda else weight[:size])
 
-    def forward(
-        self,
-        inputs: Tensor,
-        labels: Tensor | None = None,
-        present: Tensor | None = None,
-        sparse: bool = False,
-    ) -> Tensor:
-        """The logits or, given labels, the loss at each target.
-
-        `sparse` says that some labels are IGNORE, and skips them.
-        """
-        if labels is None:
-            return self.logits(self.hidden(inputs, present))
-        hidden, labels = self.hidden(inputs, present).flatten(0, 1), labels.flatten()
-        if sparse:
-            is_target = labels != IGNORE
-            hidden, labels = hidden[is_target], labels[is_target]
-        return self.losses(hidden, labels)
+    def roles(self) -> dict[str, Role]:
+        roles = {}
+        for name, weight in self.named_parameters():
+            if name in ("embedding.weight", "head.weight"):
+                roles[name] = Role("embedding")
+            elif name.endswith("qkv.weight"):
+                roles[name] = Role("matrix", fused=(self.shape.width,) * 3)
+            else:
+                roles[name] = Role("matrix" if weight.dim() == 2 else "other")
+        return roles
 
     def next_logits(self, inputs: Tensor, cache: dict[Any, Any]) -> Tensor:
-        """Of the token after a prompt and then, with the same `cache`, after each new token."""
-        angles = self._angles(cache[0][0].shape[2] if cache else 0, inputs)
+        start = cache[0][0].shape[2] if cache else 0
+        angles = self._angles(start + torch.arange(inputs.shape[1], device=inputs.device)[None])
         x = self.embedding(inputs)
         for number, layer in enumerate(self.layers):
             x = layer(x, *angles, None, cache.setdefault(number, []))
-        return self.logits(x[:, -1])
+        return self.output_head()(self.norm(x[:, -1]))
+
+    def recompute_layers(self) -> None:
+        self._recomputes = True
+
+    def to_transformers(self, context: int) -> Any:
+        return as_neox(self, context)
 
     def grown(self, vocab_size: int) -> "Transformer":
         """The same model with more ids, which start as the mean of the others."""
@@ -157,4 +165,4 @@ class Transformer(nn.Module):
             known = weights[name][:size]
             more = known.mean(0).expand(vocab_size + -vocab_size % _VOCAB_MULTIPLE - size, -1)
             weights[name] = torch.cat([known, more])
-        return replace(self.shape, vocab_size=vocab_size).holding(weights)
+        return replace(self.shape, vocab_size=vocab_size).from_weights(weights)

@@ -3,11 +3,11 @@
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.config import TrainConfig, TransformersModel
-from sgt_ray.training.data.objective import Objective
-from sgt_ray.training.models import AdapterShape, AnyShape
-from sgt_ray.training.models.configured import unknown_keys
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.models import Shape
+from sgt_ray.training.models.configured import unlisted_keys
 from sgt_ray.training.models.pretrained import Pretrained
+from sgt_ray.training.objectives import Objective
 
 
 def check_data(
@@ -18,7 +18,7 @@ def check_data(
 ) -> list[str]:
     """`theirs` is the tokenizer that comes with the weights."""
     shape, ours = weights.shape, objective.tokenizer
-    if shape.causal == (config.objective == "mlm"):
+    if shape.causal != objective.causal:
         kind = "a causal" if shape.causal else "a masked"
         raise SgtError(f"{weights.url} is {kind} LM, which {config.objective} cannot continue.")
     if config.objective == "sft":  # Its rows are encoded with that tokenizer.
@@ -28,7 +28,7 @@ def check_data(
             f"{weights.url} has another tokenizer than {config.data}: {_named(theirs)}, and not "
             f"{_named(ours)}. Build the data with the model's tokenizer."
         )
-    if not isinstance(shape, AdapterShape) and shape.vocab_size != objective.vocab_size:
+    if not shape.may_have_spare_ids and shape.vocab_size != objective.vocab_size:
         raise SgtError(f"{weights.url} has another tokenizer than {config.data}.")
     if ours and not theirs and shape.causal:
         return [
@@ -48,22 +48,14 @@ def _named(tokenizer: Tokenizer) -> str:
 
 
 def check_shape(
-    config: TrainConfig, shape: AnyShape, objective: Objective, pretrained: Tokenizer | None
+    config: TrainConfig, shape: Shape, objective: Objective, pretrained: Tokenizer | None
 ) -> list[str]:
-    if not isinstance(shape, AdapterShape):
-        return []
     notes = _check_vocabulary(shape, objective, pretrained) + _check_context(config, shape)
-    if isinstance(config.model, TransformersModel):
-        notes += [
-            f"Warning: the config of {shape.model_type} does not list {key!r}, so that key may "
-            "have no effect."
-            for key in unknown_keys(config.model.transformers, shape.config)
-        ]
-    return notes
+    return notes + unlisted_keys(config, shape)
 
 
 def _check_vocabulary(
-    shape: AdapterShape, objective: Objective, pretrained: Tokenizer | None
+    shape: Shape, objective: Objective, pretrained: Tokenizer | None
 ) -> list[str]:
     if pretrained:  # Some are published with more added tokens than their model has room for.
         more = min(pretrained.vocab_size, objective.vocab_size) - shape.vocab_size
@@ -76,12 +68,12 @@ def _check_vocabulary(
     return []
 
 
-def _check_context(config: TrainConfig, shape: AdapterShape) -> list[str]:
+def _check_context(config: TrainConfig, shape: Shape) -> list[str]:
     if not shape.context or config.seq_len <= shape.context:
         return []
     too_long = (
         f"seq_len is {config.seq_len:,}, and the model was made for {shape.context:,} tokens."
     )
-    if not shape.config.get("rope_parameters"):
+    if not shape.has_rope:
         raise SgtError(f"{too_long} Lower `seq_len`.")
     return [f"Warning: {too_long} Its config will go on saying that."]

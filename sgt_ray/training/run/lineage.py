@@ -7,8 +7,8 @@ from sgt_ray.errors import SgtError
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.checkpoints.state import State
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.data.objective import Objective
 from sgt_ray.training.models.pretrained import Pretrained
+from sgt_ray.training.objectives import Objective
 from sgt_ray.training.run.provenance import Provenance, Training
 from sgt_ray.training.schedule import Schedule
 
@@ -120,7 +120,7 @@ def held_out(
         return None
     state = start.state
     if not ours:  # Fine-tuning on rows is no training on a build.
-        return state.held_out if not objective.sources else None
+        return state.held_out if not objective.examples.sources else None
     if state.held_out == ours:
         return ours
     if state.config["init_from"]:

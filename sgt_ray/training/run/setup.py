@@ -17,12 +17,11 @@ from sgt_ray.training.checkpoints.checkpoint import (
 )
 from sgt_ray.training.checkpoints.state import State
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.data.objective import Objective
-from sgt_ray.training.data.objectives import make_objective
 from sgt_ray.training.distributed.ranks import from_each_rank
-from sgt_ray.training.models import AnyModel, AnyShape
+from sgt_ray.training.models import LanguageModel, Shape
 from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.models.pretrained import Pretrained
+from sgt_ray.training.objectives import Objective, make_objective
 from sgt_ray.training.run import fitting, lineage
 from sgt_ray.training.run.provenance import Provenance, Training
 from sgt_ray.training.schedule import Schedule
@@ -32,7 +31,7 @@ from sgt_ray.training.schedule import Schedule
 class Run:
     config: TrainConfig
     objective: Objective
-    shape: AnyShape
+    shape: Shape
     """Before any ids that a chat template adds."""
     schedule: Schedule
     choice: choose.Choice
@@ -129,7 +128,7 @@ class Run:
         )
         return f"All {self.steps:,} steps are done already.{advice}"
 
-    def model(self, device: torch.device) -> AnyModel:
+    def model(self, device: torch.device) -> LanguageModel:
         torch.manual_seed(self.config.seed)
         if not self.weights:
             with device:
@@ -137,7 +136,7 @@ class Run:
         model, needed = self.weights.model(device), self.objective.vocab_size
         return model.grown(needed) if needed > self.shape.vocab_size else model
 
-    def state(self, step: int, shape: AnyShape, metrics: dict[str, float]) -> State:
+    def state(self, step: int, shape: Shape, metrics: dict[str, float]) -> State:
         objective, tokenizer = self.objective, self.objective.tokenizer
         keys = ["name", "eos_id", "vocab_size"]
         keys += ["document_bos_id"] if tokenizer and tokenizer.opening else []
@@ -156,7 +155,7 @@ class Run:
             else 0,
             schedule=self.schedule,
             provenance=self.earlier.then(
-                Training.of(self.config, step, objective.manifest, stages)
+                Training.of(self.config, step, objective.examples.manifest, stages)
             ),
             tokenizer={key: getattr(tokenizer, key) for key in keys} if tokenizer else None,
             metrics=metrics,

@@ -13,7 +13,7 @@ from sgt_ray import Blocks, SgtError
 from sgt_ray.blocks.order import Order
 from sgt_ray.blocks.reader import Span
 from sgt_ray.training import BlockLoader
-from sgt_ray.training.data.objectives import make_objective
+from sgt_ray.training.objectives import make_objective
 from tests.helpers import contents, stream
 
 
@@ -112,7 +112,7 @@ def test_a_run_neither_trains_nor_validates_on_a_later_build(project, inline, co
     project.add("a", 200, shards=4)
     project.build(validation_tokens=500)
     with pytest.raises(SgtError, match=r"val/block_00000.npy .*has been built again"):
-        next(objective.validation())
+        next(objective.validation(8))
     with pytest.raises(SgtError, match=r"train/block_00000.npy .*has been built again"):
         objective.batch(0)
 

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from sgt_ray import SgtError
 from sgt_ray.training import MLMCollator
-from sgt_ray.training.data.objectives import make_objective
+from sgt_ray.training.objectives import make_objective
 
 
 def collator(**options):

@@ -10,8 +10,8 @@ import pytest
 from sgt_ray import SgtError
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training import SFTDataset
-from sgt_ray.training.data.objectives import make_objective
 from sgt_ray.training.loop import train
+from sgt_ray.training.objectives import make_objective
 from tests.helpers import EOS, byte_tokenizer, in_process, write_rows
 
 BYTES = Tokenizer("bytes", json.dumps(byte_tokenizer()).encode(), EOS, 257)

@@ -155,6 +155,6 @@ def test_a_tokenizer_that_transformers_would_replace_is_warned_of(
     qwen = {"transformers": LLAMA["transformers"] | {"model_type": "qwen2"}}
     train(config := configure(data=str(project.output), model=qwen, steps=0), quiet=True)
     state = Path(config.output, "checkpoints/step_00000000/state.json")
-    assert json.loads(state.read_text())["format_version"] == 2
+    assert json.loads(state.read_text())["format_version"] == 3
     export(config.output, tmp_path / "hf", False, (notes := []).append)
     assert len(notes) == 1 and "takes its own Qwen2Tokenizer" in notes[0]

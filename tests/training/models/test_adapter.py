@@ -10,8 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sgt_ray import SgtError
 from sgt_ray.training import BlockLoader, TrainConfig, load_model, loop
+from sgt_ray.training.batch import Batch
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.export.folder import export
+from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.step import compile_parts
@@ -122,7 +124,9 @@ def test_a_key_that_the_model_does_not_list_is_warned_of(configure):
 
 def test_layers_that_recompute_are_compiled_and_keep_their_gradients(configure, monkeypatch):
     model, ids = shape_of(configure(model=LLAMA), 257).initialised(), torch.arange(8)[None]
-    expected = torch.autograd.grad(model(ids, ids + 1).sum(), [*model.parameters()])
+    expected = torch.autograd.grad(
+        CrossEntropy()(model, Batch(ids, ids + 1)), [*model.parameters()]
+    )
     graphs, real = [], torch.compile
 
     def record(graph, inputs):
@@ -130,9 +134,9 @@ def test_layers_that_recompute_are_compiled_and_keep_their_gradients(configure, 
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=record))
-    model.recompute = True
+    model.recompute_layers()
     compile_parts(model)
-    found = torch.autograd.grad(model(ids, ids + 1).sum(), [*model.parameters()])
+    found = torch.autograd.grad(CrossEntropy()(model, Batch(ids, ids + 1)), [*model.parameters()])
     torch.testing.assert_close(found, expected)
     assert sum("scaled_dot_product_attention" in graph for graph in graphs) == 1
 
@@ -162,7 +166,7 @@ def test_flops_are_those_that_torch_counts(configure, model):
 def test_experts_are_balanced_as_transformers_does_it(configure):
     model = like_llama(model_type="mixtral", output_router_logits=True, router_aux_loss_coef=5.0)
     made, ids = shape_of(configure(model=model), 257).initialised(), torch.arange(20)[None]
-    ours = made(ids, ids + 1).mean()
+    ours = CrossEntropy()(made, Batch(ids, ids + 1)) / 20
     theirs = made.inner(ids, labels=ids, shift_labels=ids + 1)
     assert ours.item() == pytest.approx((theirs.loss - 5 * theirs.aux_loss).item(), abs=1e-4)
     gradients = (torch.autograd.grad(loss, [*made.parameters()]) for loss in (ours, theirs.loss))

@@ -4,21 +4,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sgt_ray.training.batch import Batch
 from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.models.configured import shape_of
-from sgt_ray.training.models.sgt import Shape, Transformer
+from sgt_ray.training.models.sgt import SgtShape, Transformer
 from sgt_ray.training.schedule import Schedule
-from sgt_ray.training.step import Batch, Stepper
+from sgt_ray.training.step import Stepper
 from tests.helpers import ROOT
 
 
 def tiny(causal=True):
     torch.manual_seed(0)
-    return Transformer(Shape(50, 2, 16, 2, 32, causal=causal)), torch.randint(50, (4, 12))
+    return Transformer(SgtShape(50, 2, 16, 2, 32, causal=causal)), torch.randint(50, (4, 12))
 
 
-def logits(model, *arguments):
-    return model.logits(model.hidden(*arguments))
+def logits(model, tokens, segments=None):
+    return model.output_head()(model.hidden(Batch(tokens, tokens, None, segments)).states)
 
 
 def test_the_shipped_configs_have_their_sizes():
@@ -62,8 +64,9 @@ def test_a_step_equals_a_plain_one_on_the_mean_over_all_targets(micro_batch, rec
     expected.backward()
     norm = torch.cat([parameter.grad.flatten() for parameter in plain.parameters()]).norm()
 
-    model.recompute = recompute
-    stepper = Stepper(model, micro_batch, weight_decay=0, clip=0.1)
+    if recompute:
+        model.recompute_layers()
+    stepper = Stepper(model, CrossEntropy(), micro_batch, weight_decay=0, clip=0.1)
     assert stepper(Batch(tokens, labels), 0.01) == pytest.approx((expected.item(), norm.item()))
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         moment = stepper.optimizer.state[ours]["exp_avg"]

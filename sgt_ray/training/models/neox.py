@@ -1,11 +1,14 @@
 """The SGT model as transformers' GPT-NeoX, which computes the same."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from sgt_ray.training.library import transformers
-from sgt_ray.training.models import AdapterShape, Transformer
+from sgt_ray.training.models.adapter import AdapterShape
+
+if TYPE_CHECKING:
+    from sgt_ray.training.models.sgt import Transformer
 
 _LAYER_NAMES = {
     "attention_norm": "input_layernorm",
@@ -17,7 +20,7 @@ _LAYER_NAMES = {
 }
 
 
-def as_neox(model: Transformer, context: int) -> Any:
+def as_neox(model: "Transformer", context: int) -> Any:
     shape = model.shape
     assert model.head
     config = transformers().GPTNeoXConfig(
@@ -47,4 +50,4 @@ def as_neox(model: Transformer, context: int) -> Any:
             name = f"gpt_neox.layers.{number}.{theirs}"
             weights[f"{name}.weight"] = weight
             weights[f"{name}.bias"] = torch.zeros(len(weight)) if bias is None else bias
-    return AdapterShape.of(config).holding({n: w.detach() for n, w in weights.items()}).inner
+    return AdapterShape.of(config).from_weights({n: w.detach() for n, w in weights.items()}).inner

@@ -1,15 +1,11 @@
-"""How a checkpoint is prompted: in the way that it was trained."""
+"""The two ways to prompt a model. Its objective says which is the one that it was trained in."""
 
-import json
 from dataclasses import dataclass
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Encoder, Tokenizer
-from sgt_ray.tokenizer.spec import leading_token
 from sgt_ray.training.chat.conversations import Conversation, Message
 from sgt_ray.training.chat.encoding import Chat
-from sgt_ray.training.chat.prompts import Template
-from sgt_ray.training.checkpoints.state import State
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class ChatPrompting:
     is_tuned = True
 
     def __init__(self, tokenizer: Tokenizer, system: str | None) -> None:
-        self._chat = Chat(tokenizer)
+        self.encoder, self._chat = Encoder(tokenizer), Chat(tokenizer)
         self._system = [] if system is None else [{"role": "system", "content": system}]
         end_id = self._chat.end_id
         self.stop_ids = [tokenizer.eos_id]
@@ -62,22 +58,12 @@ class ChatPrompting:
         return ids[: is_target.argmax()].tolist(), ids[is_target].tolist()
 
 
-def prompting_for(
-    state: State, encoder: Encoder, system: str | None = None
-) -> PlainPrompting | ChatPrompting:
-    tokenizer, sft = encoder.tokenizer, state.config["sft"]
-    is_tuned = state.config["objective"] == "sft"
-    if is_tuned and sft.get("chat_template"):
-        return ChatPrompting(tokenizer, system)
+Prompting = PlainPrompting | ChatPrompting
+
+
+def plain_encoder(tokenizer: Tokenizer | None, system: str | None) -> Encoder:
+    """The encoder of a model without a chat template, which can be given no system prompt."""
+    assert tokenizer  # Only a masked LM may lack one.
     if system is not None:
         raise SgtError("--system is for a model that was tuned with a `chat_template`.")
-    if is_tuned:
-        template = Template(encoder, sft["template"])
-        return PlainPrompting(encoder, template.before, template.after, is_tuned)
-    # A document follows its BOS, or else the EOS of the one before. A published model that was
-    # prompted with neither still is.
-    is_published = state.provenance and state.provenance.base_model
-    is_bare = is_published and not leading_token(json.loads(tokenizer.definition))
-    return PlainPrompting(
-        encoder, tokenizer.opening or [tokenizer.eos_id] * (not is_bare), [], is_tuned
-    )
+    return Encoder(tokenizer)

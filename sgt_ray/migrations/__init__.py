@@ -1,0 +1,1 @@
+"""What earlier releases stored, brought up to today's formats as it is opened."""

@@ -1,0 +1,76 @@
+"""Examples from a build's blocks."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from sgt_ray.blocks.manifest import Manifest
+from sgt_ray.blocks.reader import Blocks
+from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.data.examples import Example, StageSteps
+from sgt_ray.training.data.loader import BlockLoader
+
+
+class BlockExamples:
+    """These `Examples` are consecutive tokens of the blocks, in `BlockLoader`'s order.
+
+    Each has `seq_len` tokens, and `shift` more for the labels that lie ahead of the inputs.
+    """
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        rank: int,
+        world: int,
+        gains: Sequence[tuple[int, int]],
+        shift: int,
+    ) -> None:
+        self._config, self._shift, self._blocks = config, shift, Blocks(config.data)
+        self._loader = BlockLoader(
+            self._blocks, config.seq_len, config.global_batch, rank, world, seed=config.seed
+        )
+        self._loader.set_gains(gains)
+        names = [stage.name for stage in self._blocks.stages]
+        self.stages = list(
+            map(StageSteps, names, self._loader.fingerprints, self._loader.order.steps)
+        )
+        self.manifest: Manifest | None = self._blocks.manifest
+        self.sources = list(self._blocks.manifest.validation_sources)
+        self.longest = config.seq_len + shift
+
+    def tokenizer(self, pretrained: Tokenizer | None) -> Tokenizer:
+        """The blocks' tokenizer, with any chat template and special tokens that the model's has."""
+        own = self._blocks.tokenizer()
+        if not (pretrained and pretrained.config and pretrained.covers(own)):
+            return own
+        if pretrained.vocab_size == own.vocab_size:
+            return replace(own, config=pretrained.config)
+        return replace(pretrained, eos_id=own.eos_id, document_bos_id=own.document_bos_id)
+
+    def of_step(self, step: int) -> list[Example]:
+        return [Example(ids) for ids in self._loader.sequences(step)[:, : self.longest]]
+
+    def describe(self, step: int) -> str:
+        starts = self._loader.order.starts(step)
+        listed = ", ".join(map(str, starts[:8])) + (", ..." if len(starts) > 8 else "")
+        return (
+            f"Its sequences start at the token positions {listed}. To read them, run: "
+            f"sgt show {shlex.quote(self._config.data)} --step {step + 1} --config CONFIG"
+        )
+
+    @cached_property
+    def held_out(self) -> list[Example]:
+        if "val" not in self._blocks.manifest.splits:
+            return []
+        split = self._blocks.open_split("val")
+        ids = split[: self._config.validation_tokens + 1].astype(np.int64)
+        documents = list(split.between(0, len(ids)))
+        numbers = np.array([self.sources.index(document.source) for document in documents])
+        sources = numbers.repeat([document.length for document in documents])[: len(ids)]
+        starts = range(0, len(ids) - self._shift, self._config.seq_len)
+        spans = (slice(start, start + self.longest) for start in starts)
+        return [Example(ids[span], sources=sources[span][self._shift :]) for span in spans]

@@ -1,0 +1,130 @@
+"""What training asks of every model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sgt_ray.training.batch import Batch
+
+
+class Role(NamedTuple):
+    """A parameter's role tells the optimizer, and a vocabulary that grows, how to treat it."""
+
+    kind: Literal["embedding", "matrix", "other"]
+    """An `embedding` has a row for each id, as the head does. A `matrix` multiplies in a layer."""
+    fused: tuple[int, ...] = ()
+    """For several matrices in one, such as queries, keys and values: their sizes along `dim`."""
+    dim: int = 0
+
+
+class Hidden(NamedTuple):
+    """This is what a model makes of a batch, before its head."""
+
+    states: Tensor
+    """One vector for each token."""
+    balance_loss: Tensor | None = None
+    """What a mixture of experts adds to each target's loss, to keep all its experts in use."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """A head turns hidden states into logits: one score for each id."""
+
+    vocab_size: int
+    weight: Tensor | None = None
+    """It may have spare rows, which get no logit. None where the states are logits already."""
+    bias: Tensor | None = None
+    scale: float = 1
+    softcap: float | None = None
+    """The bound that a tanh keeps the logits within."""
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """The logits, in fp32."""
+        if self.weight is not None:
+            states = F.linear(states.to(self.weight.dtype), self.weight, self.bias)
+        logits = states[..., : self.vocab_size].float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
+
+
+class LanguageModel(nn.Module, ABC):
+    """A language model is a stack of layers that gives hidden states, and a head on top.
+
+    Called on ids `[rows, tokens]`, it gives logits `[rows, tokens, vocabulary]`.
+    """
+
+    shape: "Shape"
+    layers: Sequence[nn.Module] | nn.ModuleList
+    """The parts that are compiled, sharded and recomputed one by one."""
+
+    @abstractmethod
+    def hidden(self, batch: Batch) -> Hidden: ...
+
+    @abstractmethod
+    def output_head(self) -> Head:
+        """The head for the states that `hidden` has just given."""
+
+    @abstractmethod
+    def roles(self) -> dict[str, Role]:
+        """Each parameter's role, by its name."""
+
+    @abstractmethod
+    def next_logits(self, inputs: Tensor, cache: dict[Any, Any]) -> Tensor:
+        """Score the token after a prompt and then, with the same `cache`, after each new token."""
+
+    @abstractmethod
+    def recompute_layers(self) -> None:
+        """From now on keep only each layer's input, and compute it again for the backward pass."""
+
+    @abstractmethod
+    def to_transformers(self, context: int) -> Any:
+        """The same model in that library. `context` is the most tokens that it was trained on."""
+
+    @abstractmethod
+    def grown(self, vocab_size: int) -> "LanguageModel":
+        """The same model with more ids, which start as the mean of the others."""
+
+    def try_out(self) -> None:
+        """Refuse a model that cannot be trained. It is called once its weights are loaded."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        states = self.hidden(Batch(inputs, inputs)).states
+        return self.output_head()(states)
+
+
+class Shape(ABC):
+    """A shape is the plain data from which a model can be made: all of it but the weights."""
+
+    kind: ClassVar[str]
+    """Its name in a checkpoint."""
+    may_have_spare_ids: ClassVar[bool]
+    """Whether `vocab_size` may be larger than the tokenizer's."""
+    vocab_size: int
+    causal: bool
+    """Otherwise attention is bidirectional, as for a masked LM."""
+
+    @property
+    def context(self) -> int | None:
+        """How many tokens the model was made for, if it says."""
+        return None
+
+    @property
+    def has_rope(self) -> bool:
+        """Whether its positions are rotary, so that it can read beyond its `context`."""
+        return True
+
+    @abstractmethod
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward, counted as for PaLM's model FLOPs utilisation (MFU)."""
+
+    @abstractmethod
+    def initialised(self) -> LanguageModel: ...
+
+    @abstractmethod
+    def from_weights(self, weights: dict[str, Tensor]) -> LanguageModel:
+        """Make a model that uses these very tensors."""

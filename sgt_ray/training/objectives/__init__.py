@@ -1,0 +1,32 @@
+"""What a run can learn. Each objective owns its batches, its loss and how its model is prompted."""
+
+from collections.abc import Sequence
+
+from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.training.chat.prompting import Prompting
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.objectives.masked import MaskedLM
+from sgt_ray.training.objectives.next_token import NextToken
+from sgt_ray.training.objectives.objective import Objective
+from sgt_ray.training.objectives.sft import FineTuning
+
+__all__ = ["Objective", "make_objective", "prompting_for"]
+
+_OBJECTIVES: dict[str, type[Objective]] = {"clm": NextToken, "mlm": MaskedLM, "sft": FineTuning}
+
+
+def make_objective(
+    config: TrainConfig,
+    pretrained: Tokenizer | None,
+    rank: int,
+    world: int,
+    gains: Sequence[tuple[int, int]] = (),
+) -> Objective:
+    """`pretrained` is the tokenizer of the model that the run starts from."""
+    return _OBJECTIVES[config.objective].of(config, pretrained, rank, world, gains)
+
+
+def prompting_for(checkpoint: Checkpoint, system: str | None = None) -> Prompting:
+    """Say how to prompt a checkpoint, by the objective that trained it."""
+    return _OBJECTIVES[checkpoint.state.config["objective"]].prompting(checkpoint, system)

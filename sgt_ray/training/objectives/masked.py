@@ -1,0 +1,111 @@
+"""`objective: mlm`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+
+from sgt_ray.errors import SgtError
+from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
+from sgt_ray.training.batch import Batch, padded
+from sgt_ray.training.chat.prompting import Prompting
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.config import Mlm, TrainConfig
+from sgt_ray.training.data.block_examples import BlockExamples
+from sgt_ray.training.data.examples import Example, Examples
+from sgt_ray.training.data.mlm import MLMCollator
+from sgt_ray.training.data.row_examples import RowExamples
+from sgt_ray.training.data.rows import read_rows
+from sgt_ray.training.loss import CrossEntropy
+from sgt_ray.training.objectives.objective import Objective
+
+_PADDING = -1
+"""The segment of what fills a short row."""
+
+
+@dataclass
+class MaskedLM(Objective):
+    """A masked LM predicts the tokens that were hidden from it, in blocks or in rows of ids."""
+
+    collator: MLMCollator
+
+    causal = False
+
+    @classmethod
+    def of(
+        cls,
+        config: TrainConfig,
+        pretrained: Tokenizer | None,
+        rank: int,
+        world: int,
+        gains: Sequence[tuple[int, int]],
+    ) -> Self:
+        examples: Examples
+        if config.reads_rows:
+            tokenizer = fetch_tokenizer(config.tokenizer) if config.tokenizer else None
+            collator, size, pad_id = _masking(config.mlm, tokenizer)
+            examples = RowExamples(
+                config, rank, world, lambda path: _read_ids(path, size, pad_id, config.seq_len)
+            )
+        else:
+            examples = BlockExamples(config, rank, world, gains, shift=0)
+            tokenizer = examples.tokenizer(pretrained)
+            collator, size, _ = _masking(config.mlm, tokenizer)
+        return cls(config, rank, world, examples, tokenizer, size, collator)
+
+    def collate(self, examples: Sequence[Example], step: int, first_row: int) -> Batch:
+        """The masks depend on the step and the row, and not on the number of ranks."""
+        rows, width = [example.ids for example in examples], self.config.seq_len
+        ids = padded(rows, self.collator.pad_id, 1)
+        bits = np.random.PCG64([step + 1, self.config.seed]).advance(first_row * width)
+        draws = np.random.Generator(bits).random((len(ids), width))[:, : ids.shape[1]]
+        inputs, labels = map(torch.from_numpy, self.collator.mask(ids, draws))
+        segments = padded([np.zeros(len(row)) for row in rows], _PADDING, 1)
+        return Batch(inputs, labels, None, torch.from_numpy(segments) if segments.any() else None)
+
+    @property
+    def loss(self) -> CrossEntropy:
+        return CrossEntropy(has_few_targets=True)
+
+    @staticmethod
+    def prompting(checkpoint: Checkpoint, system: str | None) -> Prompting:
+        raise SgtError(f"{checkpoint.url} is a masked LM, which does not continue text.")
+
+
+def _masking(mlm: Mlm, tokenizer: Tokenizer | None) -> tuple[MLMCollator, int, int | None]:
+    """Give the collator, how many ids the model needs, and any id that rows are padded with."""
+    size, special, mask_id, pad_id = mlm.vocab_size, mlm.special_ids, mlm.mask_id, mlm.pad_id
+    if tokenizer:
+        size = tokenizer.vocab_size
+        special = [*special, *tokenizer.special_ids.values(), tokenizer.eos_id, *tokenizer.opening]
+        mask_id = tokenizer.id_of("[MASK]", "<mask>") if mask_id is None else mask_id
+        pad_id = tokenizer.id_of("[PAD]", "<pad>") if pad_id is None else pad_id
+    if size is None:
+        raise SgtError(
+            "For rows of ids, give `tokenizer`, or `vocab_size`, `mask_id` and `special_ids` "
+            "under `mlm`."
+        )
+    mask_id = size if mask_id is None else mask_id  # A spare id past the vocabulary.
+    collator = MLMCollator(size, mask_id, special, mlm.mask_prob, pad_id=pad_id)
+    needed = max(size - 1, mask_id, collator.pad_id, *special) + 1
+    return collator, needed, pad_id if tokenizer else collator.pad_id
+
+
+def _read_ids(path: str, vocab_size: int, pad_id: int | None, seq_len: int) -> list[Example]:
+    examples = []
+    for row in read_rows(path):
+        if not isinstance(ids := row.fields.get("ids"), list):
+            raise row.lacks("`ids`, a list of token ids")
+        for id in ids:
+            if type(id) is not int or not 0 <= id < vocab_size:
+                raise row.error(f"{id!r} is no id in a vocabulary of {vocab_size:,}")
+        while ids and ids[-1] == pad_id:  # Rows may come padded already.
+            ids.pop()
+        tokens = np.array(ids, np.int32)
+        # A row longer than seq_len goes on in the next example.
+        examples += [Example(tokens[i : i + seq_len]) for i in range(0, len(tokens), seq_len)]
+    if not examples:
+        raise SgtError(f"{path} has no ids.")
+    return examples

@@ -1,0 +1,89 @@
+"""What the loop asks of every objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
+
+import torch
+
+from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.training.batch import Batch, padded
+from sgt_ray.training.chat.prompting import Prompting
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.data.examples import Example, Examples, StageSteps
+from sgt_ray.training.data.loader import rank_rows
+from sgt_ray.training.loss import CrossEntropy
+
+VALIDATION = -1
+"""The step that `collate` is given for held-out examples."""
+
+
+@dataclass
+class Objective(ABC):
+    """An objective turns one rank's examples into batches, and says what loss to take on them."""
+
+    config: TrainConfig
+    rank: int
+    world: int
+    examples: Examples
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    """How many ids its batches may hold."""
+    notes: list[str] = field(default_factory=list, kw_only=True)
+    """What to tell the user about the data."""
+
+    causal: ClassVar[bool] = True
+    """Whether its model sees only the tokens before the one to predict."""
+
+    @classmethod
+    @abstractmethod
+    def of(
+        cls,
+        config: TrainConfig,
+        pretrained: Tokenizer | None,
+        rank: int,
+        world: int,
+        gains: Sequence[tuple[int, int]],
+    ) -> Self:
+        """Open the config's data. `StagedOrder` explains `gains`."""
+
+    @abstractmethod
+    def collate(self, examples: Sequence[Example], step: int, first_row: int) -> Batch:
+        """Make a batch of the examples that stand in a step's global batch from `first_row` on."""
+
+    @property
+    @abstractmethod
+    def loss(self) -> CrossEntropy: ...
+
+    @staticmethod
+    @abstractmethod
+    def prompting(checkpoint: Checkpoint, system: str | None) -> Prompting:
+        """Say how to prompt a model that this objective trained."""
+
+    def batch(self, step: int) -> Batch:
+        """This rank's rows of a step."""
+        first_row = rank_rows(self.config.global_batch, self.rank, self.world).start
+        return self.collate(self.examples.of_step(step), step, first_row)
+
+    def validation(self, rows: int) -> Iterator[tuple[Batch, torch.Tensor]]:
+        """This rank's held-out batches, each with the number of the source behind every label."""
+        held_out = self.examples.held_out
+        for first in range(self.rank * rows, len(held_out), self.world * rows):
+            examples = held_out[first : first + rows]
+            batch = self.collate(examples, VALIDATION, first)
+            sources = [() if example.sources is None else example.sources for example in examples]
+            yield batch, torch.from_numpy(padded(sources, 0, batch.labels.shape[1]))
+
+    @property
+    def stages(self) -> list[StageSteps]:
+        return self.examples.stages
+
+    @property
+    def fingerprint(self) -> str:
+        return self.stages[-1].fingerprint
+
+    @property
+    def validation_id(self) -> str | None:
+        return self.examples.manifest.validation_id if self.examples.manifest else None
