@@ -13,8 +13,8 @@ from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.sources.shard import Part, Shard
 from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.training import train
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.loop import train
 from sgt_ray.training.models.sgt import SgtShape, Transformer
 from tests import released
 from tests.helpers import EOS, contents, flip, mtimes, size_of

@@ -41,7 +41,8 @@ def train(
     with explaining_os_errors(), lock as held:
         if not held:
             raise SgtError(f"Another run is writing {config.output}.")
-        loop.train(config, device or _device(config), report or (lambda metrics: None), note, note)
+        device = torch.device(device or _device(config))
+        loop.run_on_this_rank(config, device, report or (lambda metrics: None), note)
 
 
 def _device(config: TrainConfig) -> str:

@@ -9,7 +9,6 @@ import torch
 import xxhash
 
 from sgt_ray.errors import SgtError
-from sgt_ray.progress import Progress
 from sgt_ray.training.checkpoints.saving import Saver
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import prefetched
@@ -25,32 +24,30 @@ from sgt_ray.training.step import Stepper, compile_parts, peak_flops
 from sgt_ray.training.validation import validate
 
 
-def train(
+def run_on_this_rank(
     config: TrainConfig,
-    device: torch.device | str = "cpu",
-    report: Callable[[Metrics], None] = lambda metrics: None,
-    note: Callable[[str], None] = lambda text: Progress().note(text),
-    log: Callable[[str], None] | None = None,
+    device: torch.device,
+    report: Callable[[Metrics], None],
+    note: Callable[[str], None],
 ) -> None:
-    """Train from the output's newest sound checkpoint, if it has any.
+    """Take a run to its end, from the output's newest sound checkpoint if it has any.
 
-    Every rank calls `report`. Only rank 0 calls `note`, to say where the run starts and why,
-    and `log`, with each report as text.
+    The caller holds the output's lock. Every rank calls `report`, and only rank 0 `note`.
     """
-    device, (rank, world) = torch.device(device), rank_and_world()
+    rank, world = rank_and_world()
+    note = note if rank == 0 else lambda text: None
     # NCCL and FSDP take the current device.
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         run = Run.prepare(config, rank, world)
         if rank == 0:
             run.choice.record()
-            for text in run.notes if run.choice.faults or not run.is_finished else ():
-                note(text)
+        for text in run.notes if run.choice.faults or not run.is_finished else ():
+            note(text)
         if run.is_finished:
-            if log and rank == 0:
-                log(run.why_finished)
+            note(run.why_finished)
             return
         with closing(Saver(config, run.objective.tokenizer, run.forks)) as saver:
-            _take_steps(run, _stepper(run, device), saver, report, log if rank == 0 else None)
+            _take_steps(run, _stepper(run, device), saver, report, note)
 
 
 def _stepper(run: Run, device: torch.device) -> Stepper:
@@ -78,7 +75,7 @@ def _take_steps(
     stepper: Stepper,
     saver: Saver,
     report: Callable[[Metrics], None],
-    log: Callable[[str], None] | None,
+    note: Callable[[str], None],
 ) -> None:
     config, objective, model, device = run.config, run.objective, stepper.model, stepper.device
     peak = config.peak_tflops * 1e12 if config.peak_tflops else peak_flops(device)
@@ -132,8 +129,7 @@ def _take_steps(
                 board.add(metrics, upload=saves)
             if saves:
                 save(done, metrics)
-            if log:
-                log(describe(metrics, run.steps))
+            note(describe(metrics, run.steps))
             report(metrics)
 
 

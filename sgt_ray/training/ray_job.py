@@ -17,7 +17,6 @@ from sgt_ray.training.checkpoints.checkpoint import FOR_RESUMING, Checkpoint
 from sgt_ray.training.checkpoints.state import Damaged
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import rank_rows
-from sgt_ray.training.metrics import describe
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.run.setup import Run
 
@@ -91,17 +90,13 @@ def _fit_with_restarts(
     options = {"storage_path": path, "storage_filesystem": files}
     options["worker_runtime_env"] = {} if scaling.use_gpu else _KEEP_MEMORY
     failures, last = 0, history.usable(config.output)[:1]
-    with _relay(note, steps) as (relay, workers_note):
+    with _relay(note) as workers_note:
 
         def work() -> None:  # A closure, because Ray shows `train_loop_config` in its dashboard.
             _work(config, environment, scaling.resources_per_worker["CPU"], workers_note)
 
         while True:
-            run_config = RunConfig(
-                name=f"sgt-{uuid.uuid4().hex[:8]}",
-                callbacks=[relay],
-                **options,
-            )
+            run_config = RunConfig(name=f"sgt-{uuid.uuid4().hex[:8]}", **options)
             try:
                 TorchTrainer(work, scaling_config=scaling, run_config=run_config).fit()
                 break
@@ -128,14 +123,14 @@ def _work(
     import ray.train.torch
     import torch
 
-    from sgt_ray.training.loop import train
+    from sgt_ray.training.loop import run_on_this_rank
 
     os.environ.update(environment)
     retry.send_notes_to(note)
     torch.set_num_threads(threads)
     try:
         with explaining_os_errors():
-            train(config, ray.train.torch.get_device(), ray.train.report, note)
+            run_on_this_rank(config, ray.train.torch.get_device(), ray.train.report, note)
     except torch.OutOfMemoryError:
         raise SgtError(
             "The GPU ran out of memory. Lower `micro_batch`, or set `activation_checkpointing` "
@@ -167,25 +162,20 @@ def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, note: Note
 
 
 @contextmanager
-def _relay(note: Note, steps: int) -> Iterator[tuple[Any, Callable[[str], None]]]:
-    """Two ways to our terminal: a Ray Train callback for the metrics, and a function for notes."""
-    from ray.train import UserCallback
+def _relay(note: Note) -> Iterator[Callable[[str], None]]:
+    """Gives a function with which a worker writes to our terminal."""
     from ray.util.queue import Queue
 
     queue = Queue(actor_options={"num_cpus": 0, "label_selector": _this_node()})
 
-    class Relay(UserCallback):
-        def after_report(self, run_context: Any, metrics: list[dict], checkpoint: Any) -> None:
-            queue.put(metrics[0])
-
     def show() -> None:
-        for item in iter(queue.get, None):
-            note(item if isinstance(item, str) else describe(item, steps))
+        for text in iter(queue.get, None):
+            note(text)
 
     printer = threading.Thread(target=show, daemon=True)
     printer.start()
     try:
-        yield Relay(), queue.put
+        yield queue.put
     finally:
         queue.put(None)
         printer.join()

@@ -14,9 +14,9 @@ import torch
 from sgt_ray import SgtError, storage
 from sgt_ray.cli import main
 from sgt_ray.cluster import Connection
-from sgt_ray.training import ray_job
+from sgt_ray.training import ray_job, train
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.loop import train
+from sgt_ray.training.loop import run_on_this_rank
 from tests.helpers import ROOT, flip
 
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
@@ -110,7 +110,7 @@ def test_a_damaged_last_checkpoint_is_made_again(short, output, capsys, name, ho
     after = stored(config)
     assert after.keys() == before.keys()
     assert all(after[name] == before[name] for name in before if not name.endswith(STATE))
-    assert steps_run(config) == [] and not capsys.readouterr().err
+    assert steps_run(config) == [] and capsys.readouterr().err == "All 3 steps are done already.\n"
 
 
 def test_no_flipped_bit_changes_what_a_state_says(short):
@@ -246,7 +246,7 @@ def drive(monkeypatch, hashed):
 
     def fit(note, config, *cluster):
         own = list(hashed)
-        train(config, note=note)
+        run_on_this_rank(config, torch.device("cpu"), lambda metrics: None, note)
         hashed[:] = own
         yield
 
@@ -299,10 +299,7 @@ def test_copies_on_the_node_do_not_clear_a_runs_only_checkpoint(short, bucket, d
 RANK = """
 import json, sys, torch.distributed as dist
 from sgt_ray import storage
-from sgt_ray.cluster import Connection
-from sgt_ray.training.config import TrainConfig
-from sgt_ray.cluster import Connection
-from sgt_ray.training.loop import train
+from sgt_ray.training import TrainConfig, train
 
 path, rank = sys.argv[1:]
 dist.init_process_group("gloo", f"file://{path}.group", rank=int(rank), world_size=2)

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from sgt_ray import SgtError
 from sgt_ray.blocks.order import Order, StagedOrder
-from sgt_ray.training import load_model, loop, train
+from sgt_ray.training import train
 from sgt_ray.training.checkpoints import history
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.schedule import Schedule
+from tests.training.helpers import assert_same_weights, run
 
 MAIN = {"name": "main", "tokens": 3100}  # 12 steps.
 ANNEAL = {"name": "anneal", "tokens": 2100, "weights": {"b": 1}}  # 8 steps.
@@ -30,17 +31,6 @@ def staged(project, inline, configure):
     base |= {"log_every": 1, "keep_checkpoints": 1, "checkpoint_every": 5}
     project.config = lambda name="run", **changes: configure(name, **base | changes)
     return project
-
-
-def run(config):
-    reports, notes = [], []
-    loop.train(config, report=reports.append, note=notes.append)
-    return reports, "\n".join(notes)
-
-
-def assert_same_weights(first, second):
-    weights = [load_model(config.output).state_dict() for config in (first, second)]
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
 def test_an_extended_run_and_a_branch_equal_a_run_that_had_both_stages(staged):

@@ -12,27 +12,11 @@ from sgt_ray.training import BlockLoader
 from sgt_ray.training.checkpoints import saving
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.inference.text_model import TextModel
-from sgt_ray.training.loop import train
 from sgt_ray.training.loss import CrossEntropy
 from tests.helpers import index, stream
+from tests.training.helpers import run
 
 CPU = torch.device("cpu")
-
-
-def run(config, stop_at=None):
-    reports = []
-
-    def report(metrics):
-        reports.append(metrics)
-        if metrics["step"] == stop_at:
-            raise KeyboardInterrupt
-
-    if stop_at:
-        with pytest.raises(KeyboardInterrupt):
-            train(config, report=report)
-    else:
-        train(config, report=report)
-    return reports
 
 
 def weights(config):
@@ -41,7 +25,7 @@ def weights(config):
 
 def test_the_loss_falls_and_validation_matches_a_plain_count(configure, blocks):
     config = configure(steps=60, keep_checkpoints=2, peak_tflops=1)
-    first, *_, last = run(config)
+    first, *_, last = run(config)[0]
     assert first["loss"] > 5 > 2.5 > last["val_loss"]
     assert last["mfu"] > 0 and 0 <= last["data_wait"] < 1 and last["seconds_left"] == 0
     kept = sorted(path.name for path in Path(config.output, "checkpoints").iterdir())
@@ -68,10 +52,10 @@ def test_a_run_resumed_twice_ends_with_the_same_weights(configure, objective):
     whole, broken = (configure(name, objective=objective, log_every=1) for name in ("a", "b"))
     run(whole)
     run(broken, stop_at=13)
-    assert run(broken, stop_at=27)[0]["step"] == 11
+    assert run(broken, stop_at=27)[0][0]["step"] == 11
     run(broken)
     torch.testing.assert_close(weights(broken), weights(whole), atol=0, rtol=0)
-    assert run(broken) == []
+    assert run(broken)[0] == []
 
 
 def test_checkpoints_in_s3(configure, bucket, monkeypatch, tmp_path):
@@ -134,7 +118,7 @@ def test_a_masked_lm_learns(configure, tmp_path, form):
     vocabulary = {"vocab_size": 100, "mask_id": 4, "special_ids": [0, 1, 2, 3]}
     data = {"data": str(path), "validation_data": str(path), "mlm": vocabulary}
     config = configure(objective="mlm", steps=40, **({} if form == "blocks" else data))
-    first, *_, last = run(config)
+    first, *_, last = run(config)[0]
     assert last["val_loss"] < first["loss"] - 1.5
     assert Checkpoint.open(config.output).state.shape.vocab_size == (
         258 if form == "blocks" else 100

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from sgt_ray import SgtError
+from sgt_ray.training import train
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.loop import train
 from sgt_ray.training.ray_job import _scaling
 from tests.helpers import SGT, sgt, submit, wait_for
 

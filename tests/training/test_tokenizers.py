@@ -2,8 +2,8 @@
 
 import torch
 
+from sgt_ray.training import train
 from sgt_ray.training.inference.text_model import TextModel
-from sgt_ray.training.loop import train
 from sgt_ray.training.objectives import make_objective
 from sgt_ray.training.run.setup import Run
 from tests.helpers import BOS, succeed, with_bos

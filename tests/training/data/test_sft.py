@@ -9,8 +9,7 @@ import pytest
 
 from sgt_ray import SgtError
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training import SFTDataset
-from sgt_ray.training.loop import train
+from sgt_ray.training import SFTDataset, train
 from sgt_ray.training.objectives import make_objective
 from tests.helpers import EOS, byte_tokenizer, in_process, write_rows
 

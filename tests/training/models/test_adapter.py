@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from sgt_ray import SgtError
-from sgt_ray.training import BlockLoader, TrainConfig, load_model, loop
+from sgt_ray.training import BlockLoader, TrainConfig, load_model
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.export.folder import export
@@ -18,6 +18,7 @@ from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.step import compile_parts
 from tests.helpers import EOS, LLAMA, ROOT, byte_tokenizer, write_rows
+from tests.training.helpers import run
 
 pytestmark = pytest.mark.transformers
 
@@ -26,12 +27,6 @@ GPT2 = {"transformers": {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_he
 
 def like_llama(**changes):
     return {"transformers": LLAMA["transformers"] | changes}
-
-
-def run(config):
-    reports, notes = [], []
-    loop.train(config, report=reports.append, note=notes.append)
-    return reports, "\n".join(notes)
 
 
 def test_a_model_with_dropout_and_a_tied_head_resumes_exactly(configure):
