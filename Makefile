@@ -13,7 +13,7 @@ BESIDE_RAY := OMP_NUM_THREADS=1 nice -n 19 $(PYTEST)
 # uv compiles nothing as it installs, so let Python keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test $(PARTS)
+.PHONY: demo quick gpu test $(PARTS)
 
 demo: .venv/.installed
 	$(BIN)/sgt demo
@@ -24,6 +24,9 @@ quick test: export OPENBLAS_NUM_THREADS = 1
 
 quick: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(PYTEST) -n auto --maxprocesses 4 --dist worksteal -m 'not process'
+
+gpu: .venv/.installed-dev
+	$(PYTEST) -m gpu tests/training/test_gpu.py
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check .

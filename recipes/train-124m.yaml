@@ -10,7 +10,7 @@ workers: 8
 
 seq_len: 1024
 global_batch: 512
-micro_batch: 16
+micro_batch: auto
 steps: 19_000
 learning_rate: 6e-4
 warmup_steps: 700

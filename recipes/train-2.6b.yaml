@@ -10,8 +10,7 @@ workers: 8
 
 seq_len: 2048
 global_batch: 512
-# Weights, gradients and AdamW's moments take 42 GB, and each sequence an estimated 7 GB more.
-micro_batch: 2
+micro_batch: auto  # Weights, gradients and moments take 47 GB, and the sequences what is left.
 learning_rate: 3e-4
 warmup_steps: 2000
 weight_decay: 0.1

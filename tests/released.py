@@ -1,7 +1,8 @@
-"""A frozen writer of the version-1 formats: an output, its cache and a checkpoint.
+"""Frozen writers of released formats: an output, its cache and checkpoints.
 
 It stands for what users have on their disks, so it shares no code with the product, and does not
-change when the product does. It knows one recipe, and writes what the first release made of it.
+change when the product does. It knows one recipe, and writes what a release made of it: in
+version 1, unless a function's name says otherwise.
 """
 
 import hashlib
@@ -295,18 +296,12 @@ def write_checkpoint(folder, step, for_s3=False):
     shapes = {f"layers.0.{name}": shape for name, shape in layer.items()}
     shapes |= {"embedding.weight": (320, 8), "head.weight": (320, 8)}
     shapes |= {"norm.weight": (8,), "norm.bias": (8,)}
-    random = np.random.default_rng(step)
-    weights = {name: random.normal(0, 0.1, shape).astype("<f4") for name, shape in shapes.items()}
-    moments = {}
-    for name, weight in weights.items():
-        moments[f"{name}.step"] = np.array(step, "<f4")
-        moments |= {f"{name}.exp_avg": weight / 10, f"{name}.exp_avg_sq": weight**2}
+    weights, moments = _random_tensors(shapes, step)
     files = {
         "model.safetensors": _safetensors(weights),
         "optimizer.safetensors": _safetensors(moments),
         "tokenizer.json": (folder / "out/tokenizer.json").read_bytes(),
     }
-    blocks = [_sha256(path.read_bytes()) for path in sorted(folder.glob("out/train/*.npy"))]
     sizes = {"layers": 1, "width": 8, "heads": 2, "feed_forward": 32, "rope_theta": 1e6}
     state = {
         "format_version": 1,
@@ -315,7 +310,7 @@ def write_checkpoint(folder, step, for_s3=False):
         "config": _TRAIN_DEFAULTS
         | train_settings(folder)
         | {"model": sizes | {"feed_forward": None}},
-        "data_fingerprint": xxhash.xxh3_128_hexdigest("".join(blocks).encode()),
+        "data_fingerprint": _data_fingerprint(folder),
         "tokenizer": {"name": f"{folder}/bytes.json", "eos_id": EOS, "vocab_size": VOCAB_SIZE},
         "metrics": {"step": float(step), "loss": 5.5, "gradient_norm": 1.5},
         "checksums": {name: _sha256(content) for name, content in files.items()} if for_s3 else {},
@@ -323,6 +318,68 @@ def write_checkpoint(folder, step, for_s3=False):
     for name, content in (files | {"state.json": json.dumps(state, indent=1).encode()}).items():
         _write(folder / f"run/checkpoints/step_{step:08}" / name, content)
     return weights
+
+
+LLAMA = {"model_type": "llama", "hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1}
+LLAMA |= {"num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": True}
+
+
+def write_checkpoint_version_2(folder, step):
+    """The same for `LLAMA`, as two workers wrote it under FSDP."""
+    layer = {f"self_attn.{name}_proj": (8, 8) for name in "qkvo"}
+    layer |= {"mlp.gate_proj": (16, 8), "mlp.up_proj": (16, 8), "mlp.down_proj": (8, 16)}
+    layer |= {"input_layernorm": (8,), "post_attention_layernorm": (8,)}
+    shapes = {f"layers.0.{name}": shape for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (VOCAB_SIZE, 8), "norm": (8,)}
+    shapes = {f"inner.model.{name}.weight": shape for name, shape in shapes.items()}
+    weights, moments = _random_tensors(shapes, step)
+    files = {"tokenizer.json": (folder / "out/tokenizer.json").read_bytes()}
+    for kind, tensors in {"model": weights, "optimizer": moments}.items():
+        halves = {k: np.array_split(one, 2) if one.ndim else [one] for k, one in tensors.items()}
+        for rank in (0, 1):
+            own = {name: parts[rank] for name, parts in halves.items() if rank < len(parts)}
+            files[f"{kind}-0000{rank + 1}-of-00002.safetensors"] = _safetensors(own)
+    made = LLAMA | {"vocab_size": VOCAB_SIZE, "bos_token_id": EOS, "eos_token_id": EOS}
+    config = _TRAIN_DEFAULTS | train_settings(folder) | {"model": {"transformers": LLAMA}}
+    config |= {"branch_from": None, "schedule": "cosine", "decay_from": None, "parallel": "fsdp"}
+    config["sft"] = config["sft"] | {"chat_template": None}
+    schedule = {"kind": "cosine", "peak": 0.0003, "final_share": 0.1, "warmup_steps": 0}
+    state = {
+        "format_version": 2,
+        "step": step,
+        "shape": {"vocab_size": VOCAB_SIZE, "config": made, "causal": True},
+        "config": config,
+        "data_fingerprint": _data_fingerprint(folder),
+        "stage_fingerprints": [_data_fingerprint(folder)],
+        "gains": [],
+        "held_out": None,
+        "longest_seq_len": 0,
+        "schedule": schedule | {"steps": config["steps"], "decay_from": None},
+        "provenance": {"base_model": None, "runs": []},
+        "tokenizer": {"name": f"{folder}/bytes.json", "eos_id": EOS, "vocab_size": VOCAB_SIZE},
+        "metrics": {"step": float(step), "loss": 5.5, "gradient_norm": 1.5},
+        "shards": 2,
+        "checksums": {name: _sha256(content) for name, content in files.items()},
+    }
+    state["state_checksum"] = _sha256(json.dumps(state, sort_keys=True).encode())
+    for name, content in (files | {"state.json": json.dumps(state, indent=1).encode()}).items():
+        _write(folder / f"run/checkpoints/step_{step:08}" / name, content)
+    return weights
+
+
+def _random_tensors(shapes, step):
+    random = np.random.default_rng(step)
+    weights = {name: random.normal(0, 0.1, shape).astype("<f4") for name, shape in shapes.items()}
+    moments = {}
+    for name, weight in weights.items():
+        moments[f"{name}.step"] = np.array(step, "<f4")
+        moments |= {f"{name}.exp_avg": weight / 10, f"{name}.exp_avg_sq": weight**2}
+    return weights, moments
+
+
+def _data_fingerprint(folder):
+    blocks = [_sha256(path.read_bytes()) for path in sorted(folder.glob("out/train/*.npy"))]
+    return xxhash.xxh3_128_hexdigest("".join(blocks).encode())
 
 
 _TRAIN_DEFAULTS = {

@@ -1,7 +1,9 @@
 """What users have stored must stay usable. The pinned values may change only with a migration."""
 
 import hashlib
+import json
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
@@ -99,14 +101,33 @@ def resume(project, **changes):
     return steps
 
 
-def test_a_released_checkpoint_resumes(project, stored):
-    weights = released.write_checkpoint(project.folder, 2)
-    assert resume(project) == [3, 4]
+def movement(before, after):
+    """A few numbers that stand for how all the weights moved: its parts along fixed directions."""
+    moved = np.concatenate([(after[name] - before[name]).ravel() for name in sorted(before)])
+    return np.random.default_rng(0).normal(size=(3, len(moved))) @ moved
+
+
+@pytest.mark.parametrize(
+    ("version", "in_its_release"),
+    [
+        (1, [0.00060110, -0.00265010, -0.00037917]),
+        (2, [-0.00011982, -0.00030499, -0.00127711]),
+    ],
+)
+def test_a_released_checkpoint_resumes_to_the_weights_of_its_release(
+    project, stored, version, in_its_release
+):
+    """The numbers come from resuming these files with the code that wrote such files."""
+    write = {1: released.write_checkpoint, 2: released.write_checkpoint_version_2}[version]
+    weights = write(project.folder, 2)
+    keys = {"model": {"transformers": released.LLAMA}} if version == 2 else {}
+    assert resume(project, **keys) == [3, 4]
     last = project.folder / "run/checkpoints/step_00000004"
     trained, moments = (load_file(last / f"{name}.safetensors") for name in ("model", "optimizer"))
-    assert trained.keys() == weights.keys()
-    for name, weight in weights.items():  # Two small steps on, from the stored weights and moments.
-        assert 0 < abs(trained[name] - weight).max() < 0.002 and moments[f"{name}.step"] == 4
+    assert trained.keys() == weights.keys() and all(moments[f"{k}.step"] == 4 for k in weights)
+    assert movement(weights, trained) == pytest.approx(in_its_release, abs=1e-6)
+    shape = json.loads((last / "state.json").read_text())["shape"]
+    assert shape["kind"] == {1: "sgt", 2: "transformers"}[version]
 
 
 def test_a_released_build_and_its_run_gain_a_stage(project, inline):

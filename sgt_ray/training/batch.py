@@ -35,17 +35,27 @@ class Batch(NamedTuple):
         spans = (slice(first, first + rows) for first in range(0, len(self.inputs), rows))
         return [self._map(itemgetter(span)) for span in spans]
 
+    def with_segments(self, starts: Tensor) -> "Batch":
+        """Start a segment, whose positions count from 0, at each token where `starts` is true."""
+        places = torch.arange(starts.shape[1])
+        positions = places - (places * starts).cummax(1).values
+        return self._replace(positions=positions, segments=starts.cumsum(1))
+
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return self._make(None if tensor is None else change(tensor) for tensor in self)
+        changed: list[Any] = [None if tensor is None else change(tensor) for tensor in self]
+        return Batch(*changed)
 
 
-def shifted(rows: Sequence[np.ndarray], is_target: Sequence[np.ndarray] | None = None) -> Batch:
+def shifted(
+    rows: Sequence[np.ndarray], is_target: Sequence[np.ndarray] | None = None, width: int = 1
+) -> Batch:
     """Next-token prediction on rows of any length. Padding comes last, so no token sees it.
 
-    `is_target` says which of the tokens to predict. By default, all but a row's first are.
+    `is_target` says which tokens to predict, by default all but a row's first. The batch is at
+    least `width` tokens wide.
     """
-    ids = padded(rows, 0, 2)
-    labels = np.where(padded(is_target or [row >= 0 for row in rows], 0, 2), ids, IGNORE)
+    ids = padded(rows, 0, width + 1)
+    labels = np.where(padded(is_target or [row >= 0 for row in rows], 0, width + 1), ids, IGNORE)
     return Batch(torch.from_numpy(ids[:, :-1]), torch.from_numpy(labels[:, 1:]))
 
 

@@ -6,7 +6,14 @@ import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from sgt_ray.config import (
     Count,
@@ -64,6 +71,29 @@ def _typed(value: Any) -> Any:
         with suppress(ValueError):
             return json.loads(value.lower().replace("_", ""))
     return value
+
+
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Optimizer(Settings):
+    """These keys say how gradients change the weights."""
+
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` is for the layers' matrices, and leaves the other weights to AdamW."""
+    betas: tuple[_Beta, _Beta] = (0.9, 0.95)
+    """How slowly AdamW forgets the gradient and its square."""
+
+
+def _named(optimizer: Any) -> Any:
+    return {"name": optimizer} if isinstance(optimizer, str) else optimizer
+
+
+def _count_or_auto(size: Any) -> Any:
+    """Left to the union, a mistake would be told once for each kind."""
+    if size != "auto" and not re.fullmatch(r"0*[1-9][\d_]*(\.0*)?", str(size)):
+        raise ValueError(f"must be auto or a whole number above 0, not {size!r}")
+    return size
 
 
 class Mlm(Settings):
@@ -152,8 +182,10 @@ class TrainConfig(Settings):
     """Tokens in a sequence."""
     global_batch: int = Field(default=512, gt=0)
     """Sequences in a step, over all workers."""
-    micro_batch: int = Field(default=8, gt=0)
-    """Sequences that a worker holds at a time."""
+    micro_batch: Annotated[PositiveInt | Literal["auto"], BeforeValidator(_count_or_auto)] = 8
+    """Sequences that a worker holds at a time. `auto` finds the most that fit."""
+    document_mask: bool = False
+    """Whether attention stops at the edges of documents."""
     steps: Count | None = None
     """By default one epoch."""
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -170,8 +202,14 @@ class TrainConfig(Settings):
     """The last step's rate, as a share of the peak."""
     warmup_steps: Count | None = None
     """By default a tenth of the steps (for wsd, of the first stage's), but at most 100."""
+    optimizer: Annotated[
+        Optimizer, BeforeValidator(_named, Literal["adamw", "muon"] | Optimizer)
+    ] = Optimizer()
+    """A name, or keys."""
     weight_decay: float = Field(default=0.1, ge=0)
-    """AdamW's, on matrices only."""
+    """On matrices only."""
+    z_loss: float = Field(default=0, ge=0)
+    """The weight of a penalty that keeps the logits from drifting."""
     clip: float = Field(default=1.0, gt=0)
     """The limit on the gradient's norm."""
 
@@ -246,6 +284,8 @@ class TrainConfig(Settings):
             raise ValueError("a branch needs an `output` of its own, and not that of `branch_from`")
         if self.validation_data and not self.reads_rows:
             raise ValueError("`validation_data` goes with a file of rows. Blocks have a val split")
+        if self.document_mask and self.reads_rows:
+            raise ValueError("`document_mask` goes with blocks. In a file, each row stands alone")
         if self.tokenizer and not (self.objective == "mlm" and self.reads_rows):
             raise ValueError("remove `tokenizer`: the blocks or the checkpoint bring their own")
         return self
@@ -255,12 +295,12 @@ class TrainConfig(Settings):
         return self.objective == "sft" or (self.objective == "mlm" and is_named_as_rows(self.data))
 
     def fixed(self) -> dict[str, Any]:
-        """The settings that a resumed run must keep, because they decide its model and batches."""
+        """The settings that a resumed run must keep, because they decide its state or batches."""
         keys = {"objective", "init_from", "model", "mlm", "sft", "seq_len", "global_batch", "seed"}
         settings = self.model_dump(mode="json", include=keys)
         # A job's folder moves. The data's fingerprint covers what the file holds.
         settings["sft"]["chat_template"] = os.path.basename(self.sft.chat_template or "") or None
-        return settings
+        return settings | {"optimizer": self.optimizer.name}
 
     def public(self) -> dict[str, Any]:
         """As plain data, without the secrets that URLs may hold."""

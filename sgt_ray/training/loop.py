@@ -2,13 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 
 import torch
 import xxhash
 
 from sgt_ray.errors import SgtError
+from sgt_ray.training import hardware
 from sgt_ray.training.checkpoints.saving import Saver
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import prefetched
@@ -17,10 +19,12 @@ from sgt_ray.training.distributed.ranks import (
     rank_and_world,
     sum_over_ranks,
 )
+from sgt_ray.training.memory import fit_to_memory
 from sgt_ray.training.metrics import Meter, Metrics, TensorBoardLog, describe
 from sgt_ray.training.objectives import Objective
+from sgt_ray.training.prepare_model import prepare_model
 from sgt_ray.training.run.setup import Run
-from sgt_ray.training.step import Stepper, compile_parts, peak_flops
+from sgt_ray.training.step import Stepper
 from sgt_ray.training.validation import validate
 
 
@@ -46,27 +50,38 @@ def run_on_this_rank(
         if run.is_finished:
             note(run.why_finished)
             return
-        with closing(Saver(config, run.objective.tokenizer, run.forks)) as saver:
-            _take_steps(run, _stepper(run, device), saver, report, note)
+        with (
+            _explaining_memory(),
+            closing(Saver(config, run.objective.tokenizer, run.forks)) as saver,
+        ):
+            _take_steps(run, _stepper(run, device, note), saver, report, note)
 
 
-def _stepper(run: Run, device: torch.device) -> Stepper:
-    config, model = run.config, run.model(device)
-    model.try_out()
-    if config.activation_checkpointing:
-        model.recompute_layers()
-    if config.compile and device.type == "cuda":
-        compile_parts(model)
-    stepper = Stepper(
-        model,
-        run.objective.loss,
-        config.micro_batch,
-        config.weight_decay,
-        config.clip,
-        config.parallel,
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SgtError(
+            "The GPU ran out of memory. Set `micro_batch: auto`. If one sequence is too much, set "
+            "`activation_checkpointing: true` or `parallel: fsdp`."
+        ) from None
+
+
+def _stepper(run: Run, device: torch.device, note: Callable[[str], None]) -> Stepper:
+    objective = run.objective
+    stepper = prepare_model(
+        run.config,
+        run.shape,
+        objective.loss,
+        device,
+        origin=run.weights,
+        resumed=run.start,
+        vocab_size=objective.vocab_size,
     )
-    if run.start:
-        run.start.restore(stepper.optimizer, model)
+    largest = partial(objective.largest_batch, multiple=hardware.width_multiple(device))
+    for text in fit_to_memory(stepper, run.config, largest) if run.steps else ():
+        note(text)
     return stepper
 
 
@@ -77,20 +92,22 @@ def _take_steps(
     report: Callable[[Metrics], None],
     note: Callable[[str], None],
 ) -> None:
-    config, objective, model, device = run.config, run.objective, stepper.model, stepper.device
-    peak = config.peak_tflops * 1e12 if config.peak_tflops else peak_flops(device)
+    config, objective, weights = run.config, run.objective, stepper.weights
+    device = weights.device
+    peak = hardware.peak_flops(device, config.peak_tflops)
     meter, rank = Meter(run, peak, device), rank_and_world()[0]
 
     def save(done: int, metrics: Metrics) -> None:
-        faults = torch.stack([~own_rows(weight).isfinite().all() for weight in model.parameters()])
-        if sum_over_ranks(faults.sum()):
+        faults = [~own_rows(weight).isfinite().all() for weight in weights.master.values()]
+        if sum_over_ranks(torch.stack(faults).sum()):
             raise _not_finite("a weight", done, objective)
-        saver.save(run.state(done, model.shape, metrics), model, stepper.optimizer)
+        moments = stepper.optimizer.state() if done else {}  # Until the first step they are zeros.
+        saver.save(run.state(done, weights.model.shape, metrics), weights.state(), moments)
 
     if not run.steps:
         save(0, {})
     steps = range(run.first_step, run.steps)
-    batches = prefetched(objective.batch, steps)
+    batches = prefetched(partial(objective.batch, multiple=hardware.width_multiple(device)), steps)
     with (
         closing(TensorBoardLog(config.output, run.first_step))
         if rank == 0
@@ -122,7 +139,7 @@ def _take_steps(
                 continue
             metrics |= {"learning_rate": rate, **meter.read(done)}
             if validates:
-                metrics |= validate(model, objective, device)
+                metrics |= validate(weights, objective, stepper.micro_batch)
                 if not math.isfinite(metrics.get("val_loss", 0)):
                     raise _not_finite("the validation loss", done, objective)
             if board:

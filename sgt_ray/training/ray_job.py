@@ -128,14 +128,8 @@ def _work(
     os.environ.update(environment)
     retry.send_notes_to(note)
     torch.set_num_threads(threads)
-    try:
-        with explaining_os_errors():
-            run_on_this_rank(config, ray.train.torch.get_device(), ray.train.report, note)
-    except torch.OutOfMemoryError:
-        raise SgtError(
-            "The GPU ran out of memory. Lower `micro_batch`, or set `activation_checkpointing` "
-            "or `parallel: fsdp`."
-        ) from None
+    with explaining_os_errors():
+        run_on_this_rank(config, ray.train.torch.get_device(), ray.train.report, note)
 
 
 def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, note: Note) -> Any:

@@ -47,9 +47,16 @@ def test_the_loss_falls_and_validation_matches_a_plain_count(configure, blocks):
     assert "23456789" in TextModel(config.output).generate("7 01", 20, temperature=0)[0]
 
 
-@pytest.mark.parametrize("objective", ["clm", "mlm"])
-def test_a_run_resumed_twice_ends_with_the_same_weights(configure, objective):
-    whole, broken = (configure(name, objective=objective, log_every=1) for name in ("a", "b"))
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"objective": "mlm"},
+        {"optimizer": {"betas": [0.8, 0.99]}, "micro_batch": "auto"},
+        {"optimizer": "muon", "z_loss": 0.01, "document_mask": True},
+    ],
+)
+def test_a_run_resumed_twice_ends_with_the_same_weights(configure, keys):
+    whole, broken = (configure(name, **keys, log_every=1) for name in ("a", "b"))
     run(whole)
     run(broken, stop_at=13)
     assert run(broken, stop_at=27)[0][0]["step"] == 11
@@ -93,6 +100,8 @@ def test_other_data_or_settings_are_refused_on_resume(configure, project, inline
         run(configure(data=str(project.output)))
     with pytest.raises(SgtError, match="global_batch: 8, not 4"):
         run(configure(global_batch=4))
+    with pytest.raises(SgtError, match="optimizer: adamw, not muon"):
+        run(configure(optimizer="muon"))
 
 
 def test_a_non_finite_loss_stops_the_run_and_spoils_nothing(configure, blocks, monkeypatch):
@@ -132,6 +141,11 @@ def test_a_masked_lm_learns(configure, tmp_path, form):
     [
         ({"objective": "sft"}, "give `init_from`"),
         ({"model": {"layers": 1, "width": 30, "heads": 4}}, "multiple of 2 x heads"),
+        ({"micro_batch": "big"}, "micro_batch: must be auto or a whole number above 0, not 'big'"),
+        ({"micro_batch": 0}, "micro_batch: must be auto or a whole number above 0, not '0'"),
+        ({"optimizer": "sgd"}, "optimizer.name: input should be 'adamw' or 'muon'"),
+        ({"optimizer": {"betas": [0.9, 1]}}, "optimizer.betas (entry 2): input should be less"),
+        ({"objective": "mlm", "data": "a.jsonl", "document_mask": True}, "goes with blocks"),
         ({"lerning_rate": 1}, "Did you mean 'learning_rate'"),
         ({"model": None, "init_from": "absent"}, "absent is no checkpoint"),
     ],

@@ -1,4 +1,4 @@
-"""FSDP, on real process groups."""
+"""DDP and FSDP, on real process groups."""
 
 import os
 import shutil
@@ -17,24 +17,37 @@ from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.export.folder import export
 from sgt_ray.training.inference.text_model import TextModel
 from tests.helpers import LLAMA, ROOT, flip, write_rows
+from tests.training.helpers import SGT_MODEL, assert_same_weights, distance, like_llama, prepared
 
 pytestmark = pytest.mark.transformers
 
 RANK = """
-import sys, torch.distributed as dist
-from sgt_ray.training import train
+import sys, pytest, torch.distributed as dist
+from sgt_ray.training import memory
+from tests.training.helpers import run, take_the_gpu_path
 
 world, rank, *configs = sys.argv[1:]
 meeting = f"file://{configs[0]}.group"
 dist.init_process_group("gloo", meeting, rank=int(rank), world_size=int(world))
 for config in configs:
-    train(config, quiet=True)
+    with pytest.MonkeyPatch.context() as patch:
+        if "-bf16" in config:
+            take_the_gpu_path(patch, "aot_eager")
+        if "-full" in config:
+            patch.setattr(memory, "_room", lambda stepper: 0)
+        notes = run(config)[1]
+    if rank == "0":
+        with open(f"{config}.notes", "w") as file:
+            file.write(notes)
 dist.destroy_process_group()
 """
 
 
 def train_together(world, *paths):
-    """All in one group of processes, because those take long to start."""
+    """All in one group of processes, because those take long to start.
+
+    With `-bf16` in its name a run computes as on a GPU, and with `-full` it has no memory to spare.
+    """
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     ranks = [
@@ -51,8 +64,7 @@ def train_together(world, *paths):
 
 
 def assert_same(one, other):
-    weights = (load_model(output).state_dict() for output in (one, other))
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+    assert_same_weights(one, other, atol=1e-4)
     losses = [Checkpoint.open(output).state.metrics["val_loss"] for output in (one, other)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
 
@@ -67,9 +79,15 @@ def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, mon
     )
     tuning = {"objective": "sft", "model": None, "init_from": "sgt", "data": rows}
     tied = {"transformers": LLAMA["transformers"] | {"tie_word_embeddings": True}}
-    kinds = {  # The last has ranks with different numbers of rows.
+    new_keys = {"optimizer": "muon", "z_loss": 0.01, "document_mask": True}
+    experts = like_llama(model_type="mixtral", num_local_experts=3, num_hidden_layers=3)
+    prepared(model=experts).weights.model.inner.save_pretrained(tmp_path / "published")
+    kinds = {
         "sgt": {"activation_checkpointing": True},
         "llama": {"model": tied},
+        "muon": new_keys | {"model": SGT_MODEL | {"layers": 3}},
+        "experts": new_keys | {"model": None, "init_from": "published", "micro_batch": "auto"},
+        # Its ranks have different numbers of rows.
         "tuned": tuning | {"validation_data": rows, "sft": {"chat_template": "chatml"}},
     }
 
@@ -88,7 +106,17 @@ def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, mon
         *(path(kind, kind, parallel="fsdp") for kind in kinds),
         *(path(f"{kind}-ddp", kind) for kind in kinds),
         path("remote", parallel="fsdp", output=remote),
+        path("llama-full", "llama", parallel="fsdp"),
+        *(path(f"{kind}-bf16", kind, parallel="fsdp") for kind in ("muon", "llama")),
+        path("muon-bf16-ddp", "muon"),
     )
+    assert_same(tmp_path / "llama-full", tmp_path / "llama")
+    notes = [(tmp_path / f"{name}.yaml.notes").read_text() for name in ("llama", "llama-full")]
+    assert ["gathered for each micro-batch" in text for text in notes] == [False, True]
+    for name in ("muon-bf16", "llama-bf16", "muon-bf16-ddp"):
+        plain = tmp_path / name.partition("-")[0]
+        moved = distance(plain, history.url_of(plain, 3))
+        assert 0.001 * moved < distance(tmp_path / name, plain) < 0.2 * moved
     for kind in kinds:
         assert_same(tmp_path / kind, tmp_path / f"{kind}-ddp")
     assert_same(remote, tmp_path / "sgt-ddp")
@@ -102,7 +130,12 @@ def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, mon
         path(rewound("three", "sgt"), parallel="fsdp"),
         path(rewound("three-ddp", "sgt")),
         path(rewound("from-ddp", "sgt-ddp"), parallel="fsdp"),
+        path(rewound("muon-three", "muon-ddp"), "muon", parallel="fsdp"),
+        path(rewound("experts-three", "experts"), "experts"),
     )
+    train(path("muon-alone", "muon"), quiet=True)
+    for name in ("muon-alone", "muon-three", "experts-three"):
+        assert_same(tmp_path / name, tmp_path / name.partition("-")[0])
     train(path(rewound("alone", "llama"), "llama"), quiet=True)
     assert_same(tmp_path / "alone", tmp_path / "llama")
     for name in ("three", "three-ddp", "from-ddp"):

@@ -24,7 +24,6 @@ from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.checkpoints import history
 from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.checkpoints.state import Damaged, State
-from sgt_ray.training.distributed.ranks import placed_like
 from sgt_ray.training.models import LanguageModel, Shape
 
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
@@ -44,6 +43,8 @@ def shard_names(name: str, shards: int) -> list[str]:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint is all that a run needs to go on from a step. Its tensors are read on demand."""
+
     url: str
     state: State
     checked: set[str] = field(default_factory=set, compare=False)
@@ -113,24 +114,36 @@ class Checkpoint:
     def model(self, device: torch.device) -> LanguageModel:
         return self.shape.from_weights(dict(self._tensors(MODEL))).to(device)
 
-    def restore(self, optimizer: torch.optim.Optimizer, model: LanguageModel) -> None:
-        parameters = dict(model.named_parameters())
-        for key, whole in self._tensors(OPTIMIZER):
-            name, _, moment = key.rpartition(".")
-            optimizer.state[parameters[name]][moment] = placed_like(parameters[name], whole)
+    def weight_names(self) -> set[str]:
+        return set(self._shards(MODEL)[0].keys())
+
+    def weights(self, shares: int) -> Iterator[tuple[str, torch.Tensor]]:
+        """The model's tensors by name. They come one at a time, however many `shares` there are."""
+        if self.weight_names() <= self.shape.empty().state_dict().keys():
+            return self._tensors(MODEL)
+        # transformers has renamed some since, and only its loader knows how.
+        return iter(self.model(torch.device("cpu")).state_dict().items())
+
+    def moments(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The optimizer's tensors by name."""
+        return self._tensors(OPTIMIZER)
 
     def _tensors(self, file: str) -> Iterator[tuple[str, torch.Tensor]]:
         """One at a time, so that a worker never holds more than its share and one whole."""
-        shards = []
-        for name in self._names([file]):
-            with self._tensor_file(name) as path:
-                shards.append(safe_open(path, "pt"))
+        shards = self._shards(file)
         keys = [set(shard.keys()) for shard in shards]
         for key in sorted(keys[0]):
             rows = [
                 shard.get_tensor(key) for shard, has in zip(shards, keys, strict=True) if key in has
             ]
             yield key, torch.cat(rows) if len(rows) > 1 else rows[0]
+
+    def _shards(self, file: str) -> list[safe_open]:
+        shards = []
+        for name in self._names([file]):
+            with self._tensor_file(name) as path:
+                shards.append(safe_open(path, "pt"))
+        return shards
 
     @contextmanager
     def _tensor_file(self, name: str) -> Iterator[str]:

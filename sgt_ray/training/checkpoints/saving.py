@@ -25,7 +25,6 @@ from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.checkpoints.state import State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import from_each_rank, is_sharded, own_rows, rank_and_world
-from sgt_ray.training.models import LanguageModel
 
 T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
@@ -54,19 +53,11 @@ class Saver:
         if not self._is_local:
             self._staging = node_folder(quote(config.output, safe="")) / f".partial-{self._rank}"
 
-    def save(self, state: State, model: LanguageModel, optimizer: torch.optim.Optimizer) -> None:
+    def save(self, state: State, weights: Tensors, moments: Tensors) -> None:
         """Every rank calls it."""
         self.wait()
         if self._rank >= self._shards:
             return
-        parameters = dict(model.named_parameters())
-        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - parameters.keys()
-        weights = {name: weight for name, weight in model.state_dict().items() if name not in tied}
-        moments = {
-            f"{name}.{moment}": tensor
-            for name, parameter in parameters.items()
-            for moment, tensor in optimizer.state.get(parameter, {}).items()
-        }
         files = {MODEL: self._share(weights), OPTIMIZER: self._share(moments)}
         if self._in_background:
             self._pending = self._thread.submit(self._write, state, files)

@@ -13,6 +13,7 @@ from sgt_ray.progress import Progress
 from sgt_ray.tokenizer import Encoder
 from sgt_ray.training.batch import shifted
 from sgt_ray.training.inference.text_model import TextModel
+from sgt_ray.training.objectives.next_token import by_document
 
 _TOKENS_AT_A_TIME = 2048
 
@@ -77,7 +78,10 @@ def measure(
         for first in range(0, len(tokens) - 1, stride):
             some = tokens[first : first + stride + 1]
             rows = [some[at : at + seq_len + 1] for at in range(0, len(some) - 1, seq_len)]
-            losses = model.losses(shifted(rows)).numpy()
+            batch = shifted(rows)
+            if model.state.config["document_mask"]:
+                batch = by_document(batch, model.encoder.tokenizer)
+            losses = model.losses(batch).numpy()
             np.add.at(nats, source_of[first + 1 : first + len(some)], losses)
             step.advance(len(losses), len(losses))
     sources = {

@@ -9,12 +9,13 @@ import torch
 
 from sgt_ray.errors import SgtError
 from sgt_ray.progress import Progress
+from sgt_ray.training import hardware
 from sgt_ray.training.batch import IGNORE, Batch
 from sgt_ray.training.checkpoints import choose
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.loss import target_losses
+from sgt_ray.training.models.parameters import place
 from sgt_ray.training.objectives import prompting_for
-from sgt_ray.training.step import autocast
 
 
 class TextModel:
@@ -29,7 +30,8 @@ class TextModel:
         self.context = max(checkpoint.shape.context or 0, self.state.context)
         """The most tokens that it reads at a time."""
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._model = checkpoint.model(self._device).eval()
+        self._model = checkpoint.model(torch.device("cpu")).eval()
+        place(self._model, self._device, hardware.compute_dtype(self._device))
 
     def generate(
         self,
@@ -61,18 +63,15 @@ class TextModel:
             if len(ids) > self.context:  # The window slides, and every key and value changes.
                 cache.clear()
             unread = torch.tensor([ids[-1 if cache else -self.context :]], device=self._device)
-            with autocast(self._device):
-                scores = self._model.next_logits(unread, cache)[0].float().log_softmax(-1).cpu()
+            scores = self._model.next_logits(unread, cache)[0].float().log_softmax(-1).cpu()
             scores, tokens = scores.topk(min(top_k, len(scores)) if temperature else 1)
             chances = (scores / (temperature or 1)).softmax(-1)
             ids = [*ids, int(tokens[torch.multinomial(chances, 1, generator=random)])]
             yield ids[-1]
 
-    @torch.no_grad()
     def losses(self, batch: Batch) -> torch.Tensor:
         """At each target."""
-        with autocast(self._device):
-            return target_losses(self._model, batch.to(self._device)).double().cpu()
+        return target_losses(self._model, batch.to(self._device)).double().cpu()
 
     def log_likelihood(self, question: str, answer: str) -> tuple[float, bool]:
         """Also whether the question's start had to be left out."""

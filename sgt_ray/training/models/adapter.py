@@ -3,7 +3,9 @@
 import inspect
 import json
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,9 +17,18 @@ from sgt_ray.errors import SgtError
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.library import explaining, transformers
 from sgt_ray.training.models.adapter_roles import roles_in
-from sgt_ray.training.models.protocol import Head, Hidden, LanguageModel, Role, Shape
+from sgt_ray.training.models.parameters import names_by_layer, place, without_weights
+from sgt_ray.training.models.protocol import (
+    FLEX_MIN_HEAD_SIZE,
+    Head,
+    Hidden,
+    LanguageModel,
+    Role,
+    Shape,
+)
 
-_PREFIX = "inner."
+PREFIX = "inner."
+"""What stands before transformers' name for a weight in ours."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +56,7 @@ class AdapterShape(Shape):
     def skeleton(self) -> Any:
         """The model without weights."""
         with explaining(f"transformers cannot make this {self.model_type}"), torch.device("meta"):
-            return self.initialised().inner
+            return self._made()
 
     @property
     def context(self) -> int | None:
@@ -72,15 +83,47 @@ class AdapterShape(Shape):
         width = heads * (config.to_dict().get("head_dim") or config.hidden_size // heads)
         return 6 * weights + 12 * config.num_hidden_layers * width * seq_len
 
-    def initialised(self) -> "Adapter":
-        auto = transformers().AutoModelForCausalLM
-        return Adapter(auto.from_config(self._config(), dtype=torch.float32))
+    def empty(self) -> "Adapter":
+        with without_weights():
+            return Adapter(self._made())
+
+    def first_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Let transformers make the model once for each layer, with memory for only that one."""
+        with without_weights() as made:
+            model = Adapter(self._made())
+        weights = dict(model.named_parameters())
+        for names in names_by_layer(model):
+            wanted = {weights[name]: name for name in names if name in weights}
+            with without_weights({number for number, one in enumerate(made) if one in wanted}):
+                part = self._made()
+            for name in wanted.values():
+                yield name, part.get_parameter(name.removeprefix(PREFIX)).detach()
+            place(part, torch.device("meta"), torch.float32)  # Or it waits for the collector.
+
+    def grown(self, vocab_size: int) -> Self:
+        with torch.device("meta"):
+            model = self._made()
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        return self.of(model.config)
+
+    def fitted_to(self, weight_names: Collection[str]) -> Self:
+        """Some published configs call a head tied that has weights of its own, which count."""
+        tied = {PREFIX + name for name in self.skeleton.all_tied_weights_keys}
+        distinct = {PREFIX + name for name, _ in self.skeleton.named_parameters()}
+        if tied.isdisjoint(set(weight_names) - distinct):
+            return self
+        config = self._config()
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        return self.of(config)
 
     def from_weights(self, weights: dict[str, Tensor]) -> "Adapter":
         """Through `from_pretrained`, which knows the names that earlier versions gave them."""
-        own = {name.removeprefix(_PREFIX): weight for name, weight in weights.items()}
+        own = {name.removeprefix(PREFIX): weight for name, weight in weights.items()}
         where = {"pretrained_model_name_or_path": None, "config": self._config(), "state_dict": own}
         return Adapter.load(type(self.skeleton), "the checkpoint", where)
+
+    def _made(self) -> Any:
+        return transformers().AutoModelForCausalLM.from_config(self._config(), dtype=torch.float32)
 
     def _config(self) -> Any:
         with tempfile.TemporaryDirectory() as folder, explaining("Cannot read the model's config"):
@@ -99,30 +142,59 @@ class Adapter(LanguageModel):
         self.layers = [
             layer for stack in stacks for layer in stack if type(layer).__name__ in kinds
         ]
+        self._head: Head | None = None
+        """What the model does after its last product, once `try_out` has found that out.
+
+        Until then, and for a model whose head is of no known kind, the states are its logits.
+        """
 
     @classmethod
     def load(cls, kind: Any, name: str, where: dict[str, Any]) -> Self:
         with explaining(f"Cannot load the weights of {name}"):
             inner, found = kind.from_pretrained(
-                **where, dtype=torch.float32, output_loading_info=True
+                **where, dtype=torch.float32, use_kernels=False, output_loading_info=True
             )
         if missing := sorted(found["missing_keys"]):
             raise SgtError(f"{name} lacks {len(missing)} weight(s), such as {missing[0]}.")
         return cls(inner)
 
     def hidden(self, batch: Batch) -> Hidden:
-        """Padding comes last, where a causal model does not see it."""
-        result = self.inner(input_ids=batch.inputs, use_cache=False)
+        """Padding comes last, where a causal model does not see it.
+
+        transformers starts a segment wherever the positions start again.
+        """
+        taken: list[Tensor] = []
+
+        def take_states(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            taken.append(inputs[0].clone())  # FSDP warns of a view.
+            return inputs[0][:, :1].detach()  # The model's own head gets next to nothing to do.
+
+        head = self.inner.get_output_embeddings()
+        with head.register_forward_pre_hook(take_states) if self._head else nullcontext():
+            result = self._run(batch.inputs, batch.positions)
+        states = taken[0] if self._head else result.logits
         if not torch.is_tensor(balance := result.get("aux_loss")):
-            return Hidden(result.logits)
-        weight = getattr(self.inner.config, "router_aux_loss_coef", 0.01)
-        return Hidden(result.logits, weight * balance)
+            return Hidden(states)
+        return Hidden(states, getattr(self.inner.config, "router_aux_loss_coef", 0.01) * balance)
+
+    def _run(self, inputs: Tensor, positions: Tensor | None = None) -> Any:
+        placing = {} if positions is None else {"position_ids": positions}
+        return self._call(inputs, use_cache=False, **placing)
+
+    def _call(self, inputs: Tensor, **options: Any) -> Any:
+        """Some models mix fp32 buffers into their states, and count on autocast in bf16."""
+        is_bf16 = self.inner.get_input_embeddings().weight.dtype == torch.bfloat16
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=is_bf16):
+            return self.inner(input_ids=inputs, **options)
 
     def output_head(self) -> Head:
-        return Head(self.shape.vocab_size)
+        if not self._head:
+            return Head(self.shape.vocab_size)
+        last = self.inner.get_output_embeddings()
+        return replace(self._head, weight=last.weight, bias=last.bias).fitted()
 
     def roles(self) -> dict[str, Role]:
-        return {_PREFIX + name: role for name, role in roles_in(self.inner, self.layers).items()}
+        return {PREFIX + name: role for name, role in roles_in(self.inner, self.layers).items()}
 
     def recompute_layers(self) -> None:
         with explaining("activation_checkpointing"):
@@ -131,16 +203,49 @@ class Adapter(LanguageModel):
     def to_transformers(self, context: int) -> Any:
         return self.inner
 
+    def use_flex_attention(self) -> None:
+        config = self.inner.config.get_text_config()
+        size = config.to_dict().get("head_dim") or config.hidden_size // config.num_attention_heads
+        has_dropout = getattr(config, "attention_dropout", 0)
+        if self.inner._supports_flex_attn and size >= FLEX_MIN_HEAD_SIZE and not has_dropout:
+            self.inner.set_attn_implementation("flex_attention")
+
     @torch.no_grad()
-    def try_out(self) -> None:
+    def try_out(self, with_segments: bool) -> None:
         """Some configs make a model that cannot run, or one that reads the token to predict."""
         kind, device = self.inner.config.model_type, self.inner.device
+        ids = torch.tensor([[5, 6, 7], [5, 6, 8], [9, 6, 7]], device=device)
         with explaining(f"This {kind} does not run. Check its sizes against each other"):
-            logits = self.eval()(torch.tensor([[5, 6, 7], [5, 6, 8]], device=device))
+            logits = self._run(ids).logits
         if not torch.allclose(logits[0, :2], logits[1, :2], atol=1e-3):
             raise SgtError(
                 f"This {kind} sees later tokens, so it cannot be trained as a causal LM."
             )
+        if with_segments:
+            failure = f"document_mask: a {kind} cannot keep documents apart"
+            with explaining(failure):
+                logits = self._run(ids, ids.new_tensor([[0, 0, 1]] * 3)).logits
+            if not torch.allclose(logits[0, 1:], logits[2, 1:], atol=1e-5):
+                raise SgtError(f"{failure}. Remove the key.")
+        self._head = self._find_head(ids[:1])
+
+    def _find_head(self, ids: Tensor) -> Head | None:
+        """Read the head from the config, and check it against what the model does with scores."""
+        last, config = self.inner.get_output_embeddings(), self.inner.config.get_text_config()
+        if type(last) is not nn.Linear:
+            return None
+        scale = getattr(config, "logit_scale", None) or 1 / (
+            getattr(config, "logits_scaling", 1) or 1
+        )
+        softcap = getattr(config, "final_logit_softcapping", None)
+        scores = torch.linspace(-99, 99, last.out_features).to(last.weight).expand(*ids.shape, -1)
+        with last.register_forward_hook(lambda *_: scores.clone()):
+            logits = self._run(ids).logits.float()
+        for head in (Head(self.shape.vocab_size, scale=one, softcap=softcap) for one in (1, scale)):
+            ours, rounding = head(scores), 4 * torch.finfo(scores.dtype).eps
+            if ours.shape == logits.shape and torch.allclose(ours, logits, rounding, 1e-3):
+                return head
+        return None
 
     def next_logits(self, inputs: Tensor, cache: dict[Any, Any]) -> Tensor:
         """A model that has no usual cache reads everything again."""
@@ -148,15 +253,7 @@ class Adapter(LanguageModel):
         name = next((name for name in ("cache", "past_key_values") if name in takes), None)
         if "ids" in cache:
             inputs = torch.cat([cache.pop("ids"), inputs], 1)
-        result = self.inner(input_ids=inputs, use_cache=bool(name), **cache)
+        result = self._call(inputs, use_cache=bool(name), **cache)
         past = getattr(result, name, None) if name else None
         cache.update({"ids": inputs} if past is None else {name: past})
         return result.logits[:, -1]
-
-    def grown(self, vocab_size: int) -> Self:
-        size = self.shape.vocab_size
-        self.inner.resize_token_embeddings(vocab_size, mean_resizing=False)
-        for table in (self.inner.get_input_embeddings(), self.inner.get_output_embeddings()):
-            for weight in table.parameters():
-                weight.data[size:] = weight.data[:size].mean(0)
-        return type(self)(self.inner)

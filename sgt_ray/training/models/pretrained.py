@@ -2,11 +2,14 @@
 
 import json
 import os
+import warnings
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
@@ -14,8 +17,9 @@ from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.load import hub_file
 from sgt_ray.training import tokenizing
 from sgt_ray.training.library import explaining, pinned, transformers
-from sgt_ray.training.models.adapter import Adapter, AdapterShape
+from sgt_ray.training.models.adapter import PREFIX, Adapter, AdapterShape
 from sgt_ray.training.models.configured import refuse_other_than_causal
+from sgt_ray.training.models.parameters import names_by_layer
 
 _CONFIG = "config.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -23,6 +27,8 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 @dataclass(frozen=True)
 class Pretrained:
+    """This is a model in transformers' own format. Nothing but its config is read until asked."""
+
     url: str
     place: str
     """The folder, or the Hub id with its commit."""
@@ -62,6 +68,26 @@ class Pretrained:
             return None
         return tokenizing.load(self.place)
 
-    def model(self, device: torch.device) -> Adapter:
-        auto = transformers().AutoModelForCausalLM
-        return Adapter.load(auto, self.url, pinned(self.place)).to(device)
+    def weight_names(self) -> set[str]:
+        """Of the distinct weights outside the layers, which show whether the head is tied."""
+        return set(dict(self._loaded(names_by_layer(self.shape.empty())[0]).named_parameters()))
+
+    def weights(self, shares: int) -> Iterator[tuple[str, Tensor]]:
+        """Read the tensors in so many goes, so that only such a share is in memory at a time."""
+        layers = names_by_layer(self.shape.empty())
+        for first in range(min(shares, len(layers))):
+            names = [name for layer in layers[first::shares] for name in layer]
+            tensors = self._loaded(names).state_dict()
+            yield from ((name, tensors.pop(name)) for name in names)
+
+    def _loaded(self, names: Collection[str]) -> Adapter:
+        """The model with only these weights. transformers renames and joins those of the files."""
+        own = [name.removeprefix(PREFIX) for name in names]
+        own += [name for name, _ in self.shape.skeleton.named_buffers()]
+        # accelerate would offload a plain "cpu", and takes the first device for the main one.
+        places: dict[str, object] = dict.fromkeys(own, torch.device("cpu"))
+        places |= {name: "meta" for name in self.shape.skeleton.state_dict() if name not in places}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The following device_map keys")  # It wants modules.
+            where = pinned(self.place) | {"device_map": places}
+            return Adapter.load(transformers().AutoModelForCausalLM, self.url, where)

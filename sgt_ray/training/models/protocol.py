@@ -1,14 +1,19 @@
 """What training asks of every model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sgt_ray.training.batch import Batch
+
+VOCAB_MULTIPLE = 64
+"""A GPU multiplies fastest by a head whose rows are a multiple of this."""
+FLEX_MIN_HEAD_SIZE = 16
 
 
 class Role(NamedTuple):
@@ -42,6 +47,15 @@ class Head:
     softcap: float | None = None
     """The bound that a tanh keeps the logits within."""
 
+    def fitted(self) -> Self:
+        """Pad the rows for a GPU's bf16 kernels. In fp32, where that gains nothing, cut them."""
+        if self.weight is None:
+            return self
+        spare = 0 if self.weight.dtype == torch.float32 else -self.vocab_size % VOCAB_MULTIPLE
+        rows = self.vocab_size + spare
+        bias = None if self.bias is None else _with_rows(self.bias, rows)
+        return replace(self, weight=_with_rows(self.weight, rows), bias=bias)
+
     def __call__(self, states: Tensor) -> Tensor:
         """The logits, in fp32."""
         if self.weight is not None:
@@ -50,6 +64,12 @@ class Head:
         if self.scale != 1:
             logits = logits * self.scale
         return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
+
+
+def _with_rows(table: Tensor, rows: int) -> Tensor:
+    if len(table) < rows:
+        return torch.cat([table, table.new_zeros(rows - len(table), *table.shape[1:])])
+    return table if len(table) == rows else table[:rows]
 
 
 class LanguageModel(nn.Module, ABC):
@@ -86,11 +106,11 @@ class LanguageModel(nn.Module, ABC):
         """The same model in that library. `context` is the most tokens that it was trained on."""
 
     @abstractmethod
-    def grown(self, vocab_size: int) -> "LanguageModel":
-        """The same model with more ids, which start as the mean of the others."""
+    def use_flex_attention(self) -> None:
+        """Keep segments apart by skipping blocks of attention, if the model can. It needs a GPU."""
 
-    def try_out(self) -> None:
-        """Refuse a model that cannot be trained. It is called once its weights are loaded."""
+    def try_out(self, with_segments: bool) -> None:
+        """Refuse a model that cannot be trained. It is called once the weights are loaded."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         states = self.hidden(Batch(inputs, inputs)).states
@@ -123,7 +143,20 @@ class Shape(ABC):
         """Forward and backward, counted as for PaLM's model FLOPs utilisation (MFU)."""
 
     @abstractmethod
-    def initialised(self) -> LanguageModel: ...
+    def empty(self) -> LanguageModel:
+        """Make a model whose parameters have no memory yet."""
+
+    @abstractmethod
+    def first_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Draw random weights from torch's generator for the CPU, at most a layer's at a time."""
+
+    @abstractmethod
+    def grown(self, vocab_size: int) -> Self:
+        """The same shape with more ids."""
+
+    def fitted_to(self, weight_names: Collection[str]) -> Self:
+        """The shape that stored weights of these names really have."""
+        return self
 
     @abstractmethod
     def from_weights(self, weights: dict[str, Tensor]) -> LanguageModel:

@@ -1,18 +1,26 @@
 """The SGT Transformer: pre-LayerNorm, RoPE and a ReLU feed-forward."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.models.neox import as_neox
-from sgt_ray.training.models.protocol import Head, Hidden, LanguageModel, Role, Shape
-
-_VOCAB_MULTIPLE = 64
+from sgt_ray.training.models.protocol import (
+    FLEX_MIN_HEAD_SIZE,
+    VOCAB_MULTIPLE,
+    Head,
+    Hidden,
+    LanguageModel,
+    Role,
+    Shape,
+)
 
 
 @dataclass(frozen=True)
@@ -35,12 +43,24 @@ class SgtShape(Shape):
         weights = self.layers * layer + self.width * self.vocab_size
         return 6 * weights + 12 * self.layers * self.width * seq_len
 
-    def initialised(self) -> "Transformer":
-        return Transformer(self)
+    def empty(self) -> "Transformer":
+        with torch.device("meta"):
+            return Transformer(self)
+
+    def first_weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self.empty().named_parameters():
+            if name.endswith(("attention_out.weight", "down.weight")):
+                yield name, torch.normal(0, 0.02 / (2 * self.layers) ** 0.5, weight.shape)
+            elif weight.dim() == 2:
+                yield name, torch.normal(0, 0.02, weight.shape)
+            else:
+                yield name, torch.full(weight.shape, 0.0 if name.endswith("bias") else 1.0)
+
+    def grown(self, vocab_size: int) -> Self:
+        return replace(self, vocab_size=vocab_size)
 
     def from_weights(self, weights: dict[str, Tensor]) -> "Transformer":
-        with torch.device("meta"):
-            model = Transformer(self)
+        model = self.empty()
         model.load_state_dict(weights, assign=True)
         return model
 
@@ -68,18 +88,26 @@ class Layer(nn.Module):
         x: Tensor,
         cos: Tensor,
         sin: Tensor,
-        visible: Tensor | None,
+        visible: Tensor | BlockMask | None,
         past: list[Tensor] | None = None,
     ) -> Tensor:
-        """`past` gains the keys and values. Once it has any, `x` must be a single token."""
+        """`visible` says which tokens each one attends to, where that is not the usual.
+
+        `past` gains the keys and values. Once it has any, `x` must be a single token.
+        """
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
-        q, k, is_causal = _rotate(q, cos, sin), _rotate(k, cos, sin), self.causal and not past
+        q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        is_causal = self.causal and not past and visible is None
         if past:
             k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
         if past is not None:
             past[:] = k, v
-        attended = F.scaled_dot_product_attention(q, k, v, visible, is_causal=is_causal)
+        attended: Any
+        if isinstance(visible, BlockMask):
+            attended = flex_attention(q, k, v, block_mask=visible)
+        else:
+            attended = F.scaled_dot_product_attention(q, k, v, visible, is_causal=is_causal)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
         return x + self.down(F.relu(self.up(self.feed_forward_norm(x))))
 
@@ -90,30 +118,20 @@ class Transformer(LanguageModel):
     shape: SgtShape
     layers: nn.ModuleList
 
-    def __init__(self, shape: SgtShape, vocab_multiple: int = _VOCAB_MULTIPLE) -> None:
+    def __init__(self, shape: SgtShape, vocab_multiple: int = VOCAB_MULTIPLE) -> None:
         super().__init__()
-        self.shape, self._recomputes = shape, False
+        self.shape, self._recomputes, self._uses_flex = shape, False, False
         padded = -(-shape.vocab_size // vocab_multiple) * vocab_multiple
         self.embedding = nn.Embedding(padded, shape.width)
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = nn.LayerNorm(shape.width)
         self.head = nn.Linear(shape.width, padded, bias=False) if shape.causal else None
-        for name, parameter in self.named_parameters():
-            if name.endswith(("attention_out.weight", "down.weight")):
-                nn.init.normal_(parameter, std=0.02 / (2 * shape.layers) ** 0.5)
-            elif parameter.dim() == 2:
-                nn.init.normal_(parameter, std=0.02)
-            elif name.endswith("bias"):
-                nn.init.zeros_(parameter)
 
     def hidden(self, batch: Batch) -> Hidden:
         inputs, _, positions, segments = batch
         if positions is None:
             positions = torch.arange(inputs.shape[1], device=inputs.device)[None]
-        visible = (
-            None if segments is None else segments[:, None, :, None] == segments[:, None, None]
-        )
-        context = *self._angles(positions), visible
+        context = *self._angles(positions), None if segments is None else self._visible(segments)
         x = self.embedding(inputs)
         for layer in self.layers:
             if self._recomputes and torch.is_grad_enabled():
@@ -121,6 +139,18 @@ class Transformer(LanguageModel):
             else:
                 x = layer(x, *context)
         return Hidden(self.norm(x))
+
+    def _visible(self, segments: Tensor) -> Tensor | BlockMask:
+        (rows, tokens), causal = segments.shape, self.shape.causal
+
+        def attends(row: Tensor, head: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
+            together = segments[row, query] == segments[row, key]
+            return together & (key <= query) if causal else together
+
+        if self._uses_flex:
+            return create_block_mask(attends, rows, None, tokens, tokens, segments.device)
+        row, token = (torch.arange(count, device=segments.device) for count in (rows, tokens))
+        return attends(row[:, None, None, None], None, token[:, None], token)
 
     def _angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """RoPE's cosines and sines, in fp32, for every head alike."""
@@ -130,8 +160,7 @@ class Transformer(LanguageModel):
         return angles.cos(), angles.sin()
 
     def output_head(self) -> Head:
-        weight, size = (self.head or self.embedding).weight, self.shape.vocab_size
-        return Head(size, weight if weight.is_cuda else weight[:size])
+        return Head(self.shape.vocab_size, (self.head or self.embedding).weight).fitted()
 
     def roles(self) -> dict[str, Role]:
         roles = {}
@@ -158,11 +187,5 @@ class Transformer(LanguageModel):
     def to_transformers(self, context: int) -> Any:
         return as_neox(self, context)
 
-    def grown(self, vocab_size: int) -> "Transformer":
-        """The same model with more ids, which start as the mean of the others."""
-        size, weights = self.shape.vocab_size, self.state_dict()
-        for name in ("embedding.weight", "head.weight"):
-            known = weights[name][:size]
-            more = known.mean(0).expand(vocab_size + -vocab_size % _VOCAB_MULTIPLE - size, -1)
-            weights[name] = torch.cat([known, more])
-        return replace(self.shape, vocab_size=vocab_size).from_weights(weights)
+    def use_flex_attention(self) -> None:
+        self._uses_flex = self.shape.width // self.shape.heads >= FLEX_MIN_HEAD_SIZE

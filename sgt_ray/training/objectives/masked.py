@@ -21,9 +21,6 @@ from sgt_ray.training.data.rows import read_rows
 from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.objectives.objective import Objective
 
-_PADDING = -1
-"""The segment of what fills a short row."""
-
 
 @dataclass
 class MaskedLM(Objective):
@@ -55,19 +52,24 @@ class MaskedLM(Objective):
             collator, size, _ = _masking(config.mlm, tokenizer)
         return cls(config, rank, world, examples, tokenizer, size, collator)
 
-    def collate(self, examples: Sequence[Example], step: int, first_row: int) -> Batch:
+    def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
         """The masks depend on the step and the row, and not on the number of ranks."""
-        rows, width = [example.ids for example in examples], self.config.seq_len
-        ids = padded(rows, self.collator.pad_id, 1)
-        bits = np.random.PCG64([step + 1, self.config.seed]).advance(first_row * width)
-        draws = np.random.Generator(bits).random((len(ids), width))[:, : ids.shape[1]]
-        inputs, labels = map(torch.from_numpy, self.collator.mask(ids, draws))
-        segments = padded([np.zeros(len(row)) for row in rows], _PADDING, 1)
-        return Batch(inputs, labels, None, torch.from_numpy(segments) if segments.any() else None)
+        rows, stride = [example.ids for example in examples], self.config.seq_len
+        ids = padded(rows, self.collator.pad_id, width)
+        bits = np.random.PCG64([step + 1, self.config.seed]).advance(first_row * stride)
+        draws = np.random.Generator(bits).random((len(ids), stride))[:, :width]
+        batch = Batch(*map(torch.from_numpy, self.collator.mask(ids, draws)))
+
+        starts = np.arange(width) == np.array([[len(row)] for row in rows])  # Where padding does.
+        if self.config.document_mask and self.tokenizer:
+            starts[:, 1:] |= ids[:, :-1] == self.tokenizer.eos_id
+        elif not starts.any():
+            return batch
+        return batch.with_segments(torch.from_numpy(starts))
 
     @property
     def loss(self) -> CrossEntropy:
-        return CrossEntropy(has_few_targets=True)
+        return CrossEntropy(self.config.z_loss, has_few_targets=True)
 
     @staticmethod
     def prompting(checkpoint: Checkpoint, system: str | None) -> Prompting:

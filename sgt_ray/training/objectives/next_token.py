@@ -39,12 +39,14 @@ class NextToken(Objective):
         tokenizer = examples.tokenizer(pretrained)
         return cls(config, rank, world, examples, tokenizer, tokenizer.vocab_size)
 
-    def collate(self, examples: Sequence[Example], step: int, first_row: int) -> Batch:
-        return shifted([example.ids for example in examples])
+    def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
+        batch = shifted([example.ids for example in examples], width=width)
+        assert self.tokenizer
+        return by_document(batch, self.tokenizer) if self.config.document_mask else batch
 
     @property
     def loss(self) -> CrossEntropy:
-        return CrossEntropy()
+        return CrossEntropy(self.config.z_loss)
 
     @staticmethod
     def prompting(checkpoint: Checkpoint, system: str | None) -> Prompting:
@@ -56,3 +58,9 @@ class NextToken(Objective):
         is_bare = is_published and not leading_token(json.loads(tokenizer.definition))
         before = tokenizer.opening or ([] if is_bare else [tokenizer.eos_id])
         return PlainPrompting(encoder, before, after=[], is_tuned=False)
+
+
+def by_document(batch: Batch, tokenizer: Tokenizer) -> Batch:
+    """Make each document a segment, which opens as a prompt will: with its BOS, or else an EOS."""
+    [opener] = tokenizer.opening or [tokenizer.eos_id]
+    return batch.with_segments(batch.inputs == opener)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
+import numpy as np
 import torch
 
 from sgt_ray.tokenizer import Tokenizer
@@ -16,8 +17,7 @@ from sgt_ray.training.data.examples import Example, Examples, StageSteps
 from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.loss import CrossEntropy
 
-VALIDATION = -1
-"""The step that `collate` is given for held-out examples."""
+_NO_STEP = -1
 
 
 @dataclass
@@ -50,8 +50,11 @@ class Objective(ABC):
         """Open the config's data. `StagedOrder` explains `gains`."""
 
     @abstractmethod
-    def collate(self, examples: Sequence[Example], step: int, first_row: int) -> Batch:
-        """Make a batch of the examples that stand in a step's global batch from `first_row` on."""
+    def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
+        """Make a batch that is `width` tokens wide.
+
+        The examples stand in the global batch of `step`, from `first_row` on.
+        """
 
     @property
     @abstractmethod
@@ -62,19 +65,32 @@ class Objective(ABC):
     def prompting(checkpoint: Checkpoint, system: str | None) -> Prompting:
         """Say how to prompt a model that this objective trained."""
 
-    def batch(self, step: int) -> Batch:
-        """This rank's rows of a step."""
+    def batch(self, step: int, multiple: int = 1) -> Batch:
+        """This rank's rows of a step, padded to a `multiple` of tokens that `seq_len` allows."""
         first_row = rank_rows(self.config.global_batch, self.rank, self.world).start
-        return self.collate(self.examples.of_step(step), step, first_row)
+        return self._batch_of(self.examples.of_step(step), multiple, step, first_row)
 
-    def validation(self, rows: int) -> Iterator[tuple[Batch, torch.Tensor]]:
+    def validation(self, rows: int, multiple: int = 1) -> Iterator[tuple[Batch, torch.Tensor]]:
         """This rank's held-out batches, each with the number of the source behind every label."""
         held_out = self.examples.held_out
         for first in range(self.rank * rows, len(held_out), self.world * rows):
             examples = held_out[first : first + rows]
-            batch = self.collate(examples, VALIDATION, first)
+            batch = self._batch_of(examples, multiple, _NO_STEP, first)
             sources = [() if example.sources is None else example.sources for example in examples]
             yield batch, torch.from_numpy(padded(sources, 0, batch.labels.shape[1]))
+
+    def largest_batch(self, rows: int, multiple: int = 1) -> Batch:
+        """A made-up batch that takes as much memory as any of so many rows."""
+        ids = np.arange(self.examples.longest) % self.vocab_size
+        return self._batch_of([Example(ids, ids >= 0)] * rows, multiple, _NO_STEP, 0)
+
+    def _batch_of(
+        self, examples: Sequence[Example], multiple: int, step: int, first_row: int
+    ) -> Batch:
+        longest = max(len(example.ids) for example in examples)
+        width = max(longest - 1 if self.causal else longest, 1)
+        width = min(width + -width % multiple, self.config.seq_len)
+        return self.collate(examples, width, step, first_row)
 
     @property
     def stages(self) -> list[StageSteps]:

@@ -63,13 +63,13 @@ class FineTuning(Objective):
         examples = RowExamples(config, rank, world, read)
         return cls(config, rank, world, examples, tokenizer, tokenizer.vocab_size, notes=notes)
 
-    def collate(self, examples: Sequence[Example], step: int, first_row: int) -> Batch:
+    def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
         ids, is_target, _ = zip(*examples, strict=True)
-        return shifted(ids, is_target)
+        return shifted(ids, is_target, width)
 
     @property
     def loss(self) -> CrossEntropy:
-        return CrossEntropy(has_few_targets=True)
+        return CrossEntropy(self.config.z_loss, has_few_targets=True)
 
     @staticmethod
     def prompting(checkpoint: Checkpoint, system: str | None) -> Prompting:

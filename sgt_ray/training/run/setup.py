@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import torch
-
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.checkpoints import choose
@@ -18,7 +16,7 @@ from sgt_ray.training.checkpoints.checkpoint import (
 from sgt_ray.training.checkpoints.state import State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import from_each_rank
-from sgt_ray.training.models import LanguageModel, Shape
+from sgt_ray.training.models import Shape
 from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective, make_objective
@@ -29,6 +27,8 @@ from sgt_ray.training.schedule import Schedule
 
 @dataclass(frozen=True)
 class Run:
+    """A run is what a config comes to, once it has been checked against its data and its output."""
+
     config: TrainConfig
     objective: Objective
     shape: Shape
@@ -128,14 +128,6 @@ class Run:
         )
         return f"All {self.steps:,} steps are done already.{advice}"
 
-    def model(self, device: torch.device) -> LanguageModel:
-        torch.manual_seed(self.config.seed)
-        if not self.weights:
-            with device:
-                return self.shape.initialised()
-        model, needed = self.weights.model(device), self.objective.vocab_size
-        return model.grown(needed) if needed > self.shape.vocab_size else model
-
     def state(self, step: int, shape: Shape, metrics: dict[str, float]) -> State:
         objective, tokenizer = self.objective, self.objective.tokenizer
         keys = ["name", "eos_id", "vocab_size"]
@@ -206,8 +198,14 @@ def _checkpoints(
     notes += ["Starting from step 0"] if notes else []
     if not config.init_from:
         return choice, None, None, notes
-    if pretrained := Pretrained.find(config.init_from):
-        return choice, None, pretrained, notes
-    files = FOR_WEIGHTS if check_tensors else FOR_PLANNING
-    weights, faults = choose.named(config.init_from, files, world)
+    weights, faults = find_origin(config.init_from, FOR_WEIGHTS if check_tensors else files, world)
     return choice, None, weights, notes + faults
+
+
+def find_origin(
+    name: str, files: Sequence[str] = FOR_PLANNING, world: int = 1
+) -> tuple[Checkpoint | Pretrained, list[str]]:
+    """Open what `init_from` names, and list the damaged checkpoints that were passed over."""
+    if pretrained := Pretrained.find(name):
+        return pretrained, []
+    return choose.named(name, files, world)

@@ -78,7 +78,7 @@ def test_real_blocks_need_no_ray(blocks):
     loader, tokens = BlockLoader(blocks, 50, 8), stream(blocks)
     for row, start in zip(loader.batch(3)[1], loader.positions(3), strict=True):
         assert row.tolist() == tokens[start + 1 : start + 51].tolist()
-    program = "import sys; sys.modules['ray'] = None; import sgt_ray.training.loop"
+    program = "import sys; sys.modules['ray'] = None; import sgt_ray.training.api"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from sgt_ray import SgtError
@@ -14,19 +15,15 @@ from sgt_ray.training.batch import Batch
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.export.folder import export
 from sgt_ray.training.loss import CrossEntropy
+from sgt_ray.training.memory import Allocations
+from sgt_ray.training.models.adapter import Adapter
 from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.run.setup import Run
-from sgt_ray.training.step import compile_parts
 from tests.helpers import EOS, LLAMA, ROOT, byte_tokenizer, write_rows
-from tests.training.helpers import run
+from tests.training.helpers import GPT2, like_llama, prepared, run
 
 pytestmark = pytest.mark.transformers
-
-GPT2 = {"transformers": {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 2}}
-
-
-def like_llama(**changes):
-    return {"transformers": LLAMA["transformers"] | changes}
 
 
 def test_a_model_with_dropout_and_a_tied_head_resumes_exactly(configure):
@@ -117,23 +114,67 @@ def test_a_key_that_the_model_does_not_list_is_warned_of(configure):
     assert "llama does not list 'layers'" in note
 
 
-def test_layers_that_recompute_are_compiled_and_keep_their_gradients(configure, monkeypatch):
-    model, ids = shape_of(configure(model=LLAMA), 257).initialised(), torch.arange(8)[None]
-    expected = torch.autograd.grad(
-        CrossEntropy()(model, Batch(ids, ids + 1)), [*model.parameters()]
-    )
-    graphs, real = [], torch.compile
+@pytest.mark.parametrize(
+    "model", [GPT2, like_llama(model_type="apertus", tie_word_embeddings=True)]
+)
+def test_first_weights_are_spread_as_transformers_spreads_them(configure, model):
+    """GPT-2 scales some by its depth, and Apertus has some that only its constructor sets."""
+    from transformers import AutoModelForCausalLM
 
-    def record(graph, inputs):
-        graphs.append(graph.print_readable(print_output=False))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+    shape = shape_of(configure(model=model), 257)
+    ours = {name.removeprefix("inner."): weight for name, weight in shape.first_weights()}
+    theirs = dict(AutoModelForCausalLM.from_config(shape.skeleton.config).named_parameters())
+    assert ours.keys() == theirs.keys()
+    for name, weight in theirs.items():
+        if weight.dim() == 1:
+            assert torch.equal(ours[name], weight)
+        else:
+            assert ours[name].std().item() == pytest.approx(weight.std().item(), rel=0.15)
 
-    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=record))
-    model.recompute_layers()
-    compile_parts(model)
-    found = torch.autograd.grad(CrossEntropy()(model, Batch(ids, ids + 1)), [*model.parameters()])
-    torch.testing.assert_close(found, expected)
-    assert sum("scaled_dot_product_attention" in graph for graph in graphs) == 1
+
+def test_first_weights_are_drawn_a_layer_at_a_time(configure):
+    shape = shape_of(configure(model=like_llama(num_hidden_layers=12)), 64)
+    with Allocations() as allocations:
+        size = sum(weight.nbytes for _, weight in shape.first_weights())
+    assert allocations.peak < 0.2 * size
+
+
+def test_a_published_model_is_read_a_share_at_a_time(tmp_path, monkeypatch):
+    """transformers joins the experts' files as it reads them."""
+    model = prepared(model=like_llama(model_type="mixtral", num_hidden_layers=7)).weights.model
+    model.inner.save_pretrained(tmp_path)
+    load, held = Adapter.load, []
+
+    def counting(*arguments):
+        loaded = load(*arguments)
+        held.append(sum(weight.numel() for weight in loaded.parameters() if not weight.is_meta))
+        return loaded
+
+    monkeypatch.setattr(Adapter, "load", counting)
+    read = dict(Pretrained.find(str(tmp_path)).weights(4))
+    torch.testing.assert_close(read, dict(model.state_dict()), atol=0, rtol=0)
+    assert sum(held) == model.inner.num_parameters() and max(held) < 0.3 * sum(held)
+
+
+def test_a_head_of_its_own_is_kept_though_the_config_calls_it_tied(configure, published):
+    file = published / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": True}))
+    run(config := configure(model=None, init_from="published", steps=0))
+    ours, stored = load_model(config.output).inner, load_file(published / "model.safetensors")
+    torch.testing.assert_close(dict(ours.state_dict()), stored, atol=0, rtol=0, check_dtype=False)
+    assert not ours.config.tie_word_embeddings
+
+
+def test_a_checkpoint_whose_weights_transformers_has_renamed_gives_them(configure):
+    neox = {"model_type": "gpt_neox", "hidden_size": 32, "intermediate_size": 64}
+    neox |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    run(config := configure(model={"transformers": neox}, steps=0))
+    checkpoint = Checkpoint.open(config.output)
+    weights = {name: weight.clone() for name, weight in checkpoint.weights(1)}
+    earlier = {name.replace("lm_head", "embed_out"): weight for name, weight in weights.items()}
+    save_file(earlier, f"{checkpoint.url}/model.safetensors")
+    assert earlier.keys() != weights.keys()
+    torch.testing.assert_close(dict(checkpoint.weights(1)), weights, atol=0, rtol=0)
 
 
 def test_init_from_is_a_hub_id_only_where_no_folder_starts_it(configure, tmp_path):
@@ -150,17 +191,17 @@ def test_init_from_is_a_hub_id_only_where_no_folder_starts_it(configure, tmp_pat
 )
 def test_flops_are_those_that_torch_counts(configure, model):
     shape = shape_of(configure(model=model), 257)
-    made = shape.initialised()
+    made = prepared(model=model).weights.model
     made.inner.set_attn_implementation("eager")
     made.inner.set_experts_implementation("eager")
     with FlopCounterMode(display=False) as counter:
-        made(torch.arange(32)[None]).sum().backward()
+        made.inner(torch.arange(32)[None]).logits.sum().backward()
     assert shape.flops_per_token(32) == pytest.approx(counter.get_total_flops() / 32, rel=0.01)
 
 
-def test_experts_are_balanced_as_transformers_does_it(configure):
+def test_experts_are_balanced_as_transformers_does_it():
     model = like_llama(model_type="mixtral", output_router_logits=True, router_aux_loss_coef=5.0)
-    made, ids = shape_of(configure(model=model), 257).initialised(), torch.arange(20)[None]
+    made, ids = prepared(model=model).weights.model, torch.arange(20)[None]
     ours = CrossEntropy()(made, Batch(ids, ids + 1)) / 20
     theirs = made.inner(ids, labels=ids, shift_labels=ids + 1)
     assert ours.item() == pytest.approx((theirs.loss - 5 * theirs.aux_loss).item(), abs=1e-4)
@@ -168,13 +209,11 @@ def test_experts_are_balanced_as_transformers_does_it(configure):
     torch.testing.assert_close(*gradients)
 
 
-def test_the_shipped_llama_has_its_size():
-    shape = shape_of(TrainConfig.load(ROOT / "recipes/train-2.6b-llama.yaml"), 50257)
+def test_the_recommended_config_has_its_size_and_norms_its_queries():
+    shape = shape_of(TrainConfig.load(ROOT / "recipes/train-2.6b-qwen3.yaml"), 50257)
     assert round(shape.skeleton.num_parameters() / 1e6) == 2636
-    assert (shape.config["rms_norm_eps"], shape.config["rope_parameters"]["rope_theta"]) == (
-        1e-5,
-        1e6,
-    )
+    assert shape.config["rope_parameters"]["rope_theta"] == 1e6
+    assert shape.skeleton.model.layers[0].self_attn.q_norm.weight.shape == (128,)
 
 
 def test_the_eos_is_no_padding_id(configure):
@@ -196,6 +235,7 @@ def test_the_eos_is_no_padding_id(configure):
             {"model": {"transformers": GPT2["transformers"] | {"n_positions": 8}}},
             "made for 8 tokens",
         ),
+        ({"model": like_llama(model_type="bloom"), "document_mask": True}, "cannot keep documents"),
         ({"model": "owner/name"}, "write `init_from: owner/name`"),
         ({"data": __file__}, "set `objective: sft`"),
         ({"model": LLAMA, "objective": "mlm"}, "which mlm cannot train"),

@@ -1,22 +1,19 @@
-import copy
-
 import pytest
 import torch
-import torch.nn.functional as F
 
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.models.sgt import SgtShape, Transformer
 from sgt_ray.training.schedule import Schedule
-from sgt_ray.training.step import Stepper
 from tests.helpers import ROOT
+from tests.training.helpers import prepared, random_batch
 
 
 def tiny(causal=True):
     torch.manual_seed(0)
-    return Transformer(SgtShape(50, 2, 16, 2, 32, causal=causal)), torch.randint(50, (4, 12))
+    shape = SgtShape(50, 2, 16, 2, 32, causal=causal)
+    return shape.from_weights(dict(shape.first_weights())), torch.randint(50, (4, 12))
 
 
 def logits(model, tokens, segments=None):
@@ -54,24 +51,25 @@ def test_a_masked_lm_knows_order_and_ignores_padding():
     assert (logits(model, tokens[:, :8].flip(1)).flip(1) - alone).abs().max() > 1e-5
 
 
-@pytest.mark.parametrize(("micro_batch", "recompute"), [(4, False), (1, False), (3, True)])
-def test_a_step_equals_a_plain_one_on_the_mean_over_all_targets(micro_batch, recompute):
-    model, tokens = tiny()
-    labels = tokens.roll(1, 1)
-    labels[0, 1:] = labels[1] = -100
-    plain = copy.deepcopy(model)
-    expected = F.cross_entropy(logits(plain, tokens).flatten(0, 1), labels.flatten())
-    expected.backward()
-    norm = torch.cat([parameter.grad.flatten() for parameter in plain.parameters()]).norm()
+def test_the_first_weights_are_smaller_where_they_add_to_the_hidden_states():
+    weights = dict(SgtShape(999, 8, 64, 2, 256).first_weights())
+    for name, deviation in {"qkv": 0.02, "up": 0.02, "attention_out": 0.005, "down": 0.005}.items():
+        assert weights[f"layers.7.{name}.weight"].std() == pytest.approx(deviation, rel=0.05)
+    assert weights["norm.weight"].eq(1).all() and not weights["layers.0.attention_out.bias"].any()
 
-    if recompute:
-        model.recompute_layers()
-    stepper = Stepper(model, CrossEntropy(), micro_batch, weight_decay=0, clip=0.1)
-    assert stepper(Batch(tokens, labels), 0.01) == pytest.approx((expected.item(), norm.item()))
-    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
-        moment = stepper.optimizer.state[ours]["exp_avg"]
-        torch.testing.assert_close(moment, 0.1 * theirs.grad * 0.1 / norm, atol=1e-8, rtol=1e-3)
-    assert stepper(Batch(tokens, torch.full_like(labels, -100)), 0.01) == (0, 0)
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("causal", [True, False])
+@torch.no_grad()
+def test_flex_attention_sees_what_a_dense_mask_does(causal):
+    model = prepared(objective="clm" if causal else "mlm").weights.model
+    batch = random_batch(2, 200)
+    batch = batch.with_segments(batch.inputs % 20 == 0)
+    dense = model.hidden(batch).states
+    model.use_flex_attention()
+    flex = model.hidden(batch).states
+    torch.testing.assert_close(flex, dense)
+    assert not torch.equal(flex, dense)
 
 
 def test_the_schedule_rises_and_then_follows_a_cosine():

@@ -1,0 +1,71 @@
+"""What a step asks of a model's weights, however the workers divide them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from sgt_ray.training.models import LanguageModel
+
+T = TypeVar("T")
+
+
+class Weights(ABC):
+    """These are a model's weights in fp32, and the means to compute with them in another dtype.
+
+    Making them gives an empty model its memory. A step calls `before_micro_batch` ahead of each
+    forward pass, and then `finish_gradients`, the optimizer, `refresh` and `zero_gradients`.
+    """
+
+    master: dict[str, Tensor]
+    """What the optimizer updates, by each parameter's name."""
+    gradient_scale = 1
+    """What to multiply a loss by, so that the gradients are the sum over the ranks."""
+    shares = 1
+    """Among how many ranks each weight is divided."""
+    bytes_to_hold = 0
+    """How much more memory `hold` takes."""
+
+    def __init__(self, model: LanguageModel, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self.device, self.dtype = model, device, dtype
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint stores of the model: the weights, each under one name, and buffers."""
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        buffers = {
+            k: tensor for k, tensor in self.model.state_dict().items() if k not in parameters
+        }
+        return self.master | buffers
+
+    def in_lockstep(self, batches: Iterable[T], filler: T) -> list[T]:
+        """This rank's batches, and then `filler` if all ranks must run the model equally often."""
+        return list(batches)
+
+    @abstractmethod
+    def hold(self) -> None:
+        """From now on, keep the whole model and its gradients for the length of a step."""
+
+    @abstractmethod
+    def before_micro_batch(self, is_last: bool) -> None: ...
+
+    @abstractmethod
+    def finish_gradients(self) -> None:
+        """Leave each master weight with its gradient, or with None if no rank used it."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Let the model compute with what the master weights now hold."""
+
+    @abstractmethod
+    def zero_gradients(self) -> None: ...
+
+    @abstractmethod
+    def divide(
+        self, work: Callable[[Tensor], Tensor], tensors: list[Tensor], rows: int
+    ) -> list[Tensor]:
+        """Apply `work` to whole tensors of one shape, each on another rank.
+
+        Each of `tensors`, and of the results, is this rank's share of one with so many `rows`.
+        """

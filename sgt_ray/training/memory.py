@@ -1,0 +1,139 @@
+"""Fitting a step to a worker's memory: the micro-batch's size, and what FSDP keeps gathered."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from sgt_ray.training.batch import Batch
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.distributed.ranks import from_each_rank, own_rows, rank_and_world
+from sgt_ray.training.step import Stepper
+
+_GPU_RESERVE = 0.1
+"""The share of a GPU that stays free: for gaps between tensors, and a restart on a fuller card."""
+
+
+def fit_to_memory(
+    stepper: Stepper, config: TrainConfig, largest: Callable[[int], Batch]
+) -> list[str]:
+    """Settle `micro_batch: auto`, and let FSDP hold the model if that fits. Give what to say.
+
+    `largest` makes the largest batch of so many rows that the run may meet. Every rank calls this.
+    It measures real passes, since only those show what compiling saves.
+    """
+    weights, is_auto = stepper.weights, config.micro_batch == "auto"
+    if not (is_auto or weights.bytes_to_hold):
+        return []
+    rows = config.global_batch // rank_and_world()[1]
+    size = min(stepper.micro_batch, rows)
+    needed, room = _measure(stepper, largest(size))
+    holds = not weights.bytes_to_hold or needed + weights.bytes_to_hold <= room
+    room -= weights.bytes_to_hold if holds else 0
+    if is_auto:
+        size = _most_rows(lambda count: _measure(stepper, largest(count))[0], needed, room, rows)
+        stepper.micro_batch = size
+    if holds:
+        weights.hold()
+    notes = (
+        [f"micro_batch: {size:,} of a worker's {rows:,} sequences at a time."] if is_auto else []
+    )
+    if not holds and size < rows:
+        notes.append("The whole model does not fit, so it is gathered for each micro-batch.")
+    return notes
+
+
+def _most_rows(bytes_for: Callable[[int], int], needed: int, room: int, rows: int) -> int:
+    """Go up from one row, which has `needed` so many bytes, to as many of `rows` as have `room`.
+
+    Running out of memory would leave the other ranks waiting, so no leap is a gamble. The first
+    counts all of one row's bytes for each further row. Later ones go by the measured growth, and at
+    most double.
+    """
+    size, for_each, limit = 1, needed, rows
+    while (larger := _evenly(rows, min(size + (room - needed) // for_each, limit))) > size:
+        if (more := bytes_for(larger)) > room:
+            break
+        for_each = max((more - needed) // (larger - size), 1)
+        size, needed, limit = larger, more, 2 * larger
+    return size
+
+
+def _evenly(rows: int, most: int) -> int:
+    """The smallest micro-batch that needs no more passes than one of `most` rows does."""
+    passes = -(-rows // max(most, 1))
+    return -(-rows // passes)
+
+
+def _measure(stepper: Stepper, batch: Batch) -> tuple[int, int]:
+    """Give the bytes that a micro-batch adds at its peak, and the room, on the worst rank."""
+    device, world = stepper.weights.device, rank_and_world()[1]
+    stepper = replace(stepper, micro_batch=len(batch.inputs))
+    stepper.accumulate(batch)  # This compiles, and leaves what one micro-batch leaves to the next.
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        stepper.accumulate(batch)
+        needed = torch.cuda.max_memory_allocated(device) - before
+    else:
+        with Allocations() as allocations:
+            stepper.accumulate(batch)
+        needed = allocations.peak
+    found = from_each_rank((needed, _room(stepper)), world)
+    stepper.weights.zero_gradients()
+    return max(needed for needed, _ in found), min(room for _, room in found)
+
+
+def _room(stepper: Stepper) -> int:
+    weights = stepper.weights
+    if weights.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(weights.device)
+        cached = torch.cuda.memory_reserved(weights.device)
+        return (
+            free + cached - torch.cuda.memory_allocated(weights.device) - int(total * _GPU_RESERVE)
+        )
+    # CPU workers get half the machine between them. What is free now would differ at a resume.
+    state = [
+        *weights.master.values(),
+        *weights.master.values(),
+        *stepper.optimizer.state().values(),
+    ]
+    taken = sum(own_rows(tensor).nbytes for tensor in state)  # The gradients are as the weights.
+    return psutil.virtual_memory().total // 2 // rank_and_world()[1] - taken
+
+
+class Allocations(TorchDispatchMode):
+    """This context counts the bytes of the tensors made in it, as a GPU's allocator does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if any(hasattr(kind, "to_local") for kind in types):
+            return NotImplemented  # It comes here again, with this rank's rows.
+        result = func(*args, **kwargs or {})
+        given = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in given:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
+    tensors = (one for one in tree_leaves(values) if isinstance(one, Tensor) and not one.is_meta)
+    return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors)}

@@ -1,0 +1,87 @@
+"""From a config and a shape to a model that is ready for its first step."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from sgt_ray.errors import SgtError
+from sgt_ray.training import hardware
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.compiling import compile_layers, require_compiler
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.distributed.ranks import fill, rank_and_world
+from sgt_ray.training.distributed.replicated import Replicated
+from sgt_ray.training.distributed.sharded import Sharded
+from sgt_ray.training.distributed.weights import Weights
+from sgt_ray.training.loss import CrossEntropy
+from sgt_ray.training.models import Shape
+from sgt_ray.training.models.pretrained import Pretrained
+from sgt_ray.training.optimizer import Optimizer
+from sgt_ray.training.step import Stepper
+
+
+def prepare_model(
+    config: TrainConfig,
+    shape: Shape,
+    loss: CrossEntropy,
+    device: torch.device,
+    *,
+    origin: Checkpoint | Pretrained | None = None,
+    resumed: Checkpoint | None = None,
+    vocab_size: int = 0,
+) -> Stepper:
+    """Make the model and its optimizer. Every rank calls it.
+
+    The weights come from `origin`, or else from the seed, and the optimizer's state from `resumed`.
+    A model with fewer ids than `vocab_size` grows. It has no memory until it is sharded, and its
+    weights arrive a few at a time, so under FSDP no rank ever holds them all.
+    """
+    compiles = config.compile and hardware.gains_by_compiling(device)
+    if compiles:
+        require_compiler()
+
+    torch.manual_seed(config.seed)
+    stored = shape.fitted_to(origin.weight_names()) if origin else shape
+    model = (stored.grown(vocab_size) if vocab_size > stored.vocab_size else stored).empty()
+    if config.activation_checkpointing:
+        model.recompute_layers()
+
+    is_fsdp = config.parallel == "fsdp" and rank_and_world()[1] > 1
+    weights = (Sharded if is_fsdp else Replicated)(model, device, hardware.compute_dtype(device))
+    optimizer = Optimizer(weights, config)
+
+    tensors = origin.weights(weights.shares) if origin else stored.first_weights()
+    _load(weights, tensors, stored.vocab_size)
+    moments = optimizer.state()
+    for name, whole in resumed.moments() if resumed else ():
+        fill(moments[name], whole)
+
+    model.eval().try_out(config.document_mask)
+    model.train()
+    if compiles:
+        if config.document_mask and device.type == "cuda":  # A CPU has no backward pass for it.
+            model.use_flex_attention()
+        compile_layers(model, lengths_vary=config.reads_rows)
+        loss = loss.compiled()
+    micro_batch = 1 if config.micro_batch == "auto" else config.micro_batch
+    return Stepper(weights, optimizer, loss, config.clip, micro_batch)
+
+
+def _load(weights: Weights, tensors: Iterable[tuple[str, Tensor]], known_ids: int) -> None:
+    """In a tensor that has gained rows for new ids, those start as the mean of the known ones."""
+    targets, roles = weights.state(), weights.model.roles()
+    unset, has_grown = set(roles), weights.model.shape.vocab_size > known_ids
+    for name, whole in tensors:
+        if (target := targets.get(name)) is None:  # It is a tied weight's second name.
+            continue
+        is_table = name in roles and roles[name].kind == "embedding"
+        if has_grown and (is_table or target.shape != whole.shape):
+            known = whole[:known_ids]
+            new = known.float().mean(0).expand(len(target) - len(known), *known.shape[1:])
+            whole = torch.cat([known, new])
+        fill(target, whole)
+        unset.discard(name)
+    if unset:
+        raise SgtError(f"The model lacks {len(unset)} weight(s), such as {min(unset)}.")
+    weights.refresh()
