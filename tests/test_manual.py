@@ -17,10 +17,10 @@ import sgt_ray.training
 from sgt_ray.cli import app
 from sgt_ray.config import Settings, _parse_yaml
 from sgt_ray.recipe import Exam, Filters, Recipe, Score, Source, Stage
-from sgt_ray.training.config import Mlm, Model, Sft, TrainConfig, TransformersModel
+from sgt_ray.training.config import Mlm, Model, Optimizer, Sft, TrainConfig, TransformersModel
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 GROUPS = {
     Recipe: ("recipe", "Keys"),
     Source: ("recipe", "A source"),
@@ -31,6 +31,7 @@ GROUPS = {
     TrainConfig: ("config", "Keys"),
     Model: ("config", "The SGT model"),
     TransformersModel: ("config", "A transformers model"),
+    Optimizer: ("config", "optimizer"),
     Mlm: ("config", "mlm"),
     Sft: ("config", "sft"),
 }
@@ -125,7 +126,7 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], link
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
 def test_the_errors_that_are_explained_are_ones_that_we_give():
