@@ -1,13 +1,15 @@
 """AdamW for all the weights, or Muon for the layers' matrices and AdamW for the rest."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from sgt_ray.errors import SgtError
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.distributed.ranks import own_rows, rank_and_world
+from sgt_ray.training.distributed.ranks import fill, own_rows, rank_and_world
 from sgt_ray.training.distributed.weights import Weights
 from sgt_ray.training.models import Role
 
@@ -44,6 +46,17 @@ class Optimizer:
             for name, weight in self._others.items()
             for moment, tensor in self._adamw.state[weight].items()
         }
+
+    def load(self, stored: Iterable[tuple[str, Tensor]]) -> None:
+        """A weight that has had no gradient yet may have nothing stored."""
+        state = self.state()
+        for name, whole in stored:
+            if name not in state:
+                raise SgtError(
+                    f"The checkpoint has {name}, and the model no such weight. Resume it with the "
+                    "version of transformers that its state.json names."
+                )
+            fill(state[name], whole)
 
     def step(self, learning_rate: float) -> None:
         for group in self._adamw.param_groups:

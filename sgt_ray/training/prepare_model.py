@@ -53,9 +53,8 @@ def prepare_model(
 
     tensors = origin.weights(weights.shares) if origin else stored.first_weights()
     _load(weights, tensors, stored.vocab_size)
-    moments = optimizer.state()
-    for name, whole in resumed.moments() if resumed else ():
-        fill(moments[name], whole)
+    if resumed:
+        optimizer.load(resumed.moments())
 
     model.eval().try_out(config.document_mask)
     model.train()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sgt_ray import SgtError
 from tests.training.helpers import GPT2, SGT_MODEL, like_llama, prepared, take_the_gpu_path
 
 
@@ -24,6 +25,11 @@ def test_adamw_takes_its_betas_and_decays_only_matrices():
         stepper.optimizer.step(0.1)
         adamw.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_the_state_of_a_weight_that_the_model_lacks_is_refused():
+    with pytest.raises(SgtError, match=r"has gone\.exp_avg, and the model no such weight"):
+        prepared().optimizer.load([("gone.exp_avg", torch.zeros(1))])
 
 
 def matrices_in(name, weight):

@@ -184,7 +184,7 @@ class Adapter(LanguageModel):
     def _call(self, inputs: Tensor, **options: Any) -> Any:
         """Some models mix fp32 buffers into their states, and count on autocast in bf16."""
         is_bf16 = self.inner.get_input_embeddings().weight.dtype == torch.bfloat16
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=is_bf16):
+        with torch.autocast(inputs.device.type, torch.bfloat16) if is_bf16 else nullcontext():
             return self.inner(input_ids=inputs, **options)
 
     def output_head(self) -> Head:
