@@ -12,17 +12,17 @@ from sgt_ray.training import TrainConfig, train
 
 _VOCAB_SIZE = "4K"  # Small, so that most of the weights are in the layers, where the two differ.
 _MODEL = {"layers": 4, "width": 128, "heads": 4}
-_BATCH = {"seq_len": 128, "global_batch": 32, "micro_batch": 16}
+_BATCH = {"seq_len": 128, "global_batch": 16, "micro_batch": 16}
 
 
 def validation_losses(
     work: Path, steps: int, optimizer: str, rate: float, seed: int
 ) -> list[float]:
-    """After each tenth of the run."""
+    """After each quarter of the run."""
     reports: list[dict[str, float]] = []
     settings = {"optimizer": optimizer, "learning_rate": rate, "seed": seed, "steps": steps}
     settings |= {"data": work / "blocks", "output": work / f"{optimizer}-{rate}-{seed}"}
-    settings |= {"model": _MODEL, "validate_every": steps // 10, **_BATCH}
+    settings |= {"model": _MODEL, "validate_every": steps // 4, **_BATCH}
     train(TrainConfig.model_validate(settings), report=reports.append, quiet=True)
     losses = [report["val_loss"] for report in reports if "val_loss" in report]
     print(f"{optimizer} at {rate:g}, seed {seed}:", *(f"{one:.3f}" for one in losses), flush=True)
@@ -33,12 +33,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="with the folders ja, en and code")
     parser.add_argument("--rates", type=float, nargs=3, default=[1e-3, 3e-3, 1e-2])
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seeds", type=int, default=3, help="for the best rate")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as root:
-        work, size = Path(root), {"total_tokens": "10M", "validation_tokens": "100k"}
+        work, size = Path(root), {"total_tokens": "10M", "validation_tokens": "50k"}
         recipe = write_recipe(work, "blocks", str(options.corpus.resolve()), False, **size)
         sgt("tokenizer", "train", recipe, "--vocab-size", _VOCAB_SIZE, "--to", work / "trained")
         sgt("build", recipe, "--set", "tokenizer=trained")
