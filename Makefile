@@ -26,6 +26,7 @@ quick: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(PYTEST) -n auto --maxprocesses 4 --dist worksteal -m 'not process'
 
 gpu: .venv/.installed-dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
 	$(PYTEST) -m gpu tests/training/test_gpu.py
 
 test: .venv/.installed-dev

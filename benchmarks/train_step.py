@@ -11,8 +11,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from sgt_ray.errors import SgtError
 from sgt_ray.training import TrainConfig, hardware
 from sgt_ray.training.batch import IGNORE, Batch
+from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.distributed.ranks import rank_and_world
-from sgt_ray.training.library import transformers
+from sgt_ray.training.library import explaining, transformers
 from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.memory import fit_to_memory
 from sgt_ray.training.models import Shape
@@ -170,13 +171,18 @@ def compare_with_trainer(
     return "Trainer runs out of memory with one sequence at a time."
 
 
+@contextmanager
+def attending_by(kernel: str) -> Iterator[None]:
+    with explaining(f"--attention {kernel}"), sdpa_kernel(_ATTENTION[kernel]):
+        yield
+
+
 def join_workers(config: TrainConfig) -> torch.device:
-    is_gpu = config.device != "cpu" and torch.cuda.is_available()
-    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if is_gpu else "cpu")
-    if is_gpu:
-        torch.cuda.set_device(device)
-    if "RANK" in os.environ:
-        dist.init_process_group("nccl" if is_gpu else "gloo")
+    if "RANK" not in os.environ:
+        return hardware.device_for(config)
+    if (device := hardware.device_for(config)).type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     return device
 
 
@@ -193,15 +199,18 @@ def main(arguments: list[str] | None = None) -> None:
     if options.trainer and ("RANK" in os.environ or config.objective == "mlm"):
         parser.error("--trainer is for a causal LM in one process")
 
+    if options.steps < 1:
+        parser.error("--steps must be 1 or more")
+
     device = join_workers(config)
     rank, world = rank_and_world()
-    rows = config.global_batch // (config.workers or world)
+    rows = rank_rows(config.global_batch, 0, config.workers or world).stop
     config = config.model_copy(update={"global_batch": rows * world})
     if config.model:
         shape = shape_of(config, options.vocab_size)
     else:
         shape = find_origin(config.init_from or config.branch_from or "")[0].shape
-    with sdpa_kernel(_ATTENTION[options.attention]) if options.attention else nullcontext():
+    with attending_by(options.attention) if options.attention else nullcontext():
         seconds, micro_batch, lines = time_ours(config, shape, device, options.steps)
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -214,6 +223,8 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{rate:,.0f} tokens/s for each worker, and {seconds:.3f} s a step")
     if peak := hardware.peak_flops(device, config.peak_tflops):
         print(f"MFU {rate * shape.flops_per_token(config.seq_len) / peak:.1%}")
+    if world < (config.workers or 1):
+        print(f"That is one of {config.workers} workers alone, without sharding or traffic.")
     print(*lines, sep="\n", flush=True)
     if options.trainer:
         print(

@@ -152,7 +152,10 @@ def _override(settings: dict[str, Any], assignment: str) -> None:
                 f"--set {path}: {parent} is a list. Set it whole, as [{{...}}, {{...}}]."
             )
         if not isinstance(inner, dict):
-            raise SgtError(f"--set {path}: {parent} holds a value, not keys.")
+            raise SgtError(
+                f"--set {path}: {parent} holds a value, not keys. If it takes keys too, set it "
+                f"whole, as {parent}={{KEY: VALUE, ...}}."
+            )
         # A copy, because YAML anchors share one mapping between several keys.
         settings[parent] = dict(inner)
         settings = settings[parent]

@@ -14,6 +14,7 @@ from sgt_ray.training.checkpoints import choose
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import rank_and_world
+from sgt_ray.training.hardware import device_for
 from sgt_ray.training.metrics import Metrics
 from sgt_ray.training.models import LanguageModel
 
@@ -41,15 +42,8 @@ def train(
     with explaining_os_errors(), lock as held:
         if not held:
             raise SgtError(f"Another run is writing {config.output}.")
-        device = torch.device(device or _device(config))
+        device = torch.device(device or device_for(config))
         loop.run_on_this_rank(config, device, report or (lambda metrics: None), note)
-
-
-def _device(config: TrainConfig) -> str:
-    if config.device == "gpu" and not torch.cuda.is_available():
-        raise SgtError("The config has `device: gpu`, and torch sees no GPU.")
-    has_gpu = config.device != "cpu" and torch.cuda.is_available()
-    return f"cuda:{torch.cuda.current_device()}" if has_gpu else "cpu"
 
 
 def load_model(

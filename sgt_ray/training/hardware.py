@@ -2,8 +2,18 @@
 
 import torch
 
+from sgt_ray.errors import SgtError
+from sgt_ray.training.config import TrainConfig
+
 # Dense bf16 FLOP/s, from the makers' data sheets. The first match in the device's name counts.
 _PEAK_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12, "A100": 312e12}
+
+
+def device_for(config: TrainConfig) -> torch.device:
+    if config.device == "gpu" and not torch.cuda.is_available():
+        raise SgtError("The config has `device: gpu`, and torch sees no GPU.")
+    has_gpu = config.device != "cpu" and torch.cuda.is_available()
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if has_gpu else "cpu")
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:

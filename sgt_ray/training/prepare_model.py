@@ -83,4 +83,4 @@ def _load(weights: Weights, tensors: Iterable[tuple[str, Tensor]], known_ids: in
         unset.discard(name)
     if unset:
         raise SgtError(f"The model lacks {len(unset)} weight(s), such as {min(unset)}.")
-    weights.refresh()
+    weights.finish_loading()

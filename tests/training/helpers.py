@@ -1,6 +1,9 @@
 """Tiny models, runs of the documented `train`, and comparing what they leave."""
 
 import io
+import os
+import subprocess
+import sys
 from contextlib import nullcontext, redirect_stderr
 
 import pytest
@@ -11,7 +14,7 @@ from sgt_ray.training.batch import Batch
 from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.prepare_model import prepare_model
-from tests.helpers import LLAMA
+from tests.helpers import LLAMA, ROOT
 
 CPU = torch.device("cpu")
 SGT_MODEL = {"layers": 2, "width": 32, "heads": 2}
@@ -69,3 +72,52 @@ def take_the_gpu_path(patch, compiler=None):
         real = torch.compile
         patch.setattr(hardware, "gains_by_compiling", lambda device: True)
         patch.setattr(torch, "compile", lambda *a, **k: real(*a, **k | {"backend": compiler}))
+
+
+RANK = """
+import sys, pytest, torch, torch.distributed as dist
+from sgt_ray.training import memory
+from tests.training.helpers import run, take_the_gpu_path
+
+backend, world, rank, *configs = sys.argv[1:]
+if backend == "nccl":
+    torch.cuda.set_device(int(rank))
+meeting = f"file://{configs[0]}.group"
+dist.init_process_group(backend, meeting, rank=int(rank), world_size=int(world))
+for config in configs:
+    with pytest.MonkeyPatch.context() as patch:
+        if "-bf16" in config:
+            take_the_gpu_path(patch, "aot_eager")
+        if "-full" in config:
+            patch.setattr(memory, "_room", lambda stepper: 0)
+        if "-askew" in config:  # As if this rank's torch drew other numbers.
+            patch.setattr(torch, "manual_seed", lambda n: torch.random.manual_seed(n + int(rank)))
+        notes = run(config)[1]
+    if rank == "0":
+        with open(f"{config}.notes", "w") as file:
+            file.write(notes)
+dist.destroy_process_group()
+"""
+
+
+def train_together(world, *paths, backend="gloo"):
+    """All in one group of processes, because those take long to start.
+
+    With `-bf16` in its name a run computes as on a GPU, and with `-full` it has no memory to spare.
+    """
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    environment |= {"OMP_NUM_THREADS": "1"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", RANK, backend, str(world), str(rank), *paths],
+            cwd=ROOT,
+            env=environment,
+        )
+        for rank in range(world)
+    ]
+    try:
+        assert [rank.wait(timeout=400) for rank in ranks] == [0] * world
+    finally:
+        for rank in ranks:
+            rank.kill()

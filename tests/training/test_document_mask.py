@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from sgt_ray.training import BlockLoader, load_model
 from sgt_ray.training.objectives import make_objective
 from tests.helpers import BOS, EOS, in_process, stream, with_bos
-from tests.training.helpers import GPT2, SGT_MODEL, like_llama, prepared, run
+from tests.training.helpers import GPT2, SGT_MODEL, like_llama, prepared, random_batch, run
 
 WITHOUT_DROPOUT = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
 
@@ -61,3 +61,19 @@ def test_a_masked_lm_reads_each_document_alone_with_its_eos(configure):
     documents = batch.inputs[0].tensor_split((batch.inputs[0, :-1] == EOS).nonzero()[:, 0] + 1)
     assert len(documents) > 2
     torch.testing.assert_close(together, torch.cat([model(ids[None])[0] for ids in documents]))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(
+    "keys", [{}, {"objective": "mlm"}, {"model": like_llama(model_type="qwen3", head_dim=16)}]
+)
+@torch.no_grad()
+def test_flex_attention_sees_what_a_dense_mask_does(keys):
+    model, batch = prepared(**keys).weights.model, random_batch(2, 200)
+    batch = batch.with_segments(batch.inputs % 20 == 0)
+    dense = model.hidden(batch).states
+    model.use_flex_attention()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(F, "scaled_dot_product_attention", None)
+        patch.setattr(torch, "compile", lambda function, **_: function)  # It would start gcc.
+        torch.testing.assert_close(model.hidden(batch).states, dense)

@@ -119,10 +119,11 @@ def test_a_short_wsd_run_decays_or_says_why_not(configure):
 
 def test_a_longer_cosine_says_that_the_rate_jumps(configure):
     last = run(configure(steps=10))[0][-1]["learning_rate"]
-    reports, notes = run(configure(steps=20, clip=2))
+    reports, notes = run(configure(steps=20, clip=2, compile=False))
+    assert "compile true -> false" in notes
     rates = f"from {last:.3g} at step 10 to {reports[0]['learning_rate']:.3g} at the next"
     assert "steps 10 -> 20, clip 1.0 -> 2.0" in notes and rates in notes and "jump" in notes
-    assert Run.prepare(configure(steps=20, clip=2)).notes[1:] == []
+    assert Run.prepare(configure(steps=20, clip=2, compile=False)).notes[1:] == []
 
 
 def test_a_val_split_that_may_have_been_trained_on_is_warned_of(staged):

@@ -23,10 +23,12 @@ from tests.training.helpers import (
     like_llama,
     run,
     take_the_gpu_path,
+    train_together,
 )
 
 QWEN3 = like_llama(model_type="qwen3", head_dim=16)
 NEW_KEYS = {"optimizer": "muon", "z_loss": 0.01, "document_mask": True}
+NEW_KEYS |= {"seq_len": 192, "global_batch": 4}  # FlexAttention goes by blocks of 128 tokens.
 ON_A_GPU = [
     pytest.mark.gpu,
     pytest.mark.process,  # The compiler has workers.
@@ -74,6 +76,20 @@ def test_pretraining_follows_fp32_and_resumes(run_both, tmp_path, keys):
     moved = distance(config, history.url_of(config.output, 10))
     # Some of a GPU's kernels add in an order that varies.
     assert distance(config, undisturbed) <= (0.05 * moved if config.device == "gpu" else 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.process
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="There are no two GPUs.")
+def test_two_gpus_follow_fp32_under_ddp_and_fsdp(configure):
+    """test_parallel.py has the same on CPUs."""
+    keys = NEW_KEYS | {"model": QWEN3, "steps": 20, "learning_rate": 0.003, "micro_batch": 1}
+    run(first := configure("first", **keys | {"steps": 0}))
+    run(plain := configure("plain", **keys))
+    ways = {"ddp": "ddp", "fsdp": "fsdp", "fsdp-full": "fsdp"}
+    configs = [configure(name, **keys, device="gpu", parallel=way) for name, way in ways.items()]
+    train_together(2, *(f"{config.output}.yaml" for config in configs), backend="nccl")
+    assert all(0 < distance(config, plain) < 0.2 * distance(first, plain) for config in configs)
 
 
 def test_a_masked_lm_follows_fp32_on_rows_of_any_length(run_both, tmp_path):

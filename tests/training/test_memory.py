@@ -7,8 +7,10 @@ import torch
 
 from sgt_ray import SgtError
 from sgt_ray.training import loss, memory
+from sgt_ray.training.objectives import make_objective
 from sgt_ray.training.step import Stepper
-from tests.training.helpers import prepared, random_batch, run
+from tests.helpers import write_rows
+from tests.training.helpers import like_llama, prepared, random_batch, run
 
 
 def test_allocations_are_counted_once_and_for_as_long_as_they_live():
@@ -43,6 +45,22 @@ def test_auto_takes_the_fewest_passes_that_fit_and_never_tries_more(
         notes = run(configure(micro_batch="auto", global_batch=24, steps=steps))[1]
         assert f"micro_batch: {chosen} of a worker's 24" in notes
         assert sizes[-1] == max(sizes) == chosen
+
+
+@pytest.mark.parametrize("objective", ["clm", "mlm"])
+def test_the_batch_that_is_measured_takes_as_much_as_a_real_one(configure, tmp_path, objective):
+    """Masks take memory, and a model makes one only for several documents or for padding."""
+    keys = {"model": like_llama(), "document_mask": True}
+    if objective == "mlm":
+        rows = write_rows(tmp_path / "ids.jsonl", [{"ids": [9] * n} for n in range(57, 65)])
+        keys = {"objective": "mlm", "data": rows, "mlm": {"vocab_size": 256}}
+    made = make_objective(configure(**keys, seq_len=64), None, 0, 1)
+    stepper, peaks = prepared(**keys), []
+    for batch in (made.batch(0), made.largest_batch(8)):
+        with memory.Allocations() as allocations:
+            stepper.weights.model.hidden(batch)
+        peaks.append(allocations.peak)
+    assert peaks[1] == pytest.approx(peaks[0], rel=0.01)
 
 
 def test_running_out_of_memory_says_what_to_set(configure, monkeypatch):

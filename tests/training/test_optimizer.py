@@ -70,3 +70,11 @@ def test_muon_is_torchs_for_each_matrix_in_the_layers(model, is_bf16, monkeypatc
         assert (matrix - expected).norm() < 0.04 * (expected - start).norm()  # torch's is in bf16.
     for name, weight in weights.items():
         assert (f"{name}.exp_avg" in stepper.optimizer.state()) != bool(matrices_in(name, weight))
+
+
+def test_muon_finds_the_layers_of_an_older_model_or_refuses_it():
+    state = prepared(model=like_llama(model_type="biogpt"), optimizer="muon").optimizer.state()
+    assert sum(name.endswith(".momentum") for name in state) == 2 * 6
+    ctrl = {"model_type": "ctrl", "n_embd": 32, "n_layer": 1, "n_head": 2, "dff": 64}
+    with pytest.raises(SgtError, match="no layers that Muon knows"):
+        prepared(model={"transformers": ctrl}, optimizer="muon")

@@ -1,9 +1,6 @@
 """DDP and FSDP, on real process groups."""
 
-import os
 import shutil
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -16,51 +13,17 @@ from sgt_ray.training.checkpoints import history, saving
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.export.folder import export
 from sgt_ray.training.inference.text_model import TextModel
-from tests.helpers import LLAMA, ROOT, flip, write_rows
-from tests.training.helpers import SGT_MODEL, assert_same_weights, distance, like_llama, prepared
+from tests.helpers import LLAMA, flip, write_rows
+from tests.training.helpers import (
+    SGT_MODEL,
+    assert_same_weights,
+    distance,
+    like_llama,
+    prepared,
+    train_together,
+)
 
 pytestmark = pytest.mark.transformers
-
-RANK = """
-import sys, pytest, torch.distributed as dist
-from sgt_ray.training import memory
-from tests.training.helpers import run, take_the_gpu_path
-
-world, rank, *configs = sys.argv[1:]
-meeting = f"file://{configs[0]}.group"
-dist.init_process_group("gloo", meeting, rank=int(rank), world_size=int(world))
-for config in configs:
-    with pytest.MonkeyPatch.context() as patch:
-        if "-bf16" in config:
-            take_the_gpu_path(patch, "aot_eager")
-        if "-full" in config:
-            patch.setattr(memory, "_room", lambda stepper: 0)
-        notes = run(config)[1]
-    if rank == "0":
-        with open(f"{config}.notes", "w") as file:
-            file.write(notes)
-dist.destroy_process_group()
-"""
-
-
-def train_together(world, *paths):
-    """All in one group of processes, because those take long to start.
-
-    With `-bf16` in its name a run computes as on a GPU, and with `-full` it has no memory to spare.
-    """
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", RANK, str(world), str(rank), *paths], cwd=ROOT, env=environment
-        )
-        for rank in range(world)
-    ]
-    try:
-        assert [rank.wait(timeout=400) for rank in ranks] == [0] * world
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def assert_same(one, other):
@@ -109,7 +72,9 @@ def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, mon
         path("llama-full", "llama", parallel="fsdp"),
         *(path(f"{kind}-bf16", kind, parallel="fsdp") for kind in ("muon", "llama")),
         path("muon-bf16-ddp", "muon"),
+        path("sgt-askew"),
     )
+    assert_same_weights(tmp_path / "sgt-askew", tmp_path / "sgt-ddp")
     assert_same(tmp_path / "llama-full", tmp_path / "llama")
     notes = [(tmp_path / f"{name}.yaml.notes").read_text() for name in ("llama", "llama-full")]
     assert ["gathered for each micro-batch" in text for text in notes] == [False, True]

@@ -68,6 +68,12 @@ class Replicated(Weights):
                 return
             self._sent.append(dist.all_reduce(bucket, async_op=True))
 
+    def finish_loading(self) -> None:
+        """Another CPU, or another torch, may have drawn other weights. Rank 0's count."""
+        for weight in self.master.values() if self._world > 1 else ():
+            dist.broadcast(weight, 0)
+        self.refresh()
+
     def hold(self) -> None:
         """It always does."""
 

@@ -50,6 +50,9 @@ class Sharded(Weights):
         dist.all_reduce(most, dist.ReduceOp.MAX)
         return own + [filler] * (int(most) - len(own))
 
+    def finish_loading(self) -> None:
+        """Each row has one owner, from which it is gathered."""
+
     def hold(self) -> None:
         self._holds = True
         self._root.set_reshard_after_forward(False)

@@ -44,6 +44,10 @@ class Weights(ABC):
         return list(batches)
 
     @abstractmethod
+    def finish_loading(self) -> None:
+        """Let every rank's model compute with what was loaded into the master weights."""
+
+    @abstractmethod
     def hold(self) -> None:
         """From now on, keep the whole model and its gradients for the length of a step."""
 

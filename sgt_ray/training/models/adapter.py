@@ -137,11 +137,7 @@ class Adapter(LanguageModel):
     def __init__(self, inner: Any) -> None:
         super().__init__()
         self.inner, self.shape = inner, AdapterShape.of(inner.config)
-        kinds = inner._no_split_modules or ()
-        stacks = (stack for stack in inner.modules() if isinstance(stack, nn.ModuleList))
-        self.layers = [
-            layer for stack in stacks for layer in stack if type(layer).__name__ in kinds
-        ]
+        self.layers = _layers_of(inner)
         self._head: Head | None = None
         """What the model does after its last product, once `try_out` has found that out.
 
@@ -257,3 +253,12 @@ class Adapter(LanguageModel):
         past = getattr(result, name, None) if name else None
         cache.update({"ids": inputs} if past is None else {name: past})
         return result.logits[:, -1]
+
+
+def _layers_of(model: Any) -> list[nn.Module]:
+    """Those that the model names as such or else, for older models, those that can recompute."""
+    stacks = (stack for stack in model.modules() if isinstance(stack, nn.ModuleList))
+    stacked = [module for stack in stacks for module in stack]
+    named = [one for one in stacked if type(one).__name__ in (model._no_split_modules or ())]
+    recomputing = transformers().modeling_layers.GradientCheckpointingLayer
+    return named or [one for one in stacked if isinstance(one, recomputing)]

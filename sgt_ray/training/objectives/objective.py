@@ -82,7 +82,12 @@ class Objective(ABC):
     def largest_batch(self, rows: int, multiple: int = 1) -> Batch:
         """A made-up batch that takes as much memory as any of so many rows."""
         ids = np.arange(self.examples.longest) % self.vocab_size
-        return self._batch_of([Example(ids, ids >= 0)] * rows, multiple, _NO_STEP, 0)
+        batch = self._batch_of([Example(ids, ids >= 0)] * rows, multiple, _NO_STEP, 0)
+        if not (self.config.document_mask or (self.config.reads_rows and not self.causal)):
+            return batch
+        # Some models make a mask only where a row has several segments: documents, or padding.
+        width = batch.inputs.shape[1]
+        return batch.with_segments((torch.arange(width) == width // 2).expand(rows, -1))
 
     def _batch_of(
         self, examples: Sequence[Example], multiple: int, step: int, first_row: int

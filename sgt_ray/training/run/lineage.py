@@ -1,5 +1,6 @@
 """How a run follows from a checkpoint: whether it can go on, and what the user should know."""
 
+import json
 from contextlib import suppress
 
 from sgt_ray.blocks.manifest import Manifest, fingerprint
@@ -106,6 +107,8 @@ def changes(
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, bool | dict | list):
+        return json.dumps(value).replace('"', "")  # As a config writes it.
     return "none" if value is None else f"{value:,}" if type(value) is int else str(value)
 
 

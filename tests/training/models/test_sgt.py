@@ -7,7 +7,6 @@ from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.models.sgt import SgtShape, Transformer
 from sgt_ray.training.schedule import Schedule
 from tests.helpers import ROOT
-from tests.training.helpers import prepared, random_batch
 
 
 def tiny(causal=True):
@@ -56,20 +55,6 @@ def test_the_first_weights_are_smaller_where_they_add_to_the_hidden_states():
     for name, deviation in {"qkv": 0.02, "up": 0.02, "attention_out": 0.005, "down": 0.005}.items():
         assert weights[f"layers.7.{name}.weight"].std() == pytest.approx(deviation, rel=0.05)
     assert weights["norm.weight"].eq(1).all() and not weights["layers.0.attention_out.bias"].any()
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize("causal", [True, False])
-@torch.no_grad()
-def test_flex_attention_sees_what_a_dense_mask_does(causal):
-    model = prepared(objective="clm" if causal else "mlm").weights.model
-    batch = random_batch(2, 200)
-    batch = batch.with_segments(batch.inputs % 20 == 0)
-    dense = model.hidden(batch).states
-    model.use_flex_attention()
-    flex = model.hidden(batch).states
-    torch.testing.assert_close(flex, dense)
-    assert not torch.equal(flex, dense)
 
 
 def test_the_schedule_rises_and_then_follows_a_cosine():
