@@ -4,6 +4,7 @@ import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 _ADVICE = {
     errno.ENOSPC: "The disk is full. Free some space",
@@ -13,15 +14,47 @@ _ADVICE = {
     errno.EPERM: "Grant the permission, or choose another place",
 }
 
+_SCHEME = r"(?i:\b(?!s3:|hf:|file:)[a-z][a-z0-9+]{0,15}://)"
+_URL_START = re.compile(
+    rf"""(?P<scheme>{_SCHEME})
+    (?: [^/?#:\[\s]* : (?!\d+(?:[/?#:\s]|$)|\s)   # No port follows the colon, so a password does,
+        [^@\n]* @ (?:[^/?\s]*@)?                  # which may hold any sign.
+      | [^/?#\s]* @
+    )?""",
+    re.VERBOSE,
+)
+# Nothing marks where a URL ends in a sentence, so this would rather remove a word too many.
+_QUERY_IN_TEXT = re.compile(
+    rf"""(?P<place>{_SCHEME}[^?#\n]*) [?#] \S+
+    (?:[^:\n]*[&=]\S*)?                           # Later words that go on with the query.
+    (?<![:,.'")>])                                # The sentence keeps its punctuation.
+    """,
+    re.VERBOSE,
+)
+
 
 class SgtError(Exception):
     """A fault that the user can mend. The message says what happened, where, and what to do."""
 
 
+def without_secrets(url: str) -> str:
+    """One path or URL as it may be stored: with no user, password, query or fragment.
+
+    A path, and a name in S3 or on the Hub, stay as they are: there `?` and `@` are no secrets.
+    """
+    start = _URL_START.match(url)
+    if not start:
+        return url
+    # The rest is parsed as a relative path, so that a mistyped host raises no error here.
+    return start["scheme"] + urlsplit(f"./{url[start.end() :]}").path.removeprefix("./")
+
+
 def redact(text: str) -> str:
-    """Remove the passwords and query strings, where signatures live, from each URL in a text."""
-    text = re.sub(r"(https?://)[^/\s]*@", r"\1", text)
-    return re.sub(r"(https?://[^\s?'\"]*)\?[^\s'\"]*", r"\1", text)
+    """Remove the secrets from each URL in a message. For one URL, `without_secrets` is exact."""
+    is_sentence = " " in text and (": " in text or text.endswith("."))
+    if _URL_START.match(text) and not is_sentence and "\n" not in text:
+        return without_secrets(text)
+    return _QUERY_IN_TEXT.sub(r"\g<place>", _URL_START.sub(r"\g<scheme>", text))
 
 
 @contextmanager

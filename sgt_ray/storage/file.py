@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sgt_ray.errors import SgtError, redact
+from sgt_ray.errors import SgtError, without_secrets
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class File:
         """Equal for two names of one file and, where the storage hashes content, for copies."""
         if self.url.startswith(("s3://", "hf://")):
             return self.size, self.stamp
-        return self.inode or (redact(self.url), self.size, self.stamp)
+        return self.inode or (without_secrets(self.url), self.size, self.stamp)
 
     def changed(self) -> SgtError:
         return SgtError(
@@ -37,5 +37,5 @@ class File:
 
     @cached_property
     def name(self) -> str:
-        folder, _, last = redact(self.url).rpartition("/")
+        folder, _, last = without_secrets(self.url).rpartition("/")
         return f"{folder}/{last}" if self.copy == 1 else f"{folder}/({self.copy}){last}"

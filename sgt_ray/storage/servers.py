@@ -6,7 +6,7 @@ A server is the start of a URL: hf://datasets or https://host, which for S3 is i
 import os
 import re
 
-from sgt_ray.errors import redact
+from sgt_ray.errors import without_secrets
 from sgt_ray.storage.retry import NeverAnswered
 
 _ANSWERED_THE_DRIVER = "SGT_ANSWERED_SERVERS"
@@ -14,7 +14,7 @@ _answered: set[str] = set()
 
 
 def _server(url: str) -> str:
-    return re.sub(r"(://[^/]*).*", r"\1", redact(url))
+    return re.sub(r"(://[^/]*).*", r"\1", without_secrets(url))
 
 
 def _all_answered() -> set[str]:

@@ -12,7 +12,7 @@ import requests
 import urllib3
 import xxhash
 
-from sgt_ray.errors import SgtError, redact
+from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.storage import remote, servers
 from sgt_ray.storage.file import File
 from sgt_ray.storage.retry import Throttled
@@ -82,9 +82,11 @@ def body(response: requests.Response, offset: int) -> Iterator[bytes]:
 def _refusal(url: str) -> Refusal:
     def refusal(status: int, headers: Mapping[str, str]) -> Exception:
         if status in (404, 410):
-            return FileNotFoundError(errno.ENOENT, "Not found", redact(url))
+            return FileNotFoundError(errno.ENOENT, "Not found", without_secrets(url))
         return PermissionError(
-            None, f"the server refuses with {status}. A signed URL may have expired", redact(url)
+            None,
+            f"the server refuses with {status}. A signed URL may have expired",
+            without_secrets(url),
         )
 
     return refusal
@@ -95,8 +97,8 @@ def _describe(url: str, response: requests.Response) -> File:
     size = headers.get("Content-Length" if is_whole else "Content-Range", "").rpartition("/")[2]
     if not size.isdigit():
         raise SgtError(
-            f"{redact(url)}: the server does not give the file's size, so a dropped connection "
-            "could pass for its end. Download the file first."
+            f"{without_secrets(url)}: the server does not give the file's size, so a dropped "
+            "connection could pass for its end. Download the file first."
         )
     # Without an ETag, only the whole URL tells this file from others under the same path.
     stamp = headers.get("ETag") or xxhash.xxh3_64_hexdigest(
@@ -107,7 +109,7 @@ def _describe(url: str, response: requests.Response) -> File:
 
 def stat(url: str) -> File:
     # Not HEAD, for which a signed URL is not valid.
-    with get(url, redact(url), byte_range(0, 1), _refusal(url)) as response:
+    with get(url, without_secrets(url), byte_range(0, 1), _refusal(url)) as response:
         return _describe(url, response)
 
 
@@ -127,5 +129,5 @@ def open_file(file: File) -> BinaryIO:
 
 
 def read(url: str) -> bytes:
-    with get(url, redact(url), {}, _refusal(url)) as response:
+    with get(url, without_secrets(url), {}, _refusal(url)) as response:
         return b"".join(body(response, 0))

@@ -25,7 +25,7 @@ from sgt_ray.config import (
     locate,
     path_as_text,
 )
-from sgt_ray.errors import redact
+from sgt_ray.errors import without_secrets
 
 
 class Model(Settings):
@@ -147,13 +147,15 @@ class Sft(Settings):
 def is_template_file(chat_template: str) -> bool:
     if chat_template in ("auto", "chatml"):
         return False
-    if not chat_template.lower().endswith((".jinja", ".jinja2", ".j2")):
-        raise ValueError(f"must be auto, chatml or a .jinja file, not {chat_template!r:.60}")
+    name = without_secrets(chat_template)
+    if not name.lower().endswith((".jinja", ".jinja2", ".j2")):
+        raise ValueError(f"must be auto, chatml or a .jinja file, not {name!r:.60}")
     return True
 
 
 def is_named_as_rows(url: str) -> bool:
-    return bool(re.search(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.\w+)?($|\?)", url.lower()))
+    name = without_secrets(url).lower()
+    return bool(re.search(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.\w+)?$", name))
 
 
 class TrainConfig(Settings):
@@ -294,15 +296,25 @@ class TrainConfig(Settings):
     def reads_rows(self) -> bool:
         return self.objective == "sft" or (self.objective == "mlm" and is_named_as_rows(self.data))
 
+    @property
+    def data_name(self) -> str:
+        """`data` as it may be shown."""
+        return without_secrets(self.data)
+
     def fixed(self) -> dict[str, Any]:
         """The settings that a resumed run must keep, because they decide its state or batches."""
         keys = {"objective", "init_from", "model", "mlm", "sft", "seq_len", "global_batch", "seed"}
-        settings = self.model_dump(mode="json", include=keys)
+        settings = {key: value for key, value in self.public().items() if key in keys}
+        template = settings["sft"]["chat_template"]
         # A job's folder moves. The data's fingerprint covers what the file holds.
-        settings["sft"]["chat_template"] = os.path.basename(self.sft.chat_template or "") or None
+        settings["sft"]["chat_template"] = template and os.path.basename(template)
         return settings | {"optimizer": self.optimizer.name}
 
     def public(self) -> dict[str, Any]:
         """As plain data, without the secrets that URLs may hold."""
-        urls = {key: getattr(self, key) for key in ("data", "validation_data")}
-        return self.model_dump(mode="json") | {key: redact(url) for key, url in urls.items() if url}
+        settings = self.model_dump(mode="json")
+        for key in ("data", "validation_data", "init_from", "branch_from"):
+            settings[key] = settings[key] and without_secrets(settings[key])
+        if template := self.sft.chat_template:
+            settings["sft"]["chat_template"] = without_secrets(template)
+        return settings

@@ -72,6 +72,6 @@ def _step_of(config: TrainConfig, stages: Mapping[str, range]) -> int:
     except ValueError:
         known = f"only {', '.join(stages)}" if any(stages) else "nor any other"
         raise SgtError(
-            f"decay_from: {config.data} has no stage {config.decay_from!r}, {known}. Give a whole "
-            "number of steps, or leave the key out until that stage is built."
+            f"decay_from: {config.data_name} has no stage {config.decay_from!r}, {known}. Give a "
+            "whole number of steps, or leave the key out until that stage is built."
         ) from None

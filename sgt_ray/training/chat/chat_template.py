@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 
 from sgt_ray import storage
-from sgt_ray.errors import SgtError, explaining_os_errors, redact
+from sgt_ray.errors import SgtError, explaining_os_errors, without_secrets
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.chatml import CHATML_TOKENS, chatml
 from sgt_ray.tokenizer.spec import for_conversations
@@ -65,4 +65,4 @@ def _read(file: str) -> str:
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise SgtError(f"{redact(file)} is not UTF-8 text. Save it as UTF-8.") from None
+        raise SgtError(f"{without_secrets(file)} is not UTF-8 text. Save it as UTF-8.") from None

@@ -43,7 +43,7 @@ class RowExamples:
 
     def describe(self, step: int) -> str:
         numbers = sorted((self._rows(step) + 1).tolist())
-        return f"It holds the examples {numbers} of {self._config.data}."
+        return f"It holds the examples {numbers} of {self._config.data_name}."
 
     def _rows(self, step: int) -> np.ndarray:
         epoch, step_in_epoch = divmod(step, self._steps_per_epoch)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sgt_ray import storage
-from sgt_ray.errors import SgtError, explaining_os_errors, redact
+from sgt_ray.errors import SgtError, explaining_os_errors, without_secrets
 from sgt_ray.sources.compression import compression_of, inflate
 from sgt_ray.sources.decoding import is_utf8
 
@@ -53,7 +53,7 @@ def read_rows(rows: Rows, encoding: str = "utf-8") -> Iterator[Row]:
 
 
 def _read_file(url: str, encoding: str) -> Iterator[tuple[str, Any]]:
-    name = redact(url)
+    name = without_secrets(url)
     with explaining_os_errors():
         if storage.stat(url).size > _MAX_BYTES:
             raise SgtError(f"{name} is over 2 GB, the most that is read into memory as rows.")

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 from sgt_ray.config import tokenizer_at
-from sgt_ray.errors import SgtError
+from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.tokenizer import Encoder, Tokenizer, fetch_tokenizer
 from sgt_ray.training import tokenizing
 from sgt_ray.training.chat.chat_template import with_template
@@ -91,7 +91,9 @@ class SFTDataset(Dataset):
             self._read_chats(rows, with_template(tokenizer, os.fspath(chat_template)))
         if not self.examples:
             where = path_or_rows if isinstance(path_or_rows, str | os.PathLike) else "The data"
-            raise SgtError(f"{where} has no row with an answer ({self.counts}).")
+            raise SgtError(
+                f"{without_secrets(str(where))} has no row with an answer ({self.counts})."
+            )
         is_whole = not (self.counts.cut or self.counts.dropped)
         for text in [] if quiet else self.warnings + [str(self.counts)] * (not is_whole):
             logging.getLogger(__name__).warning("SFTDataset: %s", text)

@@ -10,7 +10,7 @@ from statistics import fmean
 from string import ascii_lowercase
 from typing import Any
 
-from sgt_ray.errors import SgtError
+from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.training.data.rows import Row, Rows, read_rows
 
 _CHOICE_PREFIXES = [word + gap for word in ("choice", "option") for gap in ("", "_", " ")] + [""]
@@ -64,7 +64,7 @@ class Score:
 def read_exam(rows: Rows, answers: str | None = None, encoding: str = "utf-8") -> list[Question]:
     table = list(read_rows(rows, encoding))
     if not table:
-        raise SgtError(f"{rows} has no questions.")
+        raise SgtError(f"{without_secrets(str(rows))} has no questions.")
     choices, marks = zip(*map(_choices_and_mark, table), strict=True)
     rights = _rights(table, choices, marks, answers)
     return [

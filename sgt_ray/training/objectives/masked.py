@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from sgt_ray.errors import SgtError
+from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 from sgt_ray.training.batch import Batch, padded
 from sgt_ray.training.chat.prompting import Prompting
@@ -109,5 +109,5 @@ def _read_ids(path: str, vocab_size: int, pad_id: int | None, seq_len: int) -> l
         # A row longer than seq_len goes on in the next example.
         examples += [Example(tokens[i : i + seq_len]) for i in range(0, len(tokens), seq_len)]
     if not examples:
-        raise SgtError(f"{path} has no ids.")
+        raise SgtError(f"{without_secrets(path)} has no ids.")
     return examples

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Self
 
-from sgt_ray.errors import SgtError
+from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.batch import Batch, shifted
 from sgt_ray.training.chat.chat_template import for_tuning
@@ -57,7 +57,7 @@ class FineTuning(Objective):
         def read(path: str) -> list[Example]:
             dataset = SFTDataset(path, tokenizer, config.seq_len + 1, **options, quiet=True)
             notes.extend(f"Warning: {text}" for text in dataset.warnings if path == config.data)
-            notes.append(f"{path}: {dataset.counts}.")
+            notes.append(f"{without_secrets(path)}: {dataset.counts}.")
             return [Example(ids, is_target) for ids, is_target in dataset.examples]
 
         examples = RowExamples(config, rank, world, read)

@@ -25,18 +25,18 @@ def check_data(
         return []
     if theirs and ours and not theirs.covers(ours):
         raise SgtError(
-            f"{weights.url} has another tokenizer than {config.data}: {_named(theirs)}, and not "
-            f"{_named(ours)}. Build the data with the model's tokenizer."
+            f"{weights.url} has another tokenizer than {config.data_name}: {_named(theirs)}, and "
+            f"not {_named(ours)}. Build the data with the model's tokenizer."
         )
     if not shape.may_have_spare_ids and shape.vocab_size != objective.vocab_size:
-        raise SgtError(f"{weights.url} has another tokenizer than {config.data}.")
+        raise SgtError(f"{weights.url} has another tokenizer than {config.data_name}.")
     if ours and not theirs and shape.causal:
         return [
             f"Warning: {weights.url} has no tokenizer, so nothing shows that it fits {ours.name}."
         ]
     marks = {"bos_token": "opening", "eos_token": "eos_id"}
     return [
-        f"Warning: {weights.url} was trained with another `{key}` than {config.data} "
+        f"Warning: {weights.url} was trained with another `{key}` than {config.data_name} "
         "has. The model, and its later prompts, will follow the data."
         for key, field in marks.items()
         if theirs and ours and getattr(theirs, field) != getattr(ours, field)

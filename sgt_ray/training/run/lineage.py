@@ -55,8 +55,8 @@ def gains_after(
         if shared:
             last = dict(state.gains).get(shared, objective.stages[shared - 1].steps.stop)
             raise SgtError(
-                f"{start.url} was trained on other data than {config.data} now holds, from step "
-                f"{last + 1:,} on. Restore that data, or give a new `output` a "
+                f"{start.url} was trained on other data than {config.data_name} now holds, from "
+                f"step {last + 1:,} on. Restore that data, or give a new `output` a "
                 f"`branch_from` of step {last:,} or earlier."
             )
         advice = (
@@ -66,7 +66,7 @@ def gains_after(
         )
         raise SgtError(
             f"{start.url if is_branch else config.output} was trained on other data than "
-            f"{config.data} now holds. Restore that data, or {advice}."
+            f"{config.data_name} now holds. Restore that data, or {advice}."
         )
     has_gained = shared < len(objective.stages)
     return [*state.gains, (shared, state.step)] if is_past and has_gained else state.gains
@@ -140,8 +140,8 @@ def leak_warnings(
     if objective.validation_id in (None, held_out(start, objective, goes_on)):
         return []
     return [
-        f"Warning: {start.url} may have been trained on the val split of {config.data}, so the "
-        "validation loss may be too low. To rule that out, build with `validation_from` set to "
+        f"Warning: {start.url} may have been trained on the val split of {config.data_name}, so "
+        "the validation loss may be too low. To rule that out, build with `validation_from` set to "
         "the data that it was trained on."
     ]
 

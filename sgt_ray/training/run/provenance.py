@@ -6,7 +6,6 @@ from typing import Self
 from pydantic import BaseModel
 
 from sgt_ray.blocks.manifest import Manifest
-from sgt_ray.errors import redact
 from sgt_ray.training.config import TrainConfig
 
 
@@ -52,7 +51,7 @@ class Training(BaseModel):
         ]
         return cls(
             objective=config.objective,
-            data=redact(config.data).rpartition("/")[2],
+            data=config.data_name.rpartition("/")[2],
             steps=step,
             tokens=None if config.reads_rows else step * config.global_batch * config.seq_len,
             mixture=mixture,

@@ -170,7 +170,7 @@ def _objective(
         objective = make_objective(config, pretrained, rank, world, gains)
     if len(set(from_each_rank(objective.fingerprint, world))) > 1:
         raise SgtError(
-            f"The workers see different data at {config.data}. If it was being built again, "
+            f"The workers see different data at {config.data_name}. If it was being built again, "
             "run the same command when that is done."
         )
     return objective, gains
