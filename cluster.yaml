@@ -23,6 +23,9 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: r6i.large
+      # Make a group as docs/cluster.md says, and put its id here. Until then, `ray up` stops.
+      # Every node type must name it: for one that names none, Ray opens port 22 to the world.
+      SecurityGroupIds: &group [sg-YOUR-GROUP]
       # EC2 looks these public parameters up at launch, so they serve in every region.
       ImageId: &ubuntu resolve:ssm:/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
       BlockDeviceMappings: &disk
@@ -34,11 +37,12 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: m6i.4xlarge
+      SecurityGroupIds: *group
       ImageId: *ubuntu
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: *disk
-      # Ray gives a role to the head alone, and creates this one with it. It can reach S3.
-      IamInstanceProfile: &role {Name: ray-autoscaler-v1}
+      # It reaches only your bucket. The head has Ray's role, which can also start machines.
+      IamInstanceProfile: &role {Name: sgt-ray-worker}
 
   gpu:
     min_workers: 0
@@ -48,6 +52,7 @@ available_node_types:
     labels: {sgt-ray/training-only: "true"}
     node_config:
       InstanceType: p5.48xlarge
+      SecurityGroupIds: *group
       # Ubuntu 24.04 with an NVIDIA driver of 580 or later, which the torch in jobs/train.yaml needs.
       ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings:

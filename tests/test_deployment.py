@@ -6,6 +6,7 @@ import tomllib
 from importlib import resources
 from importlib.metadata import version
 
+import click
 import jsonschema
 import pytest
 import yaml
@@ -74,3 +75,69 @@ def test_one_module_holds_what_is_private_to_ray():
     files = (ROOT / "sgt_ray").rglob("*.py")
     assert [file.name for file in files if private.search(file.read_text())] == ["ray_internals.py"]
     assert "unittest" not in (ROOT / "sgt_ray/cluster/ray_internals.py").read_text()
+
+
+def commands_for_aws():
+    return (ROOT / "docs/cluster.md").read_text().partition("## AWS")[2].partition("\n## ")[0]
+
+
+@pytest.fixture
+def aws(s3_server, monkeypatch, tmp_path):
+    """What `ray up` does to an account before it starts a node, here to moto's on loopback."""
+    import boto3
+    from ray.autoscaler._private.aws.config import bootstrap_aws
+
+    monkeypatch.setenv("HOME", str(tmp_path))  # Ray saves a key there.
+    monkeypatch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")
+    keys = {"endpoint_url": s3_server, "aws_access_key_id": "a", "aws_secret_access_key": "b"}
+    ec2 = boto3.client("ec2", "us-west-2", **keys)
+
+    def bootstrap(text):
+        config = yaml.safe_load(text)
+        config["provider"]["aws_credentials"] = keys
+        # Ray would sleep for 30 seconds as it makes the head's role.
+        config["available_node_types"]["head"]["node_config"]["IamInstanceProfile"] = {"Name": "h"}
+        return bootstrap_aws(config)
+
+    return ec2, bootstrap
+
+
+def test_ray_opens_no_port_to_the_world_with_or_without_the_users_group(aws, capsys):
+    ec2, bootstrap = aws
+
+    def rules():
+        groups = ec2.describe_security_groups()["SecurityGroups"]
+        return {group["GroupId"]: group["IpPermissions"] for group in groups}
+
+    own = ec2.create_security_group(GroupName="sgt-ray", Description="Has no rule")["GroupId"]
+    shipped, before = (ROOT / "cluster.yaml").read_text(), rules()
+    with pytest.raises((AssertionError, click.ClickException)):
+        bootstrap(shipped)
+    assert "Failed to detect a security group" in capsys.readouterr().err
+    types = bootstrap(shipped.replace("sg-YOUR-GROUP", own))["available_node_types"]
+    assert [one["node_config"]["SecurityGroupIds"] for one in types.values()] == [[own]] * 3
+    assert rules() == before and "0.0.0.0/0" not in json.dumps(before)
+    assert re.findall(r"--cidr (\S+)", commands_for_aws()) == ["YOUR-IP/32"]
+
+
+def test_workers_have_a_role_of_their_own_that_reaches_one_bucket():
+    types = yaml.safe_load((ROOT / "cluster.yaml").read_text())["available_node_types"]
+    [role] = {types[name]["node_config"]["IamInstanceProfile"]["Name"] for name in ("cpu", "gpu")}
+    assert not role.startswith("ray-autoscaler")
+    assert f"create-instance-profile --instance-profile-name {role}" in commands_for_aws()
+    head, worker = (
+        json.loads((ROOT / name).read_text())["Statement"]
+        for name in ("cluster-policy.json", "cluster-worker-policy.json")
+    )
+    passed = [one["Resource"] for one in head if one["Action"] == "iam:PassRole"]
+    assert passed == [f"arn:aws:iam::*:role/{role}"]
+    for statement in worker:
+        assert all(re.fullmatch(r"s3:\w+", action) for action in statement["Action"])
+        assert re.fullmatch(r"arn:aws:s3:::YOUR-BUCKET(/\*)?", statement["Resource"])
+
+
+def test_the_kuberay_example_needs_a_token():
+    page = (ROOT / "docs/cluster.md").read_text()
+    spec = yaml.safe_load(re.search(r"(?s)```yaml\n(apiVersion.*?)```", page)[1])["spec"]
+    assert spec["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+    assert f"rayproject/ray:{spec['rayClusterSpec']['rayVersion']}-" in page
