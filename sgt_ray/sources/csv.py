@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import BinaryIO
 
@@ -12,6 +13,7 @@ from sgt_ray.errors import SgtError
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import plain_chunks
 from sgt_ray.sources.csv_header import SEARCHED_LINES, Header, find_header, plain, possible_headers
+from sgt_ray.sources.csv_quotes import ReadAgain, parsed_rows, tsv_rows
 from sgt_ray.sources.decoding import MARK, on_error, refuse_other_than_text, wrong_encoding
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Record, Shard, Tally
 
@@ -33,7 +35,14 @@ def documents(
     if header.titles:
         tally.skipped["above_header"] += header.titles
 
-    for row, cells in _rows(chain(top[header.line :], lines), header, shard):
+    @contextmanager
+    def read_again() -> Iterator[Iterable[str]]:
+        position = stream.tell()
+        stream.seek(0)
+        yield islice(_lines(stream, shard, reading.max_line_bytes), header.line, None)
+        stream.seek(position)
+
+    for row, cells in _rows(chain(top[header.line :], lines), header, shard, read_again):
         tally.rows = row
         if bad := _fault(row, cells, header, text_at):
             if not reading.skip_bad_rows:
@@ -65,49 +74,30 @@ def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
     return list(dict.fromkeys(name for row in chosen if row for name in row.names if name))
 
 
-def _rows(lines: Iterable[str], header: Header, shard: Shard) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(
-        lines,
-        delimiter=header.delimiter,
-        skipinitialspace=header.is_spaced,
-        quoting=csv.QUOTE_NONE if shard.quotes is False else csv.QUOTE_MINIMAL,
-        strict=True,
-    )
-    row = header.line + 1
-    try:
-        for cells in reader:
-            if shard.quotes is None and header.delimiter == "\t":
-                _refuse_rows_in_a_cell(row, cells, shard)
-            if any(map(str.strip, cells)):
-                yield row, cells
-            row = header.line + reader.line_num + 1
-    except csv.Error as error:
-        # After a stray quote, nobody can tell where the next row starts. So this is never skipped.
-        raise SgtError(
-            f"{shard.file.name}, line {row}: invalid CSV ({error}). A cell that starts with a "
-            "quote must end with one, have each quote within it doubled, and be within "
-            "`max_line_bytes`. If quotes are only text in this file, set `quotes: false`."
-        ) from None
-
-
-def _refuse_rows_in_a_cell(row: int, cells: list[str], shard: Shard) -> None:
-    """Spreadsheets quote a TSV's cells, and many programs do not."""
-    first, *later = "\t".join(cells).split("\n")
-    if later and all(line.count("\t") == len(cells) - 1 for line in (first, *later)):
-        raise SgtError(
-            f"{shard.file.name}, line {row}: either a quoted cell runs over {len(later) + 1} "
-            "lines, or each of them is a row. Set `quotes: false` if quotes are only text in this "
-            "file, and otherwise `quotes: true`."
-        )
+def _rows(
+    lines: Iterable[str], header: Header, shard: Shard, read_again: ReadAgain
+) -> Iterator[tuple[int, list[str]]]:
+    if shard.quotes is None and header.is_tsv:
+        rows = tsv_rows(lines, header, shard.file.name, read_again)
+    else:
+        rows = parsed_rows(lines, header.line + 1, header, encloses=shard.quotes is not False)
+    for line, _, cells, error in rows:
+        if error:  # The rest of the file would be lost with it, so this is never skipped.
+            raise SgtError(
+                f"{shard.file.name}, line {line}: invalid CSV ({error}). A cell that starts with a "
+                "quote must end with one, have each quote within it doubled, and be within "
+                "`max_line_bytes`. If quotes are only text in this file, set `quotes: false`."
+            )
+        if any(map(str.strip, cells)):
+            yield line, cells
 
 
 def _fault(row: int, cells: list[str], header: Header, text_at: int) -> BadRow | None:
     if any(MARK in cell for cell in cells):
         return BadRow(row, INVALID_TEXT, "an invalid byte")
     # An empty cell too many is harmless, unless its separator may be the end of the text.
-    beyond = cells[len(header.names) :]
-    is_too_long = any(beyond) or (beyond and text_at == len(header.names) - 1)
-    if not is_too_long and not any(header.names[len(cells) :]):
+    may_cut_the_text = len(cells) > len(header.names) == text_at + 1
+    if header.fits(cells) and not may_cut_the_text:
         return None
     return BadRow(
         row,

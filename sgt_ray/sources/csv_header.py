@@ -17,6 +17,8 @@ _STATED = re.compile(r'"?sep=(.)"?\s*')
 
 
 class Header(NamedTuple):
+    """This is the row that names the columns, and what it shows of how the others are typed."""
+
     line: int
     """Where it ends. A name may hold a line break."""
     names: list[str]
@@ -25,6 +27,14 @@ class Header(NamedTuple):
     """A header typed as `a, b` means that the rows are typed so too."""
     titles: int
     """How many rows with some content stand above it."""
+    is_tsv: bool
+    """Whether tabs separate the cells, or would if there were several."""
+    is_quoted: bool
+    """Whether a name has quotes around it."""
+
+    def fits(self, cells: Sequence[str]) -> bool:
+        """Whether a row has a cell for each name, and nothing beyond them."""
+        return not any(cells[len(self.names) :]) and not any(self.names[len(cells) :])
 
     def place_of(self, name: str, shard: Shard) -> int:
         places = [at for at, own in enumerate(self.names) if own == name]
@@ -75,6 +85,10 @@ def _candidates(top: Sequence[str], delimiter: str) -> Iterator[Header]:
             names, typed = list(map(plain, cells)), "".join(top[start : reader.line_num])
             if (width := sum(map(bool, names))) > widest:
                 is_spaced = f"{delimiter} " in re.sub(r'"[^"]*"', "x", typed)
-                yield Header(reader.line_num, names, delimiter, is_spaced, titles)
+                is_quoted = any(one.lstrip().startswith('"') for one in typed.split(delimiter))
+                is_tsv = delimiter == "\t"
+                yield Header(
+                    reader.line_num, names, delimiter, is_spaced, titles, is_tsv, is_quoted
+                )
             titles += bool(typed.strip(f'{_DELIMITERS}" \n'))
             widest, start = max(widest, width), reader.line_num

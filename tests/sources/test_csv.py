@@ -133,3 +133,90 @@ def test_faults_that_are_never_skipped(project, content, cause):
     project.add_file("a.csv", content)
     with pytest.raises(SgtError, match=f"a.csv.*{cause}"):
         project.build(on_bad_row="skip", max_line_bytes=99)
+
+
+def read(content, name="/a.tsv", quotes=None):
+    part = Part(Shard(File(name, 0, ""), "", "csv", quotes=quotes))
+    stream = io.BytesIO(content.encode()) if isinstance(content, str) else content
+    return (text for _, text in reader.documents(stream, part, Reading(True, 10**6, 0, 0), Tally()))
+
+
+LAYOUTS = {"text": "{}", "id\ttext": "1\t{}", "text\tid": "{}\t1", "a\ttext\tb": "1\t{}\t2"}
+
+
+def unquoted(header, texts):
+    return "".join(f"{line}\n" for line in [header, *map(LAYOUTS[header].format, texts)])
+
+
+@pytest.mark.parametrize("header", LAYOUTS)
+@pytest.mark.parametrize("evidence", ['He said "no".', '"Yes," she said.', 'A 5" disk', 'x = ""'])
+@pytest.mark.parametrize(
+    "cells", [['"Come in."'], ['"Well, come in."'], ['""'], ['"It begins', 'and ends."'], ['"Oh']]
+)
+@pytest.mark.parametrize("step", [1, -1])
+def test_quotes_stay_where_another_cell_shows_that_they_are_text(
+    monkeypatch, header, evidence, cells, step
+):
+    if (header, evidence, cells, step) == ("text", 'x = ""', ['"Oh'], 1):
+        return  # This is also a quoted cell that was cut off.
+    monkeypatch.setattr(reader, "_CHUNK_BYTES", 37)
+    texts = [text for some in [cells, ["plain"] * 30, [evidence]][::step] for text in some]
+    assert list(read(unquoted(header, texts))) == texts
+
+
+def test_the_evidence_may_be_in_another_column_of_an_archive(project):
+    content = b'id\ttext\n1\t"Come in."\n' + b"2\tplain\n" * 99 + b'3"\tlast'
+    project.add_file("a.csv.gz", gzip.compress(content))
+    project.build()
+    assert by_row(project)[2] == '"Come in."' and by_row(project)[102] == "last"
+    assert verify(project.output, sample=101).faults == []
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Come in."'],
+        ["plain", '"Come in."'],
+        ["Well, no.", '"Well, come in."'],
+        ['"He said ""no""."', 'A 5" disk'],
+        ['A 5" disk', '"He said ""no""."'],
+        ['"two\nlines"', 'A 5" disk'],
+        ['A 5" disk', '"two\nlines"'],
+        ['A 5" disk', '"a\ttab"'],
+        ["plain", '"cut off'],
+    ],
+)
+def test_a_tsv_that_can_be_read_both_ways_is_refused_until_quotes_is_set(texts):
+    with pytest.raises(SgtError, match=r"a.tsv, line \d: .*`quotes: false`.*`quotes: true`"):
+        list(read(unquoted("id\ttext", texts)))
+    assert next(read(unquoted("id\ttext", texts), quotes=False)) == texts[0].partition("\n")[0]
+
+
+@given(
+    st.lists(st.text(st.sampled_from('a ,;\t"\n'), min_size=1).map("{}.".format), max_size=5),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
+    st.sampled_from([slice(0, 3), slice(1, 2), slice(1, 3)]),
+)
+def test_a_tsv_that_a_library_quoted_reads_as_it_was_written(texts, quoting, columns):
+    content = io.StringIO()
+    rows = [("id", "text", "n"), *((1, text, 2) for text in texts)]
+    csv.writer(content, delimiter="\t", quoting=quoting).writerows(row[columns] for row in rows)
+    try:
+        assert list(read(content.getvalue())) == texts
+    except SgtError as error:
+        assert "or each of them is a row" in str(error)
+        assert any("\t" in text and "\n" in text for text in texts)
+
+
+def test_a_spreadsheet_also_quotes_the_cells_of_a_tsv_that_hold_a_comma():
+    assert list(read('id\ttext\n1\t"Well, no."\n2\tYes; no.')) == ["Well, no.", "Yes; no."]
+
+
+@pytest.mark.parametrize("start", [[], ['"a ""b"""'], ['"Come in."', 'A 5" disk']])
+def test_the_first_rows_of_a_tsv_need_only_the_file_as_far_as_its_evidence(start):
+    class Start(io.BytesIO):
+        def read(self, size):
+            assert self.tell() < 10**6
+            return super().read(size)
+
+    assert next(read(Start(unquoted("id\ttext", [*start, *["plain"] * 300_000]).encode())))
