@@ -1,9 +1,10 @@
 """Samples of a recipe's text, drawn across each source's shards. No Ray, and no tokenizer."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import zip_longest
 from typing import Literal, Self
 
 import xxhash
@@ -14,7 +15,7 @@ from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.inputs import list_files, list_shards
 from sgt_ray.pipeline.plan.shares import natural_shares
-from sgt_ray.pipeline.tokenize.sample import sample, spread
+from sgt_ray.pipeline.vocabulary.even_sample import EvenSample
 from sgt_ray.progress import watching
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.listing import holds_tokens
@@ -24,31 +25,40 @@ from sgt_ray.tokenizer.encode import mend_surrogates
 Purpose = Literal["train", "unseen", "judge", "glance"]
 """`train` takes no held-out document, `unseen` only those, and `judge` those first.
 
-`glance` reads no more than it takes.
+They read the whole of each part that they draw on. `glance` reads no more than it takes.
 """
 
 _HELD_OUT = 16
 """One document in so many is never trained on. Its content decides, so that copies go together."""
-_OVERSAMPLING = {"train": 4, "unseen": _HELD_OUT, "judge": _HELD_OUT, "glance": 1}
-"""How many times the sample's size is read, to draw the sample from."""
-_MOST_PARTS, _FEWEST_PARTS, _PART_BYTES = 256, 8, 250_000
-_MOST_HELD = 32_000_000
+_MOST_PARTS, _FEWEST_PARTS = 256, 8
+_READ_BYTES = 1 << 30
+"""How much of a source, as it is stored, a sample is drawn from. The fewest parts may hold more."""
 _LEAST_CUT = 4096
 _SIZING_BYTES = 1 << 20
 
 
-def _serves(text: str, purpose: Purpose) -> bool:
+def _is_held_out(text: str) -> bool:
     """Goes by the text as it was read, before any filter changed it."""
-    is_held_out = _lot(text) >= 2**64 - 2**64 // _HELD_OUT
-    return purpose != ("train" if is_held_out else "unseen")
+    return _lot(text) >= 2**64 - 2**64 // _HELD_OUT
 
 
 def _lot(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text[:_LEAST_CUT].encode(errors="surrogatepass"))
 
 
-class _Drawn:
-    """A sample. A document is cut where it would crowd others out, unless there are no others."""
+def _rounds(parts: list[Part]) -> Iterator[list[Part]]:
+    """The parts in groups, each of which has one from every stretch of the source."""
+    affordable = _READ_BYTES * len(parts) // max(sum(part.size for part in parts), 1)
+    count = min(max(affordable, _FEWEST_PARTS), _MOST_PARTS, len(parts))
+    stretches: list[list[Part]] = [[] for _ in range(count)]
+    for place in permutation(len(parts), 0, 0, 0).tolist():
+        stretches[place * count // len(parts)].append(parts[place])
+    for group in zip_longest(*stretches):
+        yield list(filter(None, group))
+
+
+class _Glance:
+    """A glance takes the first documents, and cuts one that would crowd any others out."""
 
     def __init__(self, size: int) -> None:
         self.missing, self._longest = size, size // 8
@@ -105,51 +115,85 @@ class Texts:
 
     def natural_shares(self) -> dict[str, Fraction]:
         """About what share of the filtered text's bytes each source holds."""
-
-        def size(part: Part, stands_for: float) -> float:
-            with watching("sample", lambda: part.name, self.note):
-                seen = sample(part, _SIZING_BYTES, self.reading, None, self.cleaners)
-            return seen.tokens * stands_for / max(seen.bytes, 1)
-
-        sizes = [sum(size(*one) for one in spread(some).items()) for some in self.shards.values()]
-        shares = natural_shares([max(round(size), 1) for size in sizes])
-        return dict(zip(self.shards, shares, strict=True))
-
-    def sees_only_the_start(self, source: str, size: int) -> bool:
-        """Whether a training sample of this size comes from the start of a few large parts."""
-        sizes = [part.size for shard in self.shards[source] for part in shard.parts]
-        is_bundled = bool(self.shards[source][0].bundled)
-        is_read_in_part = sum(sizes) > size * _OVERSAMPLING["train"]
-        return len(sizes) < _FEWEST_PARTS and is_read_in_part and not is_bundled
+        sizes = [self._text_bytes(name) for name in self.shards] if len(self.shards) > 1 else [1]
+        return dict(zip(self.shards, natural_shares(sizes), strict=True))
 
     def draw(self, source: str, size: int, purpose: Purpose) -> list[str]:
         """About `size` bytes of filtered text, or all that there is."""
-        parts = [part for shard in self.shards[source] for part in shard.parts]
+        if purpose == "glance":
+            return self._glance(source, size)
+        seen = EvenSample(0 if purpose == "unseen" else size)
+        unseen = EvenSample(0 if purpose == "train" else size)
+        self._fill(source, seen, unseen)
+        seen.shrink(size - unseen.bytes)
+        return unseen.texts() + seen.texts()
+
+    def split(self, source: str, to_train: int, to_judge: int) -> tuple[list[str], list[str]]:
+        """What `draw` gives for `train` and for `unseen`, at these sizes, from one reading."""
+        seen, unseen = EvenSample(to_train), EvenSample(to_judge)
+        self._fill(source, seen, unseen)
+        return seen.texts(), unseen.texts()
+
+    def _parts(self, source: str) -> list[Part]:
+        return [part for shard in self.shards[source] for part in shard.parts]
+
+    def _text_bytes(self, source: str) -> int:
+        sample = EvenSample(_SIZING_BYTES)
+        share_read = self._fill(source, sample, sample)
+        return max(round(sample.bytes / sample.share / share_read), 1)
+
+    def _fill(self, source: str, seen: EvenSample, unseen: EvenSample) -> float:
+        """Read until both samples are full. Returns the share of the stored bytes that was read."""
+        parts, read = self._parts(source), 0
+        for group in _rounds(parts):
+            for part in group:
+                with watching("sample", lambda: part.name, self.note):  # noqa: B023
+                    self._offer(part, seen, unseen)
+                read += part.size
+            if seen.is_full and unseen.is_full:
+                break
+        return max(read, 1) / max(sum(part.size for part in parts), 1)
+
+    def _offer(self, part: Part, seen: EvenSample, unseen: EvenSample) -> None:
+        """Only the documents that a sample has a place for go through the filters."""
+        for rows, texts in sources.batches(sources.documents(part, self.reading, Tally())):
+            wanted, places = [], {}
+            for row, text in zip(rows, texts, strict=True):
+                sample = unseen if _is_held_out(text) else seen
+                if numbers := sample.offer(len(text)):
+                    wanted.append((row, text))
+                    places[row] = sample, numbers
+            for row, text in self._cleaned(wanted, part):
+                sample, numbers = places[row]
+                sample.add(text, numbers)
+
+    def _cleaned(self, read: Iterable[tuple[int, str]], part: Part) -> Iterable[tuple[int, str]]:
+        cleaner = self.cleaners.get(part.shard.cleaner)
+        return cleaner.clean(read, part, Tally()) if cleaner else read
+
+    def _glance(self, source: str, size: int) -> list[str]:
+        parts = self._parts(source)
         parts = [parts[place] for place in permutation(len(parts), 0, 0, 0)]
-        at_once = min(max(size // _PART_BYTES, _FEWEST_PARTS), _MOST_PARTS)
-        drawn = _Drawn(size)
+        drawn = _Glance(size)
         while parts and drawn.missing > 0:
             # What a small part cannot give falls to the larger ones.
-            chosen, parts = sorted(parts[:at_once], key=lambda part: part.size), parts[at_once:]
+            chosen = sorted(parts[:_FEWEST_PARTS], key=lambda part: part.size)
+            parts = parts[_FEWEST_PARTS:]
             for place, part in enumerate(chosen):
                 share = part.size / max(sum(later.size for later in chosen[place:]), 1)
                 with watching("sample", lambda: part.name, self.note):  # noqa: B023
-                    self._take(part, round(drawn.missing * share), purpose, drawn)
+                    self._take(part, round(drawn.missing * share), drawn)
         return drawn.filled()
 
-    def _take(self, part: Part, size: int, purpose: Purpose, into: _Drawn) -> None:
+    def _take(self, part: Part, size: int, into: _Glance) -> None:
         if size <= 0:
             return
-        with closing(self._by_lot(part, size, purpose)) as drawn:
-            cleaner = self.cleaners.get(part.shard.cleaner)
-            for _, text in cleaner.clean(drawn, part, Tally()) if cleaner else drawn:
+        with closing(self._by_lot(part, size)) as drawn:
+            for _, text in self._cleaned(drawn, part):
                 if (size := size - into.add(text, size)) <= 0:
                     break
 
-    def _by_lot(self, part: Part, size: int, purpose: Purpose) -> Generator[tuple[int, str]]:
+    def _by_lot(self, part: Part, size: int) -> Generator[tuple[int, str]]:
         """Documents in a fixed random order within each stretch, as archives are read in turn."""
-        stretch = min(size * _OVERSAMPLING[purpose], _MOST_HELD)
-        read = sources.documents(part, self.reading, Tally())
-        for rows, texts in sources.batches(read, stretch):
-            drawn = sorted(zip(rows, texts, strict=True), key=lambda one: -_lot(one[1]))
-            yield from (one for one in drawn if _serves(one[1], purpose))
+        for rows, texts in sources.batches(sources.documents(part, self.reading, Tally()), size):
+            yield from sorted(zip(rows, texts, strict=True), key=lambda one: -_lot(one[1]))

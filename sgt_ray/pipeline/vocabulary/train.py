@@ -27,7 +27,7 @@ from sgt_ray.tokenizer.load import fetch_vocabulary
 from sgt_ray.tokenizer.measure import utf8_size
 from sgt_ray.tokenizer.train import learn, memory_need, special_tokens, tokenizer_files
 
-_LEAST_CUT = 1024
+_LEAST_CUT, _LONGEST_PIECE = 1024, 4096
 
 
 @dataclass(frozen=True)
@@ -122,14 +122,11 @@ def _draw(
     with progress.step("sample", 1) as step:
         for name, share in shares.items():
             share /= sum(shares.values())
-            if texts.sees_only_the_start(name, wanted := math.ceil(size * share)):
-                progress.note(
-                    f"{name} has few shards, and its sample comes from the start of each. If they "
-                    "are sorted by kind of text, split them into more files."
-                )
-            if not (sample := texts.draw(name, wanted, "train")):
+            wanted = math.ceil(size * share)
+            sample, held_out = texts.split(name, wanted, JUDGED_BYTES)
+            if not sample:
                 sample = texts.draw(name, wanted, "unseen")
-            elif held_out := texts.draw(name, JUDGED_BYTES, "unseen"):
+            elif held_out:
                 unseen[name] = held_out
             samples[name] = sample
             step.advance(float(share), 0)
@@ -160,7 +157,12 @@ def _resized(texts: list[str], factor: Fraction) -> list[str]:
     """Whole copies, and then a fraction that is taken evenly through the list."""
     copies, fraction = divmod(float(factor), 1)
     extra, owed = [], 0.0
-    for text in texts:
+    pieces = (
+        text[at : at + _LONGEST_PIECE]
+        for text in texts
+        for at in range(0, len(text), _LONGEST_PIECE)
+    )
+    for text in pieces:
         if (owed := owed + len(text) * fraction) > 0:
             extra.append(text[: max(math.ceil(owed), _LEAST_CUT)])
             owed -= len(extra[-1])

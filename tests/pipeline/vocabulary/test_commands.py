@@ -1,18 +1,21 @@
 """`sgt tokenizer train` and `sgt tokenizer compare`."""
 
+import gzip
 import json
 import random
 import shutil
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.peers import tiktoken_gpt2
-from sgt_ray import verify
+from sgt_ray import Recipe, SgtError, verify
 from sgt_ray.cli import main
 from sgt_ray.pipeline.vocabulary import train as training
+from sgt_ray.pipeline.vocabulary.texts import Texts
 from sgt_ray.tokenizer import Encoder, fetch_tokenizer
-from tests.helpers import stream
+from tests.helpers import jsonl, parquet, stream
 
 
 def words(letters, count, seed=0):
@@ -87,11 +90,66 @@ def test_one_long_document_can_be_all_of_a_sample(project, train):
     ]
 
 
-def test_it_says_when_it_sees_only_the_start_of_a_few_shards(project, train):
-    project.add("few", words("abcdefgh", 900), shards=1, weight=1)
-    project.add("many", words("abcdefgh", 900), shards=9, weight=1)
-    said = train("--sample", "10kB").stderr
-    assert "few has few shards" in said and "many has few" not in said
+def sorted_file(name):
+    """Three quarters in one script, and then a quarter in another."""
+    texts = words("abcd", 3000) + words("あいうえ", 375)
+    if name.endswith(".parquet"):
+        return parquet({"text": texts})
+    if name.endswith(".gz"):
+        return gzip.compress(jsonl(texts))
+    return jsonl(texts) if name.endswith(".jsonl") else "\n".join(["text", *texts]).encode()
+
+
+def japanese_share(texts):
+    sizes = [len(letter.encode()) for text in texts for letter in text]
+    return 3 * sizes.count(3) / sum(sizes)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.csv", "book.txt"])
+def test_the_sample_comes_from_the_whole_length_of_a_file(project, train, name):
+    project.add_file(name, sorted_file(name), **{"format": "text"} if "book" in name else {})
+    ran = train("--sample", "30kB")
+    assert japanese_share(ran.seen) == pytest.approx(0.23, abs=0.03)
+    assert ran.result["trained_bytes"]["only"] == pytest.approx(30_000, rel=0.05)
+    assert "start of" not in ran.stderr
+    judged = Texts.of(Recipe.load(project.path), print).draw("only", 30_000, "judge")
+    assert japanese_share(judged) == pytest.approx(0.23, abs=0.06)
+
+
+def test_a_file_of_more_parts_than_are_read_is_drawn_on_along_its_length(project, monkeypatch):
+    monkeypatch.setattr("sgt_ray.sources.shard.PART_BYTES", 5000)
+    monkeypatch.setattr("sgt_ray.pipeline.vocabulary.texts._READ_BYTES", 0, raising=False)
+    project.add_file("a.jsonl", sorted_file("a.jsonl"))
+    drawn = Texts.of(Recipe.load(project.recipe()), print).draw("only", 5000, "train")
+    assert japanese_share(drawn) == pytest.approx(0.23, abs=0.1)
+
+
+def test_a_book_that_is_cut_down_to_its_weight_keeps_its_end(project, train):
+    project.add("book", ["\n".join(words("ab", 300) + words("あい", 100))], weight=1)
+    project.add("small", words("xy", 150), weight=1)
+    book = [text for text in train().seen if "x" not in text]
+    assert japanese_share(book) == pytest.approx(0.43, abs=0.1)
+
+
+def test_a_source_counts_for_what_its_filters_keep_of_its_whole_length(project, train):
+    project.add("a", words("ab", 3000))
+    late = [text[:99] for text in words("mnopqrstuvw", 20_000)] + words("xy", 3000)
+    project.add_file("late.jsonl", jsonl(late), filters={"min_characters": 100})
+    sizes = train("--sample", "40kB").result["trained_bytes"]
+    assert sizes == pytest.approx({"a": 20_000, "only": 20_000}, rel=0.05)
+
+
+def test_a_sample_takes_far_less_memory_than_its_file_and_a_glance_reads_only_the_start(project):
+    project.add_file("a.jsonl", jsonl(words("ab", 1000)) * 100 + b"damaged")
+    texts = Texts.of(Recipe.load(project.recipe()), print)
+    assert texts.draw("only", 10_000, "glance")
+    tracemalloc.start()
+    try:
+        with pytest.raises(SgtError, match="line 100001"):
+            texts.draw("only", 10_000, "train")
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.transformers
