@@ -4,11 +4,13 @@ import os
 import re
 import struct
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, Literal
+from itertools import chain
+from typing import Literal
 
 import numpy as np
 
 from sgt_ray import storage
+from sgt_ray.blocks import ownership
 from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.reader import HEADER_BYTES, as_url, split_of
 from sgt_ray.errors import SgtError
@@ -28,18 +30,19 @@ def export(
     folder, build = as_url(to), OpenedBuild(as_url(output))
     if folder.startswith("hf://"):
         raise SgtError("--to must be a folder or an s3:// URL.")
-    earlier = [name for name in storage.walk(folder) if re.fullmatch(_EXPORTED[format], name)]
-    if earlier and not overwrite:
-        raise SgtError(f"{folder} holds {earlier[0]}. Pass --overwrite, or choose another folder.")
-    storage.remove([f"{folder}/{name}" for name in earlier])
+    # Also those that this export would not write, since a trainer would read them with the others.
+    names = [name for name in storage.walk(folder) if re.fullmatch(_EXPORTED[format], name)]
+    earlier = [f"{folder}/{name}" for name in sorted(names)]
+    ownership.claim(earlier, overwrite)
+    ownership.remove(earlier)
     write = _megatron if format == "megatron" else _llmc
     splits = build.manifest.splits
     return [url for split in splits for url in write(build, split, f"{folder}/{split}")]
 
 
-def _copy_tokens(build: OpenedBuild, name: str, target: BinaryIO) -> None:
+def _tokens(build: OpenedBuild, name: str) -> Iterator[bytes]:
     for number, chunk in enumerate(build.chunks(name)):
-        target.write(chunk if number else chunk[HEADER_BYTES:])
+        yield chunk if number else chunk[HEADER_BYTES:]
 
 
 def _megatron(build: OpenedBuild, split: str, prefix: str) -> Iterator[str]:
@@ -47,15 +50,12 @@ def _megatron(build: OpenedBuild, split: str, prefix: str) -> Iterator[str]:
     blocks = split_of(build, split)
     numbers = range(len(blocks.entries))
     size = sum(entry.tokens for entry in blocks.entries) * blocks.dtype.itemsize
-    with storage.create(f"{prefix}.bin", size=size) as target:
-        for entry in blocks.entries:
-            _copy_tokens(build, entry.name, target)
+    tokens = (chunk for entry in blocks.entries for chunk in _tokens(build, entry.name))
+    ownership.write(f"{prefix}.bin", tokens, size=size)
     yield f"{prefix}.bin"
     lengths = [blocks.index(number)["length"].to_numpy().astype("<i4") for number in numbers]
     size = 42 + 20 * sum(map(len, lengths))  # What `megatron_index` yields.
-    with storage.create(f"{prefix}.idx", size=size) as target:
-        for chunk in megatron_index(lengths, blocks.dtype.itemsize):
-            target.write(chunk)
+    ownership.write(f"{prefix}.idx", megatron_index(lengths, blocks.dtype.itemsize), size=size)
     yield f"{prefix}.idx"
 
 
@@ -76,7 +76,6 @@ def _llmc(build: OpenedBuild, split: str, prefix: str) -> Iterator[str]:
     blocks = split_of(build, split)
     magic = (20240520, 1) if blocks.dtype.itemsize == 2 else (20240801, 7)
     for number, entry in enumerate(blocks.entries):
-        with storage.create(url := f"{prefix}_{number:06}.bin") as target:
-            target.write(struct.pack("<3i1012x", *magic, entry.tokens))
-            _copy_tokens(build, entry.name, target)
+        url, header = f"{prefix}_{number:06}.bin", struct.pack("<3i1012x", *magic, entry.tokens)
+        ownership.write(url, chain([header], _tokens(build, entry.name)))
         yield url

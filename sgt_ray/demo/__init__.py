@@ -3,6 +3,7 @@
 import builtins
 import gzip
 import json
+import os
 import shlex
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -10,17 +11,38 @@ from importlib import resources
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from sgt_ray.errors import SgtError
+from sgt_ray import storage
+from sgt_ray.blocks import ownership
 
+_RECIPE, _FIRST_SHARD = "recipe.yaml", "data/japanese/0000.jsonl.gz"
 _SHARDS = 3
 _CODE_CHARACTERS = 2_000_000
 
 
 def write_demo(folder: Path) -> Path:
     """Write the demo's files, leaving alone those that are there already. Returns the recipe."""
-    recipe = folder / "recipe.yaml"
-    if recipe.exists() and not (folder / "data/japanese").exists():
-        raise SgtError(f"{recipe} is not the demo's recipe. Give the demo a folder of its own.")
+    home, files = os.path.abspath(folder), _files()
+    recipe, shard = f"{home}/{_RECIPE}", Path(home, _FIRST_SHARD)
+    # Earlier releases kept no record, but nobody else has the demo's essays.
+    has_essays = shard.is_file() and shard.read_bytes() == files[_FIRST_SHARD]
+    if not (ownership.recorded_hashes(recipe) or has_essays):
+        for name in files:  # A source's folder counts as a whole, since all of it would be built.
+            if ownership.exists(url := f"{home}/{os.path.dirname(name) or name}"):
+                raise ownership.not_ours(url, "give the demo a folder of its own")
+    for name, content in files.items():
+        if ownership.exists(url := f"{home}/{name}"):
+            continue
+        if url == recipe:
+            ownership.write(url, [content])
+        else:
+            storage.write(url, content)
+    return folder / _RECIPE
+
+
+def _files() -> dict[str, bytes]:
+    """By name. The recipe comes first, since its record shows that a folder is the demo's."""
+    shipped = resources.files(__name__)
+    files = {name: (shipped / name).read_bytes() for name in (_RECIPE, "train.yaml", "chat.yaml")}
     sources = {"japanese": _japanese(), "english": _english(), "code": _code()}
     for name, documents in sources.items():
         rows = [
@@ -29,12 +51,8 @@ def write_demo(folder: Path) -> Path:
         ]
         for number in range(_SHARDS):
             content = gzip.compress("".join(rows[number::_SHARDS]).encode(), 6, mtime=0)
-            _write_new(folder / f"data/{name}/{number:04}.jsonl.gz", content)
-    _write_new(folder / "chat.jsonl", "".join(f"{json.dumps(row)}\n" for row in _chats()).encode())
-    for file in resources.files(__name__).iterdir():
-        if file.name.endswith(".yaml"):
-            _write_new(folder / file.name, file.read_bytes())
-    return recipe
+            files[f"data/{name}/{number:04}.jsonl.gz"] = content
+    return files | {"chat.jsonl": "".join(f"{json.dumps(row)}\n" for row in _chats()).encode()}
 
 
 def next_steps(folder: Path) -> str:
@@ -52,12 +70,6 @@ Try next:
   sgt generate {at("run")} --prompt "def "
   sgt train {at("chat.yaml")}
 Then copy {at("recipe.yaml")} and point it at your own data."""
-
-
-def _write_new(path: Path, content: bytes) -> None:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
 
 
 def _pages(title: str, paragraphs: Iterable[str], characters: int) -> Iterator[tuple[str, str]]:

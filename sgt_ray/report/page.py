@@ -8,6 +8,7 @@ from contextlib import suppress
 import jinja2
 
 from sgt_ray import storage, terminal
+from sgt_ray.blocks import ownership
 from sgt_ray.blocks.manifest import BORROWED, DROPPED, REPORT
 from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.reader import as_url, split_of
@@ -24,6 +25,9 @@ def write_report(output: str | os.PathLike[str], to: str | None = None) -> str:
     """Returns where the page is: OUTPUT/report.html, unless `to` says otherwise."""
     build = OpenedBuild(as_url(output))
     blocks = split_of(build, "train")
+    url = as_url(to) if to else f"{blocks.output}/{REPORT}"
+    if ownership.exists(url) and not ownership.is_our_report(url):
+        raise ownership.not_ours(url, "name another file with --to")
     manifest, surveys, encoder = blocks.manifest, survey(blocks), Encoder(blocks.tokenizer())
     labels = manifest.recipe["sources"]
     languages: Counter[str] = Counter()
@@ -58,6 +62,5 @@ def write_report(output: str | os.PathLike[str], to: str | None = None) -> str:
             for document in source.samples
         ],
     )
-    url = as_url(to) if to else f"{blocks.output}/{REPORT}"
     storage.write(url, page.encode())
     return url

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from sgt_ray import storage, terminal
+from sgt_ray.blocks import ownership
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Recipe
@@ -32,12 +33,17 @@ sources:
 
 
 def write_recipe(folder: str, file: Path, overwrite: bool) -> list[Found]:
-    if file.exists() and not overwrite:
+    if os.path.lexists(file) and not overwrite:
         raise SgtError(f"{file} exists. Pass --overwrite, or choose another name with --to.")
     home = os.path.abspath(file.parent)
+    schema, content = f"{home}/{_SCHEMA}", json.dumps(Recipe.for_editors(), indent=1).encode()
+    is_current = os.path.isfile(schema) and storage.read(schema).strip() == content
+    if ownership.exists(schema) and not (is_current or ownership.is_ours(schema)):
+        raise ownership.not_ours(schema, "give --to a file in another folder")
     ours = [f"{home}/{name}" for name in (file.name, _SCHEMA, "out/blocks/", "out/sgt-cache/")]
     found = look_at(as_url(folder), ours)
-    storage.write(f"{home}/{_SCHEMA}", json.dumps(Recipe.for_editors(), indent=1).encode())
+    if not is_current:
+        ownership.write(schema, [content])
     text = _HEAD + "\n".join(_entry(one, home) for one in found)
     storage.write(f"{home}/{file.name}", text.encode())
     return found

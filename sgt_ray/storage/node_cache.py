@@ -9,6 +9,11 @@ from pathlib import Path
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
+from sgt_ray.storage.local import PARTIAL
+
+_COPIES = (
+    "[0-9a-f]" * 64 + ".copy"
+)  # Named by their SHA-256. The folder may hold a user's files too.
 
 
 def node_folder(use: str) -> Path:
@@ -60,7 +65,7 @@ class NodeCache:
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
     def _fetch(self, url: str, sha256: str, path: Path) -> None:
-        file, partial = storage.stat(url), self._folder / "partial"
+        file, partial = storage.stat(url), self._folder / PARTIAL
         with self._locked(fcntl.LOCK_EX, "evict.lock"):
             self._make_room(file.size)
         for _ in range(2):
@@ -78,7 +83,7 @@ class NodeCache:
         raise SgtError(f"{url} fails its checksum, on two downloads: it is damaged at its source.")
 
     def _make_room(self, needed: int) -> None:
-        copies = sorted(self._folder.glob("*.copy"), key=lambda copy: copy.stat().st_mtime_ns)
+        copies = sorted(self._folder.glob(_COPIES), key=lambda copy: copy.stat().st_mtime_ns)
         used = sum(copy.stat().st_size for copy in copies)
         while copies and used + needed > self._limit:
             used -= copies[0].stat().st_size

@@ -9,7 +9,8 @@ from tempfile import TemporaryFile
 
 import psutil
 
-from sgt_ray import storage, terminal
+from sgt_ray import terminal
+from sgt_ray.blocks import ownership
 from sgt_ray.cluster import in_job_folder
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.vocabulary.compare import (
@@ -75,8 +76,9 @@ def train_tokenizer(
             f"The sample holds too little text for {vocab_size:,} tokens, so the vocabulary has "
             f"{len(ranks) + len(special):,}. Give it more text, or a smaller --vocab-size."
         )
+    _prepare(folder, overwrite)  # Again, since a file may have appeared while it learnt.
     for name, content in tokenizer_files(ranks, special, recipe.bos_token).items():
-        storage.write(str(folder / name), content, durable=True)
+        ownership.write(str(folder / name), [content], durable=True)
 
     warnings += [
         f"{name} has too few documents to hold any out, so it is not in the comparison."
@@ -96,9 +98,8 @@ def _prepare(folder: Path, overwrite: bool) -> None:
         )
     if (folder / "manifest.json").exists():
         raise SgtError(f"{folder} is a build's output. Give --to another folder.")
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        if (folder / name).exists() and not overwrite:
-            raise SgtError(f"{folder} holds a {name}. Pass --overwrite, or choose another folder.")
+    names = "tokenizer.json", "tokenizer_config.json"
+    ownership.claim([str(folder / name) for name in names], overwrite)
     folder.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=folder).close()  # A folder that is read-only should fail before the work.
 
