@@ -19,20 +19,19 @@ OURS, WARM, EARLIER = "sgt build", "sgt build, new seed, warm cache", "the earli
 
 
 def repeat_corpus(corpus: Path, times: int, target: Path) -> Path:
-    """Each shard under several names."""
+    """Several copies of each shard. A build would read links only once."""
     for shard in shards_of(corpus):
         folder = target / shard.parent.relative_to(corpus)
         folder.mkdir(parents=True, exist_ok=True)
-        first = shutil.copy(shard, folder / f"0-{shard.name}")
-        for copy in range(1, times):
-            os.link(first, folder / f"{copy}-{shard.name}")
+        for copy in range(times):
+            shutil.copy(shard, folder / f"{copy}-{shard.name}")
     return target
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="a folder of *.jsonl.gz, or of such folders")
-    parser.add_argument("--times", type=int, default=1, help="link each shard under N names")
+    parser.add_argument("--times", type=int, default=1, help="copy each shard N times")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--cpus", type=int, default=os.cpu_count())
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))

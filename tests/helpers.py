@@ -191,6 +191,11 @@ def contents(output, pattern="*/block_*"):
     return found
 
 
+def token_files(files, prefix=""):
+    """A repo's blocks without their indexes, which name local files in another way there."""
+    return {name.removeprefix(prefix): own for name, own in files.items() if name.endswith(".npy")}
+
+
 def mtimes(folder, pattern="**/*"):
     return {path: path.stat().st_mtime_ns for path in folder.glob(pattern) if path.is_file()}
 

@@ -171,7 +171,9 @@ class _Handler(BaseHTTPRequestHandler):
         if revision not in ("", "main") and len(revision) != 40:
             return self.refuse(404, "RevisionNotFound")
         sha = revision if len(revision) == 40 else repo.sha
-        return self.send(200, {"id": "x/y", "sha": sha, "private": repo.private})
+        return self.send(
+            200, {"id": "x/y", "sha": sha, "private": repo.private, "gated": repo.gated}
+        )
 
     def tree(self, repo, revision, folder):
         files = [

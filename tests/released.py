@@ -452,3 +452,12 @@ def _digest(value):
 
 def _sha256(content):
     return hashlib.sha256(content).hexdigest()
+
+
+def keep_only_released_fields(path):
+    """Turns a token shard's index into one as the releases wrote it."""
+    with np.load(path) as index:
+        *arrays, text = (index[f"arr_{number}"] for number in range(4))
+    notes = {key: value for key, value in json.loads(text.item()).items() if key != "user_files"}
+    with path.open("wb") as stream:
+        np.savez(stream, *arrays, np.array(json.dumps(notes).encode()))

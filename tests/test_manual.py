@@ -4,7 +4,7 @@ import inspect
 import json
 import re
 import shlex
-from typing import Annotated
+from typing import Annotated, get_args
 
 import jsonschema
 import pytest
@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 
 import sgt_ray
 import sgt_ray.training
+from sgt_ray.allow import ForBuilds
 from sgt_ray.cli import app
 from sgt_ray.config import Settings, _parse_yaml
 from sgt_ray.recipe import Exam, Filters, Recipe, Score, Source, Stage
@@ -148,3 +149,8 @@ def test_the_schemas_are_current_and_take_the_shipped_files(kind, group):
         for mistake in ({"sead": 1}, {"seed": "one"}, {"validation_tokens": "lots"}):
             with pytest.raises(jsonschema.ValidationError):
                 jsonschema.validate(settings | mistake, schema)
+
+
+def test_one_page_lists_every_name_that_allow_takes():
+    table = sections("safety")["Refusals, and `allow`"]
+    assert re.findall(r"^\| `(\w+)` \|", table, re.M) == sorted(get_args(ForBuilds))

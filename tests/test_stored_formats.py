@@ -28,7 +28,7 @@ from tests.helpers import EOS, contents, flip, mtimes, size_of
 def test_a_build_keeps_its_bytes(project, inline, size):
     project.add("a", [f"a {i % 150} " * (i % 7 + 1) for i in range(900)], shards=9, weight=2)
     project.add("b", [f"b {i}" for i in range(200)], weight=1, max_epochs=4)
-    project.build(**size, validation_tokens=300, dedup=True, seed=7)
+    project.build(**size, validation_tokens=300, dedup=True, seed=7, min_shards=1)
     blocks = sorted(contents(project.output, "*/*.npy").items())
     assert (
         hashlib.sha256(b"".join(block for _, block in blocks)).hexdigest()[:16]

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError, explaining_os_errors
+from sgt_ray.migrations.outputs import upgrade_manifest
 
 FORMAT_VERSION = 2
 """Version 2 lets blocks differ in size. An output that has no need of that says 1."""
@@ -69,6 +70,8 @@ class Amount(BaseModel):
 class SourceCounts(BaseModel):
     shards: int
     shards_read: int
+    files_left_out: dict[str, int] = {}
+    """Those that its paths lead to and that are no shards, by reason."""
     read: Amount
     """The documents that were tokenized."""
     characters: int
@@ -158,8 +161,16 @@ class Manifest(BaseModel):
     sources: dict[str, SourceCounts]
     exams: list[ExamCounts] = []
     inputs: list[Input]
+    """Empty in a manifest on the Hub."""
     commits: dict[str, str]
     """The commit at which each Hub repo among the sources was read."""
+    digests: dict[str, str] = {}
+    """Of the documents behind `val`, and behind each stage: `train/0`, `train/1` and so on."""
+    defaults: dict[str, Any] = {}
+    """The older release's defaults with which it was begun, and which it keeps."""
+    user_files: dict[str, dict[str, str]] = {}
+    """By source, the SHA-256 of each file that the user's functions read or imported."""
+    has_bad_rows: bool = False
 
     @property
     def blocks(self) -> list[Block]:
@@ -230,7 +241,7 @@ class Manifest(BaseModel):
                 fields = json.loads(storage.read(url))
                 if (version := fields["format_version"]) > FORMAT_VERSION:
                     raise SgtError(f"{url} has format version {version}. Upgrade sgt-ray.")
-                return cls.model_validate(fields)
+                return cls.model_validate(upgrade_manifest(fields))
             except (FileNotFoundError, NotADirectoryError):
                 raise SgtError(
                     f"{output} has no {MANIFEST}: it is no output of `sgt build`, or the build "

@@ -16,7 +16,7 @@ from sgt_ray import storage
 from sgt_ray.blocks.manifest import TOKENIZER, index_name
 from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.order import StagedOrder
-from sgt_ray.errors import SgtError, redact
+from sgt_ray.errors import SgtError, without_secrets
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -50,7 +50,7 @@ class Span(NamedTuple):
 def as_url(output: str | os.PathLike[str]) -> str:
     url = os.fspath(output)
     if not storage.is_local(url) and not url.startswith(("s3://", "hf://")):
-        raise SgtError(f"{redact(url)}: an output is a folder, or an s3:// or hf:// URL.")
+        raise SgtError(f"{without_secrets(url)}: an output is a folder, or an s3:// or hf:// URL.")
     return os.path.abspath(os.path.expanduser(url)) if storage.is_local(url) else url.rstrip("/")
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from sgt_ray import sources, storage
 from sgt_ray.blocks.manifest import Manifest
+from sgt_ray.blocks.published import LOCAL, paths_in, public_name
 from sgt_ray.blocks.reader import Blocks, Document
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Filters, Recipe, Source
-from sgt_ray.sources.listing import as_shards
+from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.tokenizer import Encoder
 
@@ -31,7 +32,11 @@ def check_sample(
         rows = wanted[document.source, document.shard]
         rows.setdefault(document.row, []).append((blocks, document))
 
-    shards = _shards(manifest, set(wanted), reading)
+    shards = (
+        _shards(manifest, set(wanted), reading)
+        if manifest.inputs
+        else _shards_of_published(manifest, set(wanted), reading, recipe)
+    )
     changers = {source: _changer(splits[0], source, recipe) for source in manifest.sources}
     for (source, name), rows in wanted.items():
         found = _read_rows(shards[source, name], set(rows), reading)
@@ -110,6 +115,32 @@ def _shards(
             ) from None
         for some in [files] if source.format != "text" else [[file] for file in files]:
             shards |= {(name, s.file.name): s for s in as_shards(name, source, some, reading)}
+    return shards
+
+
+def _shards_of_published(
+    manifest: Manifest, wanted: set[tuple[str, str]], reading: Reading, recipe: Recipe | None
+) -> dict[tuple[str, str], Shard]:
+    """Its manifest lists no files, so they are looked for again."""
+    settings, shards = recipe.public() if recipe else manifest.recipe, {}
+    for name in {source for source, _ in wanted}:
+        own = settings["sources"].get(name) or {"path": [LOCAL]}
+        if any(path.startswith(LOCAL) for path in own["path"]):
+            raise SgtError(
+                f"--sample reads the sources again, and the output does not say where {name!r} "
+                "lies. Add --recipe with the build's recipe. The other checks passed."
+            )
+        source = Source.model_validate(own | {"filters": None})
+        commits = hub_commits(hub_repos([source]), manifest.commits)
+        files = find_files({name: source}, commits, repeats_links=True)[name].files
+        for some in [files] if source.format != "text" else [[file] for file in files]:
+            for shard in as_shards(name, source, some, reading):
+                shards[name, public_name(name, shard.file.name, paths_in(settings))] = shard
+    for _, shard_name in sorted(wanted - shards.keys()):
+        raise SgtError(
+            f"--sample reads the sources again, and cannot find {shard_name}. "
+            "The other checks passed."
+        )
     return shards
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import xxhash
 
 from sgt_ray import storage
+from sgt_ray.blocks.leaks import HeldOut
 from sgt_ray.blocks.manifest import MANIFEST, Amount, StageCounts, block_name, index_name
 from sgt_ray.blocks.reader import INDEX_COLUMNS, Blocks, Span
 from sgt_ray.storage import File
@@ -38,10 +38,15 @@ def read_checked(files: dict[str, File], name: str, sha256: str, fault: Fault) -
 
 
 class SplitCheck:
-    """Walks a split a block at a time, keeping 16 bytes for each document."""
+    """This walks a split a block at a time, keeping 8 bytes for each document."""
 
-    def __init__(self, blocks: Blocks, files: dict[str, File], fault: Fault) -> None:
-        self.blocks, self._files, self._fault = blocks, files, fault
+    def __init__(
+        self, blocks: Blocks, files: dict[str, File], fault: Fault, held_out: HeldOut | None
+    ) -> None:
+        """`held_out` learns the val split, which must come first, and is then asked about train."""
+        self.blocks, self._files, self._fault, self._held_out = blocks, files, fault, held_out
+        self.leaks: dict[str, int] = {}
+        """By block, how many of val's documents it holds."""
         self._manifest = blocks.manifest
         self.is_borrowed = blocks.split == "val" and bool(self._manifest.validation_from)
         """Then another recipe has decided its documents and the size of its blocks."""
@@ -50,11 +55,9 @@ class SplitCheck:
         """False once a block could not be followed."""
         self._end: int | None = 0
         """Where the last document seen ends in the stream."""
-        self._document_hash = xxhash.xxh3_64()
         self._tokens: Counter[str] = Counter()
         self._documents: Counter[str] = Counter()
         self._origins: list[np.ndarray] = []
-        self._hashes: list[np.ndarray] = []
 
     def run(self, advance: Callable[[int], None]) -> None:
         blocks, stages = self.blocks, self._manifest.stages_of(self.blocks.split)
@@ -68,7 +71,8 @@ class SplitCheck:
         tokens: Counter[str] = Counter()
         for span, stage in zip(blocks.stages, stages, strict=True):
             self._documents, self._tokens = Counter(), Counter()
-            self._document_hash.reset()  # The stage before may have ended in a cut document.
+            if self._held_out:  # The stage before may have ended in a cut document.
+                self._held_out.restart()
             for number in span.blocks:
                 self._check_block(number, span, stage)
                 advance(blocks.entries[number].tokens)
@@ -90,7 +94,10 @@ class SplitCheck:
         ):
             self._totals_are_valid, self._end = False, span.stop if is_last else None
             return
-        self._hash_documents(tokens)
+        if self._held_out and self.blocks.split == "val":
+            self._held_out.learn(tokens, None if self.is_borrowed else index)
+        elif self._held_out and (count := self._held_out.count_in(tokens, index)):
+            self.leaks[self.blocks.entries[number].name] = count
         if not self.is_borrowed:
             self._note_origins(number, index)
         by_source = index.group_by("source").aggregate([("length", "sum"), ([], "count_all")])
@@ -173,27 +180,16 @@ class SplitCheck:
             return False
         return True
 
-    def _hash_documents(self, tokens: np.ndarray) -> None:
-        """Hash the documents that end in this block."""
-        if len(self._manifest.splits) == 1:
-            return
-        view, start, hashes = tokens.data, 0, []
-        for end in np.flatnonzero(tokens == self.blocks.eos_id).tolist():
-            self._document_hash.update(view[start:end])
-            hashes.append(self._document_hash.intdigest())
-            self._document_hash.reset()
-            start = end + 1
-        self._document_hash.update(view[start:])
-        self._hashes.append(np.array(hashes, np.uint64))
-
     def _note_origins(self, number: int, index: pa.Table) -> None:
         names = pc.binary_join_element_wise(index["source"], index["shard"], "\n")
+        if not self._manifest.inputs:  # A manifest on the Hub lists none.
+            self._shards += sorted(set(names.unique().to_pylist()) - set(self._shards))
         shards = pc.index_in(names, pa.array(self._shards))
         if shards.null_count:
             name = index_name(self.blocks.entries[number].name)
             self._fault(name, "names a source or shard that the manifest does not")
         # One number for each document: its epoch, then its shard, then 32 bits of row.
-        shard_bits = len(self._shards).bit_length()
+        shard_bits = sum(source.shards for source in self._manifest.sources.values()).bit_length()
         origins = index["epoch"].to_numpy().astype(np.uint64) << np.uint64(shard_bits)
         origins |= shards.fill_null(len(self._shards)).to_numpy().astype(np.uint64)
         self._origins.append(origins << np.uint64(32) | index["row"].to_numpy().astype(np.uint64))
@@ -235,10 +231,3 @@ class SplitCheck:
                     f"holds a document (row {twice[0] % 2**32}) that appears twice in an epoch"
                 )
                 self._fault(index_name(entry.name), problem)
-
-    def check_disjoint(self, validation: "SplitCheck") -> None:
-        if self._totals_are_valid and validation._totals_are_valid:
-            held_out = np.concatenate(validation._hashes)
-            for entry, hashes in zip(self.blocks.entries, self._hashes, strict=True):
-                if shared := np.isin(hashes, held_out).sum():
-                    self._fault(entry.name, f"shares {shared} document(s) with val")

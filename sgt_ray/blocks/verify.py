@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, field
 
 from sgt_ray import storage
+from sgt_ray.blocks.leaks import HeldOut
+from sgt_ray.blocks.manifest import TOKENIZER
 from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.reader import as_url, split_of
 from sgt_ray.blocks.retrace import check_sample
@@ -12,9 +14,17 @@ from sgt_ray.errors import explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
 
+_ON_DAMAGE = "Running the build again mends a missing or damaged block."
+_ON_LEAKS = (
+    "A leak makes the val loss look better than it is. The blocks can still be trained on. For a "
+    "val split that is held out, build again with --overwrite."
+)
+
 
 @dataclass
 class Verdict:
+    """A verdict is what `verify` found."""
+
     output: str
     blocks: int
     tokens: int
@@ -23,6 +33,8 @@ class Verdict:
     """Each starts with the file at fault."""
     stages: dict[str, int] = field(default_factory=dict)
     """The tokens of each."""
+    leaks: int = 0
+    """How many of the faults are blocks of train that hold documents of val."""
 
     @property
     def ok(self) -> bool:
@@ -30,8 +42,9 @@ class Verdict:
 
     def __str__(self) -> str:
         if self.faults:
-            advice = "Running the build again mends a missing or damaged block."
-            return "\n".join([*self.faults, f"{len(self.faults)} fault(s). {advice}"])
+            advice = [_ON_DAMAGE] if len(self.faults) > self.leaks else []
+            advice += [_ON_LEAKS] if self.leaks else []
+            return "\n".join([*self.faults, f"{len(self.faults)} fault(s). {' '.join(advice)}"])
         sampled = f", and {self.sampled:,} documents equal their sources" if self.sampled else ""
         whole = f"OK: {self.tokens:,} tokens in {self.blocks:,} block(s) are sound{sampled}."
         stages = (f"{name}: {n:,} tokens, at the stage's shares" for name, n in self.stages.items())
@@ -65,17 +78,22 @@ def verify(
         for name in sorted(files.keys() - manifest.checksums.keys()):
             if name.startswith(("train/block_", "val/block_")):
                 fault(name, "is not in the manifest, so it belongs to another build")
-        for name, sha256 in manifest.files.items():
-            read_checked(files, name, sha256, fault)
+        sound = {
+            name: read_checked(files, name, sha, fault) for name, sha in manifest.files.items()
+        }
+        splits = {split: split_of(build, split) for split in sorted(manifest.splits, reverse=True)}
+        can_compare = "val" in splits and sound[TOKENIZER]
+        held_out = HeldOut(splits["val"].tokenizer(), manifest) if can_compare else None
         checks = {
-            split: SplitCheck(split_of(build, split), files, fault) for split in manifest.splits
+            name: SplitCheck(blocks, files, fault, held_out) for name, blocks in splits.items()
         }
         for check in checks.values():
             check.run(lambda tokens: step.advance(tokens, tokens))
-        if "val" in checks:
-            checks["train"].check_disjoint(checks["val"])
+        for name, count in checks["train"].leaks.items():
+            fault(name, f"a leak: it shares {count} document(s) with val")
+            verdict.leaks += 1
     if sample and verdict.ok:
         with explaining_os_errors():
-            splits = [check.blocks for check in checks.values() if not check.is_borrowed]
-            verdict.sampled = check_sample(splits, sample, recipe, fault)
+            own = [check.blocks for check in checks.values() if not check.is_borrowed]
+            verdict.sampled = check_sample(own, sample, recipe, fault)
     return verdict

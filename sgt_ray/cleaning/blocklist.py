@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ahocorasick_rs import BytesAhoCorasick
 
 from sgt_ray import storage
-from sgt_ray.errors import SgtError, redact
+from sgt_ray.errors import SgtError, without_secrets
 
 # Thai, Lao, Myanmar, Khmer, Hangul (where endings join the word), kana and Han.
 _UNSPACED = re.compile(
@@ -42,10 +42,12 @@ def read_words(url: str) -> tuple[str, ...]:
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise SgtError(f"The blocklist {redact(url)} is not UTF-8 text. Save it as UTF-8.")
+        raise SgtError(f"The blocklist {without_secrets(url)} is not UTF-8 text. Save it as UTF-8.")
     words = {line.strip() for line in text.splitlines()} - {""}
     if not words:
-        raise SgtError(f"The blocklist {redact(url)} is empty. It takes one word on each line.")
+        raise SgtError(
+            f"The blocklist {without_secrets(url)} is empty. It takes one word on each line."
+        )
     words |= {unicodedata.normalize("NFKC", word) for word in words}
     # Adding the other widths of each word is far cheaper than normalising every text.
     other_width = {

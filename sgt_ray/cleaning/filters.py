@@ -14,7 +14,7 @@ from sgt_ray.cleaning.blocklist import read_words
 from sgt_ray.cleaning.classifier import Classifier
 from sgt_ray.cleaning.rules import CHANGING, Drop, Rule, rules_of
 from sgt_ray.cleaning.user_code import Modules, UserFunction
-from sgt_ray.errors import redact
+from sgt_ray.errors import without_secrets
 from sgt_ray.recipe import Decides, Filters, deciding
 from sgt_ray.sources import batches
 from sgt_ray.sources.shard import Example, Part, Tally
@@ -52,6 +52,27 @@ class Cleaner:
     def gpus(self) -> int:
         return self.settings.score.gpus if self.settings.score else 0
 
+    @property
+    def changes_text(self) -> bool:
+        return any(getattr(self.settings, key) for key in CHANGING)
+
+    @property
+    def home(self) -> str:
+        """The folder from which the names of its functions' files start."""
+        return next(filter(None, (function.home for function in self.functions.values())), "")
+
+    def files_read(self) -> dict[str, str]:
+        """The digest of each of the user's files that its functions have read or imported."""
+        if not (self.functions and self.modules and self.modules.watch):
+            return {}
+        loaded = self.modules.loaded
+        code = {
+            getattr(loaded[function.place], "__file__", None) or "": function.code
+            for function in self.functions.values()
+            if function.place in loaded
+        }
+        return self.modules.watch.record(code, self.home)
+
     @cached_property
     def placeless(self) -> dict[str, Any]:
         """The settings that are in use, with nothing about where their files lie."""
@@ -66,7 +87,7 @@ class Cleaner:
     @property
     def with_file_names(self) -> dict[str, Any]:
         """The same, with the files' names but not their folders."""
-        return self._with_places(lambda key, place: redact(place).rpartition("/")[2])
+        return self._with_places(lambda key, place: without_secrets(place).rpartition("/")[2])
 
     def _with_places(self, spell: Callable[[str, str], object]) -> dict[str, Any]:
         settings = deciding(self.settings, Decides.TOKENS)
@@ -84,7 +105,9 @@ class Cleaner:
         """The settings and digest as the first release spelled them, with files at `places`."""
         settings = deciding(self.settings, Decides.TOKENS)
         if "blocklist" in settings:
-            settings["blocklist"] = places.get("blocklist") or redact(settings["blocklist"])
+            settings["blocklist"] = places.get("blocklist") or without_secrets(
+                settings["blocklist"]
+            )
         if "function" in settings and (earlier := places.get("function")):
             file, name = earlier.rpartition(":")[0], settings["function"].rpartition(":")[2]
             if file.endswith(".py") and ".py:" in settings["function"]:
@@ -115,15 +138,22 @@ class Cleaner:
 
     @cached_property
     def _rules(self) -> list[tuple[str, Rule]]:
-        modules = {} if self.modules is None else self.modules
+        modules = self.modules or Modules()
         return list(rules_of(self.settings, self.words, self.functions, self.classifier, modules))
 
     def clean(
-        self, documents: Iterable[tuple[int, str]], part: Part, tally: Tally
+        self,
+        documents: Iterable[tuple[int, str]],
+        part: Part,
+        tally: Tally,
+        originals: dict[int, str] | None = None,
     ) -> Iterator[tuple[int, str]]:
-        """The documents that stay, as they are to be tokenized."""
+        """The documents that stay, as they are to be tokenized.
+
+        `originals` gets the text that each had before, by its row, where that was another.
+        """
         for rows, texts in batches(documents):
-            dropped = []
+            dropped, before = [], dict(zip(rows, texts, strict=True))
             for name, rule in self._rules:
                 outcomes = rule(texts, lambda i: part.place(rows[i]))  # noqa: B023
                 judged = list(zip(rows, texts, outcomes, strict=True))
@@ -134,7 +164,10 @@ class Cleaner:
                 rows, texts = [row for row, _, _ in kept], [text for _, _, text in kept]
             for row, text, drop in sorted(dropped):
                 self._count(row, text, drop.reason, tally)
-            yield from zip(rows, texts, strict=True)
+            for row, text in zip(rows, texts, strict=True):
+                if originals is not None and text != before[row]:
+                    originals[row] = before[row]
+                yield row, text
 
     def _count(self, row: int, text: str, reason: str, tally: Tally) -> None:
         tally.skipped[reason] += 1
@@ -142,4 +175,4 @@ class Cleaner:
             start = text[: 2 * _EXAMPLE_CHARACTERS]
             if self.settings.mask_pii:
                 [start] = pii.masked([start])
-            tally.examples.append(Example(row, reason, start[:_EXAMPLE_CHARACTERS]))
+            tally.examples.append(Example.of(row, reason, start[:_EXAMPLE_CHARACTERS]))

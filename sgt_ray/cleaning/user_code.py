@@ -1,18 +1,28 @@
 """The user's functions: carrying them to the workers, and saying how they failed."""
 
+import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
+from sgt_ray.cleaning.user_files import FileWatch
 from sgt_ray.errors import SgtError
 
-Modules = dict[str, ModuleType]
-"""Those that are loaded, by place, so that functions of one file share what it sets up."""
+
+@dataclass
+class Modules:
+    """These are the user's modules in one process. Functions of one file share its state."""
+
+    loaded: dict[str, ModuleType] = field(default_factory=dict)
+    """By place."""
+    watch: FileWatch | None = None
+    """Where it matters which files they read."""
 
 
 class Failed(Exception):
@@ -37,15 +47,33 @@ class UserFunction:
         path = spec.origin if spec and spec.has_location else None
         return cls(name, Path(path).read_bytes() if path else b"")
 
+    @property
+    def place(self) -> str:
+        return self.name.rpartition(":")[0]
+
+    @property
+    def home(self) -> str:
+        """The folder of its file. Empty for a module that is imported by name."""
+        return os.path.dirname(self.place)
+
     def load(self, modules: Modules) -> Callable[[Any], Any]:
-        where, _, name = self.name.rpartition(":")
+        place, watch = self.place, modules.watch or nullcontext()
+        if modules.watch and self.home:
+            modules.watch.homes.add(self.home)
         try:
-            if where not in modules:
-                modules[where] = self._run(where) if where.endswith(".py") else import_module(where)
-            function = getattr(modules[where], name)
+            with watch:
+                if place not in modules.loaded:
+                    modules.loaded[place] = self._run(place) if self.home else import_module(place)
+                function = getattr(modules.loaded[place], self.name.rpartition(":")[2])
         except (Exception, SystemExit) as error:
             raise _unloadable(self.name, error) from None
-        return guarded(function)
+
+        def watched(argument: Any) -> Any:
+            with watch:
+                result = function(argument)
+                return list(result) if isinstance(result, Generator) else result
+
+        return guarded(watched)
 
     def _run(self, path: str) -> ModuleType:
         """The file itself may not be on this node."""

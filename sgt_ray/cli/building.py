@@ -18,6 +18,7 @@ from sgt_ray.cli.options import (
     count,
     print_result,
 )
+from sgt_ray.errors import SgtError
 from sgt_ray.terminal import printable
 
 
@@ -50,6 +51,8 @@ def plan(
 
     result = estimate(loaded, params, Progress())
     print_result(as_json, asdict(result), forecast(result))
+    if result.refusals:
+        raise SgtError("\n".join(result.refusals))
 
 
 def build(
@@ -87,7 +90,7 @@ def cache(
     recipe: RecipeFile,
     overrides: Overrides = None,
     prune: Annotated[
-        bool, typer.Option("--prune", help="Remove the token shards that it does not use.")
+        bool, typer.Option("--prune", help="Remove the token shards that no output uses.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -4,6 +4,7 @@ The split's blocks are read like any token files, and stand first in the corpus.
 and near-duplicates are found as any others are, and no token passes through the driver.
 """
 
+import json
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,6 +14,7 @@ import numpy as np
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import BORROWED, Block
 from sgt_ray.blocks.opened import OpenedBuild
+from sgt_ray.blocks.published import Paths, public_name
 from sgt_ray.blocks.reader import split_of
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.plan.corpus import Corpus
@@ -26,9 +28,11 @@ from sgt_ray.tokenizer import Tokenizer
 class Borrowed:
     build: OpenedBuild
     shards: list[Shard]
+    paths: Paths
+    """Those of the borrowing recipe."""
 
     @classmethod
-    def open(cls, output: str, tokenizer: Tokenizer, reading: Reading) -> Self:
+    def open(cls, output: str, paths: Paths, tokenizer: Tokenizer, reading: Reading) -> Self:
         try:
             build = OpenedBuild(output)
         except SgtError as error:
@@ -39,7 +43,8 @@ class Borrowed:
             with build.explaining(block.name):
                 files.append(storage.stat(f"{build.root}/{block.name}"))
         shards = as_shards(BORROWED, Source(path=[output], format="tokens"), files, reading)
-        return cls(build, [replace(shard, options=BORROWED, is_held_out=True) for shard in shards])
+        shards = [replace(shard, options=BORROWED, is_held_out=True) for shard in shards]
+        return cls(build, shards, paths)
 
     @property
     def blocks(self) -> list[Block]:
@@ -55,6 +60,8 @@ class Borrowed:
                 found.append(documents)
                 continue
             names = [without_commit(file.name) for file in shard.files]
+            if not sizes:  # It is on the Hub, where it has other names for local files.
+                names = [public_name(read.source, name, self.paths) for name in names]
             if shard.bundled:  # A row for each file.
                 wanted = [row for row, name in enumerate(names, 1) if name in rows]
             else:
@@ -92,6 +99,8 @@ def _refuse_unfit(build: OpenedBuild, ours: Tokenizer) -> None:
         ("bos_token", theirs.bos_id, ours.document_bos_id),
     ):
         if there != here:
+            value = "false" if there is None else json.dumps(ours.spelling(there))
             raise SgtError(
-                f"{where} has another `{key}` than this recipe: the id {there}, not {here}."
+                f"{where} has another `{key}` than this recipe: the id {there}, not {here}. "
+                f"To match it, set `{key}: {value}`."
             )

@@ -3,31 +3,40 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from sgt_ray import storage
-from sgt_ray.blocks.manifest import MANIFEST, Manifest
+from sgt_ray.allow import Refusal, refuse
+from sgt_ray.blocks.manifest import MANIFEST, TOKENIZER, Manifest
+from sgt_ray.blocks.published import paths_in, public_manifest
 from sgt_ray.cluster import Connection, refuse_job_folder
 from sgt_ray.errors import explaining_os_errors
+from sgt_ray.pipeline.cache_users import record_use
+from sgt_ray.pipeline.defaults import min_shards
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.executor.nodes import Access
 from sgt_ray.pipeline.inputs import Inputs, list_inputs, record_commits, state_folder
 from sgt_ray.pipeline.near_duplicates.step import Search
 from sgt_ray.pipeline.output.copy import Copy
+from sgt_ray.pipeline.output.counts import used_in
 from sgt_ray.pipeline.output.describe import describe
+from sgt_ray.pipeline.output.digests import Planned, digest_of, stream_names
 from sgt_ray.pipeline.output.folder import Output
 from sgt_ray.pipeline.output.heritage import by_stages
 from sgt_ray.pipeline.output.side_files import side_files
 from sgt_ray.pipeline.output.sink import refuse_too_many_blocks, sink_for
+from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.pipeline.plan.step import Plan
 from sgt_ray.pipeline.plan.windows import windows
+from sgt_ray.pipeline.review import review, review_output, review_stage
 from sgt_ray.pipeline.shuffle.scratch import scratch_folder
 from sgt_ray.pipeline.shuffle.step import Room, shuffle
+from sgt_ray.pipeline.tokenize.freshness import Freshness
 from sgt_ray.pipeline.tokenize.step import Supply
 from sgt_ray.pipeline.tokenize.worker import Tokenize
-from sgt_ray.pipeline.vocabulary.checks import tokenizer_warnings
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
 
@@ -71,69 +80,121 @@ def build(
 
 
 def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progress) -> Built:
-    sink, stages = sink_for(recipe.output), Mixture.each_of(recipe)
+    sink, stages = sink_for(recipe.output, paths_in(recipe.public())), Mixture.each_of(recipe)
     refuse_too_many_blocks(sink, [stage.total_tokens or 0 for stage in stages], recipe.block_tokens)
-    sink.prepare(recipe.unshareable)
     if storage.is_local(sink.url) and not os.path.exists(f"{sink.url}/{MANIFEST}"):
         executor.start_early()
 
-    # List: find the shards, and see what the output holds already.
+    # List: find the shards, refuse what would go wrong, and see what the output holds already.
     with progress.timing("list"):
-        inputs = list_inputs(recipe, progress.note, newest=overwrite)
-        warnings = [*inputs.warnings, *tokenizer_warnings(inputs, progress.note)]
-    if inputs.borrowed:
-        sink.prepare((), inputs.borrowed.build.manifest.unshareable_in_validation)
+        inputs = list_inputs(recipe, progress.note, overwrite)
+        refusals, warnings = review(inputs, progress.note)
+        refusals += review_output(inputs, sink)
+    recipe, warnings = inputs.recipe, refuse(refusals, recipe.allow) + warnings
     for warning in warnings:
         progress.note(f"warning: {warning}")
+    sink.prepare()
     state = state_folder(recipe.cache, recipe.output)
     output = Output(sink, inputs.ids, state, recipe.cache_folders, partial(by_stages, inputs))
     output.recognise(inputs.released_ids(output.manifest))
     output.refuse_if_taken(overwrite)
-    if manifest := output.finished_build(recipe):
+    if _is_current(output, inputs, overwrite) and (manifest := output.finished_build(recipe)):
+        record_use(state, output.url, inputs.cache_keys, only_if_missing=True)
         return _built(inputs, manifest, (), (), warnings, progress)
 
     with _workplace(inputs, output, overwrite, executor, progress) as scratch:
-        cache, exams, similarity = inputs.cache, inputs.exams.finder, recipe.near_duplicates
-        worker = Tokenize(inputs.tokenizer, inputs.reading, inputs.cleaners, cache, scratch, exams)
-        search = Search(similarity, cache, scratch, executor, progress) if similarity else None
-        supply = Supply(inputs.shards, inputs.borrowed, worker, executor, progress, search)
-        selected, plan = supply.selection, Plan(recipe.seed)
-        for stage in stages:
-            # Tokenize: into the cache, as many shards as the stage needs once copies are dropped.
-            so_far = selected.corpus.lengths, selected.divisions
-            spent, spare = plan.spent(*so_far), plan.spare(*so_far, stage)
-            del so_far
-            supply.tokenize(stage, spent, spare)
-            if stage is stages[-1]:
-                selected.corpus.forget_hashes()
-
-            # Plan: give each of the stage's documents its place.
-            with progress.timing("plan"):
-                plan.add_stage(selected.corpus.lengths, selected.divisions, stage)
-        corpus, divisions, streams = selected.corpus, selected.divisions, plan.streams
+        # Tokenize and plan: give each document its place. Until its end, the output is as it was.
+        supply = _supply(inputs, scratch, executor, progress)
+        planned, streams, more = _plan(recipe, stages, supply, progress)
+        corpus, divisions, warnings = planned.corpus, supply.selection.divisions, warnings + more
         refuse_too_many_blocks(sink, [one.tokens for one in streams["train"]], recipe.block_tokens)
-        planned = windows(streams, recipe.block_tokens)
+        output.drop_outdated(planned, inputs.defaults, overwrite)
 
-        # Shuffle: write the blocks that are missing. Until here, the output is as it was.
+        # Shuffle: write the blocks that are missing.
         files = side_files(inputs, corpus, divisions, sink.is_shared)
+        shown = {TOKENIZER: files[TOKENIZER]} if sink.is_shared else files
         borrowed = inputs.borrowed.blocks if inputs.borrowed else []
-        names = [block.name for block in planned] + [block.name for block in borrowed]
-        reused = output.begin(names, files, inputs.stage_ids, progress.note)
-        written = {block.name: block for block in borrowed if block.name not in reused}
+        names = [block.name for block in planned.blocks] + [block.name for block in borrowed]
+        record_use(state, output.url, inputs.cache_keys)
+        marks = {"digests": planned.digests, "defaults": inputs.defaults}
+        reused = output.begin(names, shown, progress.note, stage_ids=inputs.stage_ids, **marks)
+        written = {}
         if inputs.borrowed:
             copy = Copy(inputs.borrowed.build, sink, output.receipts)
-            copy.run(list(written.values()), executor, progress)
-        missing = [block for block in planned if block.name not in reused]
-        room = Room(scratch, recipe.scratch_limit, recipe.shuffle_in_memory)
+            written = copy.run(
+                [one for one in borrowed if one.name not in reused], executor, progress
+            )
+        missing = [block for block in planned.blocks if block.name not in reused]
+        room, cache = Room(scratch, recipe.scratch_limit, recipe.shuffle_in_memory), inputs.cache
         written |= shuffle(
             missing, corpus, cache, supply.mend, room, sink, output.receipts, executor, progress
         )
 
         # Finish: the manifest goes last, so it exists only in a complete output.
         blocks = [written.get(name) or reused[name] for name in names]
-        manifest = describe(inputs, corpus, divisions, streams, blocks, files)
-        output.finish(manifest, files)
-    return _built(inputs, manifest, supply.fresh, written, warnings, progress)
+        manifest = describe(inputs, corpus, divisions, streams, blocks, files, planned.digests)
+        stored = public_manifest(manifest, sink.url) if sink.is_shared else manifest
+        for name in sorted(files.keys() - shown.keys()):
+            storage.write(f"{state}/{name}", files[name])
+            progress.note(f"{name} names what was left out, so it is not uploaded: {state}/{name}")
+        output.finish(stored, shown)
+    return replace(
+        _built(inputs, manifest, supply.fresh, written, warnings, progress), manifest=stored
+    )
+
+
+def _is_current(output: Output, inputs: Inputs, overwrite: bool) -> bool:
+    """Whether the output agrees with what no id covers: defaults, and the user's files."""
+    if not output.manifest or not output.is_ours or not output.has_defaults(inputs.defaults):
+        return False
+    freshness, records = Freshness(inputs.cleaners, inputs.has_val), output.manifest.user_files
+    changes = [freshness.changed(source, records.get(source)) for source in inputs.cleaners]
+    if (changed := next(filter(None, changes), None)) and not overwrite:
+        raise output.kept_as_it_is(f"was made before {changed[0]} changed, which a filter reads.")
+    return all(some == [] for some in changes)
+
+
+def _supply(inputs: Inputs, scratch: str, executor: Executor, progress: Progress) -> Supply:
+    cache, similarity = inputs.cache, inputs.recipe.near_duplicates
+    exams, least = inputs.exams.finder, min_shards(inputs.recipe, inputs.defaults)
+    worker = Tokenize(inputs.tokenizer, inputs.reading, inputs.cleaners, cache, scratch, exams)
+    search = Search(similarity, cache, scratch, executor, progress) if similarity else None
+    return Supply(inputs.shards, inputs.borrowed, worker, executor, progress, search, least)
+
+
+def _plan(
+    recipe: Recipe, stages: list[Mixture], supply: Supply, progress: Progress
+) -> tuple[Planned, dict[str, list[Stream]], list[str]]:
+    """Also gives the streams by split, and a warning for each refusal that was overruled."""
+    selected, plan = supply.selection, Plan(recipe.seed)
+    digests: dict[str, str] = {}
+    refusals: list[Refusal] = []
+    for stage in stages:
+        # Tokenize: into the cache, as many shards as the stage needs once copies are dropped.
+        so_far = selected.corpus.lengths, selected.divisions
+        spent, spare = plan.spent(*so_far), plan.spare(*so_far, stage)
+        del so_far
+        supply.tokenize(stage, spent, spare)
+        corpus, read = selected.corpus, selected.corpus.digest()
+        if stage is stages[-1]:
+            corpus.forget_hashes()
+
+        with progress.timing("plan"):
+            plan.add_stage(corpus.lengths, selected.divisions, stage)
+            named = stream_names(plan.streams)
+            digests |= {name: digest_of(named[name], read) for name in named if name not in digests}
+            train = plan.streams["train"][-1]
+            val = plan.streams["val"] if stage.validation_tokens else []
+            refusals += review_stage(
+                stage, train.shares, _tokens(corpus, [train]), _tokens(corpus, val)
+            )
+    blocks = windows(plan.streams, recipe.block_tokens)
+    return Planned(blocks, named, digests, corpus), plan.streams, refuse(refusals, recipe.allow)
+
+
+def _tokens(corpus: Corpus, streams: list[Stream]) -> dict[str, float]:
+    """By source."""
+    return {name: own.tokens for one in streams for name, own in used_in(corpus, one).items()}
 
 
 @contextmanager
@@ -145,7 +206,7 @@ def _workplace(
     with ExitStack() as cleanup:
         lock = cleanup.enter_context(output.locked())
         output.refuse_if_taken(overwrite)
-        if output.inputs_changed:
+        if output.inputs_changed and not output.was_finished:
             progress.note("The input files have changed, so the blocks will be made again.")
         scratch, marker = cleanup.enter_context(scratch_folder(cache, inputs.cache_keys))
         places = {f"cache, {cache}": marker, f"output, {output.url}": lock}
@@ -165,11 +226,13 @@ def _built(
     progress: Progress,
 ) -> Built:
     read = {entry.shard for entry in manifest.inputs if entry.rows is not None}
+    tokenized = read.intersection(tokenized)
+    total = len(read) or sum(source.shards_read for source in manifest.sources.values())
     return Built(
         inputs.recipe.output,
         manifest,
-        shards_tokenized=len(read.intersection(tokenized)),
-        shards_reused=len(read.difference(tokenized)),
+        shards_tokenized=len(tokenized),
+        shards_reused=total - len(tokenized),
         blocks_written=len(written),
         blocks_reused=len(manifest.blocks) - len(written),
         seconds=dict(progress.seconds),

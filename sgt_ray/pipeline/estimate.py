@@ -10,17 +10,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgt_ray import storage, terminal
+from sgt_ray.allow import Refusal, sort_out
 from sgt_ray.blocks.manifest import count_blocks
 from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.defaults import min_shards
 from sgt_ray.pipeline.inputs import Inputs, list_inputs
 from sgt_ray.pipeline.output.sink import sink_for
 from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.plan.shares import Mixture, natural_shares, quotas, validation_quotas
+from sgt_ray.pipeline.review import review, review_output, review_stage
 from sgt_ray.pipeline.shuffle.route import Load, choose_route
 from sgt_ray.pipeline.survey import Dropped, Survey, survey
-from sgt_ray.pipeline.vocabulary.checks import fit_hints, tokenizer_warnings
+from sgt_ray.pipeline.vocabulary.checks import fit_hints
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
+from sgt_ray.storage.retry import briefly
 from sgt_ray.tokenizer import Encoder
 
 _SAMPLE_BYTES = 24 << 20  # Over all the sources.
@@ -44,6 +48,7 @@ class SourceEstimate:
     """By reason."""
     changed: dict[str, float] = field(default_factory=dict)
     """By filter: the share of the documents whose text it changes."""
+    shards_to_read: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,11 +73,19 @@ class Estimate:
     hints: list[str] = field(default_factory=list)
     """What is not wrong, but could be better."""
     stages: list[StageEstimate] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    """Why a build would not run."""
 
 
 def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Estimate:
     inputs = list_inputs(recipe, progress.note)
-    encoder = Encoder(inputs.tokenizer)
+    recipe, encoder = inputs.recipe, Encoder(inputs.tokenizer)
+    refusals, warnings = review(inputs, progress.note)
+    try:
+        with briefly():
+            refusals += review_output(inputs, sink_for(recipe.output))
+    except SgtError as error:
+        warnings.append(f"Cannot tell whether the output would be public. {error}")
     budget = _SAMPLE_BYTES // max(len(recipe.sources), 3) // (1 if encoder.is_fast else 8)
     surveys = [survey(name, inputs, encoder, budget, progress.note) for name in recipe.sources]
     sizes = [one.whole.tokens for one in surveys]
@@ -84,10 +97,10 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
     sources = {}
     languages: Counter[str] = Counter()
     for i, (name, source) in enumerate(recipe.sources.items()):
-        whole = surveys[i].whole
+        whole, files = surveys[i].whole, sum(len(shard.files) for shard in inputs.shards[name])
         sources[name] = SourceEstimate(
             exact=surveys[i].exact,
-            shards=sum(len(shard.files) for shard in inputs.shards[name]),
+            shards=files,
             tokens=sizes[i],
             natural_share=float(natural[i]),
             target_share=float(shares[i]),
@@ -96,10 +109,13 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
             characters_per_token=whole.characters / max(whole.tokens, 1),
             dropped=surveys[i].dropped,
             changed=surveys[i].changed,
+            shards_to_read=round(files * _share_read(inputs, name, used[i] / left[name])),
         )
         languages[source.language or "not stated"] += used[i]
 
     total = sum(used)
+    refusals += _share_refusals(recipe, stages, dict(zip(recipe.sources, surveys, strict=True)))
+    standing, overruled = sort_out(refusals, recipe.allow)
     download, disk, load = _needs(inputs, surveys, sources, total)
     return Estimate(
         sources,
@@ -110,8 +126,8 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
         disk,
         total / parameters if parameters else None,
         [
-            *inputs.warnings,
-            *tokenizer_warnings(inputs, progress.note),
+            *overruled,
+            *warnings,
             *_warnings(recipe, sources, load.documents),
             *_disk_warnings(recipe, disk),
             *_shuffle_warnings(recipe, load),
@@ -119,6 +135,7 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
         ],
         fit_hints(inputs, encoder, progress.note),
         stages if recipe.stages else [],
+        standing,
     )
 
 
@@ -139,16 +156,46 @@ def _stages(recipe: Recipe, sizes: dict[str, int]) -> tuple[dict[str, int], list
     return left, stages
 
 
+def _share_refusals(
+    recipe: Recipe, stages: list[StageEstimate], surveys: dict[str, Survey]
+) -> Iterator[Refusal]:
+    """Those that a sample can show: where even a source's shortest document is too long."""
+    for mixture, stage in zip(Mixture.each_of(recipe), stages, strict=True):
+        wanted = stage.tokens_by_source
+        shares = mixture.shares or natural_shares(list(wanted.values()))
+        train, val, stage_is_cut = {}, {}, bool(mixture.total_tokens)
+        for name, held_out in zip(
+            wanted, validation_quotas(mixture.validation_tokens, shares), strict=True
+        ):
+            shortest = surveys[name].shortest
+            train[name] = max(wanted[name], shortest) if shortest <= 2 * wanted[name] else 0
+            if stage_is_cut and wanted[name] and not train[name]:
+                # The first such document comes last, and is cut to what the stage still lacks.
+                train[name], stage_is_cut = wanted[name], False
+            val[name] = max(held_out, shortest) if held_out else 0
+        if all(surveys[name].whole.tokens for name in wanted):
+            yield from review_stage(mixture, shares, train, val)
+
+
+def _share_read(inputs: Inputs, source: str, epochs: float) -> float:
+    """About how much of a source the build would read."""
+    recipe, shards = inputs.recipe, len(inputs.shards[source])
+    if source in recipe.idle_sources:
+        return 0
+    needed = math.ceil(epochs / min(recipe.sources[source].max_epochs, 1) * shards)
+    least = min_shards(recipe, inputs.defaults)[source]
+    return min(max(needed, least) / shards, 1) if recipe.shares else 1
+
+
 def _needs(
     inputs: Inputs, surveys: list[Survey], sources: dict[str, SourceEstimate], tokens: int
 ) -> tuple[int, dict[str, int], Load]:
     """The bytes to download, the bytes of disk by use, and what the shuffle has to move."""
     recipe, itemsize = inputs.recipe, inputs.tokenizer.dtype.itemsize
     download = cache = stored = documents = 0.0
-    for (name, source), one in zip(recipe.sources.items(), surveys, strict=True):
-        whole, epochs, shards = one.whole, sources[name].epochs, len(inputs.shards[name])
-        needed = math.ceil(epochs / min(source.max_epochs, 1) * shards)
-        share_read = min(needed / shards, 1) if recipe.shares else 1
+    for name, one in zip(recipe.sources, surveys, strict=True):
+        whole, epochs = one.whole, sources[name].epochs
+        share_read = _share_read(inputs, name, epochs)
         to_do = max(share_read - one.cached.bytes / max(whole.bytes, 1), 0)
         download += to_do * whole.bytes * one.remote_share
         cache += to_do * (whole.tokens * itemsize + whole.documents * _CACHED_BYTES_PER_DOCUMENT)

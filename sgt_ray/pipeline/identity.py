@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from sgt_ray.errors import redact
+from sgt_ray.errors import without_secrets
 from sgt_ray.recipe import Decides, Recipe, Source, deciding
 
 # Stored ids spell out these keys, in this order and even at these defaults. The tables only keep
@@ -60,16 +60,16 @@ def ids(
     validation_id: str | None = None,
 ) -> Ids:
     """`filters` is by source. A shard is its name, its version and the digest of its filters."""
-    settings = deciding(recipe, Decides.TOKENS, Decides.BLOCKS)
+    settings = _deciding(recipe, Decides.TOKENS, Decides.BLOCKS)
     if validation_id:  # The borrowed split's content counts, and not where it lies.
         settings["validation_from"] = validation_id
     sources = []
     for name, source in settings["sources"].items():
-        source["path"] = [redact(path) for path in source["path"]]
+        source["path"] = [without_secrets(path) for path in source["path"]]
         source["filters"] = _SPELLED_IN_FILTERS | dict(filters[name]) if name in filters else None
         sources.append([name, _spelled(source, _SPELLED_IN_SOURCE)])
     for exam in settings.get("decontaminate", ()):  # Its content counts, and not where it lies.
-        exam["path"] = redact(exam["path"]).rpartition("/")[2]
+        exam["path"] = without_secrets(exam["path"]).rpartition("/")[2]
     own = _without(settings, "sources", *_IN_TOKENIZER_ID)
     recipe_id = digest([tokenizer_id, _spelled(own, _SPELLED_IN_RECIPE), sources])
     return Ids(recipe_id, digest([recipe_id, shards]))
@@ -81,11 +81,16 @@ def token_options(recipe: Recipe, source: Source, exams: str = "") -> str:
     `exams` is the digest of their content.
     """
     options = [
-        _without(deciding(recipe, Decides.TOKENS), *_IN_TOKENIZER_ID, "decontaminate"),
+        _without(_deciding(recipe, Decides.TOKENS), *_IN_TOKENIZER_ID, "decontaminate"),
         _without(deciding(source, Decides.TOKENS), *_SPELLED_IN_SOURCE),
         *filter(None, [exams]),
     ]
     return digest(options) if any(options) else ""
+
+
+def _deciding(recipe: Recipe, *kinds: Decides) -> dict[str, Any]:
+    """Having no BOS is the same whether the recipe or the tokenizer decided it."""
+    return deciding(recipe.model_copy(update={"bos_token": recipe.bos_token or None}), *kinds)
 
 
 def _spelled(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Any]:

@@ -3,33 +3,37 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import chain
 from typing import Any, Self
 
 from sgt_ray import storage
+from sgt_ray.blocks.claim import Claim
 from sgt_ray.blocks.manifest import BORROWED, Manifest
+from sgt_ray.blocks.published import paths_in
 from sgt_ray.cleaning.exams.reading import Exams, read_exams
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline import identity
 from sgt_ray.pipeline.borrowed import Borrowed
+from sgt_ray.pipeline.defaults import settle
 from sgt_ray.pipeline.identity import Ids
 from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.progress import watching
 from sgt_ray.recipe import Filters, Recipe
+from sgt_ray.sources.choosing import Listing, describe_left_out
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
-from sgt_ray.sources.overlap import reached_twice
 from sgt_ray.sources.shard import Reading, Shard
-from sgt_ray.sources.splits import evaluation_splits
 from sgt_ray.storage import File
-from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
+from sgt_ray.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """These are all that a build reads. The recipe has the values that it left open."""
+
     recipe: Recipe
     tokenizer: Tokenizer
     shards: dict[str, list[Shard]]
@@ -39,6 +43,10 @@ class Inputs:
     commits: dict[str, str]
     exams: Exams
     borrowed: Borrowed | None = None
+    left_out: Mapping[str, Mapping[str, list[File]]] = field(default_factory=dict)
+    """By source and reason, the files that its paths lead to and that are not read."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Those of an older release, where the output was begun with them."""
 
     @property
     def reading(self) -> Reading:
@@ -48,7 +56,11 @@ class Inputs:
     def cache(self) -> Cache:
         tokenizer = self.tokenizer
         tokenizer_id = f"{tokenizer.sha256}-{tokenizer.eos_id}"
-        return Cache(self.recipe.cache, tokenizer_id, tokenizer.dtype.itemsize)
+        return Cache(self.recipe.cache, tokenizer_id, tokenizer.dtype.itemsize, self.has_val)
+
+    @property
+    def has_val(self) -> bool:
+        return bool(self.recipe.validation_tokens or self.recipe.validation_from)
 
     @property
     def cache_keys(self) -> set[str]:
@@ -66,15 +78,6 @@ class Inputs:
             if cleaner.classifier:
                 urls[name] += cleaner.classifier.hub_urls
         return urls
-
-    @property
-    def warnings(self) -> list[str]:
-        twice = reached_twice(self.shards, self.recipe.drops_copies)
-        idle = [
-            f"No stage gives {name!r} a weight, so none of it is used."
-            for name in self.recipe.idle_sources
-        ]
-        return [*twice, *evaluation_splits(self.shards), *idle]
 
     @property
     def ids(self) -> Ids:
@@ -150,10 +153,26 @@ class Inputs:
         return identity.ids(self.recipe, self.cache.tokenizer, filters, shards, validation_id)
 
 
-def list_inputs(recipe: Recipe, note: Callable[[str], None], newest: bool = False) -> Inputs:
-    """Hub sources stay at the commits of an earlier run, unless the `newest` are asked for."""
-    files, commits = list_files(recipe, note, newest)
-    tokenizer = fetch_tokenizer(recipe.tokenizer, recipe.eos_token, recipe.bos_token)
+def list_inputs(recipe: Recipe, note: Callable[[str], None], overwrite: bool = False) -> Inputs:
+    """An output keeps its Hub commits and its defaults, unless it is to be overwritten."""
+    claim = Claim.on(recipe.output)
+    listings, commits = _find(recipe, note, newest=overwrite)
+    inputs = _pin_down(recipe, listings, commits, claim.defaults if claim else {}, note)
+    if overwrite and claim and claim.defaults:
+        ours, theirs = inputs.stage_ids, claim.stage_ids
+        if not ours or ours == theirs or ours[:1] != theirs[:1]:  # Else its first stage stays.
+            return _pin_down(recipe, listings, commits, {}, lambda _: None)
+    return inputs
+
+
+def _pin_down(
+    recipe: Recipe,
+    listings: Mapping[str, Listing],
+    commits: dict[str, str],
+    defaults: Mapping[str, Any],
+    note: Callable[[str], None],
+) -> Inputs:
+    recipe, tokenizer = settle(recipe, defaults)
     block_bytes = recipe.block_tokens * tokenizer.dtype.itemsize
     if recipe.scratch_limit < block_bytes:
         raise SgtError(
@@ -162,20 +181,36 @@ def list_inputs(recipe: Recipe, note: Callable[[str], None], newest: bool = Fals
         )
     reading = _reading(recipe, tokenizer)
     exams = read_exams(recipe.decontaminate, commits, reading, note)
+    files = {name: listing.files for name, listing in listings.items()}
     shards, cleaners = list_shards(recipe, files, reading, note, exams.digest)
     lender = recipe.validation_from
-    borrowed = Borrowed.open(lender, tokenizer, reading) if lender else None
-    return Inputs(recipe, tokenizer, shards, cleaners, commits, exams, borrowed)
+    borrowed = (
+        Borrowed.open(lender, paths_in(recipe.public()), tokenizer, reading) if lender else None
+    )
+    left_out = {name: dict(listing.left_out) for name, listing in listings.items()}
+    return Inputs(recipe, tokenizer, shards, cleaners, commits, exams, borrowed, left_out, defaults)
 
 
 def list_files(
-    recipe: Recipe, note: Callable[[str], None], newest: bool = False
+    recipe: Recipe, note: Callable[[str], None]
 ) -> tuple[dict[str, list[File]], dict[str, str]]:
     """Each source's files, and the commit of each Hub repo."""
+    listings, commits = _find(recipe, note, newest=False)
+    return {name: listing.files for name, listing in listings.items()}, commits
+
+
+def _find(
+    recipe: Recipe, note: Callable[[str], None], newest: bool
+) -> tuple[dict[str, Listing], dict[str, str]]:
     repos = hub_repos([*recipe.sources.values(), *(exam.source() for exam in recipe.decontaminate)])
     commits = hub_commits(repos, _recall_commits(recipe, note) if repos and not newest else {})
     ours = [f"{recipe.output}/", *recipe.cache_folders]
-    return find_files(recipe.sources, commits, ours, note), commits
+    repeats_links = "repeated_files" in recipe.allow
+    listings = find_files(recipe.sources, commits, ours, repeats_links=repeats_links)
+    for name, listing in listings.items():
+        for reason, files in listing.left_out.items():
+            note(f"{name}: not reading {describe_left_out(reason, files)}.")
+    return listings, commits
 
 
 def list_shards(

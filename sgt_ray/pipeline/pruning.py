@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.inputs import list_inputs
+from sgt_ray.pipeline.cache_users import keys_of_outputs
+from sgt_ray.pipeline.inputs import list_inputs, state_folder
 from sgt_ray.pipeline.shuffle.scratch import keys_in_use, pruning_lock
 from sgt_ray.recipe import Recipe
 
@@ -25,6 +26,8 @@ class CacheUse:
     this_recipe: Amount = field(default_factory=Amount)
     running_builds: Amount = field(default_factory=Amount)
     """What they need besides."""
+    other_outputs: Amount = field(default_factory=Amount)
+    """What the outputs that were built from it need besides, to be mended or extended."""
     unused: Amount = field(default_factory=Amount)
     other_bytes: int = 0
     """Running builds' scratch files, and receipts."""
@@ -36,12 +39,13 @@ def survey_cache(
 ) -> CacheUse:
     """`prune` hears what is about to be removed. Without it, the token shards all stay."""
     own = list_inputs(recipe, note).cache_keys
+    state = state_folder(recipe.cache, recipe.output)
     if not prune:
-        return _survey(recipe.cache, own, keys_in_use(recipe.cache, for_pruning=False))[0]
+        return _survey(recipe.cache, own, state, for_pruning=False)[0]
     with pruning_lock(recipe.cache) as held:
         if not held:
             raise SgtError(f"{recipe.cache} is being pruned already, or a build is just starting.")
-        use, unused = _survey(recipe.cache, own, keys_in_use(recipe.cache, for_pruning=True))
+        use, unused = _survey(recipe.cache, own, state, for_pruning=True)
         prune(use)
         # Indexes first, so that no half of a token shard passes for a whole one.
         storage.remove([url for url in unused if url.endswith(".index")])
@@ -50,15 +54,19 @@ def survey_cache(
     return use
 
 
-def _survey(cache: str, own: set[str], needed: set[str]) -> tuple[CacheUse, list[str]]:
+def _survey(cache: str, own: set[str], state: str, for_pruning: bool) -> tuple[CacheUse, list[str]]:
     use, unused = CacheUse(cache), []
+    users = [
+        (own, use.this_recipe),
+        (keys_in_use(cache, for_pruning=for_pruning), use.running_builds),
+        (keys_of_outputs(cache, state, for_pruning), use.other_outputs),
+    ]
     for name, file in storage.walk(f"{cache}/tokens").items():
         if not (ours := _OURS.fullmatch(name)):
             continue
         key, suffix = ours.groups()
-        amount = use.this_recipe if key in own else use.running_builds
-        if key not in own and key not in needed:
-            amount = use.unused
+        amount = next((amount for keys, amount in users if key in keys), use.unused)
+        if amount is use.unused:
             unused.append(file.url)
         amount.token_shards += suffix == "tokens"
         amount.bytes += file.size

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sgt_ray import storage
 from sgt_ray.cleaning.filters import EXAMPLES, Cleaner
 from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.tokenize.freshness import Freshness
 from sgt_ray.pipeline.tokenize.sample import Sample, sample, spread
 from sgt_ray.progress import watching
 from sgt_ray.sources.shard import Part, Shard, Tally
@@ -35,6 +36,8 @@ class Survey:
     exact: bool
     dropped: dict[str, Dropped]
     changed: dict[str, float]
+    shortest: int
+    """The tokens of the shortest document that was seen."""
 
 
 @dataclass
@@ -62,7 +65,7 @@ def survey(
     name: str, inputs: Inputs, encoder: Encoder, budget: int, note: Callable[[str], None]
 ) -> Survey:
     shards = inputs.shards[name]
-    cached, counted, others = _from_cache(shards, inputs)
+    cached, counted, others, lengths = _from_cache(shards, inputs)
     looks = [_Look(part, stands_for) for part, stands_for in spread(others).items()]
     cleaners = {key: cleaner.without("score") for key, cleaner in inputs.cleaners.items()}
 
@@ -84,14 +87,18 @@ def survey(
         whole.add(look.seen.scaled(look.weight))
         counted.append(_Counted(look.part.shard, look.tally, look.weight))
     remote = sum(shard.file.size for shard in others if not storage.is_local(shard.file.url))
-    return Survey(whole, cached, remote / max(size, 1), exact, *_shares(counted, whole.documents))
+    density = whole.tokens / whole.characters if whole.characters else 1
+    lengths += [round(len(text) * density) for look in looks for _, text in look.kept]
+    shares = _shares(counted, whole.documents)
+    return Survey(whole, cached, remote / max(size, 1), exact, *shares, min(lengths, default=0))
 
 
 def _from_cache(
     shards: Sequence[Shard], inputs: Inputs
-) -> tuple[Sample, list[_Counted], list[Shard]]:
-    """What the cached shards hold, their tallies, and the other shards."""
+) -> tuple[Sample, list[_Counted], list[Shard], list[int]]:
+    """What the cached shards hold, their tallies, the other shards, and some shortest lengths."""
     loaded, _ = inputs.cache.load([part for shard in shards for part in shard.parts])
+    loaded = Freshness(inputs.cleaners, inputs.has_val).among(loaded)
     cached, counted, others = Sample(), [], []
     for shard in shards:
         if not all(part in loaded for part in shard.parts):
@@ -102,7 +109,8 @@ def _from_cache(
         for part in map(loaded.__getitem__, shard.parts):
             cached.add(Sample(0, len(part.lengths), part.tokens, part.tally.characters))
             tally.extend(part.tally)
-    return cached, counted, others
+    shortest = [int(part.lengths.min()) for part in loaded.values() if len(part.lengths)]
+    return cached, counted, others, shortest
 
 
 def _score_some(

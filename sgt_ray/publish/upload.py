@@ -1,5 +1,6 @@
 """Copying a finished output to a dataset repo on the Hugging Face Hub."""
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Mapping
@@ -7,16 +8,20 @@ from dataclasses import dataclass
 from functools import partial
 
 from sgt_ray import storage
-from sgt_ray.blocks.manifest import CARD, MANIFEST
+from sgt_ray.allow import refuse
+from sgt_ray.blocks.manifest import CARD, MANIFEST, Block, Manifest, fingerprint, index_name
 from sgt_ray.blocks.opened import OpenedBuild
+from sgt_ray.blocks.published import paths_in, public_manifest
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError, explaining_os_errors
+from sgt_ray.pipeline.defaults import may_redistribute
 from sgt_ray.pipeline.identity import Ids
 from sgt_ray.pipeline.output.folder import Output
 from sgt_ray.pipeline.output.heritage import by_checksums
-from sgt_ray.pipeline.output.sink import HubSink, refuse_too_many_blocks
+from sgt_ray.pipeline.output.sink import HubSink, not_for_the_public, refuse_too_many_blocks
 from sgt_ray.progress import Progress
 from sgt_ray.publish.card import CARD_MARK, write_card
+from sgt_ray.recipe import Source
 from sgt_ray.storage import File, hub_upload
 
 
@@ -45,31 +50,33 @@ def publish(
     """Upload what is missing from `repo`, which is OWNER/REPO[/FOLDER]. The manifest goes last."""
     source, url = as_url(output), "hf://datasets/" + repo.removeprefix("hf://datasets/").strip("/")
     build, progress = OpenedBuild(source), Progress(quiet)
-    manifest = build.manifest
-    stages = [stage.tokens for stage in manifest.stages_of("train")]
-    refuse_too_many_blocks(HubSink(url), stages, manifest.block_tokens)
-    unshareable = [n for n, s in manifest.recipe["sources"].items() if not s["redistribute"]]
-    is_public = hub_upload.open_repo(url, public, unshareable, manifest.unshareable_in_validation)
-    if is_public and not public:
-        raise SgtError(f"{repo} is public. Pass --public to publish there, or choose another repo.")
+    sink = HubSink(url, paths_in(build.manifest.recipe))
+    stages = [stage.tokens for stage in build.manifest.stages_of("train")]
+    refuse_too_many_blocks(sink, stages, build.manifest.block_tokens)
+    is_public = _open_repo(sink, build.manifest, public)
     if public and not is_public:
         progress.note(f"{repo} exists and is private, and stays so. Change that in its settings.")
 
     with explaining_os_errors():
-        ids = Ids(manifest.recipe_id, manifest.build_id)
-        target = Output(HubSink(url), ids, inherit=partial(by_checksums, manifest))
-        if (there := target.manifest) and there.checksums == manifest.checksums:
-            target.recognise([Ids(there.recipe_id, there.build_id)])
+        manifest = public_manifest(build.manifest, url)
+        for block in manifest.blocks:
+            block.index_sha256 = hashlib.sha256(_index(build, sink, block)).hexdigest()
+        # Only the blocks can tell: the same ids may have come to other documents.
+        ids = Ids(manifest.recipe_id, fingerprint(manifest.blocks))
+        target = Output(sink, ids, inherit=partial(by_checksums, manifest))
         target.refuse_if_taken(overwrite, [*manifest.files, MANIFEST])
         missing = [block for block in manifest.blocks if not target.holds(block.checksums)]
         if missing or target.manifest != manifest or not target.holds(manifest.files):
             files = storage.walk(source)
-            target.take_over(list(manifest.checksums))
+            marks = manifest.model_dump(include={"digests", "defaults"})
+            target.take_over(list(manifest.checksums), **marks)
             tokens = sum(block.tokens for block in missing)
             with progress.step("publish", tokens) as step, hub_upload.committing(url) as commit:
                 for block in missing:
                     with tempfile.TemporaryDirectory() as folder:
-                        paths = _on_disk(source, files, block.checksums, folder)
+                        storage.write(index := f"{folder}/index", _index(build, sink, block))
+                        paths = {index_name(block.name): index}
+                        paths[block.name] = _on_disk(source, files, block, folder)
                         commit(hub_upload.upload(url, paths))
                     step.advance(block.tokens, block.tokens)
             for name in manifest.files:
@@ -82,16 +89,36 @@ def publish(
     return Published(url, is_public, len(missing), len(manifest.blocks) - len(missing))
 
 
-def _on_disk(
-    output: str, files: Mapping[str, File], checksums: Mapping[str, str], folder: str
-) -> dict[str, str]:
-    """The paths of some of an output's files, fetched if they are remote, and checked."""
-    paths = {}
-    for name, sha256 in checksums.items():
-        path = f"{output if storage.is_local(output) else folder}/{name}"
-        if name in files and path != files[name].url:
-            storage.copy(files[name], path)
-        if name not in files or storage.sha256(storage.stat(path)) != sha256:
-            raise SgtError(f"{output}/{name} is missing or damaged. Run `sgt verify`, then build.")
-        paths[name] = path
-    return paths
+def _open_repo(sink: HubSink, manifest: Manifest, public: bool) -> bool:
+    """Create the repo if there is none and nothing forbids it. Returns whether it is public."""
+    is_public = public if (found := sink.is_public) is None else found
+    if is_public or public:
+        unshareable = [
+            name
+            for name, own in manifest.recipe["sources"].items()
+            if manifest.sources[name].shards_read
+            and not may_redistribute(Source(path=own["path"], redistribute=own["redistribute"]))
+        ]
+        borrowed = manifest.unshareable_in_validation if manifest.validation_from else []
+        refuse(not_for_the_public(sink.url, unshareable, borrowed), ())
+    if is_public and not public:
+        raise SgtError(
+            f"{sink.url} is public. Pass --public to publish there, or choose another repo."
+        )
+    hub_upload.open_repo(sink.url, public)
+    return is_public
+
+
+def _index(build: OpenedBuild, sink: HubSink, block: Block) -> bytes:
+    return sink.shown_index(build.read(index_name(block.name)))
+
+
+def _on_disk(output: str, files: Mapping[str, File], block: Block, folder: str) -> str:
+    """The path of a block's tokens, fetched if they are remote, and checked."""
+    name = block.name
+    path = f"{output if storage.is_local(output) else folder}/{name}"
+    if name in files and path != files[name].url:
+        storage.copy(files[name], path)
+    if name not in files or storage.sha256(storage.stat(path)) != block.sha256:
+        raise SgtError(f"{output}/{name} is missing or damaged. Run `sgt verify`, then build.")
+    return path

@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from sgt_ray.config import Count, Location, Settings, Size, TokenizerName
-from sgt_ray.errors import redact
+from sgt_ray.allow import ForBuilds
+from sgt_ray.config import Count, Location, Settings, Size, TokenizerName, as_list
+from sgt_ray.errors import without_secrets
 from sgt_ray.recipe.decides import ForBlocks, ForNeither, ForTokens
 from sgt_ray.recipe.exams import Exam, as_exams
-from sgt_ray.recipe.source import Source
+from sgt_ray.recipe.source import MinShards, Source
 from sgt_ray.recipe.stage import Stage
 
 
@@ -17,9 +18,16 @@ def _similarity(written: object) -> object:
     return {"true": 0.8, "false": None}.get(str(written).lower(), written)
 
 
+def _bos(written: object) -> object:
+    return {"true": None, "false": False}.get(str(written).lower(), written)
+
+
+_Token = Annotated[str, Field(min_length=1)]
+Bos = Annotated[_Token | Literal[False] | None, BeforeValidator(_bos, _Token | bool | None)]
 _Share = Annotated[float, Field(ge=0.5, le=1)] | None
 Similarity = Annotated[_Share, BeforeValidator(_similarity, _Share | bool)]
 Exams = Annotated[list[Exam], BeforeValidator(as_exams, str | Exam | list[str | Exam] | None)]
+Allowed = Annotated[list[ForBuilds], BeforeValidator(as_list, ForBuilds | list[ForBuilds])]
 
 
 class Recipe(Settings):
@@ -32,9 +40,9 @@ class Recipe(Settings):
     tokenizer: ForTokens[TokenizerName] = "gpt2"
     """A Hub id or the path of a tokenizer.json."""
     eos_token: ForTokens[str | None] = None
-    """The EOS, a special token that ends every document."""
-    bos_token: ForTokens[str | None] = Field(default=None, min_length=1)
-    """A special token to put before every document."""
+    """The EOS, a special token that ends every document. By default the tokenizer's end of text."""
+    bos_token: ForTokens[Bos] = None
+    """A special token to put before every document, or false. By default the tokenizer's own."""
     seed: ForBlocks[int] = Field(default=0, ge=0)
     """Decides the order."""
     block_tokens: ForBlocks[Count] = Field(default=100_000_000, gt=0, le=2**31 - 1)
@@ -43,6 +51,8 @@ class Recipe(Settings):
     """Training tokens, BOS and EOS included."""
     stages: ForBlocks[list[Stage]] = []  # noqa: RUF012
     """In place of `total_tokens`: stretches of the training split, each with its own mixture."""
+    min_shards: ForBlocks[MinShards] = None
+    """How many shards of each source to draw on at least, or `all`. By default 8."""
     validation_tokens: ForBlocks[Count] = 0
     """The size of the val split."""
     validation_from: ForBlocks[Location | None] = None
@@ -63,6 +73,8 @@ class Recipe(Settings):
     """The most that the shuffle's runs may take in the cache at one time."""
     shuffle_in_memory: ForNeither[bool] = True
     """Whether blocks come straight from the cache where one machine's memory can hold it."""
+    allow: ForNeither[Allowed] = []  # noqa: RUF012
+    """The refusals to overrule, by name."""
     sources: ForBlocks[dict[str, Source]] = Field(min_length=1)
     """The sources, by name."""
 
@@ -183,15 +195,15 @@ class Recipe(Settings):
 
     @property
     def unshareable(self) -> list[str]:
-        return [name for name, source in self.sources.items() if not source.redistribute]
+        return [name for name, source in self.sources.items() if source.redistribute is False]
 
     def public(self) -> dict[str, Any]:
         """The resolved recipe as plain data, without the secrets that URLs may hold."""
         settings = self.model_dump(mode="json")
         for source in settings["sources"].values():
-            source["path"] = [redact(path) for path in source["path"]]
+            source["path"] = [without_secrets(path) for path in source["path"]]
             if source["filters"] and source["filters"]["blocklist"]:
-                source["filters"]["blocklist"] = redact(source["filters"]["blocklist"])
+                source["filters"]["blocklist"] = without_secrets(source["filters"]["blocklist"])
         for exam in settings["decontaminate"]:
-            exam["path"] = redact(exam["path"])
+            exam["path"] = without_secrets(exam["path"])
         return settings

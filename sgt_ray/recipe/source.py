@@ -3,13 +3,14 @@
 from fractions import Fraction
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from sgt_ray.config import Encoding, Location, Settings, as_list
 from sgt_ray.recipe.decides import ForBlocks, ForNeither, ForTokens
 from sgt_ray.recipe.filters import Filters
 
 Format = Literal["jsonl", "parquet", "arrow", "csv", "text", "tokens"]
+MinShards = PositiveInt | Literal["all"] | None
 
 
 class Source(Settings):
@@ -23,6 +24,8 @@ class Source(Settings):
     """The share of tokens, relative to the other sources' weights. 0 needs `stages`."""
     max_epochs: ForBlocks[float] = Field(default=1, gt=0, le=10_000)
     """How often the source may be repeated to fill its share."""
+    min_shards: ForBlocks[MinShards] = None
+    """In place of the recipe's `min_shards`."""
     text_field: ForTokens[str] = "text"
     """The field or column that holds the text. Dots reach into objects."""
     format: ForTokens[Format | None] = None
@@ -39,8 +42,8 @@ class Source(Settings):
     """A label for `sgt plan`, the report and the cards. It filters nothing."""
     license: ForNeither[str | None] = None
     """A label for the report and the cards."""
-    redistribute: ForNeither[bool] = True
-    """False keeps the output out of public repos."""
+    redistribute: ForNeither[bool | None] = None
+    """False keeps the output out of public repos. A private or gated repo is false by default."""
 
     @model_validator(mode="after")
     def _fits_format(self) -> Self:

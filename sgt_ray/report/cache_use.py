@@ -12,6 +12,7 @@ def cache_table(use: "CacheUse") -> str:
     amounts = {
         "this recipe": use.this_recipe,
         "other builds, running now": use.running_builds,
+        "other outputs": use.other_outputs,
         "other recipes, earlier filters and files": use.unused,
     }
     rows = [[who, f"{a.token_shards:,}", terminal.size(a.bytes)] for who, a in amounts.items()]

@@ -20,6 +20,7 @@ def forecast(estimate: "Estimate") -> str:
             [
                 name,
                 f"{source.shards:,}",
+                f"{source.shards_to_read:,}",
                 f"~{terminal.count(source.tokens)}" if mark else f"{source.tokens:,}",
                 f"{mark}{source.natural_share:.1%}",
                 f"{source.target_share:.1%}",
@@ -30,6 +31,7 @@ def forecast(estimate: "Estimate") -> str:
     header = [
         "source",
         "shards",
+        "to read",
         "tokens",
         "natural share",
         "target share",
@@ -55,7 +57,8 @@ def forecast(estimate: "Estimate") -> str:
             f"for {terminal.count(wanted)} tokens."
         )
     lines += ["~ marks an estimate.", *(f"hint: {hint}" for hint in estimate.hints)]
-    return "\n".join([*lines, *(f"warning: {warning}" for warning in estimate.warnings)])
+    lines += [f"warning: {warning}" for warning in estimate.warnings]
+    return "\n".join(lines)
 
 
 def _stages(estimate: "Estimate") -> list[str]:
@@ -81,7 +84,9 @@ def _cleaning(estimate: "Estimate") -> list[str]:
             lines.append(f"{name}: {reason} drops {mark}{dropped.share:.1%}, such as")
             for shard, row, text in dropped.examples[:_EXAMPLES]:
                 place = f"{shard.rpartition('/')[2]}, row {row}"
-                lines.append(f"    {place}: {text[:_EXAMPLE_CHARACTERS]!r}")
+                lines.append(
+                    f"    {place}: {text[:_EXAMPLE_CHARACTERS]!r}" if text else f"    {place}"
+                )
         if rare:
             lines.append(f"{name}: also drops {', '.join(rare)}. --json has examples.")
     return [*lines, ""] if lines else []

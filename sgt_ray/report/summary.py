@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from sgt_ray import terminal
 from sgt_ray.blocks.manifest import MATCHES, REJECTS, Manifest
+from sgt_ray.sources.choosing import REASONS
 
 if TYPE_CHECKING:
     from sgt_ray.pipeline.build import Built
@@ -21,9 +22,13 @@ def summarize(built: "Built") -> str:
         )
         if 0 < source.shards_read < source.shards:
             notes.append(
-                f"{name}: its quota needed {source.shards_read:,} of {source.shards:,} shards. "
+                f"{name}: read {source.shards_read:,} of {source.shards:,} shards. "
                 "Its epochs are over those."
             )
+        notes += [
+            f"{name}: did not read {count:,} file(s) {REASONS[why]}."
+            for why, count in source.files_left_out.items()
+        ]
         if source.skipped:
             reasons = ", ".join(f"{count:,} {why}" for why, count in source.skipped.items())
             notes.append(f"{name}: left out {reasons}.")
@@ -31,6 +36,10 @@ def summarize(built: "Built") -> str:
             changes = ", ".join(f"{key} {count:,}" for key, count in source.changed.items())
             notes.append(f"{name}: documents changed by {changes}.")
     rows.append(["total", f"{train.documents:,}", f"{train.tokens:,}", "", "", ""])
+    if bos := manifest.recipe.get("bos_token"):
+        notes.append(f"Every document starts with {bos}.")
+    if eos := manifest.recipe.get("eos_token"):
+        notes.append(f"Every document ends with {eos}.")
     if manifest.validation_from:
         notes.append(f"The val split is that of {manifest.validation_from.output}")
     if REJECTS in manifest.files:

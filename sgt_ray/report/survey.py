@@ -36,9 +36,9 @@ def survey(blocks: Blocks) -> dict[str, SourceSurvey]:
     surveys = {name: SourceSurvey() for name in manifest.sources}
     rows: Counter[str] = Counter()
     rows_before: dict[str, dict[str, int]] = {name: {} for name in surveys}
-    for entry in manifest.inputs:
-        rows_before[entry.source][entry.shard] = rows[entry.source]
-        rows[entry.source] += entry.rows or 0
+    for name, shard, count in _row_counts(blocks):
+        rows_before[name][shard] = rows[name]
+        rows[name] += count
 
     edges = np.linspace(0, len(blocks), _STRETCHES + 1)
     for number in range(len(blocks.entries)):
@@ -67,3 +67,16 @@ def survey(blocks: Blocks) -> dict[str, SourceSurvey]:
             source.points = np.vstack([source.points, *points])
             source.samples += drawn[: _SAMPLES - len(source.samples)]
     return surveys
+
+
+def _row_counts(blocks: Blocks) -> list[tuple[str, str, int]]:
+    """Each source and shard, with its rows. A manifest on the Hub has none, so the indexes tell."""
+    if inputs := blocks.manifest.inputs:
+        return [(entry.source, entry.shard, entry.rows or 0) for entry in inputs]
+    last_rows: dict[tuple[str, str], int] = {}
+    for number in range(len(blocks.entries)):
+        groups = blocks.index(number).group_by(["source", "shard"]).aggregate([("row", "max")])
+        for group in groups.to_pylist():
+            key = group["source"], group["shard"]
+            last_rows[key] = max(last_rows.get(key, 0), group["row_max"])
+    return sorted((*key, row) for key, row in last_rows.items())

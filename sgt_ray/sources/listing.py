@@ -3,19 +3,21 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import xxhash
 
 from sgt_ray import storage
-from sgt_ray.errors import SgtError, redact
-from sgt_ray.recipe import Decides, Format, Source, deciding
+from sgt_ray.errors import SgtError, without_secrets
+from sgt_ray.recipe import Decides, Source, deciding
 from sgt_ray.sources import text, tokens
 from sgt_ray.sources.bad_rows import refuse_lfs_pointer
+from sgt_ray.sources.choosing import REASONS, Listing, choose
 from sgt_ray.sources.compression import compression_of
 from sgt_ray.sources.decoding import is_utf8
-from sgt_ray.sources.naming import format_of, shards_among
+from sgt_ray.sources.naming import format_of, stated_format
+from sgt_ray.sources.overlap import links_among
 from sgt_ray.sources.shard import Reading, Shard, without_commit
 from sgt_ray.sources.url_list import is_url_list, listed_files
 from sgt_ray.sources.version import version_of
@@ -42,60 +44,56 @@ def hub_commits(repos: Sequence[str], known: Mapping[str, str]) -> dict[str, str
 def find_files(
     sources: Mapping[str, Source],
     commits: Mapping[str, str],
-    ours: Sequence[str],
-    note: Callable[[str], None],
-    key: str = "",
-) -> dict[str, list[File]]:
-    """Each source's input files, sorted by name. `ours` are the folders that the build writes.
-
-    `key` is where the paths stand in the recipe, if not under `sources`.
-    """
+    ours: Sequence[str] = (),
+    *,
+    are_exams: bool = False,
+    repeats_links: bool = False,
+) -> dict[str, Listing]:
+    """Each source's input files, sorted by name. `ours` are the folders that the build writes."""
     found = {}
     for name, source in sources.items():
-        where = key or f"sources.{name}.path"
-        files: dict[str, File] = {}
-        for written in source.path:
-            path = _HUB_REPO.sub(lambda repo: f"{repo[1]}@{commits[repo[0]]}", written)
-            # What we write under a source's folder is not its data, unless the path points there.
-            inner = tuple(folder for folder in ours if not f"{path}/".startswith(folder))
-            matches = [file for file in storage.match(path) if not file.url.startswith(inner)]
-            if not matches:
-                raise SgtError(f"{where}: {redact(written)} matches no file.")
-            if matches[0].url == path and is_url_list(matches[0], source):
-                matches = listed_files(matches[0])
-            else:
-                matches = _data_files(matches, path, name, where, source, note)
-            files |= {file.url: file for file in matches}
+        where = "decontaminate" if are_exams else f"sources.{name}.path"
+        parts = [_listing(path, where, source, commits, ours, are_exams) for path in source.path]
+        files = {file.url: file for part in parts for file in part.files}
         _refuse_unspellable(files.values())
-        found[name] = sorted(_named_apart(files.values()), key=lambda file: file.name)
+        listing = found[name] = Listing(sorted(_named_apart(files.values()), key=lambda f: f.name))
+        seen = set(files)
+        for reason, some in (pair for part in parts for pair in part.left_out.items()):
+            if new := [file for file in some if file.url not in seen]:
+                listing.left_out[reason] += sorted(new, key=lambda file: file.name)
+                seen.update(file.url for file in new)
+        if not repeats_links:
+            listing.leave_out("link", links_among(listing.files))
     return found
 
 
-def _data_files(
-    matches: list[File],
-    path: str,
-    name: str,
+def _listing(
+    written: str,
     where: str,
     source: Source,
-    note: Callable[[str], None],
-) -> list[File]:
-    """Pick the shards out of a folder or a glob, and say what is left."""
-    # Hidden files and folders, such as .git, count only where the path itself names them.
-    matches = [file for file in matches if file.name.count("/.") <= path.count("/.")]
-    chosen = shards_among(matches, _stated_format(source))
-    if not chosen:
-        raise SgtError(
-            f"{where}: nothing at {redact(path)} is named like a shard (.jsonl, "
-            ".jsonl.gz, .parquet, .arrow, .csv, .npy and so on). To read it anyway, set `format`. "
-            "With `format: text`, each file is a document."
-        )
-    if left := sorted(os.path.basename(file.name) for file in set(matches) - set(chosen)):
-        examples = ", ".join(left[:5]) + (", ..." if len(left) > 5 else "")
-        note(
-            f"{name}: not reading {len(left):,} file(s) that are not named like its shards: "
-            f"{examples}. `format` and `path` choose which are read."
-        )
-    return chosen
+    commits: Mapping[str, str],
+    ours: Sequence[str],
+    is_exam: bool,
+) -> Listing:
+    """What one of a source's paths leads to."""
+    path = _HUB_REPO.sub(lambda repo: f"{repo[1]}@{commits[repo[0]]}", written)
+    # What we write under a source's folder is not its data, unless the path points there.
+    inner = tuple(folder for folder in ours if not f"{path}/".startswith(folder))
+    matches = [file for file in storage.match(path) if not file.url.startswith(inner)]
+    if not matches:
+        raise SgtError(f"{where}: {without_secrets(written)} matches no file.")
+    if matches[0].url == path and is_url_list(matches[0], source):
+        return Listing(listed_files(matches[0]))
+    listing = choose(matches, path, source, is_exam)
+    if listing.files:
+        return listing
+    for reason in listing.left_out.keys() & {"evaluation_split", "earlier_output"}:
+        raise SgtError(f"{where}: {without_secrets(path)} has only files {REASONS[reason]}.")
+    raise SgtError(
+        f"{where}: nothing at {without_secrets(path)} is named like a shard (.jsonl, "
+        ".jsonl.gz, .parquet, .arrow, .csv, .npy and so on). To read it anyway, set `format`. "
+        "With `format: text`, each file is a document."
+    )
 
 
 def _refuse_unspellable(files: Iterable[File]) -> None:
@@ -135,15 +133,11 @@ def as_shards(name: str, source: Source, files: list[File], reading: Reading) ->
 
 
 def holds_tokens(source: Source, files: Iterable[File]) -> bool:
-    return all((_stated_format(source) or format_of(file)) == "tokens" for file in files)
-
-
-def _stated_format(source: Source) -> Format | None:
-    return "tokens" if source.dtype else source.format
+    return all((stated_format(source) or format_of(file)) == "tokens" for file in files)
 
 
 def _shard(file: File, source: Source) -> Shard:
-    format = _stated_format(source) or format_of(file) or "jsonl"
+    format = stated_format(source) or format_of(file) or "jsonl"
     plain_lines = not compression_of(file.name) and is_utf8(source.encoding)
     return Shard(
         file,

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from sgt_ray.recipe import Format
+from sgt_ray.recipe import Format, Source
 from sgt_ray.sources.compression import compression_of
 from sgt_ray.storage import File
 
@@ -30,6 +30,14 @@ def format_of(file: File) -> Format | None:
         inner = _FORMATS.get(os.path.splitext(stem)[1])
         return inner if inner in ("jsonl", "csv") else None
     return _FORMATS.get(suffix)
+
+
+def stated_format(source: Source) -> Format | None:
+    return "tokens" if source.dtype else source.format
+
+
+def is_metadata(file: File) -> bool:
+    return _rank(file) == _SURELY_METADATA
 
 
 def shards_among(files: Sequence[File], format: Format | None) -> list[File]:

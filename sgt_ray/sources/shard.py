@@ -15,6 +15,8 @@ from sgt_ray.storage import File
 PART_BYTES = 64 << 20
 INVALID_TEXT = "invalid_encoding"
 BETWEEN_STRINGS = "\0"
+WITHHELD = ("where", "transform")
+"""These filters hold back what may not be used, or is not yet scrubbed. Its text is never shown."""
 
 
 def without_commit(name: str) -> str:
@@ -154,6 +156,10 @@ class Example(NamedTuple):
     row: int
     reason: str
     text: str
+
+    @classmethod
+    def of(cls, row: int, reason: str, text: str) -> Self:
+        return cls(row, reason, "" if reason in WITHHELD else text)
 
 
 class Match(NamedTuple):

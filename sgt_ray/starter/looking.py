@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,9 +13,11 @@ from sgt_ray import storage, terminal
 from sgt_ray.cleaning.language import language_of
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Source
+from sgt_ray.sources.choosing import describe_left_out, written_by_builds
 from sgt_ray.sources.compression import compression_of
-from sgt_ray.sources.listing import as_shards
+from sgt_ray.sources.listing import as_shards, find_files
 from sgt_ray.sources.naming import format_of, shards_among
+from sgt_ray.sources.splits import is_a_split
 from sgt_ray.starter.fields import DOCUMENTS, READING, first_texts, text_field
 from sgt_ray.storage import File
 
@@ -48,17 +51,32 @@ def look_at(folder: str, ours: Sequence[str]) -> list[Found]:
     if os.path.isfile(folder):
         raise SgtError(f"{folder} is a file. Name the folder that holds it.")
     groups: dict[str, dict[str, File]] = defaultdict(dict)
-    for name, file in sorted(storage.walk(folder).items()):
-        if "/." not in f"/{name}" and not file.url.startswith(tuple(ours)):
+    files = storage.walk(folder)
+    built = set(written_by_builds(files.values(), folder))
+    for name, file in sorted(files.items()):
+        if "/." not in f"/{name}" and not file.url.startswith(tuple(ours)) and file not in built:
             groups[name.partition("/")[0] if "/" in name else ""][name] = file
     loose = groups.pop("", {})
-    found = [_source(name, f"{folder}/{name}", files, "/**") for name, files in groups.items()]
+    splits = (
+        [name for name in groups if is_a_split(name)]
+        if loose or not all(map(is_a_split, groups))
+        else []
+    )
+    found = [
+        _source(name, f"{folder}/{name}", files, "/**")
+        for name, files in groups.items()
+        if name not in splits
+    ]
     if loose and not (groups and all(map(_ABOUT_THE_DATA.fullmatch, loose))):
         name = PurePosixPath(folder).name
         found.append(_source(f"{name}-files" if name in groups else name, folder, loose, ""))
     if not found:
         raise SgtError(
             f"{folder} is no folder with files in it. Name the one that holds your data."
+        )
+    if splits:
+        found[0].remarks.append(
+            f"Left out, as test or validation splits: {', '.join(f'{name}/' for name in splits)}."
         )
     return found
 
@@ -82,6 +100,8 @@ def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Fo
         problem = "No file is named like a shard or like text. Set `format`, or remove the source."
         return Found(name, {"path": folder}, list(files.values()), problem=problem)
     found = max(kinds, key=lambda kind: kind.size)
+    with suppress(SgtError):  # Sampling says what is wrong.
+        _narrow(found, folder, depth)
     if left := Counter(map(_ending, set(files.values()) - set(found.files))):
         listed = ", ".join(
             f"{n:,} {ending or 'without an ending'}" for ending, n in left.most_common(5)
@@ -92,6 +112,23 @@ def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Fo
     except SgtError as error:
         found.problem = str(error)
     return found
+
+
+def _narrow(found: Found, folder: str, depth: str) -> None:
+    """Keep the files that a build would read, and give it a path that it does not refuse."""
+    [listing] = find_files({found.name: Source(**found.settings)}, {}).values()
+    if "unread" in listing.left_out:
+        paths = [
+            f"{folder}{depth}/*{ending}" for ending in sorted(set(map(_ending, listing.files)))
+        ]
+        found.settings["path"] = paths[0] if len(paths) == 1 else paths
+    read = set(listing.files)
+    found.files = [
+        *(f for f in found.files if f in read),
+        *sorted(read - set(found.files), key=lambda f: f.name),
+    ]
+    if splits := listing.left_out.get("evaluation_split"):
+        found.remarks.append(f"Left out: {describe_left_out('evaluation_split', splits)}.")
 
 
 def _ending(file: File) -> str:

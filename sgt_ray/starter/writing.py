@@ -18,9 +18,10 @@ from sgt_ray.recipe.quality import PRESETS
 from sgt_ray.starter.looking import Found, look_at
 
 _SCHEMA = "recipe.schema.json"
+_MARK = "# A recipe for `sgt build`. Relative paths start at this file's folder."
 _HEAD = f"""\
 # yaml-language-server: $schema={_SCHEMA}
-# A recipe for `sgt build`. Relative paths start at this file's folder.
+{_MARK}
 
 output: out/blocks
 tokenizer: gpt2           # Made for English. For other text, see `sgt tokenizer train`.
@@ -35,6 +36,8 @@ sources:
 def write_recipe(folder: str, file: Path, overwrite: bool) -> list[Found]:
     if os.path.lexists(file) and not overwrite:
         raise SgtError(f"{file} exists. Pass --overwrite, or choose another name with --to.")
+    if os.path.lexists(file) and not (file.is_file() and _MARK.encode() in file.read_bytes()):
+        raise ownership.not_ours(str(file), "choose another name with --to")
     home = os.path.abspath(file.parent)
     schema, content = f"{home}/{_SCHEMA}", json.dumps(Recipe.for_editors(), indent=1).encode()
     is_current = os.path.isfile(schema) and storage.read(schema).strip() == content

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 from urllib.parse import unquote
 
 import httpx2
@@ -161,6 +161,15 @@ def commit_of(repo_url: str) -> str:
     place = Place.of(repo_url)
     with translating(repo_url):
         return str(api().dataset_info(place.repo, revision=place.revision, expand=["sha"]).sha)
+
+
+@retrying
+def access_to(url: str) -> Literal["public", "gated", "private"] | None:
+    """Who may read a repo. None if we cannot see one of that name."""
+    with translating(url), suppress(errors.RepositoryNotFoundError):
+        info = api().dataset_info(Place.of(url).repo, expand=["private", "gated"])
+        return "private" if info.private else "gated" if info.gated else "public"
+    return None
 
 
 def pinned(url: str) -> str:

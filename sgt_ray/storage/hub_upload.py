@@ -15,31 +15,11 @@ _COMMIT_SECONDS = 600  # A crash costs no more uploads than these.
 
 
 @retrying
-def open_repo(
-    url: str, public: bool, unshareable: Sequence[str], borrowed: Sequence[str] = ()
-) -> bool:
-    """Create the repo if there is none, and return whether it is public.
-
-    `unshareable` names the sources that have `redistribute: false`, and `borrowed` those of the
-    val split.
-    """
-    repo = hub.Place.of(url).repo
+def open_repo(url: str, public: bool) -> None:
+    """Create the repo if there is none."""
     with hub.translating(url):
-        if not (public and (unshareable or borrowed)):
-            hub.api().create_repo(repo, repo_type="dataset", private=not public, exist_ok=True)
-            public = not hub.api().dataset_info(repo, expand=["private"]).private
-    if public and unshareable:
-        raise SgtError(
-            f"{repo} would be public, but these sources have `redistribute: false`: "
-            f"{', '.join(unshareable)}. Use a private repo, or build without them: remove them "
-            f"from the recipe, or pass --set sources.{unshareable[0]}=null to `sgt build`."
-        )
-    if public and borrowed:
-        raise SgtError(
-            f"{repo} would be public, but `validation_from` brings documents of sources that have "
-            f"`redistribute: false`: {', '.join(borrowed)}. Use a private repo."
-        )
-    return public
+        repo = hub.Place.of(url).repo
+        hub.api().create_repo(repo, repo_type="dataset", private=not public, exist_ok=True)
 
 
 @retrying

@@ -39,7 +39,7 @@ class Site:
 
     def add_a_shard(self):
         (self.project.folder / "a/new.jsonl").write_bytes(jsonl(texts_of("new", 60)))
-        self.build()
+        self.build(overwrite=True)
 
     def hold_out_more(self):
         self.build(overwrite=True, validation_tokens=800)
@@ -148,11 +148,11 @@ def test_another_split_is_of_the_same_build(site):
 @on("hub")
 def test_the_hub_goes_on_serving_the_build_that_was_opened(site):
     blocks, through_cache = Blocks(site.url), cached(site)
-    saved = pickle.dumps(blocks)
+    saved, documents = pickle.dumps(blocks), list(Blocks(site.url).between(0, 2000))
     site.add_a_shard()
     for reader in [blocks, through_cache, pickle.loads(saved)]:
         assert np.array_equal(reader[:], site.tokens) and reader.output == site.url
-        assert list(reader.between(0, 2000)) == list(Blocks(site.first).between(0, 2000))
+        assert list(reader.between(0, 2000)) == documents
     assert np.array_equal(blocks.open_split("val")[:], stream(site.first, "val"))
     assert len(Blocks(site.url)) > len(blocks)
 

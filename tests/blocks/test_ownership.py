@@ -112,9 +112,11 @@ def test_a_trained_tokenizer_replaces_no_other(project, name, was_ours):
     assert_refused(to, name, succeed, *command)
 
 
-def test_init_replaces_the_recipe_that_is_named_and_only_a_schema_of_its_own(project, monkeypatch):
+def test_init_replaces_only_a_recipe_and_a_schema_of_its_own(project, monkeypatch):
     project.add("a", 20)
     command = "init", project.folder / "a", "--to", project.recipe(), "--overwrite"
+    assert_refused(project.folder, project.path.name, succeed, *command)
+    project.path.unlink()
     succeed(*command)
     monkeypatch.setattr("sgt_ray.Recipe.for_editors", lambda: {"title": "A later release's"})
     succeed(*command)

@@ -246,7 +246,7 @@ def test_an_exam_counts_by_its_content(project):
         shutil.copy(project.folder / name, elsewhere)
     assert build(elsewhere / "recipe.yaml").blocks_written == 0
     exam.write_bytes(as_jsonl([{"question": KANA}]))
-    assert build(project.path).shards_tokenized == 1
+    assert build(project.path, overwrite=True).shards_tokenized == 1
     assert sorted(project.texts()) == sorted([SHORT, FILLER])
 
 

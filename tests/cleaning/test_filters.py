@@ -86,7 +86,7 @@ def test_a_changed_filter_file_invalidates_its_source_alone(project, inline, nam
     project.build()
     inline["tokenize"].clear()
     (project.folder / name).write_text(content)
-    project.build()
+    project.build(overwrite=True)
     assert [path.split("/")[-2] for path in inline["tokenize"]] == ["a", "a"]
     assert len(project.texts()) == 39
 
@@ -109,7 +109,7 @@ def test_quotas_are_met_after_dedup(project):
     mostly_shared = [
         text for i in range(400) for text in (shared[i % 100],) * 3 + (f"{i:x<49}{i:050}",)
     ]
-    project.add("second", mostly_shared, shards=40, weight=1)
+    project.add("second", mostly_shared, shards=40, weight=1, min_shards=1)
     second = project.build(dedup=True, total_tokens=10_000).manifest.sources["second"]
     assert (second.used.tokens, second.shards_read) == (5000, 5)
     assert len(set(project.texts())) == 150

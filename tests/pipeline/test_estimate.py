@@ -37,7 +37,7 @@ def test_a_sample_comes_close_and_the_cache_is_exact(project, inline, monkeypatc
 
 def test_shares_sizes_and_warnings(project, hub, monkeypatch):
     project.add("small", ["x" * 99] * 10, weight=1, language="ja")
-    project.add("large", ["y" * 99] * 990, weight=3, language="en")
+    project.add("large", ["y" * 99] * 990, weight=3, language="en", min_shards=1)
     files = contents(project.folder / "large", "*")
     hub.add("o/data", files)
     project.settings["sources"]["large"]["path"] = "hf://datasets/o/data"
@@ -67,7 +67,7 @@ def test_shares_sizes_and_warnings(project, hub, monkeypatch):
         ("out", "60B", False),
     ],
 )
-def test_a_hub_output_beyond_a_free_account_is_warned_of(project, output, tokens, warns):
+def test_a_hub_output_beyond_a_free_account_is_warned_of(project, hub, output, tokens, warns):
     project.add("a", 10, weight=1)
     result = plan(project, output=output, total_tokens=tokens, block_tokens="100M")
     assert ("about 120 GB, and a free account holds 100 GB" in forecast(result)) == warns

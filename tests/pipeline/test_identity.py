@@ -30,6 +30,9 @@ ANOTHER_VALUE = {
     "block_tokens": 99,
     "total_tokens": 99,
     "stages": "[{name: x, tokens: 99}]",
+    "min_shards": "all",
+    "allow": "lossy_tokenizer",
+    "sources.a.min_shards": 1,
     "validation_tokens": 99,
     "validation_from": "lender",
     "dedup": True,
@@ -175,7 +178,7 @@ def test_filter_files_count_by_content_and_not_by_place(project, recipe, inline,
     assert build(reseeded).shards_tokenized == 0
 
     (second / "f.py").write_text("keep = bool\nother = bool")
-    assert build(second / "recipe.yaml").shards_tokenized == 2
+    assert build(second / "recipe.yaml", overwrite=True).shards_tokenized == 2
     with pytest.raises(SgtError, match="another recipe"):
         build(Recipe.load(second / "recipe.yaml", ["sources.a.filters.function=f.py:other"]))
 

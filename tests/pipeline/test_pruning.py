@@ -1,4 +1,5 @@
 import json
+import shutil
 import threading
 
 import pytest
@@ -76,6 +77,7 @@ def test_what_a_running_build_needs_stays(project, cache, monkeypatch):
     project.build(sources={"a": {"path": "a"}})
     assert sorted(project.texts()) == sorted(texts) and seen[0]["token_shards"] == 2
 
+    shutil.rmtree(project.output)
     dead = f"{project.folder}/cache/scratch/sgt-{0:032}/keys"
     storage.write(dead, "\n".join(p.stem for p in project.folder.glob("cache/tokens/*")).encode())
     assert "would remove 2" in cache(other).out

@@ -67,10 +67,10 @@ def test_stages_are_mixed_fresh_and_unmoved_by_later_ones(recipe):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         run_inline(patch)
         project = Project(Path(folder))
-        project.settings |= recipe
+        project.settings |= recipe | {"min_shards": 1, "allow": ["missed_shares"]}
         shared = texts_of("shared", 12, 30)
         texts = {
-            name: project.add(name, texts_of(name, count, 30) + shared, 4, max_epochs=99)
+            name: project.add(name, texts_of(name, count, 30) + shared, 4, max_epochs=99, weight=0)
             for name, count in {"a": 400, "b": 150, "c": 40}.items()
         }
         before = {}
@@ -117,7 +117,7 @@ def test_stages_are_mixed_fresh_and_unmoved_by_later_ones(recipe):
 @pytest.fixture
 def extended(project, inline):
     """A build that has `total_tokens`, and a source that it does not know."""
-    project.add("a", 600, shards=8, weight=3)
+    project.add("a", 600, shards=8, weight=3, min_shards=1)
     project.add("b", 200, weight=1)
     project.settings["validation_tokens"] = 900
     project.build(total_tokens=MAIN["tokens"])

@@ -5,7 +5,7 @@ import pytest
 from sgt_ray import SgtError
 from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.publish.upload import publish
-from tests.helpers import contents
+from tests.helpers import contents, token_files
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -19,7 +19,8 @@ def test_publishing_resumes_and_ends_with_the_manifest(project, hub):
     hub.faults = {"commit": ["lands"]}
     assert publish(project.output, "o/blocks").blocks_skipped == 2
     repo = hub.repos["o/blocks"]
-    assert repo.private and contents(project.output, "**/*.*").items() <= repo.files.items()
+    assert repo.private and token_files(repo.files) == contents(project.output, "*/*.npy")
+    assert is_whole(repo.files)
     assert repo.files.keys() - repo.history[-2].keys() == {"manifest.json"}
     card = repo.files["README.md"].decode()
     assert "| a | ja |" in card and "MIT" in card and "<b>" not in card and "[x]" not in card
@@ -62,7 +63,7 @@ def test_whichever_request_fails_a_run_ends_complete_or_says_so(project, hub, co
     sound = hub.add("o/sound", earlier, private=True)
     hub.requests.clear()
     run("o/sound")
-    assert contents(project.output).items() <= sound.files.items()
+    assert token_files(sound.files) == contents(project.output, "*/*.npy")
 
     for route, number in [(r, n) for r, count in hub.requests.items() for n in range(count)]:
         name = f"o/{route}-{number}"
@@ -75,7 +76,7 @@ def test_whichever_request_fails_a_run_ends_complete_or_says_so(project, hub, co
             run(name)
         assert len(hub.faults[route]) < len(faults), name
         assert repo.files.keys() == sound.files.keys(), name
-        assert contents(project.output).items() <= repo.files.items(), name
+        assert token_files(repo.files) == token_files(sound.files), name
         assert repo.files.keys() - repo.history[-2].keys() == {"manifest.json"}, name
         assert all(is_whole(files) for files in repo.history if "manifest.json" in files), name
 

@@ -38,7 +38,7 @@ def test_plan(staged):
     assert (result.tokens, result.blocks) == (18_000, 5)
     assert result.sources["a"].epochs == pytest.approx(13_500 / (staged.size - 500))
     assert ["b", "4,500", "75.0%"] in map(str.split, forecast(result).splitlines())
-    assert "No stage gives 'idle' a weight" in result.warnings[0]
+    assert not result.refusals and result.sources["idle"].shards_to_read == 0
 
 
 def test_summary_report_and_show(staged):

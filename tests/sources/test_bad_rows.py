@@ -68,8 +68,8 @@ def test_damage_that_looks_like_another_encoding_can_be_skipped_on_request(proje
     project.build(on_bad_row="skip")
     project.add_file("a.jsonl", jsonl(["fine"] * 99) + b'{"text": "\xff"}\n' * 9)
     with pytest.raises(SgtError, match=r"9 of 108 lines are invalid.*`max_bad_row_share: 1`"):
-        project.build(on_bad_row="skip")
-    project.build(on_bad_row="skip", max_bad_row_share=1)
+        project.build(overwrite=True, on_bad_row="skip")
+    project.build(overwrite=True, on_bad_row="skip", max_bad_row_share=1)
     assert project.texts() == ["fine"] * 99
 
 
@@ -110,4 +110,4 @@ def test_an_invalid_byte_in_parquet(project):
     assert sorted(project.texts()) == ["one", "three"]
     save(["表示".encode("cp932")] * 9)
     with pytest.raises(SgtError, match=r"a.parquet: the column 'text' is not UTF-8"):
-        project.build(on_bad_row="skip")
+        project.build(overwrite=True, on_bad_row="skip")

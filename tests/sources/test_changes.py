@@ -1,6 +1,5 @@
 """Files that change under a build, or that it reaches more than once."""
 
-import json
 import os
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 from sgt_ray import SgtError
 from sgt_ray.tokenizer import Encoder
-from tests.helpers import EOS, jsonl, succeed, texts_of
+from tests.helpers import EOS, jsonl
 from tests.hub import SIGNATURE
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -108,44 +107,3 @@ def test_a_remote_file_that_changes_while_it_is_read(project, monkeypatch, bucke
         once_before(monkeypatch, Encoder, "encode", change)
         with pytest.raises(SgtError, match=r"a.jsonl changed while it was in use"):
             project.build(sources={"a": {"path": path}}, block_tokens="1M")
-
-
-def warnings_of(project, capsys, **settings):
-    """Those of `plan`, which `build` must give too, before its work and in its result."""
-    results = []
-    for command in ("plan", "build"):
-        succeed(command, project.recipe(**settings), "--json")
-        output = capsys.readouterr()
-        results.append([w for w in json.loads(output.out)["warnings"] if "reached" in w])
-    assert results[0] == results[1]
-    assert all(warning in output.err.partition("tokenize")[0] for warning in results[1])
-    return results[1]
-
-
-@pytest.mark.parametrize("link", [os.symlink, os.link])
-def test_a_file_under_two_names_is_named(project, capsys, link):
-    project.add("a", 10)
-    link(project.folder / "a/000.jsonl.gz", project.folder / "a/latest.jsonl.gz")
-    [warning] = warnings_of(project, capsys)
-    assert "a/000.jsonl.gz" in warning and "a/latest.jsonl.gz" in warning
-    assert "dedup: true" in warning
-
-
-def test_a_file_in_two_sources_is_named(project, capsys, bucket):
-    bucket.put_object(Key="data/a.jsonl", Body=jsonl(texts_of("remote", 5)))
-    project.add("a", 10)
-    paths = {"b": "a/001.*", "c": f"s3://{bucket.name}/data", "d": f"s3://{bucket.name}/*/*"}
-    project.settings["sources"] |= {name: {"path": path} for name, path in paths.items()}
-    local, remote = warnings_of(project, capsys)
-    assert "001.jsonl.gz in 'a'" in local and "001.jsonl.gz in 'b'" in local
-    assert "data/a.jsonl in 'c'" in remote and "data/a.jsonl in 'd'" in remote
-
-
-def test_no_warning_where_nothing_is_used_twice(project, capsys):
-    project.add_file("a.jsonl", b'{"text": "one", "title": "two"}')
-    sources = {
-        "a": {"path": ["a.jsonl", "*.jsonl"]},
-        "b": {"path": "a.jsonl", "text_field": "title"},
-    }
-    assert warnings_of(project, capsys, sources=sources) == []
-    assert sorted(project.texts()) == ["one", "two"]

@@ -60,7 +60,7 @@ def test_nested_bytes_in_another_encoding(project, name):
     assert by_row(project) == {1: "日本"}
 
 
-def test_a_folder_as_datasets_saves_it_names_its_evaluation_split(project):
+def test_a_folder_as_datasets_saves_it_gives_only_its_training_split(project):
     files = {"dataset_dict.json": b"{}", "train/cache-0a1b.arrow": arrow({"indices": [0]})}
     for split in ("train", "test"):
         files |= {f"{split}/{name}.json": b"{\n}" for name in ("state", "dataset_info")}
@@ -68,11 +68,11 @@ def test_a_folder_as_datasets_saves_it_names_its_evaluation_split(project):
         (project.folder / "saved" / split).mkdir(parents=True)
     for name, content in files.items():
         (project.folder / "saved" / name).write_bytes(content)
-    [warning] = project.build(sources={"a": {"path": "saved"}}).warnings
-    assert "evaluation split: test/data-00000-of-00001.arrow, in" in warning
-    assert sorted(project.texts()) == ["test", "train"]
+    project.build(sources={"a": {"path": "saved"}})
+    assert project.texts() == ["train"]
     assert verify(project.output, sample=2).faults == []
-    assert not project.build(sources={"a": {"path": "saved/train"}}, overwrite=True).warnings
+    project.build(sources={"a": {"path": "saved/test"}}, overwrite=True)
+    assert project.texts() == ["test"]
 
 
 WHOLE = arrow({"text": list("abcd")})

@@ -202,7 +202,7 @@ def test_a_folder_gives_its_shards_and_says_what_else_it_holds(project, capsys):
     project.build(sources={"a": {"path": ["data [1]", "data [1]/*.jsonl"]}})
     assert sorted(project.texts()) == ["b.jsonl", "x/a.jsonl"]
     assert (
-        "2 file(s) that are not named like its shards: README.md, state.json"
+        "2 file(s), such as README.md, state.json, that are not named like its shards"
         in capsys.readouterr().err
     )
     with pytest.raises(SgtError, match=r"sources.a.path: .*/\*.gz matches no file"):

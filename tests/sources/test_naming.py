@@ -3,8 +3,7 @@ import pytest
 
 from sgt_ray import SgtError, verify
 from sgt_ray.sources.naming import shards_among
-from sgt_ray.sources.shard import Shard
-from sgt_ray.sources.splits import evaluation_splits
+from sgt_ray.sources.splits import evaluation_files
 from sgt_ray.storage import File
 from tests.helpers import EOS
 
@@ -42,18 +41,13 @@ def test_which_files_of_a_folder_are_its_shards(names, format, chosen):
     ],
 )
 def test_names_of_evaluation_splits(format, splits, others):
-    def warnings(names):
+    def found(names):
         files = [File(f"s3://test/dev/set/{name}", 1, "") for name in names.split()]
-        return list(evaluation_splits({"a": [Shard(file, "", format) for file in files]}))
+        chosen = evaluation_files(files, "s3://test/dev/set", format == "text")
+        return {file.url.removeprefix("s3://test/dev/set/") for file in chosen}
 
-    assert warnings(others) == []
-    [warning] = warnings(f"{others} {splits}")
-    assert f": {', '.join(splits.split())}, in s3://test/dev/set." in warning
-
-
-def test_a_source_that_is_all_in_a_splits_folder_is_named():
-    [warning] = evaluation_splits({"a": [Shard(File("/data/test/0.jsonl", 1, ""), "", "jsonl")]})
-    assert ": 0.jsonl, in /data/test." in warning
+    assert found(others) == set()
+    assert found(f"{others} {splits}") == set(splits.split())
 
 
 @pytest.mark.parametrize("suffix", ["npy", "bin"])

@@ -76,7 +76,7 @@ def test_a_new_or_changed_file_redoes_only_its_bundle(project, inline, many):
     project.build()
     inline["tokenize"].clear()
     folder_of(project, {"0/new.txt": b"new", "5/5.txt": b"FILE 5"})
-    project.build()
+    project.build(overwrite=True)
     assert len(inline["tokenize"]) == 2
     assert sorted(project.texts()) == sorted({*many.values(), "new", "FILE 5"} - {"file 5"})
 
@@ -84,6 +84,7 @@ def test_a_new_or_changed_file_redoes_only_its_bundle(project, inline, many):
 def test_a_quota_takes_the_same_files_wherever_they_lie(project, many, bucket):
     for name, text in many.items():
         bucket.put_object(Key=name.partition("/notes/")[2], Body=text.encode())
+    project.settings["min_shards"] = 1
     assert project.build(total_tokens=900).manifest.sources["notes"].shards_read < 400
     remote = {"notes": {"path": f"s3://{bucket.name}", "format": "text"}}
     project.build(total_tokens=900, output="remote", sources=remote)

@@ -13,6 +13,7 @@ from huggingface_hub.utils._xet import abort_xet_session
 from sgt_ray import SgtError, storage
 from sgt_ray.storage import hub as hub_storage
 from sgt_ray.storage import hub_upload
+from sgt_ray.storage.hub import access_to
 from sgt_ray.storage.retry import Throttled, retrying
 from tests.helpers import ROOT
 from tests.s3 import Server
@@ -59,7 +60,8 @@ def test_a_stalled_request_is_given_up_and_made_again(hub, repo, monkeypatch, ro
     monkeypatch.setattr("sgt_ray.storage.hub._SILENT_SECONDS", 0.3)
     hub.faults = {route: ["stall"]}
     hf.close_session()  # As the client does when it cannot connect.
-    hub_upload.open_repo(REPO, False, [])
+    hub_upload.open_repo(REPO, False)
+    assert access_to(REPO)
     storage.write(f"{REPO}/new.npy", b"new")
     assert storage.stat(f"{REPO}/new.npy") == storage.walk(REPO)["new.npy"]
     assert not hub.faults[route]

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sgt_ray import Blocks, SgtError, storage, verify
-from tests.helpers import contents, jsonl, stream, texts_of
+from tests.helpers import contents, jsonl, stream, texts_of, token_files
 from tests.hub import SIGNATURE, TOKEN
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -117,7 +117,7 @@ def test_to_the_hub_through_faults(project, shards, hub, caplog, monkeypatch):
     logging.getLogger("huggingface_hub").removeHandler(caplog.handler)
     repo = hub.repos["o/blocks"]
     assert repo.private and not any(hub.faults.values())
-    assert only_blocks(repo.files, "v1/") == contents(project.output)
+    assert token_files(repo.files, "v1/") == contents(project.output, "*/*.npy")
     assert all(a != b for a, b in zip(repo.history, repo.history[1:], strict=False))
     assert repo.files.keys() - repo.history[-2].keys() == {"v1/manifest.json"}
     assert "/lfs/" in caplog.text and SIGNATURE not in caplog.text
@@ -136,7 +136,7 @@ def test_a_failed_upload_never_counts_as_done(project, shards, hub):
     assert "manifest.json" not in hub.repos["o/blocks"].files
     hub.faults = {}
     assert project.build(output="hf://datasets/o/blocks").blocks_reused == 3
-    assert only_blocks(hub.repos["o/blocks"].files) == contents(project.output)
+    assert token_files(hub.repos["o/blocks"].files) == contents(project.output, "*/*.npy")
 
 
 def test_600_blocks_fit_one_window_of_a_free_account(project, hub):

@@ -10,7 +10,7 @@ import xxhash
 from sgt_ray.cleaning.exams.finder import Finder
 from sgt_ray.cleaning.exams.table import Cell, Table
 from sgt_ray.cleaning.exams.wording import Wording, wordings
-from sgt_ray.errors import SgtError, redact
+from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.recipe import Exam
 from sgt_ray.sources.listing import as_shards, find_files
 from sgt_ray.sources.shard import Reading
@@ -61,9 +61,9 @@ def read_exams(
 ) -> Exams:
     result = Exams()
     for number, exam in enumerate(exams):
-        name = redact(exam.path)
-        [files] = find_files({name: exam.source()}, commits, (), note, "decontaminate").values()
-        table = Table(as_shards(name, exam.source(), files, reading), reading, note)
+        name = without_secrets(exam.path)
+        files = find_files({name: exam.source()}, commits, are_exams=True)[name].files
+        table = Table(as_shards(name, exam.source(), files, reading), reading)
         choices = table.choices(exam.fields)
         for fields in choices:
             table.require_any(fields)

@@ -1,6 +1,6 @@
 """The files of one exam, read as one table. A row or a file need not have every column."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,11 +25,11 @@ class Cell(NamedTuple):
 
 
 class Table:
-    def __init__(
-        self, shards: Sequence[Shard], reading: Reading, note: Callable[[str], None]
-    ) -> None:
+    """This is an exam's files, read by column."""
+
+    def __init__(self, shards: Sequence[Shard], reading: Reading) -> None:
         self._names = {shard: sources.column_names(shard, reading) for shard in shards}
-        self._reading, self._note = reading, note
+        self._reading = reading
         self._rows: dict[Shard, int] = {}
 
     @property
@@ -86,10 +86,10 @@ class Table:
             yield document
         self._rows[shard] = filled + tally.skipped["empty"] + len(tally.bad_rows)
         if bad := [one for one in tally.bad_rows if one.reason != "missing_text"]:
-            fault = f"{shard.file.name} has {len(bad):,} bad row(s). Row {bad[0].row}: "
-            if not self._reading.skip_bad_rows:
-                raise SgtError(f"decontaminate: {fault}{bad[0].detail}. Mend the file.")
-            self._note(f"warning: {fault}{bad[0].detail}. They are not looked for.")
+            raise SgtError(  # Also with `on_bad_row: skip`, or those questions could be trained on.
+                f"decontaminate: {shard.file.name} has {len(bad):,} bad row(s). "
+                f"Row {bad[0].row}: {bad[0].detail}. Mend the file."
+            )
 
 
 def _spelled(column: str, names: Sequence[str]) -> str | None:

@@ -17,7 +17,7 @@ from sgt_ray.pipeline.plan.shares import Mixture
 def stage_counts(inputs: Inputs, corpus: Corpus, streams: Sequence[Stream]) -> list[StageCounts]:
     counts, ids = [], inputs.stage_ids or [""]
     for stage, id, stream in zip(Mixture.each_of(inputs.recipe), ids, streams, strict=True):
-        names, used = list(stage.max_epochs), _used(corpus, stream)
+        names, used = list(stage.max_epochs), used_in(corpus, stream)
         counts.append(
             StageCounts(
                 name=stage.name,
@@ -35,7 +35,7 @@ def stage_counts(inputs: Inputs, corpus: Corpus, streams: Sequence[Stream]) -> l
     return counts
 
 
-def _used(corpus: Corpus, stream: Stream) -> dict[str, Amount]:
+def used_in(corpus: Corpus, stream: Stream) -> dict[str, Amount]:
     """Each source's documents and tokens in a stream."""
     documents, tokens = np.zeros((2, len(corpus.shards)), np.int64)
     ends = stream.ends
@@ -76,6 +76,7 @@ def source_counts(
         counts[name] = SourceCounts(
             shards=sum(len(shard.files) for shard in inputs.shards[name]),
             shards_read=sum(len(read.shard.files) for read in shards),
+            files_left_out={why: len(some) for why, some in inputs.left_out.get(name, {}).items()},
             read=Amount(
                 documents=sum(shard.documents for shard in shards),
                 tokens=sum(shard.tokens for shard in shards),

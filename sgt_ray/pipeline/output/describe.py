@@ -7,7 +7,7 @@ from sgt_ray.blocks import manifest as form
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.output import evidence
 from sgt_ray.pipeline.output.counts import source_counts, stage_counts
-from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
 from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.sources.shard import Shard
@@ -20,6 +20,7 @@ def describe(
     streams: Mapping[str, Sequence[Stream]],
     blocks: Sequence[form.Block],
     files: Mapping[str, bytes],
+    digests: Mapping[str, str],
 ) -> form.Manifest:
     tokenizer, ids = inputs.tokenizer, inputs.ids
     rows = {(read.source, read.shard): read.tally.rows for read in corpus.shards}
@@ -36,7 +37,8 @@ def describe(
     borrowed = None
     if inputs.borrowed:
         lender = inputs.borrowed.build
-        splits["val"] = lender.manifest.splits["val"]
+        copies = [block for block in blocks if block.name.startswith("val/")]
+        splits["val"] = lender.manifest.splits["val"].model_copy(update={"blocks": copies})
         borrowed = form.BorrowedSplit(
             output=lender.output,
             sources=lender.manifest.validation_sources,
@@ -64,6 +66,14 @@ def describe(
             if name != form.DROPPED
         },
         sources=source_counts(inputs, corpus, divisions, stages),
+        digests=dict(digests),
+        defaults=dict(inputs.defaults),
+        user_files={
+            name: _user_files(corpus.of_source(name))
+            for name, cleaner in inputs.cleaners.items()
+            if cleaner.functions
+        },
+        has_bad_rows=form.REJECTS in files,
         exams=evidence.exam_counts(corpus, inputs.exams),
         inputs=[
             entry
@@ -72,6 +82,11 @@ def describe(
             for entry in _inputs(name, shard, rows.get((name, shard)))
         ],
     )
+
+
+def _user_files(shards: Sequence[ReadShard]) -> dict[str, str]:
+    records = (part.user_files or {} for read in shards for part in read.parts)
+    return dict(sorted(pair for record in records for pair in record.items()))
 
 
 def _inputs(source: str, shard: Shard, rows: int | None) -> list[form.Input]:

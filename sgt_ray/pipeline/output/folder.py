@@ -1,12 +1,15 @@
 """The output folder: whose it is, what in it is finished, and how a build takes it over."""
 
+import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from pydantic import ValidationError
 
 from sgt_ray import storage
+from sgt_ray.blocks.claim import CLAIM_VERSION, UNLISTED, Claim
 from sgt_ray.blocks.manifest import (
     DROPPED,
     MANIFEST,
@@ -18,25 +21,28 @@ from sgt_ray.blocks.manifest import (
     Manifest,
     index_name,
 )
+from sgt_ray.blocks.ownership import is_our_report
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.identity import Ids
-from sgt_ray.pipeline.output.claim import CLAIM, CLAIM_VERSION, UNLISTED, Claim
+from sgt_ray.pipeline.output.digests import Planned
 from sgt_ray.pipeline.output.heritage import Heritage
 from sgt_ray.pipeline.output.receipts import Receipts
 from sgt_ray.pipeline.output.sink import Sink
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.bad_rows import LARGE_SHARD_ROWS
+from sgt_ray.sources.choosing import CLAIM
 from sgt_ray.storage.local import PARTIAL
 
 _LOCK = ".sgt-lock"
-_SIDE_FILES = (MANIFEST, TOKENIZER, REJECTS, MATCHES, DROPPED, REPORT)
+_SIDE_FILES = (MANIFEST, TOKENIZER, REJECTS, MATCHES, DROPPED)
 _BLOCK_LIKE = re.compile(r"(train|val)/block_\d+\.(npy|parquet)")
 
 
 class Output:
-    """`state` is the folder in the cache that keeps this output's receipts.
+    """This is an output as one build finds it, and changes it.
 
-    `inherit` says what stays of another build that is there.
+    `state` is the folder in the cache that keeps its receipts. `inherit` says what stays of
+    another build that is there.
     """
 
     def __init__(
@@ -70,10 +76,10 @@ class Output:
             for name, file in storage.walk(self.url).items()
             if not file.url.startswith(self._cache_folders)
         }
-        self.manifest = self._claim = None
-        if CLAIM in self.files:
-            with suppress(ValidationError):
-                self._claim = Claim.model_validate_json(storage.read(f"{self.url}/{CLAIM}"))
+        self.manifest = None
+        self._claim = Claim.read(self.url) if CLAIM in self.files else None
+        self._outdated: set[str] = set()
+        """The files that hold other documents than the build has planned for them."""
         if MANIFEST in self.files:
             with suppress(SgtError):
                 self.manifest = Manifest.read(self.url)
@@ -82,25 +88,38 @@ class Output:
         if self._claim and self._claim.format_version > CLAIM_VERSION:
             raise SgtError(f"A later sgt-ray wrote {self.url}. Upgrade, or choose another output.")
         self._heritage = Heritage()
-        if self._claim and not self._is_ours:
+        if self._claim and not self.is_ours:
             self._heritage = self._inherit(self._claim, self.manifest)
+
+    @property
+    def was_finished(self) -> bool:
+        return bool(self._claim and self._claim.was_finished)
+
+    def has_defaults(self, defaults: Mapping[str, Any]) -> bool:
+        return not self._claim or self._claim.defaults == defaults
 
     @property
     def inputs_changed(self) -> bool:
         """Whether it holds this recipe's build, but of other input files."""
         claim = self._claim
-        return bool(claim and claim.recipe_id in self._recipe_ids and not self._is_ours)
+        return bool(claim and claim.recipe_id in self._recipe_ids and not self.is_ours)
 
     @property
-    def _is_ours(self) -> bool:
+    def is_ours(self) -> bool:
         return bool(self._claim and self._claim.build_id == self._ids.build)
 
     def _is_valid(self, name: str) -> bool:
         """Whether what the claim's build wrote under this name is right for ours."""
-        return self._is_ours or name in self._heritage.files
+        return (self.is_ours or name in self._heritage.files) and name not in self._outdated
+
+    def _written(self) -> list[str]:
+        """The files that are there and the claim's. Two names count only by their content."""
+        names = [name for name in (self._claim.files if self._claim else ()) if name in self.files]
+        proofs = {REPORT: is_our_report, DROPPED: _is_our_list}
+        return [n for n in names if n not in proofs or proofs[n](f"{self.url}/{n}")]
 
     def _foreign(self) -> list[str]:
-        written = {*(self._claim.files if self._claim else ()), *self._sink.comes_with}
+        written = {*self._written(), *self._sink.comes_with}
         return sorted(n for n in self.files if n not in written and "/." not in f"/{n}")
 
     def refuse_if_taken(self, overwrite: bool, needed: Iterable[str] = _SIDE_FILES) -> None:
@@ -114,7 +133,10 @@ class Output:
             )
         if overwrite:
             return
-        if self._claim and not (self._is_ours or self.inputs_changed or self._heritage.is_whole):
+        loses_blocks = self._claim and not (self.is_ours or self._heritage.is_whole)
+        if loses_blocks and self.inputs_changed and self.was_finished:
+            raise self.kept_as_it_is(f"was made from other files. {self._heritage.obstacle}")
+        if loses_blocks and not self.inputs_changed:
             raise SgtError(
                 f"{self.url} holds {'a' if self.manifest else 'part of a'} build of another "
                 "recipe. Choose another `output`, or pass --overwrite to replace it. "
@@ -125,6 +147,12 @@ class Output:
                 f"{self.url} holds files that sgt-ray did not write: {_first_few(foreign)}. Choose "
                 "another `output`, or pass --overwrite to build beside them: they will stay."
             )
+
+    def kept_as_it_is(self, difference: str) -> SgtError:
+        return SgtError(
+            f"{self.url} holds a finished build that {difference.strip()} It stays as it is. Put "
+            "back what it was made from, choose another `output`, or pass --overwrite."
+        )
 
     def holds(self, checksums: Mapping[str, str]) -> bool:
         """Whether this build's files of these names are there, with these checksums."""
@@ -148,15 +176,16 @@ class Output:
     def finished_build(self, recipe: Recipe) -> Manifest | None:
         """The manifest, if this very build is there and whole. It gets the recipe's labels."""
         manifest = self.manifest
-        if not manifest or not self._is_ours or _may_refuse_rows(recipe, manifest):
+        if not manifest or not self.is_ours or _may_refuse_rows(recipe, manifest):
             return None
         if not self.holds(manifest.files):
             return None
         names = [block.name for block in manifest.blocks]
         if len(self.finished_blocks(names)) < len(names):
             return None
-        if not _describes(manifest, recipe):
-            manifest.recipe = recipe.public()
+        shown = self._sink.shown_recipe(recipe.public())
+        if manifest.recipe != shown and not _describes(manifest, recipe):
+            manifest.recipe = shown
             manifest.recipe_id, manifest.build_id = self._own_ids
             for counts, stage in zip(manifest.stages, recipe.stages, strict=True):
                 counts.name = stage.name
@@ -175,44 +204,78 @@ class Output:
             self.look()
             yield url
 
+    def drop_outdated(self, planned: Planned, defaults: Mapping[str, Any], overwrite: bool) -> None:
+        """Give up the stored blocks that hold other documents than those planned, or refuse to."""
+        if not (claim := self._claim):
+            return
+        streams = set(planned.digests)
+        if self.has_defaults(defaults):
+            streams = planned.differing(claim, self._stored_index)
+        names = {
+            name for block in planned.blocks_of(streams) for name in (block, index_name(block))
+        }
+        if not any(map(self._is_valid, names.intersection(claim.files))):
+            return
+        if claim.was_finished and not overwrite:
+            raise self.kept_as_it_is(
+                "has other documents than its recipe gives now, so no block can be mended or "
+                "added. A file that a filter reads may have changed, a filter may not give the "
+                "same answer each time, or an older release let val's documents into train."
+            )
+        self._outdated = names | {DROPPED, REPORT}
+
+    def _stored_index(self, block: str) -> bytes | None:
+        if not (self._is_valid(name := index_name(block)) and name in self.files):
+            return None
+        content = storage.read(f"{self.url}/{name}")
+        sha256 = hashlib.sha256(content).hexdigest()
+        return content if not self.manifest or self.manifest.checksums.get(name) == sha256 else None
+
     def begin(
-        self,
-        blocks: list[str],
-        files: Iterable[str],
-        stage_ids: Sequence[str],
-        note: Callable[[str], None],
+        self, blocks: list[str], files: Iterable[str], note: Callable[[str], None], **marks: Any
     ) -> dict[str, Block]:
-        """Make way for these blocks and other files. Returns the blocks that are finished."""
+        """Make way for these blocks and other files. Returns the blocks that are finished.
+
+        `marks` are further fields of the claim.
+        """
         finished = self.finished_blocks(blocks)
         if finished:
             note(f"Reusing {len(finished):,} of {len(blocks):,} blocks.")
-        if not self._is_ours:
+        if not self.is_ours:
             storage.each(self.state, self._adopt, finished.values())
-        self.take_over([*(name for b in blocks for name in (b, index_name(b))), *files], stage_ids)
+        names = [*(name for block in blocks for name in (block, index_name(block))), *files]
+        self.take_over(names, was_finished=self.was_finished and bool(finished), **marks)
         return finished
 
     def _adopt(self, block: Block) -> None:
         self.receipts.write(block, {name: self.files[name] for name in block.checksums})
 
-    def take_over(self, names: list[str], stage_ids: Sequence[str] = ()) -> None:
+    def take_over(self, names: list[str], **marks: Any) -> None:
         """Leave no manifest and no file that only another build has, and claim the names."""
         claim = Claim(
             recipe_id=self._ids.recipe,
             build_id=self._ids.build,
             files=[*(name for name in names if name not in UNLISTED), *UNLISTED],
-            stage_ids=list(stage_ids),
+            **marks,
         )
-        stale = [name for name in self.files if name.endswith(PARTIAL)]
+        stale = [n for n in self._written() if not self._is_valid(n) or n not in claim.files]
         storage.abandon_uploads(self.url)
-        if self._claim and not self._is_ours:
-            stale += [n for n in self._claim.files if n in self.files and not self._is_valid(n)]
+        if self._claim and (stale or not self.is_ours):
             # Should we die while removing them, this says that they are ours to remove.
-            marks = {"recipe_id": self._ids.recipe, "stage_ids": self._heritage.stage_ids}
-            self._write_claim(self._claim.model_copy(update=marks))
+            interim = {
+                "recipe_id": self._ids.recipe,
+                "was_finished": claim.was_finished
+                and not self._outdated
+                and (self.is_ours or self._heritage.is_whole),
+            }
+            if not self.is_ours:
+                interim["stage_ids"] = self._heritage.stage_ids
+            self._write_claim(self._claim.model_copy(update=interim))
         elif self.manifest:
             self._write_claim(claim)
         if MANIFEST in self.files:
             storage.remove([f"{self.url}/{MANIFEST}"])
+        stale += [name for name in self.files if name.endswith(PARTIAL)]
         storage.remove([f"{self.url}/{name}" for name in stale if name != MANIFEST])
         if claim != self._claim or CLAIM not in self.files:
             self._write_claim(claim)
@@ -232,6 +295,9 @@ class Output:
             )
         for name, content in files.items():
             storage.write(f"{self.url}/{name}", content, durable=True)
+        if self._claim and not (self._claim.was_finished or self._sink.is_shared):
+            # So that the blocks are safe even without their manifest.
+            self._write_claim(self._claim.model_copy(update={"was_finished": True}))
         self.write_manifest(manifest)
 
     def write_manifest(self, manifest: Manifest) -> None:
@@ -248,7 +314,7 @@ def _describes(manifest: Manifest, recipe: Recipe) -> bool:
 
 def _may_refuse_rows(recipe: Recipe, manifest: Manifest) -> bool:
     """Whether the build skipped bad rows that this recipe might not. Only the cache can tell."""
-    if REJECTS not in manifest.files:
+    if not manifest.has_bad_rows:
         return False
     if recipe.on_bad_row == "error":
         return True
@@ -256,6 +322,12 @@ def _may_refuse_rows(recipe: Recipe, manifest: Manifest) -> bool:
         return False
     skipped = sum(sum(source.skipped.values()) for source in manifest.sources.values())
     return skipped > recipe.max_bad_row_share * LARGE_SHARD_ROWS
+
+
+def _is_our_list(url: str) -> bool:
+    """Whether it starts as a build's list of dropped documents does."""
+    storage.read_into(url, 0, memoryview(start := bytearray(4096)))
+    return bool(re.match(rb'\{"source": ".*", "shard": ".*", "row": \d+, "(reason|text)": ', start))
 
 
 def _first_few(names: list[str]) -> str:

@@ -6,11 +6,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from sgt_ray.blocks.claim import Claim
 from sgt_ray.blocks.manifest import TOKENIZER, Manifest, block_name, count_blocks, index_name
+from sgt_ray.blocks.published import public_recipe
 from sgt_ray.pipeline.inputs import Inputs
-from sgt_ray.pipeline.output.claim import Claim
 from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.recipe import Decides, Recipe, deciding
+from sgt_ray.sources.shard import without_commit
 
 _OF_A_STAGE = {"sources", "stages", "total_tokens"}
 
@@ -29,6 +31,9 @@ class Heritage:
 
 def by_stages(inputs: Inputs, claim: Claim, manifest: Manifest | None) -> Heritage:
     recipe = inputs.recipe
+    shares_a_stage = recipe.stages and set(claim.stage_ids) & set(inputs.stage_ids)
+    if manifest and manifest.recipe_id == inputs.ids.recipe and not shares_a_stage:
+        return Heritage(stage_ids=claim.stage_ids, obstacle=_changed_inputs(inputs, manifest))
     if not recipe.stages:
         return Heritage(stage_ids=claim.stage_ids)
     theirs = claim.stage_ids or (inputs.stage_ids_of(manifest) if manifest else [])
@@ -47,16 +52,37 @@ def by_stages(inputs: Inputs, claim: Claim, manifest: Manifest | None) -> Herita
 
 def by_checksums(ours: Manifest, claim: Claim, theirs: Manifest | None) -> Heritage:
     """For a copy of a finished build."""
-    if not theirs or not ours.stages:
+    if not theirs:
         return Heritage(stage_ids=claim.stage_ids)
     same = frozenset(name for name, _ in ours.checksums.items() & theirs.checksums.items())
-    return Heritage(same, ours.contains(theirs), claim.stage_ids)
+    tokens = [{block.name: block.sha256 for block in one.blocks}.items() for one in (ours, theirs)]
+    return Heritage(same, tokens[0] >= tokens[1], claim.stage_ids)
+
+
+def _changed_inputs(inputs: Inputs, manifest: Manifest) -> str:
+    """A sentence on how the files differ from those of the same recipe's earlier build."""
+    then = {without_commit(entry.shard): entry.version for entry in manifest.inputs}
+    shards = (shard for some in inputs.shards.values() for shard in some)
+    now = {without_commit(file.name): shard.version for shard in shards for file in shard.files}
+    changes = {
+        "gone": then.keys() - now.keys(),
+        "new": now.keys() - then.keys() if then else set(),
+        "changed": {name for name in then.keys() & now.keys() if then[name] != now[name]},
+    }
+    if changes["gone"] or changes["new"]:  # That changes the versions of bundled text files too.
+        del changes["changed"]
+    found = [f"{len(some):,} {how}, such as {min(some)}" for how, some in changes.items() if some]
+    if not found:
+        return "A filter's file or an exam has changed." if then else ""
+    return f"Of its {len(then):,} input files: {'; '.join(found)}."
 
 
 def _obstacle(inputs: Inputs, manifest: Manifest, number: int) -> str:
     """Why the stage of this number cannot stay."""
+    ours = inputs.recipe.public()
+    ours = ours if manifest.inputs else public_recipe(ours, inputs.recipe.output)
     try:
-        then, now = (Recipe.model_validate(r) for r in (manifest.recipe, inputs.recipe.public()))
+        then, now = (Recipe.model_validate(recipe) for recipe in (manifest.recipe, ours))
     except ValidationError:
         return ""
     if not then.training_tokens:

@@ -12,7 +12,7 @@ from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.output import evidence
 from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
 from sgt_ray.pipeline.plan.divide import Division
-from sgt_ray.sources.shard import BadRow, Example
+from sgt_ray.sources.shard import WITHHELD, BadRow, Example
 from sgt_ray.tokenizer import Encoder
 
 
@@ -45,7 +45,10 @@ def side_files(
 
 def _placed(row: BadRow | Example, read: ReadShard) -> dict[str, object]:
     shard, number = read.shard.origin(row.row)
-    return {"source": read.source, "shard": shard, **row._asdict(), "row": number}
+    placed = {"source": read.source, "shard": shard, **row._asdict(), "row": number}
+    return {
+        key: value for key, value in placed.items() if key != "text" or row.reason not in WITHHELD
+    }
 
 
 def _json_lines(rows: Sequence[Mapping[str, object]]) -> bytes:

@@ -7,11 +7,13 @@ to the function that `accepting()` gives.
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from sgt_ray import storage, terminal
+from sgt_ray.allow import Refusal
 from sgt_ray.blocks.manifest import CARD, count_blocks
+from sgt_ray.blocks.published import Paths, public_index, public_recipe
 from sgt_ray.errors import SgtError
 from sgt_ray.storage import File
 
@@ -32,7 +34,7 @@ class FolderSink:
     url: str
     max_blocks: ClassVar[int] = 100_000  # Names have five digits.
     is_shared: ClassVar[bool] = False
-    """Whether others may read it, so that it gets no examples of dropped text."""
+    """Whether others may read it, so that it gets no local path and nothing that was dropped."""
     writes_in_place: ClassVar[bool] = True
     """Whether `staging()` is the output itself."""
     comes_with: ClassVar[tuple[str, ...]] = ()
@@ -46,8 +48,17 @@ class FolderSink:
     def size_warnings(self, size: int) -> list[str]:
         return []  # A bucket has no quota, and a disk is judged together with the cache.
 
-    def prepare(self, unshareable: Sequence[str], borrowed: Sequence[str] = ()) -> None:
+    def refusals(self, unshareable: Sequence[str], borrowed: Sequence[str]) -> Iterable[Refusal]:
+        return ()
+
+    def prepare(self) -> None:
         """Nothing to do: a folder appears with its first file."""
+
+    def shown_index(self, content: bytes) -> bytes:
+        return content
+
+    def shown_recipe(self, recipe: dict[str, Any]) -> dict[str, Any]:
+        return recipe
 
     def lock_folder(self, state: str) -> str:
         return self.url
@@ -70,6 +81,7 @@ class HubSink:
     """
 
     url: str
+    paths: Paths = field(default_factory=dict)
     max_blocks: ClassVar[int] = 5000  # A folder takes 10,000 files, and each block is two.
     is_shared: ClassVar[bool] = True
     writes_in_place: ClassVar[bool] = False
@@ -85,10 +97,33 @@ class HubSink:
             "or a public repo, lower `total_tokens`, or choose another `output`."
         ]
 
-    def prepare(self, unshareable: Sequence[str], borrowed: Sequence[str] = ()) -> None:
+    @property
+    def is_public(self) -> bool | None:
+        """None if the repo does not exist. Anyone can ask to read a gated one."""
+        from sgt_ray.storage import hub
+
+        access = hub.access_to(self.url)
+        return None if access is None else access != "private"
+
+    def refusals(self, unshareable: Sequence[str], borrowed: Sequence[str]) -> Iterator[Refusal]:
+        if self.is_public:
+            yield from not_for_the_public(self.url, unshareable, borrowed)
+            yield Refusal(
+                "public_output",
+                f"{self.url} is in a public repo, so anyone could read the documents' text.",
+                "Choose a repo that is private or does not exist yet.",
+            )
+
+    def prepare(self) -> None:
         from sgt_ray.storage import hub_upload
 
-        hub_upload.open_repo(self.url, False, unshareable, borrowed)
+        hub_upload.open_repo(self.url, public=False)
+
+    def shown_index(self, content: bytes) -> bytes:
+        return public_index(content, self.paths)
+
+    def shown_recipe(self, recipe: dict[str, Any]) -> dict[str, Any]:
+        return public_recipe(recipe, self.url)
 
     def lock_folder(self, state: str) -> str:
         return state  # In the repo, a lock would cost commits.
@@ -112,8 +147,29 @@ class HubSink:
 Sink = FolderSink | HubSink
 
 
-def sink_for(url: str) -> Sink:
-    return HubSink(url) if url.startswith("hf://") else FolderSink(url)
+def sink_for(url: str, paths: Paths | None = None) -> Sink:
+    return HubSink(url, paths or {}) if url.startswith("hf://") else FolderSink(url)
+
+
+def not_for_the_public(
+    url: str, unshareable: Sequence[str], borrowed: Sequence[str]
+) -> Iterator[Refusal]:
+    """`unshareable` names the sources that may not be shared, and `borrowed` those of val."""
+    if unshareable:
+        yield Refusal(
+            None,
+            f"{url} would be public, but these sources have `redistribute: false`: "
+            f"{', '.join(unshareable)}. A private or gated repo has that by default.",
+            "Use a private repo, or build without them: remove them from the recipe, or pass "
+            f"--set sources.{unshareable[0]}=null to `sgt build`.",
+        )
+    elif borrowed:
+        yield Refusal(
+            None,
+            f"{url} would be public, but `validation_from` brings documents of sources that have "
+            f"`redistribute: false`: {', '.join(borrowed)}.",
+            "Use a private repo.",
+        )
 
 
 def refuse_too_many_blocks(sink: Sink, stages: Sequence[int], block_tokens: int) -> None:

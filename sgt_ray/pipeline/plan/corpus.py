@@ -1,13 +1,14 @@
 """What the driver knows of the tokenized documents: lengths, rows and hashes, never tokens."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import psutil
+import xxhash
 
 from sgt_ray import terminal
 from sgt_ray.errors import SgtError
@@ -35,6 +36,12 @@ class TokenShard:
     hashes: np.ndarray
     segments: list[Segment]
     tally: Tally
+    text_hashes: np.ndarray | None = None
+    """Of each text without its white space. A build that has no val split may leave them out."""
+    original_hashes: np.ndarray | None = None
+    """The same from before the filters, where those can change a text."""
+    user_files: dict[str, str] | None = field(default_factory=dict)
+    """The digests of the files that the user's functions read. None where nobody looked."""
 
     @property
     def tokens(self) -> int:
@@ -97,7 +104,20 @@ class Corpus:
         """They take twice the room of the lengths, and are not needed once sources are divided."""
         self.hashes = np.empty(0, np.uint64)
         for part in self.parts:
-            part.hashes = self.hashes
+            part.hashes, part.text_hashes, part.original_hashes = self.hashes, None, None
+        release_memory()
+
+    def digest(self) -> str:
+        """Of every document's tokens and row."""
+        digest = xxhash.xxh3_128(self.hashes.data)
+        for first, last in pairwise(self.shard_bounds):
+            rows = self.rows(slice(first, last)) if first < last else np.empty(0)
+            digest.update(np.append(rows, 0).astype("<u4").data)
+        return digest.hexdigest()
+
+    def parts_with_firsts(self) -> Iterator[tuple[TokenShard, int]]:
+        """Each token shard, and the number of its first document."""
+        return zip(self.parts, self._part_bounds, strict=False)
 
     def rows(self, documents: slice) -> np.ndarray:
         """The rows of consecutive documents in their shards."""

@@ -29,7 +29,7 @@ class Division:
     validation: np.ndarray = _none(np.uint32)  # noqa: RUF009
     duplicates: int = 0
     validation_copies: int = 0
-    """Kept out of training because a validation document has the same tokens."""
+    """Kept out of training because a validation document has the same text or row."""
     near_duplicates: np.ndarray = _none(NEAR_DUPLICATE)  # noqa: RUF009
 
     def __add__(self, later: "Division") -> "Division":

@@ -92,7 +92,7 @@ class Assemble:
         return [done[i : i + _CHUNK_BYTES] for i in range(0, len(done), _CHUNK_BYTES)]
 
     def _write(self, job: AssembleJob, chunks: Iterable[Chunk], index: Index, folder: str) -> Block:
-        table, durable = index.to_parquet(), self.sink.writes_in_place
+        table, durable = self.sink.shown_index(index.to_parquet()), self.sink.writes_in_place
         storage.write(f"{folder}/{index_name(job.name)}", table, durable=durable)
         with storage.create(f"{folder}/{job.name}", durable=durable) as stream:
             block = Block(

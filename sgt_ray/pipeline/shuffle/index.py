@@ -1,14 +1,13 @@
 """A block's index: a row for each document that starts in it."""
 
-import io
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from sgt_ray.blocks.published import index_bytes
 from sgt_ray.pipeline.output.file_names import FileNames
 
 
@@ -53,12 +52,4 @@ class Index:
             "row": rows.astype(np.int64),
             "epoch": self.documents["epoch"].astype(np.int32),
         }
-        content = io.BytesIO()
-        pq.write_table(
-            pa.table(columns),
-            content,
-            compression="zstd",
-            use_dictionary=["source", "shard"],
-            store_schema=False,  # So that readers get plain strings.
-        )
-        return content.getvalue()
+        return index_bytes(pa.table(columns))

@@ -20,14 +20,19 @@ from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
 from sgt_ray.sources.shard import BadRow, Example, Match, Part, Shard, Tally
 
 _VERSION = 1
+_OPTIONAL = ("text_hashes", "original_hashes")
 
 
 @dataclass(frozen=True)
 class Cache:
+    """This is the cache as one build sees it."""
+
     folder: str
     tokenizer: str
     """The tokenizer's content hash and EOS id."""
     itemsize: int
+    has_val: bool = False
+    """Whether the build has a val split, for which it needs the hashes of the texts."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -56,10 +61,11 @@ class Cache:
         return f"{self.folder}/tokens/{key}.index"
 
     def save(self, shard: TokenShard, staging: str) -> None:
-        notes = json.dumps({"key": shard.key, "segments": shard.segments, **vars(shard.tally)})
-        content = io.BytesIO()
-        rows = np.cumsum(shard.row_steps, dtype=np.uint32)
-        np.savez(content, shard.lengths, rows, shard.hashes, np.array(notes.encode()))
+        notes = {"key": shard.key, "segments": shard.segments, "user_files": shard.user_files}
+        text = np.array(json.dumps(notes | vars(shard.tally)).encode())
+        rows, content = np.cumsum(shard.row_steps, dtype=np.uint32), io.BytesIO()
+        optional = {name: own for name in _OPTIONAL if (own := getattr(shard, name)) is not None}
+        np.savez(content, shard.lengths, rows, shard.hashes, text, **optional)
         storage.write(self._index_url(shard.key), content.getvalue(), staging=staging)
 
     def load(self, parts: list[Part]) -> tuple[dict[Part, TokenShard], int]:
@@ -67,7 +73,7 @@ class Cache:
         files = storage.walk(f"{self.folder}/tokens")
 
         def whole(key: str) -> TokenShard | None:
-            shard, tokens = self._read_index(key), files.get(f"{key}.tokens")
+            shard, tokens = self.read_index(key), files.get(f"{key}.tokens")
             if shard and tokens and tokens.size == shard.tokens * self.itemsize:
                 return shard
             return None
@@ -88,7 +94,7 @@ class Cache:
     def copy_tokens(self, shard: TokenShard, key: str) -> None:
         storage.copy(storage.stat(self.tokens_url(shard.key)), self.tokens_url(key))
 
-    def _read_index(self, key: str) -> TokenShard | None:
+    def read_index(self, key: str) -> TokenShard | None:
         try:
             content = storage.read(self._index_url(key))
         except FileNotFoundError:
@@ -98,6 +104,11 @@ class Cache:
                 lengths, rows, hashes, text = (
                     np.load(io.BytesIO(arrays.read(f"arr_{i}.npy"))) for i in range(4)
                 )
+                optional = {
+                    name: np.load(io.BytesIO(arrays.read(f"{name}.npy")))
+                    for name in _OPTIONAL
+                    if self.has_val and f"{name}.npy" in arrays.namelist()
+                }
         except Exception:  # Damage to a zip's headers shows as any of a dozen errors.
             return None
         notes = json.loads(text.item())
@@ -107,6 +118,8 @@ class Cache:
         notes["skipped"] = Counter(notes["skipped"])
         notes["changed"] = Counter(notes.get("changed", {}))
         notes["bad_rows"] = [BadRow(*row) for row in notes["bad_rows"]]
-        notes["examples"] = [Example(*example) for example in notes["examples"]]
+        notes["examples"] = [Example.of(*example) for example in notes["examples"]]
         notes["matches"] = [Match(*match) for match in notes.get("matches", ())]
-        return TokenShard(key, lengths, row_steps(rows), hashes, segments, Tally(**notes))
+        optional["user_files"] = notes.pop("user_files", None)
+        tally = Tally(**notes)
+        return TokenShard(key, lengths, row_steps(rows), hashes, segments, tally, **optional)

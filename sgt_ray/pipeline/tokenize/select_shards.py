@@ -20,6 +20,7 @@ from sgt_ray.pipeline.borrowed import Borrowed
 from sgt_ray.pipeline.plan.chunks import total
 from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
 from sgt_ray.pipeline.plan.divide import Division, Settled, divide, hand_over
+from sgt_ray.pipeline.plan.held_out import keep_out
 from sgt_ray.pipeline.plan.shares import Mixture, validation_quotas
 from sgt_ray.sources.shard import Part, Shard
 
@@ -81,15 +82,17 @@ class Selection:
         sample_density: Callable[[Shard], float],
         search: Callable[[Corpus, np.ndarray], np.ndarray] | None = None,
         borrowed: Borrowed | None = None,
+        min_shards: Mapping[str, int] | None = None,
     ) -> None:
         """`obtain` gives token shards for at least one of its parts. Density is tokens per byte.
 
-        `search` finds near-duplicates.
+        `search` finds near-duplicates. `min_shards` is by source.
         """
         self._shards, self._obtain, self._density = shards, obtain, cache(sample_density)
         self._search, self._borrowed = search, borrowed
         self._orders = {name: reading_order(len(some)) for name, some in shards.items()}
         self._counts = dict.fromkeys(shards, 0)
+        self._least = {n: min((min_shards or {}).get(n, 1), len(own)) for n, own in shards.items()}
         self._read = [(BORROWED, shard) for shard in borrowed.shards] if borrowed else []
         self._loaded: dict[Part, TokenShard] = {}
         self.corpus = Corpus([], {})
@@ -106,7 +109,7 @@ class Selection:
         cover = partial(self._cover, mixture, [spent[name] for name in names])
         to_hold_out = validation_quotas(mixture.validation_tokens, mixture.shares or ())
         lost = to_hold_out if mixture.validation_tokens else self._lost(names, self.divisions)
-        counts = cover(lost, [max(self._counts[name], 1) for name in names])
+        counts = cover(lost, [max(self._counts[name], self._least[name]) for name in names])
         while any(new := self._new_shards(dict(zip(names, counts, strict=True)))):
             read = [*self._read, *(pair for some in new for pair in some)]
             self.corpus = Corpus(read, self._loaded)
@@ -163,6 +166,7 @@ class Selection:
     ) -> dict[str, Division]:
         """The divisions so far, with the corpus's last shards added: so many for each source."""
         corpus = self.corpus
+        borrowed = [self._borrowed.documents_in(corpus)] if self._borrowed else []
         firsts = accumulate(new_shards, initial=len(self._read))
         bounds = [corpus.shard_bounds[first] for first in firsts]
         more = divide(
@@ -173,16 +177,17 @@ class Selection:
             mixture.validation_tokens,
             mixture.dedup,
             partial(self._search, corpus) if self._search else None,
-            self._settled(),
+            self._settled(borrowed),
         )
         added = zip(mixture.max_epochs, more, strict=True)
         divisions = self.divisions | {name: self.divisions[name] + own for name, own in added}
         newcomers = dict(zip(mixture.max_epochs, starmap(range, pairwise(bounds)), strict=True))
-        return hand_over(divisions, corpus.hashes, spare, newcomers)
+        divisions = hand_over(divisions, corpus.hashes, spare, newcomers)
+        held_out = [own.validation for own in divisions.values()]
+        return keep_out(corpus, divisions, np.concatenate(held_out + borrowed))
 
-    def _settled(self) -> Settled:
-        held_out = [own.validation for own in self.divisions.values()]
-        held_out += [self._borrowed.documents_in(self.corpus)] if self._borrowed else []
+    def _settled(self, borrowed: list[np.ndarray]) -> Settled:
+        held_out = [own.validation for own in self.divisions.values()] + borrowed
         near = [own.near_duplicates["document"] for own in self.divisions.values()]
         return Settled(self.corpus.hashes[np.concatenate(held_out)], np.concatenate(near))
 

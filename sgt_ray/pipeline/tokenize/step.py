@@ -14,8 +14,10 @@ from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.plan.chunks import packed
 from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
 from sgt_ray.pipeline.plan.shares import Mixture
+from sgt_ray.pipeline.tokenize.freshness import Freshness
 from sgt_ray.pipeline.tokenize.sample import sample
 from sgt_ray.pipeline.tokenize.select_shards import Selection
+from sgt_ray.pipeline.tokenize.text_hashes import HashJob, HashTexts
 from sgt_ray.pipeline.tokenize.worker import Tokenize
 from sgt_ray.progress import Progress, watching
 from sgt_ray.sources.bad_rows import refuse_mostly_bad
@@ -39,9 +41,11 @@ class Supply:
         executor: Executor,
         progress: Progress,
         search: Callable[..., np.ndarray] | None = None,
+        min_shards: Mapping[str, int] | None = None,
     ) -> None:
         self._worker, self._cache = worker, worker.cache
         self._executor, self._progress = executor, progress
+        self._freshness = Freshness(worker.cleaners, worker.cache.has_val)
         self._source_of = {shard: name for name, some in shards.items() for shard in some}
         self._given: dict[str, tuple[Part, str, int]] = {}
         """By URL: the part, and the token shard's key and fingerprint."""
@@ -49,7 +53,9 @@ class Supply:
         self.fresh: set[str] = set()
         """The shards that this run tokenized."""
         search = partial(search, mend=self.mend) if search else None
-        self.selection = Selection(shards, self._obtain, self._density, search, borrowed)
+        self.selection = Selection(
+            shards, self._obtain, self._density, search, borrowed, min_shards
+        )
 
     def tokenize(
         self, mixture: Mixture, spent: Mapping[str, int], spare: Mapping[str, np.ndarray]
@@ -82,15 +88,33 @@ class Supply:
         """The parts that are cached or, if none is, all of them, freshly tokenized."""
         parts = list(dict.fromkeys(parts))
         loaded, damaged = self._cache.load(parts)
+        loaded = self._with_text_hashes(self._freshness.among(loaded))
         if reused := _files(loaded) - self.fresh:
             self._progress.note(f"Reusing the cached tokens of {len(reused):,} shard(s).")
         if not loaded:
             if damaged:
                 self._progress.note(f"{damaged} token shard(s) are damaged: redoing them.")
-            loaded = self._tokenize(parts)
+            for reason in sorted(self._freshness.reasons):
+                self._progress.note(f"Tokenizing again, because {reason}.")
+            self._freshness.reasons.clear()
+            loaded = self._with_text_hashes(self._tokenize(parts))
         for part, shard in loaded.items():
             self._given[self._cache.tokens_url(shard.key)] = part, shard.key, _fingerprint(shard)
         return loaded
+
+    def _with_text_hashes(self, loaded: dict[Part, TokenShard]) -> dict[Part, TokenShard]:
+        """If the build needs those. A token shard that turns out to be damaged is left out."""
+        lacking = {part: shard for part, shard in loaded.items() if shard.text_hashes is None}
+        if not (lacking and self._cache.has_val):
+            return loaded
+        self._executor.connect()
+        worker = HashTexts(self._worker.tokenizer, self._cache, self._worker.staging)
+        rows = [[HashJob(p.name, lacking[p].key, p.size) for p in row] for row in _rows([*lacking])]
+        with self._progress.step("hash", sum(part.size for part in lacking)) as step:
+            for job, tokens in self._executor.run("hash", worker, rows):
+                step.advance(job.size, tokens)
+        others = {part: shard for part, shard in loaded.items() if part not in lacking}
+        return others | self._cache.load(list(lacking))[0]
 
     def mend(self, urls: Collection[str]) -> None:
         """Make the token shards at these URLs again, as they have turned out to be damaged."""

@@ -1,10 +1,11 @@
 """A tokenize actor's job: a part of a shard to a token shard, streamed."""
 
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -13,6 +14,7 @@ from sgt_ray import sources, storage
 from sgt_ray.cleaning.exams.finder import Finder
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.cleaning.user_code import Modules
+from sgt_ray.cleaning.user_files import FileWatch
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
 from sgt_ray.pipeline.tokenize.cache import Cache
@@ -20,6 +22,8 @@ from sgt_ray.sources.bad_rows import refuse_mostly_bad
 from sgt_ray.sources.shard import Part, Reading, Tally
 from sgt_ray.tokenizer import Encoder, Tokenizer
 from sgt_ray.tokenizer.encode import use_one_thread
+from sgt_ray.tokenizer.spacing import text_hash
+from sgt_ray.tokenizer.spec import keeps_every_byte
 
 _SEGMENT_TOKENS = 1 << 21
 _CHECKED_CHARACTERS = 8192
@@ -44,23 +48,37 @@ class Tokenize:
     @cached_property
     def _cleaners(self) -> dict[str, Cleaner]:
         """A user's file runs once, however many sources name it."""
-        modules: Modules = {}
+        modules = Modules(watch=FileWatch())
         return {name: replace(one, modules=modules) for name, one in self.cleaners.items()}
 
+    @cached_property
+    def _hashes_texts(self) -> bool:
+        """That takes a tenth of the time. It can be left for later if the tokens have the text."""
+        return self.cache.has_val or not keeps_every_byte(self._encoder.spec)
+
     def __call__(self, part: Part) -> dict[str, int]:
-        key, tally = self.cache.key(part), Tally()
+        key, tally, cleaner = self.cache.key(part), Tally(), self._cleaners.get(part.shard.cleaner)
+        originals: dict[int, str] | None = {} if cleaner and cleaner.changes_text else None
+        hashes_texts = part.shard.format != "tokens" and (
+            self._hashes_texts or originals is not None
+        )
+        text_hashes, original_hashes = array("Q"), array("Q")
         lengths, rows, hashes = array("I"), array("I"), array("Q")
         segments: list[Segment] = []
         eos = np.array(self.tokenizer.eos_id, self.tokenizer.dtype).tobytes()
         bos = np.array(self.tokenizer.opening, self.tokenizer.dtype).tobytes()
         marks = 1 + len(self.tokenizer.opening)
         with storage.create(self.cache.tokens_url(key), staging=self.staging) as stream:
-            for batch_rows, documents in self._encoded(part, tally):
+            for batch_rows, texts, documents in self._encoded(part, tally, originals):
                 content = b"".join([bos, (eos + bos).join(documents), eos]) if documents else b""
                 stream.write(content)
                 rows.extend(batch_rows)
                 lengths.extend([len(document) + marks for document in documents])
                 hashes.extend(map(xxhash.xxh3_64_intdigest, documents))
+                if hashes_texts:
+                    text_hashes.extend(map(text_hash, texts))
+                if originals is not None and batch_rows:
+                    original_hashes.extend(_as_read(batch_rows, text_hashes, originals))
 
                 if not segments or segments[-1].tokens >= _SEGMENT_TOKENS:
                     segments.append(Segment(0, 0, 0))
@@ -77,21 +95,26 @@ class Tokenize:
             refuse_mostly_bad(part.name, tally.bad_rows, good, self.reading.max_bad_share)
         columns = np.asarray(lengths), row_steps(np.asarray(rows)), np.asarray(hashes)
         shard = TokenShard(key, *columns, segments, tally)
+        shard.text_hashes = np.asarray(text_hashes) if hashes_texts else None
+        shard.original_hashes = None if originals is None else np.asarray(original_hashes)
+        shard.user_files = cleaner.files_read() if cleaner else {}
         self.cache.save(shard, self.staging)
         return {"tokens": shard.tokens, "documents": len(rows), "bad_rows": len(tally.bad_rows)}
 
-    def _encoded(self, part: Part, tally: Tally) -> Iterator[tuple[list[int], list[memoryview]]]:
-        """Batches of rows, and of their documents' tokens without BOS and EOS."""
+    def _encoded(
+        self, part: Part, tally: Tally, originals: dict[int, str] | None
+    ) -> Iterator[tuple[list[int], list[Any], list[memoryview]]]:
+        """Batches of rows, of their texts, and of their tokens without BOS and EOS."""
         read = sources.documents(part, self.reading, tally)
         if part.shard.cleaner:
-            read = self._cleaners[part.shard.cleaner].clean(read, part, tally)
+            read = self._cleaners[part.shard.cleaner].clean(read, part, tally, originals)
         if self.exams and not part.shard.is_held_out:
             is_text = part.shard.format != "tokens"
             as_text = str if is_text else lambda ids: self._encoder.decode(ids.tolist())
             read = self.exams.without_items(read, as_text, tally)
         for number, (rows, contents) in enumerate(sources.batches(read)):
             if part.shard.format == "tokens":
-                yield rows, [ids.astype(self.tokenizer.dtype).data for ids in contents]
+                yield rows, contents, [ids.astype(self.tokenizer.dtype).data for ids in contents]
                 continue
             tally.characters += sum(map(len, contents))
             ids, offsets = self._encoder.encode(contents)
@@ -103,10 +126,13 @@ class Tokenize:
                 for i in {0, len(rows) // 2, len(rows) - 1} if number == 0 else {0}:
                     self._check(contents[i], documents[i], part.place(rows[i]))
             if not all(documents):  # WordPiece, for one, makes nothing of white space.
-                rows = [row for row, document in zip(rows, documents, strict=True) if document]
+                rows, contents = (
+                    list(compress(rows, documents)),
+                    list(compress(contents, documents)),
+                )
                 tally.skipped["empty"] += len(documents) - len(rows)
                 documents = list(filter(None, documents))
-            yield rows, documents
+            yield rows, contents, documents
 
     def _refuse_marks(
         self, tokens: np.ndarray, offsets: np.ndarray, rows: list[int], part: Part
@@ -130,3 +156,12 @@ class Tokenize:
                 f"stops. This is a fault in {self._encoder.library} with {self.tokenizer.name}: "
                 "please report it."
             )
+
+
+def _as_read(rows: list[int], text_hashes: Sequence[int], originals: dict[int, str]) -> list[int]:
+    """The hashes that the latest rows had before the filters. It forgets their `originals`."""
+    latest = zip(rows, text_hashes[-len(rows) :], strict=True)
+    hashes = [text_hash(originals[row]) if row in originals else own for row, own in latest]
+    for row in [row for row in originals if row <= rows[-1]]:
+        del originals[row]
+    return hashes

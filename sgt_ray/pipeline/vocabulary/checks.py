@@ -1,60 +1,77 @@
 """Mistakes in the choice of a tokenizer, which would otherwise show only after training."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 
+import numpy as np
+
+from sgt_ray.allow import Refusal
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.vocabulary.texts import Texts
-from sgt_ray.tokenizer import Encoder, Tokenizer
-from sgt_ray.tokenizer.load import declared_tokens
+from sgt_ray.tokenizer import Encoder
 from sgt_ray.tokenizer.measure import loss, utf8_size
-from sgt_ray.tokenizer.spec import keeps_every_byte, leading_token, missing_bytes
+from sgt_ray.tokenizer.spec import keeps_every_byte, missing_bytes, unknown_id
 
 _SAMPLE_BYTES = 100_000
-_ENDS_OF_TURN = (
-    *("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|eot|>", "<|return|>"),
-    *("<|end_of_turn|>", "<|END_OF_TURN_TOKEN|>", "<|EOT|>", "<turn|>"),
-)
-_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<EOS_TOKEN>")
+_MOST_UNKNOWN = 0.01
+_LEAST_RETURNED = 0.9
 # GPT-2 gets 2.0 on Japanese and on Go, and over 4 on English prose.
 _FEW_BYTES_PER_TOKEN = 2.2
 
 
-def tokenizer_warnings(inputs: Inputs, note: Callable[[str], None]) -> Iterator[str]:
-    tokenizer, recipe = inputs.tokenizer, inputs.recipe
+def check_tokenizer(
+    inputs: Inputs, sources: Collection[str], note: Callable[[str], None]
+) -> tuple[list[Refusal], list[str]]:
+    """A refusal for each source that it would ruin, and a warning for each that loses a little."""
+    tokenizer, refusals, warnings = inputs.tokenizer, list[Refusal](), list[str]()
     spec = json.loads(tokenizer.definition)
-    bos = leading_token(spec) or declared_tokens(tokenizer.name).get("bos_token")
-    if bos and not recipe.bos_token and tokenizer.id_of(bos) != tokenizer.eos_id:
-        yield (
-            f"{tokenizer.name} normally puts a BOS before a text, and the recipe has none. A model "
-            "would later be prompted with a token that it never saw. Add "
-            f"`bos_token: {json.dumps(bos, ensure_ascii=False)}`."
-        )
-    if not recipe.eos_token:
-        yield from _end_of_turn(tokenizer)
     if keeps_every_byte(spec):
-        return
+        return refusals, warnings
     if missing := missing_bytes(spec):  # Too rare for a sample to show.
         note(
             f"{tokenizer.name} has no token for {len(missing)} byte(s), such as "
             f"{bytes(missing[:8]).hex(' ')}. A text that holds one loses it."
         )
-    encoder = Encoder(tokenizer)
-    for name, texts in _samples(inputs, note):
-        if lost := loss(encoder, texts):
-            yield (
-                f"{tokenizer.name} loses text in {name}: {lost.share:.0%} of the sampled documents "
-                f"lose {', '.join(lost.kinds)}. For example, {lost.example!r} comes back as "
-                f"{lost.returned!r}. A tokenizer from `sgt tokenizer train` loses nothing."
+    encoder, mend = Encoder(tokenizer), "A tokenizer from `sgt tokenizer train` loses nothing."
+    for name, texts in _samples(inputs, note, sources):
+        ruin, lost = _ruin(encoder, texts), loss(encoder, texts)
+        found = f"{tokenizer.name} loses text in {name}{f', where {ruin}' if ruin else ''}."
+        if lost:
+            found = (
+                f"{found[:-1]}: {lost.share:.0%} of the sampled documents lose "
+                f"{', '.join(lost.kinds)}. For example, {lost.example!r} comes back as "
+                f"{lost.returned!r}."
             )
+        if ruin:
+            refusals.append(Refusal("lossy_tokenizer", found, f"Choose another. {mend}"))
+        elif lost:
+            warnings.append(f"{found} {mend}")
+    return refusals, warnings
+
+
+def _ruin(encoder: Encoder, texts: list[str]) -> str:
+    """What makes the tokens unfit to learn these texts from, if anything does."""
+    ids, offsets = encoder.encode(texts)
+    if (unknown := np.mean(ids == unknown_id(encoder.spec))) > _MOST_UNKNOWN:
+        return f"{unknown:.1%} of the tokens would be unknown"
+    returned = [encoder.decode(ids[start:end].tolist()) for start, end in pairwise(offsets)]
+    # Many tokenizers strip a text's ends, and that loses nothing.
+    breaks = [sum(text.strip().count("\n") for text in some) for some in (texts, returned)]
+    if breaks[1] < _LEAST_RETURNED * breaks[0]:
+        return "a model could not learn where lines end"
+    sizes = [sum(len("".join(text.split())) for text in some) for some in (texts, returned)]
+    if sizes[1] < _LEAST_RETURNED * sizes[0]:  # Without an unknown token, it just drops them.
+        return f"{1 - sizes[1] / sizes[0]:.0%} of the characters would be gone"
+    return ""
 
 
 def fit_hints(inputs: Inputs, encoder: Encoder, note: Callable[[str], None]) -> list[str]:
     costly = []
-    for name, texts in _samples(inputs, note):
+    for name, texts in _samples(inputs, note, inputs.shards):
         tokens, size = len(encoder.encode(texts)[0]), utf8_size(texts)
         if size < _FEW_BYTES_PER_TOKEN * tokens or sum(map(len, texts)) < tokens:
             costly.append(f"{name} ({size / tokens:.2f} bytes a token)")
@@ -66,24 +83,15 @@ def fit_hints(inputs: Inputs, encoder: Encoder, note: Callable[[str], None]) -> 
     return [hint] if costly else []
 
 
-def _end_of_turn(tokenizer: Tokenizer) -> Iterator[str]:
-    special = tokenizer.special_ids
-    eos = next((token for token in _ENDS_OF_TURN if special.get(token) == tokenizer.eos_id), None)
-    better = next((token for token in _ENDS_OF_TEXT if token in special), None)
-    if eos and better:
-        yield (
-            f"{tokenizer.name} declares {eos} as its EOS, which ends a chat's turn and not a "
-            f'document. For pretraining, add `eos_token: "{better}"`.'
-        )
-
-
-def _samples(inputs: Inputs, note: Callable[[str], None]) -> Iterator[tuple[str, list[str]]]:
+def _samples(
+    inputs: Inputs, note: Callable[[str], None], sources: Collection[str]
+) -> Iterator[tuple[str, list[str]]]:
     # A user's function may hang or crash, so it runs only on workers.
     cleaners = {name: cleaner.built_in() for name, cleaner in inputs.cleaners.items()}
     texts = Texts(inputs.shards, cleaners, replace(inputs.reading, skip_bad_rows=True), note)
     for name, shards in inputs.shards.items():
         drawn = []
-        if shards[0].format != "tokens":
+        if name in sources and shards[0].format != "tokens":
             with suppress(SgtError):  # The build reports a faulty shard, if it needs that one.
                 drawn = texts.draw(name, _SAMPLE_BYTES, "glance")
         if drawn:

@@ -51,7 +51,7 @@ def train_tokenizer(
     overwrite: bool,
     progress: Progress,
 ) -> Trained:
-    special = special_tokens([*own_special, *filter(None, [recipe.bos_token])], vocab_size)
+    special = special_tokens([*own_special, *filter(None, [recipe.bos_token or None])], vocab_size)
     _prepare(folder, overwrite)
     texts = Texts.of(recipe, progress.note)
     rivals = _rivals(recipe, folder, progress)
@@ -77,7 +77,7 @@ def train_tokenizer(
             f"{len(ranks) + len(special):,}. Give it more text, or a smaller --vocab-size."
         )
     _prepare(folder, overwrite)  # Again, since a file may have appeared while it learnt.
-    for name, content in tokenizer_files(ranks, special, recipe.bos_token).items():
+    for name, content in tokenizer_files(ranks, special, recipe.bos_token or None).items():
         ownership.write(str(folder / name), [content], durable=True)
 
     warnings += [

@@ -113,7 +113,8 @@ def test_neither_tokens_nor_signatures_are_made_twice(project, mirrored, capsys)
     project.build(overwrite=True, near_duplicates=1)
     assert len(project.texts()) > 110 and mtimes(project.folder, "cache/tokens/*") == before
 
-    succeed("cache", project.recipe(sources={"a": {"path": "a"}}), "--prune")
+    project.build(overwrite=True, sources={"a": {"path": "a"}})
+    succeed("cache", project.path, "--prune")
     assert len(list(project.folder.glob("cache/tokens/*.minhash"))) == 4
 
 

@@ -14,7 +14,7 @@ def test_only_changed_and_added_files_are_tokenized_again(built, inline):
     (built.folder / "a/000.jsonl.gz").write_bytes(gzip.compress(jsonl(["changed"])))
     (built.folder / "a/001.jsonl.gz").unlink()
     (built.folder / "b/new.jsonl").write_bytes(jsonl(["added"]))
-    built.build()
+    built.build(overwrite=True)
     assert sorted(map(os.path.basename, inline["tokenize"])) == ["000.jsonl.gz", "new.jsonl"]
     built.build(output="fresh", cache="fresh-cache")
     assert contents(built.output) == contents(built.folder / "fresh")
@@ -27,7 +27,7 @@ def test_a_change_that_keeps_size_and_date_is_noticed(project):
     before = (project.folder / "a.jsonl").stat()
     project.add_file("a.jsonl", jsonl(["new"]))
     os.utime(project.folder / "a.jsonl", ns=(before.st_atime_ns, before.st_mtime_ns))
-    project.build()
+    project.build(overwrite=True)
     assert project.texts() == ["new"]
 
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from sgt_ray import Recipe
+from sgt_ray import Recipe, SgtError
 from sgt_ray.pipeline.estimate import estimate
 from sgt_ray.progress import Progress
-from tests.helpers import with_bos
+from tests.helpers import BOS, EOS, stream, with_bos
 
 CODE = "def f(x):\n    return x\n"
 
@@ -16,43 +16,55 @@ def planned(project, **settings):
     return estimate(Recipe.load(project.recipe(**settings)), None, Progress(quiet=True))
 
 
-def test_lost_white_space_is_named_with_its_source_and_an_example(project, inline):
+def test_a_tokenizer_that_loses_line_breaks_is_refused_with_an_example(project, inline):
     project.add("prose", ["A plain sentence."] * 4)
     project.add("code", [CODE] * 4)
-    settings = {"tokenizer": "FacebookAI/xlm-roberta-base", "bos_token": "<s>"}
-    [warning] = project.build(**settings).warnings
-    assert "in code: 100% of the sampled documents lose line breaks, white space." in warning
+    project.settings["tokenizer"] = "FacebookAI/xlm-roberta-base"
+    with pytest.raises(SgtError, match=r"allow: \[lossy_tokenizer\]") as refusal:
+        project.build()
+    assert not inline["tokenize"] and "prose" not in str(refusal.value)
+    assert planned(project).refusals == [str(refusal.value)]
+    built = project.build(allow=["lossy_tokenizer"])
+    [warning] = built.warnings
+    assert "in code" in warning and "documents lose line breaks, white space." in warning
     assert f"{CODE.strip()!r} comes back as 'def f(x): return x'" in warning
+    assert built.manifest.recipe["allow"] == ["lossy_tokenizer"]
 
 
-def test_lost_case_and_letters_are_named_but_not_for_filtered_text(project):
-    project.add("a", ["Snow ☃ falls.", "too\nlong" * 9], filters={"max_characters": 20})
-    settings = {"tokenizer": "google-bert/bert-base-uncased", "eos_token": "[SEP]"}
-    [warning] = planned(project, bos_token="[CLS]", **settings).warnings
-    assert "lose upper case, characters such as '☃'." in warning
+@pytest.mark.parametrize(("words", "is_refused"), [(50, True), (150, False)])
+def test_so_is_one_with_over_a_hundredth_of_unknown_tokens(project, words, is_refused):
+    text = "Snow " * words + "☃"
+    project.add("a", [text, "too\nlong" * 999], filters={"max_characters": 2000})
+    result = planned(project, tokenizer="google-bert/bert-base-uncased", eos_token="[SEP]")
+    [message] = result.refusals if is_refused else result.warnings
+    assert "lose upper case, characters such as '☃'." in message
+    assert ("2.0% of the tokens would be unknown" in message) == is_refused
 
 
-def test_a_missing_bos_is_named_until_the_recipe_has_it(project):
-    project.add("code", [CODE])
-    [warning] = planned(project, tokenizer="FacebookAI/roberta-base").warnings
-    assert 'Add `bos_token: "<s>"`' in warning
-    assert not planned(project, tokenizer="FacebookAI/roberta-base", bos_token="<s>").warnings
+def test_the_tokenizers_bos_comes_first_unless_the_recipe_says_no(project, inline):
+    project.add("code", ["x"])
+    project.settings["tokenizer"] = "FacebookAI/roberta-base"
+    assert not project.build().warnings and stream(project.output).tolist() == [0, 1178, 2]
+    assert project.build(bos_token="<s>").blocks_written == 0
+    project.build(overwrite=True, bos_token=False)
+    assert stream(project.output).tolist() == [1178, 2]
 
 
 @pytest.mark.parametrize("adds", [True, False])
-def test_so_is_one_that_only_the_config_asks_for(project, adds):
-    with_bos(project).add("code", [CODE])
+def test_so_does_one_that_only_the_config_asks_for(project, inline, adds):
+    with_bos(project).add("code", ["x"])
     config = {"add_bos_token": adds, "bos_token": "<s>", "eos_token": "<|endoftext|>"}
     (project.folder / "tokenizer_config.json").write_text(json.dumps(config))
-    assert len(planned(project, bos_token=None).warnings) == adds
+    project.build(bos_token=None)
+    assert stream(project.output).tolist() == [BOS] * adds + [ord("x"), EOS]
 
 
-def test_an_end_of_turn_as_eos_is_named_until_the_recipe_chooses(project):
+def test_documents_end_with_the_end_of_text_and_not_of_a_turn(project, inline):
     project.add("code", [CODE])
     project.settings["tokenizer"] = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    [warning] = planned(project).warnings
-    assert "declares <|im_end|>" in warning and '`eos_token: "<|endoftext|>"`' in warning
-    assert not planned(project, eos_token="<|endoftext|>").warnings
+    assert not project.build().warnings and stream(project.output)[-1] == 0
+    project.build(overwrite=True, eos_token="<|im_end|>")
+    assert stream(project.output)[-1] == 2
 
 
 def test_bytes_without_a_token_are_named_though_no_sample_has_them(project, capsys):

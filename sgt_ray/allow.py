@@ -1,0 +1,49 @@
+"""Refusing what would end in a wrong result, and the one way to insist on it."""
+
+from collections.abc import Collection, Iterable
+from typing import Literal, NamedTuple
+
+from sgt_ray.errors import SgtError
+
+ForBuilds = Literal[
+    "lossy_tokenizer",
+    "missed_shares",
+    "public_output",
+    "repeated_files",
+    "uneven_validation",
+    "unread_files",
+]
+"""What a recipe's `allow` may list. docs/safety.md explains each."""
+
+
+class Refusal(NamedTuple):
+    """A refusal is a danger that only the user can judge."""
+
+    name: ForBuilds | None
+    """What `allow` must list for the work to go on. None where the mend is as easy as that."""
+    danger: str
+    """What was found, and what it would cause."""
+    mend: str
+
+    def __str__(self) -> str:
+        insisting = f" To insist, add `allow: [{self.name}]`." if self.name else ""
+        return f"{self.danger} {self.mend}{insisting}"
+
+
+def sort_out(refusals: Iterable[Refusal], allowed: Collection[str]) -> tuple[list[str], list[str]]:
+    """Give the refusals that stand, and a warning for each that the user has insisted on."""
+    standing, warnings = [], []
+    for refusal in refusals:
+        if refusal.name in allowed:
+            warnings.append(f"{refusal.danger} `allow` has {refusal.name}.")
+        else:
+            standing.append(str(refusal))
+    return standing, warnings
+
+
+def refuse(refusals: Iterable[Refusal], allowed: Collection[str]) -> list[str]:
+    """Raise all the refusals that stand at once. If none does, give the warnings."""
+    standing, warnings = sort_out(refusals, allowed)
+    if standing:
+        raise SgtError("\n".join(standing))
+    return warnings

@@ -1,0 +1,19 @@
+"""An output's manifest and claim. Those of 0.1.0 have no `defaults` and no digests."""
+
+from typing import Any
+
+_DEFAULTS_OF_0_1 = {"min_shards": 1, "bos_token": None, "eos_token": None}
+
+
+def upgrade_claim(fields: dict[str, Any]) -> dict[str, Any]:
+    return {"defaults": _DEFAULTS_OF_0_1} | fields
+
+
+def upgrade_manifest(fields: dict[str, Any]) -> dict[str, Any]:
+    if "defaults" in fields:
+        return fields
+    for source in fields["recipe"]["sources"].values():
+        # Every source was shareable by default, even one from a private repo.
+        if source["redistribute"] and any(path.startswith("hf://") for path in source["path"]):
+            source["redistribute"] = None
+    return upgrade_claim(fields) | {"has_bad_rows": "rejects.jsonl" in fields["files"]}

@@ -1,0 +1,59 @@
+"""Whether a cached token shard still holds what tokenizing would give, beyond what its key says."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sgt_ray import storage
+from sgt_ray.cleaning.filters import Cleaner
+from sgt_ray.cleaning.user_files import changed_files
+from sgt_ray.migrations.token_shards import may_read_files
+from sgt_ray.pipeline.plan.corpus import TokenShard
+from sgt_ray.sources.compression import plain_chunks
+from sgt_ray.sources.shard import Part, Shard
+
+
+@dataclass
+class Freshness:
+    """This judges stored work by the user's files as they are now. It reads each of them once."""
+
+    cleaners: Mapping[str, Cleaner]
+    has_val: bool
+    _digests: dict[str, str] = field(default_factory=dict)
+    reasons: set[str] = field(default_factory=set)
+    """Why token shards were passed over."""
+
+    def among(self, loaded: Mapping[Part, TokenShard]) -> dict[Part, TokenShard]:
+        """Those that can be used."""
+        reasons = {part: self._objection(part.shard, own) for part, own in loaded.items()}
+        self.reasons.update(filter(None, reasons.values()))
+        return {part: shard for part, shard in loaded.items() if not reasons[part]}
+
+    def changed(self, source: str, record: Mapping[str, str] | None) -> list[str] | None:
+        """The files that a source's functions read, and that differ now. None if nobody can say."""
+        if not (cleaner := self.cleaners.get(source)):
+            return []
+        if record is None:
+            codes = (function.code for function in cleaner.functions.values())
+            return None if any(map(may_read_files, codes)) else []
+        return changed_files(record, cleaner.home, self._digests)
+
+    def _objection(self, origin: Shard, shard: TokenShard) -> str:
+        source = origin.cleaner
+        if shard.user_files is None and _may_have_lost_quotes(origin):
+            return "an older release may have taken the quotes out of a TSV"
+        if changed := self.changed(source, shard.user_files):
+            return f"{changed[0]} has changed, and a function of {source!r} reads it"
+        if changed is None:
+            return f"the cache does not say which files the functions of {source!r} read"
+        if self.has_val and shard.tally.changed and shard.original_hashes is None:
+            return f"the cache does not say what the texts of {source!r} were before its filters"
+        return ""
+
+
+@storage.retrying
+def _may_have_lost_quotes(shard: Shard) -> bool:
+    if shard.format != "csv" or shard.quotes is not None:
+        return False
+    with storage.open_file(shard.file) as stream:
+        start = next(filter(None, plain_chunks(storage.chunks(stream), shard.file.name)), b"")
+    return ".tsv" in shard.file.name.lower() or b"\t" in start

@@ -1,0 +1,131 @@
+"""Which of the files in a folder, or of a glob, are a source's shards, and why the rest are not."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import median
+
+from sgt_ray import sources, storage
+from sgt_ray.errors import SgtError
+from sgt_ray.recipe import Source
+from sgt_ray.sources.compression import plain_chunks
+from sgt_ray.sources.naming import format_of, is_metadata, shards_among, stated_format
+from sgt_ray.sources.shard import Reading, Shard
+from sgt_ray.sources.splits import evaluation_files
+from sgt_ray.storage import File
+
+CLAIM = ".sgt-build.json"
+"""The file that marks a folder as a build's output."""
+REASONS = {
+    "evaluation_split": "named like a test or validation split. To read them, name them in `path`",
+    "link": "that are links to files that are read. To read them again: `allow: [repeated_files]`",
+    "earlier_output": "that a build wrote. To read them, name their folder in `path`",
+    "unread": "that may hold data",
+    "no_data": "that are not named like its shards. `format` and `path` choose which are read",
+}
+"""Why a file is left out: the manifest's word, and how a sentence about such files goes on."""
+
+_OF_AN_OUTPUT = re.compile(
+    r"(.*)/((train|val)/block_\d+\.(npy|parquet)|(dropped|rejects)\.jsonl|matches\.parquet"
+    r"|(manifest|tokenizer)\.json|report\.html)"
+)
+_OF_A_CACHE = re.compile(
+    r"(.*)/(builds/[0-9a-f]{32}/.*|tokens/[0-9a-f]{32}\.(tokens|index|\d+\.minhash))"
+)
+_PACKED = re.compile(
+    r"\.((jsonl|ndjson|parquet|[ct]sv)\.(?!crc|idx|index|md5|sha|lock|json|meta)\w+"
+    r"|zip|tar|tgz|7z|rar|lz4|xlsx?)(\.\w+)?$"
+)
+_ABOUT_THE_DATA = re.compile(
+    r"(^(readme|licen[cs]e|notice|change(s|log)|citation|makefile|requirements|urls)\b"
+    r"|meta|stat(s|istics)|manifest|index|config|schema|info|summary|(md5|sha\d*|check)sum)"
+    r"|\.(md|rst|ya?ml|toml|log|py|sh|ipynb|png|jpe?g|gif|svg|crc|idx|md5|sha\d*|lock|cff|bib)$"
+)
+_LEAST_DATA_BYTES = 1000
+_NAMED_FILES = 5
+_PEEKING = Reading(skip_bad_rows=True, max_line_bytes=256_000_000, eos_id=-1, vocab_size=0)
+
+
+@dataclass
+class Listing:
+    """A listing is the files that a source's paths lead to: those to read, and those left out."""
+
+    files: list[File] = field(default_factory=list)
+    left_out: dict[str, list[File]] = field(default_factory=lambda: defaultdict(list))
+    """By one of the `REASONS`."""
+
+    def leave_out(self, reason: str, files: Iterable[File]) -> None:
+        if unwanted := set(files):
+            self.left_out[reason] += [file for file in self.files if file in unwanted]
+            self.files = [file for file in self.files if file not in unwanted]
+
+
+def describe_left_out(reason: str, files: Sequence[File]) -> str:
+    return f"{len(files):,} file(s), such as {some_names(files)}, {REASONS[reason]}"
+
+
+def some_names(files: Sequence[File]) -> str:
+    return ", ".join(file.name.rpartition("/")[2] for file in files[:_NAMED_FILES])
+
+
+def choose(matches: Sequence[File], path: str, source: Source, is_exam: bool = False) -> Listing:
+    """Sort what a folder or a glob matches. An exam is meant to have a test split."""
+    # Hidden files and folders, such as .git, count only where the path itself names them.
+    listing = Listing([file for file in matches if file.name.count("/.") <= path.count("/.")])
+    listing.leave_out("earlier_output", written_by_builds(listing.files, path))
+    if not is_exam:
+        are_texts = source.format == "text"
+        listing.leave_out("evaluation_split", evaluation_files(listing.files, path, are_texts))
+    likeliest = shards_among(listing.files, stated_format(source))
+    others = list(set(listing.files) - set(likeliest))
+    if is_exam or stated_format(source) or not likeliest or format_of(likeliest[0]) == "tokens":
+        listing.leave_out("no_data", others)
+        return listing
+    verdicts = storage.each(path, lambda file: _has_the_text(file, source), others)
+    others = [file for file, has_text in zip(others, verdicts, strict=True) if not has_text]
+    large = max(median(file.size for file in likeliest) / 2, _LEAST_DATA_BYTES)
+    listing.leave_out("unread", (file for file in others if _may_hold_data(file, large)))
+    listing.leave_out("no_data", set(others) & set(listing.files))
+    return listing
+
+
+def written_by_builds(files: Iterable[File], path: str) -> list[File]:
+    """Those of any output or cache, unless the path leads into it."""
+    by_folder = defaultdict(list)
+    for file in files:
+        found = _OF_AN_OUTPUT.fullmatch(file.url) or _OF_A_CACHE.fullmatch(file.url)
+        if found and not f"{path}/".startswith(f"{found[1]}/"):
+            by_folder[found[1], found.re is _OF_A_CACHE].append(file)
+    written = []
+    for (folder, is_cache), some in by_folder.items():
+        with suppress(FileNotFoundError):
+            written += some if is_cache or storage.stat(f"{folder}/{CLAIM}") else []
+    return written
+
+
+def _has_the_text(file: File, source: Source) -> bool:
+    """Whether a file that is often only metadata has the column that the source reads."""
+    if is_metadata(file) or (format := format_of(file)) is None:
+        return False
+    with suppress(SgtError):
+        if format != "jsonl":
+            shard = Shard(
+                file, "", format, source.text_field, source.encoding, quotes=source.quotes
+            )
+            return source.text_field in sources.column_names(shard, _PEEKING)
+        # By its bytes, so that an array of documents counts, and its reader says what to do.
+        key = re.escape(source.text_field.rpartition(".")[2])
+        with storage.open_file(file) as stream:
+            chunks = plain_chunks(storage.chunks(stream), file.name)
+            start = next(filter(None, chunks), b"")
+        return bool(re.search(rf'"{key}"\s*:\s*"', start.decode(source.encoding, "replace")))
+    return False
+
+
+def _may_hold_data(file: File, large: float) -> bool:
+    name = file.name.lower().rpartition("/")[2]
+    if is_metadata(file) or _ABOUT_THE_DATA.search(name):
+        return False
+    return file.size >= large or bool(file.size and _PACKED.search(name))
