@@ -72,8 +72,8 @@ class FileWatch:
 
         Importing opens nothing where another function has loaded the module already.
         """
-        modules = [module for name, module in [*sys.modules.items()] if name != "__main__"]
-        files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+        modules = (getattr(module, "__dict__", {}) for module in [*sys.modules.values()])
+        files = (own.get("__file__") for own in modules if own.get("__name__") != "__main__")
         left = {file for file in files if isinstance(file, str) and self._is_the_users(file)}
         texts, found = [*code.values(), *map(os.fsencode, code)], set[str]()
         while texts:

@@ -22,6 +22,7 @@ from sgt_ray.pipeline.output.copy import Copy
 from sgt_ray.pipeline.output.counts import used_in
 from sgt_ray.pipeline.output.describe import describe
 from sgt_ray.pipeline.output.digests import Planned, digest_of, stream_names
+from sgt_ray.pipeline.output.finished import finished_build
 from sgt_ray.pipeline.output.folder import Output
 from sgt_ray.pipeline.output.heritage import by_stages
 from sgt_ray.pipeline.output.side_files import side_files
@@ -34,7 +35,6 @@ from sgt_ray.pipeline.plan.windows import windows
 from sgt_ray.pipeline.review import review, review_output, review_stage
 from sgt_ray.pipeline.shuffle.scratch import scratch_folder
 from sgt_ray.pipeline.shuffle.step import Room, shuffle
-from sgt_ray.pipeline.tokenize.freshness import Freshness
 from sgt_ray.pipeline.tokenize.step import Supply
 from sgt_ray.pipeline.tokenize.worker import Tokenize
 from sgt_ray.progress import Progress
@@ -98,15 +98,16 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
     output = Output(sink, inputs.ids, state, recipe.cache_folders, partial(by_stages, inputs))
     output.recognise(inputs.released_ids(output.manifest))
     output.refuse_if_taken(overwrite)
-    if _is_current(output, inputs, overwrite) and (manifest := output.finished_build(recipe)):
+    if manifest := finished_build(output, sink, inputs, overwrite):
         record_use(state, output.url, inputs.cache_keys, only_if_missing=True)
         return _built(inputs, manifest, (), (), warnings, progress)
 
     with _workplace(inputs, output, overwrite, executor, progress) as scratch:
-        # Tokenize and plan: give each document its place. Until its end, the output is as it was.
+        # Tokenize and plan: give each document its place. The output is not touched yet.
         supply = _supply(inputs, scratch, executor, progress)
-        planned, streams, more = _plan(recipe, stages, supply, progress)
-        corpus, divisions, warnings = planned.corpus, supply.selection.divisions, warnings + more
+        planned, refusals = _plan(recipe, stages, supply, progress)
+        warnings += refuse(refusals, recipe.allow)
+        corpus, streams, divisions = planned.corpus, planned.streams, supply.selection.divisions
         refuse_too_many_blocks(sink, [one.tokens for one in streams["train"]], recipe.block_tokens)
         output.drop_outdated(planned, inputs.defaults, overwrite)
 
@@ -121,9 +122,8 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
         written = {}
         if inputs.borrowed:
             copy = Copy(inputs.borrowed.build, sink, output.receipts)
-            written = copy.run(
-                [one for one in borrowed if one.name not in reused], executor, progress
-            )
+            to_copy = [block for block in borrowed if block.name not in reused]
+            written = copy.run(to_copy, executor, progress)
         missing = [block for block in planned.blocks if block.name not in reused]
         room, cache = Room(scratch, recipe.scratch_limit, recipe.shuffle_in_memory), inputs.cache
         written |= shuffle(
@@ -138,20 +138,8 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
             storage.write(f"{state}/{name}", files[name])
             progress.note(f"{name} names what was left out, so it is not uploaded: {state}/{name}")
         output.finish(stored, shown)
-    return replace(
-        _built(inputs, manifest, supply.fresh, written, warnings, progress), manifest=stored
-    )
-
-
-def _is_current(output: Output, inputs: Inputs, overwrite: bool) -> bool:
-    """Whether the output agrees with what no id covers: defaults, and the user's files."""
-    if not output.manifest or not output.is_ours or not output.has_defaults(inputs.defaults):
-        return False
-    freshness, records = Freshness(inputs.cleaners, inputs.has_val), output.manifest.user_files
-    changes = [freshness.changed(source, records.get(source)) for source in inputs.cleaners]
-    if (changed := next(filter(None, changes), None)) and not overwrite:
-        raise output.kept_as_it_is(f"was made before {changed[0]} changed, which a filter reads.")
-    return all(some == [] for some in changes)
+    built = _built(inputs, manifest, supply.fresh, written, warnings, progress)
+    return replace(built, manifest=stored)
 
 
 def _supply(inputs: Inputs, scratch: str, executor: Executor, progress: Progress) -> Supply:
@@ -164,8 +152,8 @@ def _supply(inputs: Inputs, scratch: str, executor: Executor, progress: Progress
 
 def _plan(
     recipe: Recipe, stages: list[Mixture], supply: Supply, progress: Progress
-) -> tuple[Planned, dict[str, list[Stream]], list[str]]:
-    """Also gives the streams by split, and a warning for each refusal that was overruled."""
+) -> tuple[Planned, list[Refusal]]:
+    """Also gives the refusals that only the documents' lengths can show."""
     selected, plan = supply.selection, Plan(recipe.seed)
     digests: dict[str, str] = {}
     refusals: list[Refusal] = []
@@ -189,7 +177,7 @@ def _plan(
                 stage, train.shares, _tokens(corpus, [train]), _tokens(corpus, val)
             )
     blocks = windows(plan.streams, recipe.block_tokens)
-    return Planned(blocks, named, digests, corpus), plan.streams, refuse(refusals, recipe.allow)
+    return Planned(blocks, plan.streams, digests, corpus), refusals
 
 
 def _tokens(corpus: Corpus, streams: list[Stream]) -> dict[str, float]:

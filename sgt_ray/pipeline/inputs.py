@@ -158,11 +158,17 @@ def list_inputs(recipe: Recipe, note: Callable[[str], None], overwrite: bool = F
     claim = Claim.on(recipe.output)
     listings, commits = _find(recipe, note, newest=overwrite)
     inputs = _pin_down(recipe, listings, commits, claim.defaults if claim else {}, note)
-    if overwrite and claim and claim.defaults:
-        ours, theirs = inputs.stage_ids, claim.stage_ids
-        if not ours or ours == theirs or ours[:1] != theirs[:1]:  # Else its first stage stays.
-            return _pin_down(recipe, listings, commits, {}, lambda _: None)
+    if overwrite and claim and claim.defaults and not _keeps_first_stage(inputs, claim):
+        return _pin_down(recipe, listings, commits, {}, lambda _: None)
     return inputs
+
+
+def _keeps_first_stage(inputs: Inputs, claim: Claim) -> bool:
+    """A run may have trained on it, so other defaults must not change it."""
+    theirs = claim.stage_ids
+    with suppress(SgtError):
+        theirs = theirs or inputs.stage_ids_of(Manifest.read(inputs.recipe.output))
+    return bool(inputs.recipe.stages) and inputs.stage_ids[:1] == theirs[:1]
 
 
 def _pin_down(

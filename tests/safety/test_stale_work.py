@@ -166,7 +166,9 @@ def test_a_released_output_keeps_its_defaults_until_it_is_overwritten(project):
     project.build(overwrite=True, stages=[MAIN, LATE | {"tokens": 2000}])
     assert mtimes(project.output, "train/block_0000[012].*") == first_stage
 
-    built = project.build(overwrite=True, stages=[MAIN, LATE | {"tokens": 2000}])
+    assert not project.build(overwrite=True, stages=[MAIN, LATE | {"tokens": 2000}]).blocks_written
+
+    built = project.build(overwrite=True, stages=[], total_tokens=MAIN["tokens"])
     assert old.sources["a"].shards_read < built.manifest.sources["a"].shards_read == 8
     assert verify(project.output).ok
 

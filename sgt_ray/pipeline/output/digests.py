@@ -39,9 +39,10 @@ class Planned:
     """These are the blocks that a build is to have, with what stored ones must agree with."""
 
     blocks: Sequence[Window]
-    streams: Mapping[str, Stream]
+    streams: Mapping[str, Sequence[Stream]]
+    """By split."""
     digests: Mapping[str, str]
-    """These two are by the streams' names."""
+    """By the streams' names."""
     corpus: Corpus
 
     def differing(self, claim: Claim, stored_index: Callable[[str], bytes | None]) -> set[str]:
@@ -58,7 +59,7 @@ class Planned:
         return set()
 
     def blocks_of(self, names: Iterable[str]) -> list[str]:
-        streams = [id(self.streams[name]) for name in names]
+        streams = [id(stream_names(self.streams)[name]) for name in names]
         return [block.name for block in self.blocks if id(block.stream) in streams]
 
 

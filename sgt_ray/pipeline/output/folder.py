@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from pydantic import ValidationError
-
 from sgt_ray import storage
 from sgt_ray.blocks.claim import CLAIM_VERSION, UNLISTED, Claim
 from sgt_ray.blocks.manifest import (
@@ -28,8 +26,6 @@ from sgt_ray.pipeline.output.digests import Planned
 from sgt_ray.pipeline.output.heritage import Heritage
 from sgt_ray.pipeline.output.receipts import Receipts
 from sgt_ray.pipeline.output.sink import Sink
-from sgt_ray.recipe import Recipe
-from sgt_ray.sources.bad_rows import LARGE_SHARD_ROWS
 from sgt_ray.sources.choosing import CLAIM
 from sgt_ray.storage.local import PARTIAL
 
@@ -55,7 +51,7 @@ class Output:
     ) -> None:
         self.url, self.state, self._inherit = sink.url, state, inherit
         self._sink, self._cache_folders = sink, cache_folders
-        self._ids = self._own_ids = ids
+        self._ids = ids
         self._recipe_ids = {ids.recipe}
         self.look()
 
@@ -173,25 +169,6 @@ class Output:
         )
         return {block.name: block for block in blocks if block}
 
-    def finished_build(self, recipe: Recipe) -> Manifest | None:
-        """The manifest, if this very build is there and whole. It gets the recipe's labels."""
-        manifest = self.manifest
-        if not manifest or not self.is_ours or _may_refuse_rows(recipe, manifest):
-            return None
-        if not self.holds(manifest.files):
-            return None
-        names = [block.name for block in manifest.blocks]
-        if len(self.finished_blocks(names)) < len(names):
-            return None
-        shown = self._sink.shown_recipe(recipe.public())
-        if manifest.recipe != shown and not _describes(manifest, recipe):
-            manifest.recipe = shown
-            manifest.recipe_id, manifest.build_id = self._own_ids
-            for counts, stage in zip(manifest.stages, recipe.stages, strict=True):
-                counts.name = stage.name
-            self.write_manifest(manifest)
-        return manifest
-
     @contextmanager
     def locked(self) -> Iterator[str]:
         """Keep other builds out. Gives the lock's URL."""
@@ -262,14 +239,12 @@ class Output:
         storage.abandon_uploads(self.url)
         if self._claim and (stale or not self.is_ours):
             # Should we die while removing them, this says that they are ours to remove.
+            loses_blocks = self._outdated or not (self.is_ours or self._heritage.is_whole)
             interim = {
                 "recipe_id": self._ids.recipe,
-                "was_finished": claim.was_finished
-                and not self._outdated
-                and (self.is_ours or self._heritage.is_whole),
+                "stage_ids": (self._claim if self.is_ours else self._heritage).stage_ids,
+                "was_finished": claim.was_finished and not loses_blocks,
             }
-            if not self.is_ours:
-                interim["stage_ids"] = self._heritage.stage_ids
             self._write_claim(self._claim.model_copy(update=interim))
         elif self.manifest:
             self._write_claim(claim)
@@ -302,26 +277,6 @@ class Output:
 
     def write_manifest(self, manifest: Manifest) -> None:
         storage.write(f"{self.url}/{MANIFEST}", manifest.to_bytes(), durable=True)
-
-
-def _describes(manifest: Manifest, recipe: Recipe) -> bool:
-    """Whether it gives this recipe. Keys that came after it was written count at their defaults."""
-    try:
-        return Recipe.model_validate(manifest.recipe).public() == recipe.public()
-    except ValidationError:
-        return False
-
-
-def _may_refuse_rows(recipe: Recipe, manifest: Manifest) -> bool:
-    """Whether the build skipped bad rows that this recipe might not. Only the cache can tell."""
-    if not manifest.has_bad_rows:
-        return False
-    if recipe.on_bad_row == "error":
-        return True
-    if recipe.max_bad_row_share >= manifest.recipe.get("max_bad_row_share", 1):
-        return False
-    skipped = sum(sum(source.skipped.values()) for source in manifest.sources.values())
-    return skipped > recipe.max_bad_row_share * LARGE_SHARD_ROWS
 
 
 def _is_our_list(url: str) -> bool:

@@ -1,0 +1,58 @@
+"""Whether an output holds the very build that is asked for, so that there is nothing to do."""
+
+from pydantic import ValidationError
+
+from sgt_ray.blocks.manifest import Manifest
+from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.output.folder import Output
+from sgt_ray.pipeline.output.sink import Sink
+from sgt_ray.pipeline.tokenize.freshness import Freshness
+from sgt_ray.recipe import Recipe
+from sgt_ray.sources.bad_rows import LARGE_SHARD_ROWS
+
+
+def finished_build(output: Output, sink: Sink, inputs: Inputs, overwrite: bool) -> Manifest | None:
+    """The manifest, if this very build is there and whole. It gets the recipe's labels."""
+    manifest, recipe = output.manifest, inputs.recipe
+    if not (manifest and output.is_ours and output.has_defaults(inputs.defaults)):
+        return None
+
+    # No id covers the files that the user's functions read.
+    freshness = Freshness(inputs.cleaners, inputs.has_val)
+    changes = [freshness.changed(name, manifest.user_files.get(name)) for name in inputs.cleaners]
+    if (changed := next(filter(None, changes), None)) and not overwrite:
+        raise output.kept_as_it_is(f"was made before {changed[0]} changed, which a filter reads.")
+    if changed or None in changes or _may_refuse_rows(recipe, manifest):
+        return None
+
+    names = [block.name for block in manifest.blocks]
+    if not output.holds(manifest.files) or len(output.finished_blocks(names)) < len(names):
+        return None
+    shown = sink.shown_recipe(recipe.public())
+    if manifest.recipe != shown and not _describes(manifest, recipe):
+        manifest.recipe = shown
+        manifest.recipe_id, manifest.build_id = inputs.ids
+        for counts, stage in zip(manifest.stages, recipe.stages, strict=True):
+            counts.name = stage.name
+        output.write_manifest(manifest)
+    return manifest
+
+
+def _describes(manifest: Manifest, recipe: Recipe) -> bool:
+    """Whether it gives this recipe. Keys that came after it was written count at their defaults."""
+    try:
+        return Recipe.model_validate(manifest.recipe).public() == recipe.public()
+    except ValidationError:
+        return False
+
+
+def _may_refuse_rows(recipe: Recipe, manifest: Manifest) -> bool:
+    """Whether the build skipped bad rows that this recipe might not. Only the cache can tell."""
+    if not manifest.has_bad_rows:
+        return False
+    if recipe.on_bad_row == "error":
+        return True
+    if recipe.max_bad_row_share >= manifest.recipe.get("max_bad_row_share", 1):
+        return False
+    skipped = sum(sum(source.skipped.values()) for source in manifest.sources.values())
+    return skipped > recipe.max_bad_row_share * LARGE_SHARD_ROWS
