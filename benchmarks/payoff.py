@@ -58,6 +58,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         set_aside(options.corpus, work := Path(root))
         held_out = {"total_tokens": 1000, "validation_tokens": "100k", "block_tokens": "1M"}
+        held_out["allow"] = "missed_shares"  # Only its val split is used.
         sgt("build", write_recipe(work, "exam", "held-out", False, **held_out))
         size = {"total_tokens": "10M", "block_tokens": "10M"}
         plain = write_recipe(work, "plain", "text", False, **size)

@@ -171,6 +171,10 @@ class Manifest(BaseModel):
     user_files: dict[str, dict[str, str]] = {}
     """By source, the SHA-256 of each file that the user's functions read or imported."""
     has_bad_rows: bool = False
+    validation_originals: str = ""
+    """In hex, the hashes of val's texts as they were before a filter changed them."""
+    validation_files: dict[str, str] = {}
+    """The `content_key` of each file that val has rows of. Both serve builds that borrow it."""
 
     @property
     def blocks(self) -> list[Block]:

@@ -99,6 +99,13 @@ def public_manifest(manifest: Manifest, url: str) -> Manifest:
     public = manifest.model_copy(deep=True)
     public.recipe = public_recipe(manifest.recipe, url)
     public.inputs, public.user_files = [], {}
+    public.validation_originals = ""  # Trying every phone number against these would unmask it.
+    paths = paths_in(manifest.recipe)
+    public.validation_files = {
+        public_name(entry.source, entry.shard, paths): manifest.validation_files[entry.shard]
+        for entry in manifest.inputs
+        if entry.shard in manifest.validation_files
+    } or {name: key for name, key in manifest.validation_files.items() if not os.path.isabs(name)}
     public.files = {TOKENIZER: manifest.files[TOKENIZER]}
     public.tokenizer.name = _last(public.tokenizer.name)
     for exam in public.exams:

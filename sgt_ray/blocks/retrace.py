@@ -98,6 +98,8 @@ def _shards(
     shards: dict[tuple[str, str], Shard] = {}
     for name in {source for source, _ in wanted}:
         source = Source.model_validate(manifest.recipe["sources"][name] | {"filters": None})
+        if manifest.defaults and source.quotes is None:  # As 0.1.0 read a TSV.
+            source = source.model_copy(update={"quotes": True})
         holds_tokens = source.format == "tokens" or source.dtype
         # A token file's documents run on into its neighbours.
         urls = [

@@ -58,13 +58,16 @@ class UserFunction:
 
     def load(self, modules: Modules) -> Callable[[Any], Any]:
         place, watch = self.place, modules.watch or nullcontext()
-        if modules.watch and self.home:
-            modules.watch.homes.add(self.home)
         try:
+            if modules.watch and self.home and place not in modules.loaded:
+                modules.watch.homes.add(self.home)
+                modules.watch.expect(place, self.code)
             with watch:
                 if place not in modules.loaded:
                     modules.loaded[place] = self._run(place) if self.home else import_module(place)
                 function = getattr(modules.loaded[place], self.name.rpartition(":")[2])
+            if modules.watch and not self.home and self.code:
+                modules.watch.expect(str(modules.loaded[place].__file__), self.code)
         except (Exception, SystemExit) as error:
             raise _unloadable(self.name, error) from None
 

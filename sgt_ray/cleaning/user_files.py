@@ -1,9 +1,10 @@
 """The user's own files that a filter's function reads or imports, which decide its answers too.
 
 Python tells an audit hook of every file that it opens. What a compiled library opens by itself is
-not seen, but for SQLite's databases.
+not seen, so a file also counts if the function's code has its name.
 """
 
+import ast
 import glob
 import hashlib
 import os
@@ -11,22 +12,39 @@ import re
 import site
 import sys
 import threading
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 _BESIDE_THE_CODE = "CODE:"
 """Stands for the folder of the function's file, which a submitted job moves each time."""
 _MATCHES_OF = "GLOB:"
 _OF_THE_SYSTEM = ("/usr", "/etc", "/proc", "/sys", "/dev", "/lib", "/run", "/bin", "/var/lib")
-_LISTINGS = {"os.listdir": "*", "os.walk": "**"}
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_LISTINGS = {"os.listdir": "*", "os.scandir": "*", "os.walk": "**"}
+_LISTS_FOR_OTHERS = re.compile(r"importlib|\b(glob|pathlib|os|shutil)\b")
+_MOST_MISSING = 100
+"""Past so many files that a folder lacks, as when each document has its own, its list counts."""
 
 _running = threading.local()
+_stat = os.stat
+
+
+@dataclass
+class _Seen:
+    """This is a file as it was when a function first showed an interest in it."""
+
+    digest: str
+    stamp: object
+    readers: set[str] = field(default_factory=set)
+    """The source files of the code that was running."""
+    is_read: bool = False
+    """Otherwise it was only named, or looked for."""
 
 
 class FileWatch:
@@ -38,17 +56,26 @@ class FileWatch:
     def __init__(self) -> None:
         self.homes: set[str] = set()
         """The folders of the functions' files."""
-        self._digests: dict[str, str] = {}
-        self._readers: dict[str, set[str]] = defaultdict(set)
-        """For each file, the source files of the code that was running when it was read."""
-        self._written: set[str] = set()
+        self._seen: dict[str, _Seen] = {}
+        self._missing: Counter[str] = Counter()
+        self._made: set[str] = set()
+        self._writable: set[str] = set()
 
     def __enter__(self) -> None:
         _install_hook()
-        _running.watch = self
+        _running.watch, os.stat = self, _audited_stat
 
     def __exit__(self, *details: object) -> None:
-        _running.watch = None
+        _running.watch, os.stat = None, _stat
+
+    def expect(self, file: str, code: bytes) -> None:
+        """Note the files that a module names, before it runs."""
+        constants = (
+            node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)
+        )
+        for name in {value for value in constants if isinstance(value, str)}:
+            for path in filter(os.path.isfile, (name, os.path.join(os.path.dirname(file), name))):
+                self._note(path, [file])
 
     def record(self, code: Mapping[str, bytes], home: str) -> dict[str, str]:
         """The digests of all that some source files, given with their `code`, went by.
@@ -57,15 +84,23 @@ class FileWatch:
         """
         imported = self._imported_by(code)
         for file in imported:
-            self._note(file, {file})
+            self._note(file, [file], is_read=True)
         callers = {*code, *imported}
         return {
-            _movable(name, home): self._digests[name]
-            for name in sorted(self._digests)
-            if self._readers[name] & callers
-            and name not in code
-            and os.path.abspath(name) not in self._written
+            _movable(name, home): seen.digest
+            for name, seen in sorted(self._seen.items())
+            if seen.readers & callers and name not in code and not self._is_written(name, seen)
         }
+
+    def _is_written(self, name: str, seen: _Seen) -> bool:
+        """A list may be opened for writing and only read, so a change must show."""
+        path = os.path.abspath(name.removeprefix(_MATCHES_OF))
+        if not self._made.isdisjoint(map(str, (path, *Path(path).parents))):
+            return True
+        is_changed = _stamp(name) != seen.stamp
+        if path in self._writable:
+            return is_changed or not seen.is_read
+        return is_changed and not seen.is_read
 
     def _imported_by(self, code: Mapping[str, bytes]) -> set[str]:
         """The user's modules that it names, and those that they name.
@@ -84,35 +119,54 @@ class FileWatch:
         return found
 
     def hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
-        if event == "os.rename":
-            self._written.add(os.path.abspath(os.fsdecode(arguments[1])))
+        target = arguments[1 if event == "os.rename" else 0]
+        if not isinstance(target, str | bytes | os.PathLike):
             return
-        if not isinstance(arguments[0], str | bytes | os.PathLike):
-            return
-        path, callers = (
-            os.fsdecode(arguments[0]),
-            (f.f_code.co_filename for f, _ in walk_stack(frame)),
-        )
-        if event == "open" and arguments[2] & _WRITING:
-            self._written.add(os.path.abspath(path))
-        elif event in ("open", "sqlite3.connect"):
-            self._note(re.sub(r"__pycache__/(\w+)\.[^/]*pyc$", r"\1.py", path), callers)
-        elif frame.f_code.co_filename.startswith("<frozen importlib"):
-            return  # Looking for a module lists folders too.
+        path, callers = os.fsdecode(target), (f.f_code.co_filename for f, _ in walk_stack(frame))
+        if event == "open":
+            self._opened(
+                re.sub(r"__pycache__/(\w+)\.[^/]*pyc$", r"\1.py", path), arguments[2], callers
+            )
+        elif event == "sqlite3.connect":
+            self._opened(
+                unquote(urlsplit(path).path) if path.startswith("file:") else path,
+                os.O_RDWR,
+                callers,
+            )
+        elif event == "os.stat":
+            self._note(path, callers)
+        elif event == "os.rename" or (event == "os.mkdir" and not os.path.exists(path)):
+            self._made.add(os.path.abspath(path))
         elif event == "glob.glob":
-            self._note(path, callers, _MATCHES_OF)
-        else:
-            pattern = _LISTINGS.get(event) or arguments[1]
-            self._note(os.path.join(glob.escape(path), str(pattern)), callers, _MATCHES_OF)
+            self._note(path, callers, _MATCHES_OF, is_read=True)
+        elif event != "os.mkdir" and not (event in _LISTINGS and _is_indirect(frame)):
+            pattern = _LISTINGS.get(event) or f"{'**/' if 'rglob' in event else ''}{arguments[1]}"
+            self._note(os.path.join(glob.escape(path), pattern), callers, _MATCHES_OF, is_read=True)
 
-    def _note(self, path: str, callers: Iterable[str], kind: str = "") -> None:
-        if path and self._is_the_users(os.path.abspath(path)):
-            self._readers[kind + path].update(callers)
-            if kind + path not in self._digests:
-                self._digests[kind + path] = _digest(kind + path)
+    def _opened(self, path: str, flags: int, callers: Iterable[str]) -> None:
+        if flags & (os.O_TRUNC | os.O_EXCL):
+            self._made.add(os.path.abspath(path))
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            self._writable.add(os.path.abspath(path))
+        if not flags & os.O_WRONLY:
+            self._note(path, callers, is_read=True)
+
+    def _note(
+        self, path: str, callers: Iterable[str], kind: str = "", is_read: bool = False
+    ) -> None:
+        if not (path and self._is_the_users(os.path.abspath(path))):
+            return
+        if (name := kind + path) not in self._seen and not kind and not os.path.exists(path):
+            self._missing[folder := os.path.dirname(path)] += 1
+            if self._missing[folder] > _MOST_MISSING:
+                name, is_read = _MATCHES_OF + os.path.join(glob.escape(folder), "*"), True
+        if name not in self._seen:
+            self._seen[name] = _Seen(_digest(name), _stamp(name))
+        self._seen[name].readers.update(callers)
+        self._seen[name].is_read |= is_read
 
     def _is_the_users(self, path: str) -> bool:
-        if not os.path.isabs(path) or path.startswith(_installed()) or path in self._written:
+        if not os.path.isabs(path) or path.startswith(_installed()):
             return False
         own = tuple(f"{folder}/" for folder in (*self.homes, os.getcwd()))
         return path.startswith(own) or not path.startswith(tuple(f"{d}/" for d in _OF_THE_SYSTEM))
@@ -136,9 +190,29 @@ def _digest(path: str) -> str:
         names = sorted(os.path.basename(name) for name in found if "__pycache__" not in name)
         return hashlib.sha256(ascii(names).encode()).hexdigest()
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return ""
+        return "folder" if os.path.isdir(path) else ""
     with open(path, "rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _stamp(path: str) -> object:
+    if not os.path.isfile(path):
+        return None
+    return os.path.getsize(path), os.stat(path).st_mtime_ns
+
+
+def _is_indirect(frame: FrameType) -> bool:
+    """Importing and globbing list folders too, and only want some of what those hold."""
+    module = frame.f_globals.get("__name__", "")
+    return frame.f_code.co_name not in ("iterdir", "walk") and bool(
+        _LISTS_FOR_OTHERS.search(module)
+    )
+
+
+def _audited_stat(path: Any, **options: Any) -> os.stat_result:
+    """Asking whether a file exists raises no event by itself."""
+    sys.audit("os.stat", path)
+    return _stat(path, **options)
 
 
 def _module_name(file: str) -> bytes:
@@ -163,7 +237,10 @@ def _installed() -> tuple[str, ...]:
     return tuple(f"{folder}/" for folder in folders)
 
 
-_EVENTS = {"open", "sqlite3.connect", "os.rename", "glob.glob", "pathlib.Path.glob", *_LISTINGS}
+_EVENTS = {
+    *("open", "sqlite3.connect", "os.stat", "os.rename", "os.mkdir"),
+    *("glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob", *_LISTINGS),
+}
 
 
 @cache

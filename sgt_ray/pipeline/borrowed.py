@@ -17,15 +17,22 @@ from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.published import Paths, public_name
 from sgt_ray.blocks.reader import split_of
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
 from sgt_ray.recipe import Source
 from sgt_ray.sources.listing import as_shards
 from sgt_ray.sources.shard import Reading, Shard, without_commit
+from sgt_ray.sources.version import content_key
+from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer
+
+Rows = dict[tuple[str, str], list[int]]
+"""By a file's name and size, where the size is known, and also by no name and its content key."""
 
 
 @dataclass(frozen=True)
 class Borrowed:
+    """This is another output's val split."""
+
     build: OpenedBuild
     shards: list[Shard]
     paths: Paths
@@ -53,34 +60,46 @@ class Borrowed:
     def documents_in(self, corpus: Corpus) -> np.ndarray:
         """The split's documents, and those from the same rows, which filters may have changed."""
         rows, found = self._rows(), []
-        sizes = {without_commit(one.shard): one.size for one in self.build.manifest.inputs}
         for read, first in zip(corpus.shards, corpus.shard_bounds, strict=False):
             shard, documents = read.shard, np.arange(first, first + read.documents, dtype=np.uint32)
             if shard.is_held_out:
                 found.append(documents)
                 continue
-            names = [without_commit(file.name) for file in shard.files]
-            if not sizes:  # It is on the Hub, where it has other names for local files.
-                names = [public_name(read.source, name, self.paths) for name in names]
+            by_file = [self._rows_of(file, read, rows) for file in shard.files]
+            wanted = by_file[0]
             if shard.bundled:  # A row for each file.
-                wanted = [row for row, name in enumerate(names, 1) if name in rows]
-            else:
-                # By size, because a copy or a checkout changes a file's date.
-                is_unchanged = sizes.get(names[0], shard.file.size) == shard.file.size
-                wanted = rows.get(names[0], []) if is_unchanged else []
+                wanted = [row for row, some in enumerate(by_file, 1) if some]
             if wanted and read.documents:
                 own = corpus.rows(slice(first, first + read.documents))
                 found.append(documents[np.isin(own, wanted)])
         return np.concatenate(found)
 
-    def _rows(self) -> dict[str, list[int]]:
-        """By file, the rows that the split's documents came from."""
-        split = split_of(self.build, "val")
-        rows: dict[str, list[int]] = defaultdict(list)
+    @property
+    def originals(self) -> np.ndarray:
+        """The hashes of the split's texts from before the lender's filters, where it has them."""
+        return np.frombuffer(bytes.fromhex(self.build.manifest.validation_originals), "<u8")
+
+    def _rows_of(self, file: File, read: ReadShard, rows: Rows) -> list[int]:
+        """The split's rows in a file, which is known by its content, or by its name and size."""
+        name, size = without_commit(file.name), str(file.size)
+        key = content_key(file.name, file.size, read.shard.version)
+        # A name on the Hub says too little: another source may have it too.
+        public = public_name(read.source, name, self.paths) if key == size else name
+        places = {(name, size), (name, ""), (public, size), ("", key)}
+        return [row for place in places for row in rows.get(place, ())]
+
+    def _rows(self) -> Rows:
+        manifest, split = self.build.manifest, split_of(self.build, "val")
+        keys = {one.shard: content_key(one.shard, one.size, one.version) for one in manifest.inputs}
+        keys |= manifest.validation_files
+        rows: Rows = defaultdict(list)
         for number in range(len(split.entries)):
             by_shard = split.index(number).group_by("shard").aggregate([("row", "list")])
             for group in by_shard.to_pylist():
-                rows[without_commit(group["shard"])] += group["row_list"]
+                size, has_edges, _ = (key := keys.get(group["shard"], "")).partition("-")
+                rows[without_commit(group["shard"]), size] += group["row_list"]
+                if has_edges:
+                    rows["", key] += group["row_list"]
         return rows
 
 

@@ -37,6 +37,7 @@ from sgt_ray.pipeline.shuffle.scratch import scratch_folder
 from sgt_ray.pipeline.shuffle.step import Room, shuffle
 from sgt_ray.pipeline.tokenize.step import Supply
 from sgt_ray.pipeline.tokenize.worker import Tokenize
+from sgt_ray.pipeline.vocabulary.checks import check_tokens
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
 
@@ -106,6 +107,8 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
         # Tokenize and plan: give each document its place. The output is not touched yet.
         supply = _supply(inputs, scratch, executor, progress)
         planned, refusals = _plan(recipe, stages, supply, progress)
+        if "lossy_tokenizer" not in recipe.allow:
+            refusals += check_tokens(inputs.tokenizer.name, planned.corpus, recipe.sources)
         warnings += refuse(refusals, recipe.allow)
         corpus, streams, divisions = planned.corpus, planned.streams, supply.selection.divisions
         refuse_too_many_blocks(sink, [one.tokens for one in streams["train"]], recipe.block_tokens)
@@ -132,7 +135,8 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
 
         # Finish: the manifest goes last, so it exists only in a complete output.
         blocks = [written.get(name) or reused[name] for name in names]
-        manifest = describe(inputs, corpus, divisions, streams, blocks, files, planned.digests)
+        hashes = planned.digests, supply.selection.originals
+        manifest = describe(inputs, corpus, divisions, streams, blocks, files, *hashes)
         stored = public_manifest(manifest, sink.url) if sink.is_shared else manifest
         for name in sorted(files.keys() - shown.keys()):
             storage.write(f"{state}/{name}", files[name])

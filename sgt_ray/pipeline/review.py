@@ -24,7 +24,7 @@ def review(inputs: Inputs, note: Callable[[str], None]) -> tuple[list[Refusal], 
     used = [name for name in recipe.sources if name not in recipe.idle_sources]
     refusals += [refusal for name in used for refusal in _unread(name, inputs)]
     if not recipe.drops_copies:
-        refusals += read_twice({name: inputs.shards[name] for name in used})
+        refusals += read_twice({name: inputs.shards[name] for name in used}, inputs.reading)
     of_tokenizer, warnings = check_tokenizer(inputs, used, note)
     return refusals + of_tokenizer, warnings
 
@@ -54,7 +54,15 @@ def _forgotten_weights(recipe: Recipe) -> Iterator[Refusal]:
 
 
 def _unread(source: str, inputs: Inputs) -> Iterator[Refusal]:
-    if files := inputs.left_out.get(source, {}).get("unread"):
+    left_out = inputs.left_out.get(source, {})
+    if files := left_out.get("maybe_split"):
+        yield Refusal(
+            "unread_files",
+            f"{source} has {len(files):,} file(s) that may be a test or validation split, and "
+            f"would not be read, such as {some_names(files)}.",
+            "If they are for training, name them in `path` too, or rename them.",
+        )
+    if files := left_out.get("unread"):
         yield Refusal(
             "unread_files",
             f"{source} has {len(files):,} file(s) that may hold data and would not be read, "

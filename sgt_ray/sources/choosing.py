@@ -1,5 +1,6 @@
 """Which of the files in a folder, or of a glob, are a source's shards, and why the rest are not."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,8 @@ CLAIM = ".sgt-build.json"
 """The file that marks a folder as a build's output."""
 REASONS = {
     "evaluation_split": "named like a test or validation split. To read them, name them in `path`",
+    "maybe_split": "that may be a test or validation split. To read them, name them in `path`",
+    "hidden": "that are hidden. To read them, name them in `path`",
     "link": "that are links to files that are read. To read them again: `allow: [repeated_files]`",
     "earlier_output": "that a build wrote. To read them, name their folder in `path`",
     "unread": "that may hold data",
@@ -39,9 +42,10 @@ _PACKED = re.compile(
     r"|zip|tar|tgz|7z|rar|lz4|xlsx?)(\.\w+)?$"
 )
 _ABOUT_THE_DATA = re.compile(
-    r"(^(readme|licen[cs]e|notice|change(s|log)|citation|makefile|requirements|urls)\b"
-    r"|meta|stat(s|istics)|manifest|index|config|schema|info|summary|(md5|sha\d*|check)sum)"
-    r"|\.(md|rst|ya?ml|toml|log|py|sh|ipynb|png|jpe?g|gif|svg|crc|idx|md5|sha\d*|lock|cff|bib)$"
+    r"^(readme|licen[cs]e|notice|change(s|log)|citation|makefile|requirements|urls|paper)\b"
+    r"|^((data(set)?|files?)[-_.]?)?(stats|statistics|index|info|summary|card|sheet)\.\w+$"
+    r"|(?<![a-z])(meta(data)?|manifest|config|schema|tokenizer|vocab|merges|(md5|sha\d*|check)sums?)(?![a-z])"
+    r"|\.(ya?ml|toml|log|py|sh|ipynb|png|jpe?g|gif|svg|crc|idx|md5|sha\d*|lock|cff|bib)$"
 )
 _LEAST_DATA_BYTES = 1000
 _NAMED_FILES = 5
@@ -74,10 +78,15 @@ def choose(matches: Sequence[File], path: str, source: Source, is_exam: bool = F
     """Sort what a folder or a glob matches. An exam is meant to have a test split."""
     # Hidden files and folders, such as .git, count only where the path itself names them.
     listing = Listing([file for file in matches if file.name.count("/.") <= path.count("/.")])
+    if hidden := [file for file in set(matches) - set(listing.files) if _is_hidden_data(file)]:
+        listing.left_out["hidden"] = hidden
     listing.leave_out("earlier_output", written_by_builds(listing.files, path))
     if not is_exam:
-        are_texts = source.format == "text"
-        listing.leave_out("evaluation_split", evaluation_files(listing.files, path, are_texts))
+        splits, doubtful = evaluation_files(listing.files, path, source.format == "text")
+        listing.leave_out("evaluation_split", splits)
+        listing.leave_out(
+            "maybe_split", doubtful.intersection(shards_among(listing.files, stated_format(source)))
+        )
     likeliest = shards_among(listing.files, stated_format(source))
     others = list(set(listing.files) - set(likeliest))
     if is_exam or stated_format(source) or not likeliest or format_of(likeliest[0]) == "tokens":
@@ -85,8 +94,7 @@ def choose(matches: Sequence[File], path: str, source: Source, is_exam: bool = F
         return listing
     verdicts = storage.each(path, lambda file: _has_the_text(file, source), others)
     others = [file for file, has_text in zip(others, verdicts, strict=True) if not has_text]
-    large = max(median(file.size for file in likeliest) / 2, _LEAST_DATA_BYTES)
-    listing.leave_out("unread", (file for file in others if _may_hold_data(file, large)))
+    listing.leave_out("unread", _may_hold_data(others, likeliest))
     listing.leave_out("no_data", set(others) & set(listing.files))
     return listing
 
@@ -124,8 +132,22 @@ def _has_the_text(file: File, source: Source) -> bool:
     return False
 
 
-def _may_hold_data(file: File, large: float) -> bool:
-    name = file.name.lower().rpartition("/")[2]
-    if is_metadata(file) or _ABOUT_THE_DATA.search(name):
-        return False
-    return file.size >= large or bool(file.size and _PACKED.search(name))
+def _is_hidden_data(file: File) -> bool:
+    return bool(format_of(file)) and not re.search(r"/\.(_|git/|sgt-|cache/|ipynb_)", file.name)
+
+
+def _may_hold_data(others: Sequence[File], shards: Sequence[File]) -> list[File]:
+    """Archives, files about as large as a shard, and many small ones of one kind."""
+    by_ending, found = defaultdict(list), []
+    for file in others:
+        name = file.name.lower().rpartition("/")[2]
+        if file.size and _PACKED.search(name):
+            found.append(file)
+        elif not (is_metadata(file) or _ABOUT_THE_DATA.search(name)):
+            by_ending[os.path.splitext(name)[1]].append(file)
+    sizes = [file.size for file in shards]
+    large, much = (max(size / 2, _LEAST_DATA_BYTES) for size in (median(sizes), sum(sizes)))
+    for some in by_ending.values():
+        is_much = sum(file.size for file in some) >= much
+        found += [file for file in some if is_much or file.size >= large]
+    return found

@@ -87,7 +87,7 @@ def _listing(
     listing = choose(matches, path, source, is_exam)
     if listing.files:
         return listing
-    for reason in listing.left_out.keys() & {"evaluation_split", "earlier_output"}:
+    for reason in listing.left_out.keys() & {"evaluation_split", "maybe_split", "earlier_output"}:
         raise SgtError(f"{where}: {without_secrets(path)} has only files {REASONS[reason]}.")
     raise SgtError(
         f"{where}: nothing at {without_secrets(path)} is named like a shard (.jsonl, "

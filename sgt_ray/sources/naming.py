@@ -21,6 +21,7 @@ _FORMATS: dict[str, Format] = {
 }
 _METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _SURELY_DATA, _BARE_JSON, _ARROW, _CSV, _SURELY_METADATA = range(5)
+CODE = re.compile(r"(?i)\.(py|[jt]sx?|java|go|rs|c|cc|cpp|cs|h|hpp|rb|php|kt|swift|scala|sh|sql)\b")
 _NOTES = re.compile(r"\.(md|txt|ya?ml|log|json|csv(\.gz)?)$|/(readme|licen[cs]e)$", re.IGNORECASE)
 
 

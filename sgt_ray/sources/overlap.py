@@ -4,12 +4,17 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 
 from sgt_ray.allow import Refusal
-from sgt_ray.sources.shard import Shard
+from sgt_ray.errors import SgtError
+from sgt_ray.sources import documents
+from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.storage import File
 
-_NAMED = 3
+_NAMED, _COMPARED = 3, 10
+_ENDING = re.compile(r"(?i)\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv)(\.[a-z]\w*)?$")
 
 
 def links_among(files: Sequence[File]) -> list[File]:
@@ -26,7 +31,7 @@ def _is_linked(file: File) -> tuple[bool, str]:
     return os.path.realpath(file.url) != file.url, file.name
 
 
-def read_twice(sources: Mapping[str, Sequence[Shard]]) -> Iterator[Refusal]:
+def read_twice(sources: Mapping[str, Sequence[Shard]], reading: Reading) -> Iterator[Refusal]:
     """Refuse a file that sources read in the same way, and one that is there in two forms."""
     ways: dict[object, list[str]] = defaultdict(list)
     for name, shards in sources.items():
@@ -36,8 +41,8 @@ def read_twice(sources: Mapping[str, Sequence[Shard]]) -> Iterator[Refusal]:
                 # A remote file is known by its content, and many small texts are alike by chance.
                 what = (file.inode or file.url) if shard.bundled else file.fingerprint
                 ways[what, how].append(f"{file.name} in {name!r}")
-            if not shard.bundled and shard.format != "tokens":
-                ways[name, _stem(shard.file)].append(f"{shard.file.name} in {name!r}")
+        for shard, twin in islice(in_two_forms(shards, reading), _NAMED):
+            ways[name, shard] += [f"{one.file.name} in {name!r}" for one in (shard, twin)]
     repeated = sorted({tuple(some) for some in ways.values() if len(some) > 1})
     if repeated:
         listed = "; ".join(" and ".join(some[:_NAMED]) for some in repeated[:_NAMED])
@@ -50,8 +55,23 @@ def read_twice(sources: Mapping[str, Sequence[Shard]]) -> Iterator[Refusal]:
         )
 
 
-def _stem(file: File) -> str:
-    """The name without its format and compression, which x.jsonl and x.parquet share."""
-    return re.sub(
-        r"(?i)\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv)(\.[a-z]\w*)?$", "", file.name
-    )
+def in_two_forms(shards: Sequence[Shard], reading: Reading) -> Iterator[tuple[Shard, Shard]]:
+    """Such as a.jsonl and parquet/a.parquet: one name with two endings, and one first text."""
+    by_stem: dict[str, dict[str, list[Shard]]] = defaultdict(lambda: defaultdict(list))
+    for shard in shards:
+        if shard.format not in ("text", "tokens"):
+            name = shard.file.name.rpartition("/")[2]
+            by_stem[_ENDING.sub("", name)][name].append(shard)
+    alike = (forms for forms in by_stem.values() if len(forms) > 1)
+    for forms in islice(alike, _COMPARED):
+        firsts: dict[str, Shard] = {}
+        for shard in (shard for some in forms.values() for shard in some[:_COMPARED]):
+            if (text := _first_text(shard, reading)) and firsts.setdefault(text, shard) != shard:
+                yield firsts[text], shard
+
+
+def _first_text(shard: Shard, reading: Reading) -> str:
+    with suppress(SgtError):  # The build reports a faulty shard, if it needs that one.
+        for _, text in documents(Part(shard), reading, Tally()):
+            return text.strip()
+    return ""

@@ -176,6 +176,8 @@ class Tally:
 
     rows: int = 0
     characters: int = 0
+    unknown_tokens: int = 0
+    lost_line_breaks: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     changed: Counter[str] = field(default_factory=Counter)
     """How many documents each filter changed."""
@@ -192,6 +194,8 @@ class Tally:
         self.matches += [one._replace(row=self.rows + one.row) for one in later.matches]
         self.rows += later.rows
         self.characters += later.characters
+        self.unknown_tokens += later.unknown_tokens
+        self.lost_line_breaks += later.lost_line_breaks
         self.skipped += later.skipped
         self.changed += later.changed
         self.unterminated |= later.unterminated

@@ -34,3 +34,9 @@ def refuse_if_changed(shard: Shard) -> None:
         # A token file's version is followed by those of the files that its last document runs into.
         if not shard.version.startswith(now):
             raise shard.file.changed()
+
+
+def content_key(name: str, size: int, version: str) -> str:
+    """What a file keeps when it is copied or moved: its size and, on a disk, its two ends."""
+    has_edges = storage.is_local(name) and version.startswith(f"{size}-")
+    return f"{size}-{version.split('-')[2]}" if has_edges else str(size)

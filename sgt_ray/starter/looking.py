@@ -16,16 +16,14 @@ from sgt_ray.recipe import Source
 from sgt_ray.sources.choosing import describe_left_out, written_by_builds
 from sgt_ray.sources.compression import compression_of
 from sgt_ray.sources.listing import as_shards, find_files
-from sgt_ray.sources.naming import format_of, shards_among
-from sgt_ray.sources.splits import is_a_split
+from sgt_ray.sources.naming import CODE, format_of, shards_among
+from sgt_ray.sources.overlap import in_two_forms, links_among
+from sgt_ray.sources.splits import split_folders
 from sgt_ray.starter.fields import DOCUMENTS, READING, first_texts, text_field
 from sgt_ray.storage import File
 
 _FILES = 8
 _LONG_DOCUMENT_BYTES = 500_000
-_CODE = re.compile(
-    r"(?i)\.(py|[jt]sx?|java|go|rs|c|cc|cpp|cs|h|hpp|rb|php|kt|swift|scala|sh|sql)\b"
-)
 _PROSE = re.compile(r"(?i)\.(txt|text|md|rst|x?html?|xml|tex|raw)\b")
 _ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json")
 _TAG = re.compile(r"<[^<>]*>")
@@ -52,16 +50,14 @@ def look_at(folder: str, ours: Sequence[str]) -> list[Found]:
         raise SgtError(f"{folder} is a file. Name the folder that holds it.")
     groups: dict[str, dict[str, File]] = defaultdict(dict)
     files = storage.walk(folder)
-    built = set(written_by_builds(files.values(), folder))
+    no_data = {*written_by_builds(files.values(), folder), *links_among(list(files.values()))}
     for name, file in sorted(files.items()):
-        if "/." not in f"/{name}" and not file.url.startswith(tuple(ours)) and file not in built:
+        if "/." not in f"/{name}" and not file.url.startswith(tuple(ours)) and file not in no_data:
             groups[name.partition("/")[0] if "/" in name else ""][name] = file
     loose = groups.pop("", {})
-    splits = (
-        [name for name in groups if is_a_split(name)]
-        if loose or not all(map(is_a_split, groups))
-        else []
-    )
+    splits = split_folders(groups)
+    if len(splits) == len(groups) and not loose:
+        splits = []
     found = [
         _source(name, f"{folder}/{name}", files, "/**")
         for name, files in groups.items()
@@ -86,7 +82,7 @@ def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Fo
     shards = shards_among(list(files.values()), None)
     texts: dict[str, list[File]] = defaultdict(list)
     for file in files.values():
-        if not format_of(file) and (_CODE.match(end := _ending(file)) or _PROSE.match(end)):
+        if not format_of(file) and (CODE.match(end := _ending(file)) or _PROSE.match(end)):
             texts[end].append(file)
     kinds = [
         Found(name, {"path": f"{folder}{depth}/*{ending}", "format": "text"}, some)
@@ -116,17 +112,21 @@ def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Fo
 
 def _narrow(found: Found, folder: str, depth: str) -> None:
     """Keep the files that a build would read, and give it a path that it does not refuse."""
-    [listing] = find_files({found.name: Source(**found.settings)}, {}).values()
+    source = Source(**found.settings)
+    [listing] = find_files({found.name: source}, {}).values()
+    endings = Counter(map(_ending, listing.files))
+    pairs = in_two_forms(as_shards(found.name, source, listing.files, READING), READING)
+    twins = next(([_ending(shard.file) for shard in pair] for pair in pairs), [])
+    if len(set(twins)) > 1:
+        second_form = min(twins, key=endings.__getitem__)
+        del endings[second_form]
+        listing.leave_out("unread", (f for f in listing.files if _ending(f) == second_form))
     if "unread" in listing.left_out:
-        paths = [
-            f"{folder}{depth}/*{ending}" for ending in sorted(set(map(_ending, listing.files)))
-        ]
+        paths = [f"{folder}{depth}/*{ending}" for ending in sorted(endings)]
         found.settings["path"] = paths[0] if len(paths) == 1 else paths
-    read = set(listing.files)
-    found.files = [
-        *(f for f in found.files if f in read),
-        *sorted(read - set(found.files), key=lambda f: f.name),
-    ]
+    if doubtful := listing.left_out.get("maybe_split"):
+        found.problem = f"It has {describe_left_out('maybe_split', doubtful)}."
+    found.files = listing.files
     if splits := listing.left_out.get("evaluation_split"):
         found.remarks.append(f"Left out: {describe_left_out('evaluation_split', splits)}.")
 
@@ -157,7 +157,7 @@ def _sample(found: Found) -> None:
     texts = [text for shard in shards for text in first_texts(shard)]
     if not texts:
         raise SgtError("The files that were sampled hold no text.")
-    if _CODE.match(_ending(files[0])) if is_text else 2 * sum(map(_is_code, texts)) > len(texts):
+    if CODE.match(_ending(files[0])) if is_text else 2 * sum(map(_is_code, texts)) > len(texts):
         found.settings["language"] = "code"
     else:
         _add_language(found, texts)

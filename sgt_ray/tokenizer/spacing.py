@@ -15,13 +15,14 @@ from sgt_ray.tokenizer.load import Tokenizer
 from sgt_ray.tokenizer.spec import bytes_of, steps
 
 _SPACES = [letter for letter in map(chr, range(0x3001)) if letter.isspace()]
+_UNSEEN = "\ufeff\u200b"  # Spaces without a width. The first is also the mark that starts a file.
 _ASCII_SPACES = "".join(filter(str.isascii, _SPACES)).encode()
 
 
 def text_hash(text: str) -> int:
     if text.isascii():  # This is several times as fast as splitting.
         return xxhash.xxh3_64_intdigest(text.encode().translate(None, _ASCII_SPACES))
-    bare = "".join(text.split())
+    bare = "".join(text.split()).replace(_UNSEEN[0], "").replace(_UNSEEN[1], "")
     try:
         return xxhash.xxh3_64_intdigest(bare.encode())
     except UnicodeEncodeError:
@@ -69,6 +70,6 @@ class Spellings:
     def _weights(self) -> np.ndarray:
         """A token may hold part of a wide space, so no byte of any space counts."""
         of_byte = np.random.default_rng(0).integers(2**32, size=256)
-        of_byte[list("".join(_SPACES).encode())] = 0
+        of_byte[list("".join([*_SPACES, _UNSEEN]).encode())] = 0
         totals = np.append(0, of_byte[np.frombuffer(b"".join(self._bytes), np.uint8)].cumsum())
         return np.diff(totals[np.cumsum([0, *map(len, self._bytes)])]).astype(np.uint32)

@@ -1,6 +1,6 @@
 """No document of val is trained on, however it is reached or changed."""
 
-import shutil
+import json
 
 import pytest
 
@@ -36,7 +36,9 @@ def with_a_line_break(project):
 
 
 def spaced_otherwise(project):
-    texts = [" " + text.replace("\n", "\r\n").replace("日本 ", "日本\u3000") for text in TEXTS]
+    texts = [
+        "\ufeff " + text.replace("\n", "\r\n").replace("日本 ", "日本\u3000") for text in TEXTS
+    ]
     write_rows(project.folder / "b.jsonl", [{"text": text} for text in texts])
     return {"path": "b.jsonl"}
 
@@ -97,21 +99,29 @@ def test_nor_a_build_that_borrows_the_split(twice):
     assert twice.texts() and not leaked(twice)
 
 
-@pytest.mark.parametrize("way", [another_column])
-def test_nor_one_that_borrows_it_from_the_hub(twice, hub):
-    sources = twice.settings["sources"]
-    twice.build(validation_tokens=800, sources={"a": sources["a"]})
-    publish(twice.output, "o/lender")
-    shutil.rmtree(twice.output)
-    twice.build(validation_from="hf://datasets/o/lender", sources={"a": sources["b"]})
+@pytest.mark.parametrize("way", [masked])
+@pytest.mark.parametrize(("lender", "order"), [("lender", -1), ("hf://datasets/o/lender", 1)])
+def test_nor_one_that_has_the_text_from_before_the_lenders_filter(twice, hub, lender, order):
+    twice.build(
+        output="lender", validation_tokens=800, sources={"a": twice.settings["sources"]["b"]}
+    )
+    publish(twice.folder / "lender", "o/lender")
+    assert json.loads(hub.repos["o/lender"].files["manifest.json"])["validation_originals"] == ""
+    lines = (twice.folder / "a.jsonl").read_text().split("\n")
+    (twice.folder / "moved.jsonl").write_text("\n".join(lines[::order]))
+    twice.build(validation_from=lender, sources={"other": {"path": "moved.jsonl"}})
     assert twice.texts() and not leaked(twice)
+
+    write_rows(twice.folder / "a.jsonl", [{"text": f"unrelated {i}"} for i in range(120)])
+    twice.build(overwrite=True, validation_from=lender, sources={"a": {"path": "a.jsonl"}})
+    assert len(twice.texts()) == 120
 
 
 @pytest.mark.parametrize("way", [masked, another_column, with_a_line_break, spaced_otherwise])
 def test_verify_calls_a_leak_a_leak(twice, monkeypatch):
     """Release 0.1.0 kept out only what had the very same tokens."""
     keep_out = "sgt_ray.pipeline.tokenize.select_shards.keep_out"
-    monkeypatch.setattr(keep_out, lambda _, divisions, __: divisions, raising=False)
+    monkeypatch.setattr(keep_out, lambda _, divisions, *__: divisions, raising=False)
     twice.build(validation_tokens=800, block_tokens=700)
     verdict = verify(twice.output)
     assert leaked(twice) and verdict.faults and all("a leak" in one for one in verdict.faults)

@@ -96,6 +96,14 @@ READERS = {
     "at each call": "keep = lambda text: open(HERE / 'words.txt').read() not in text",
     "by an import": "from my_words import WORD\nkeep = lambda text: WORD not in text",
     "through an import": "from my_list import load\nkeep = lambda text: load() not in text",
+    "once it exists": "keep = lambda text: not ((HERE / f'{text[:3]}.out').exists())",
+    "in a tree": "keep = lambda text: not any(p.stem in text for p in HERE.rglob('*.out'))",
+    "scandir": "import os\nkeep = lambda t: all(e.name not in t for e in os.scandir(HERE / 'in'))",
+    "for update": "keep = lambda text: open(HERE / ('words' + '.txt'), 'r+').read() not in text",
+    "by a library": (
+        "import pyarrow\n"
+        "keep = lambda text: pyarrow.OSFile(str(HERE / 'words.txt')).read().decode() not in text"
+    ),
     "in a folder": "keep = lambda text: all(p.read_text() not in text for p in HERE.glob('*.new'))",
 }
 
@@ -116,11 +124,13 @@ def test_a_name_that_is_added_to_a_functions_own_list_leaves_the_data(project, m
     project.add("a", ["Ann wrote", "Bob wrote"], filters={"function": "f.py:keep"})
     project.add("b", ["Bob read"], filters={"function": "g.py:keep"})
     write("Nobody")
+    (project.folder / "in").mkdir()
     project.build()
     assert project.build(output="again").shards_tokenized == 0
 
     write("Bob")
-    (project.folder / "more.new").write_text("Bob")
+    for name in ("more.new", "Bob.out", "in/Bob"):
+        (project.folder / name).write_text("Bob")
     with pytest.raises(SgtError, match=r"changed, which a filter reads.*--overwrite"):
         project.build()
     assert project.build(overwrite=True).shards_tokenized == 2
@@ -129,9 +139,12 @@ def test_a_name_that_is_added_to_a_functions_own_list_leaves_the_data(project, m
 
 def test_packages_system_files_and_what_a_function_writes_do_not_count(project):
     code = """
-import pathlib, yaml
+import os, pathlib, sqlite3, tempfile, yaml
 LOG = pathlib.Path(__file__).with_name("log.txt")
 def keep(text):
+    with tempfile.TemporaryDirectory() as folder, sqlite3.connect(LOG.with_name("log.db")) as db:
+        db.execute("create table if not exists seen (text)")
+        db.execute("insert into seen values (?)", [text + str(os.listdir(folder))])
     with LOG.open("a") as log:
         log.write(text)
     return bool(LOG.read_text() and open("/proc/uptime").read() and open(yaml.__file__).read())

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 
 from sgt_ray import Recipe, SgtError, build
+from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.pipeline.estimate import estimate
 from sgt_ray.progress import Progress
 from tests.helpers import index, jsonl, parquet, succeed, texts_of
@@ -58,6 +59,8 @@ def test_test_and_validation_files_are_left_out_unless_the_path_names_them(proje
     [
         "train/0.jsonl test/0.jsonl validation/0.jsonl",
         "train.jsonl test.jsonl dev.jsonl",
+        "train_data/0.jsonl test_data/0.jsonl validation-set/0.jsonl",
+        "wiki_train/0.jsonl wiki_dev/0.jsonl",
         "wiki/train/0.jsonl wiki/test/0.jsonl wiki/old.jsonl.zip",
     ],
 )
@@ -68,6 +71,38 @@ def test_what_init_writes_leaves_them_out_too(project, names):
     assert project.texts() == [f"data/{names.split()[0]}"]
 
 
+def test_a_path_exempts_only_the_split_that_it_names(project):
+    write(project, ["dev/train.jsonl", "dev/test.jsonl", "validation/val-0.jsonl"])
+    assert read(project, "dev") == ["dev/train.jsonl"]
+    assert read(project, "validation") == ["validation/val-0.jsonl"]
+
+
+def test_a_name_that_may_mean_a_split_is_for_the_user_to_judge(project):
+    write(project, ["d/news.jsonl", "d/web-dev-blogs.jsonl"])
+    assert "web-dev-blogs.jsonl" in refused(project, "unread_files", sources={"a": {"path": "d"}})
+    assert read(project, ["d", "d/web-dev*"]) == ["d/news.jsonl", "d/web-dev-blogs.jsonl"]
+
+
+@pytest.mark.parametrize("second", ["data/latest", "data/v1/a.jsonl.gz"])
+def test_what_init_writes_reads_nothing_twice(project, second):
+    write(project, {"data/v1/a.jsonl": jsonl(["once"])})
+    if second.endswith(".gz"):
+        write(project, {second: gzip.compress(jsonl(["once"]))})
+    else:
+        (project.folder / second).symlink_to("v1")
+    succeed("init", project.folder / "data", "--to", project.path)
+    build(Recipe.load(project.path, ["tokenizer=bytes.json", "output=out"]))
+    assert project.texts() == ["once"]
+
+
+@pytest.mark.parametrize("ending", ["txt", "md"])
+def test_nor_are_many_small_files_passed_over(project, ending):
+    write(project, {f"d/{i}.{ending}": b"a short text" for i in range(200)})
+    write(project, {"d/a.jsonl": jsonl(["one"]), "d/.old/b.jsonl": jsonl(["two"])})
+    assert "200 file(s)" in refused(project, "unread_files", sources={"a": {"path": "d"}})
+    assert Manifest.read(str(project.output)).sources["a"].files_left_out["hidden"] == 1
+
+
 def test_shards_of_another_kind_are_read_and_metadata_is_not(project):
     shards = {f"d/{i}.json": jsonl([f"json {i}"]) for i in range(5)}
     others = {"d/small.jsonl": jsonl(["small"]), "d/more.csv": b"text\ncell\n"}
@@ -75,7 +110,9 @@ def test_shards_of_another_kind_are_read_and_metadata_is_not(project):
     assert read(project, "d") == ["cell", *(f"json {i}" for i in range(5)), "small"]
 
 
-@pytest.mark.parametrize("name", ["more.zip", "b.jsonl.lz4", "part-00001", "b.json", "book.txt"])
+@pytest.mark.parametrize(
+    "name", ["metal.zip", "b.jsonl.lz4", "part-00001", "news_summary.json", "book.txt"]
+)
 def test_a_file_that_may_hold_data_is_not_passed_over_unasked(project, name):
     content = json.dumps({"content": "words " * 500}).encode()
     write(project, {"d/a.jsonl": jsonl(["one"]), f"d/{name}": content, "d/README.md": content})
@@ -114,14 +151,19 @@ def test_sources_that_share_files_are_refused(project, bucket):
 
 @pytest.mark.parametrize(
     "copy",
-    [{"d/a.jsonl.gz": gzip.compress(jsonl(["x"]))}, {"d/a.parquet": parquet({"text": ["x"]})}],
+    [{"d/a.jsonl.gz": gzip.compress(jsonl(["x"]))}, {"d/more/a.parquet": parquet({"text": ["x"]})}],
 )
 def test_so_is_a_file_in_two_forms(project, copy):
     write(project, {"d/a.jsonl": jsonl(["x"])} | copy)
     refused(project, "repeated_files", sources={"a": {"path": "d"}})
 
 
-def test_but_not_two_columns_of_one_file(project):
+def test_but_not_other_data_under_the_same_name(project):
+    write(project, {"d/web/0.jsonl": jsonl(["x"]), "d/books/0.parquet": parquet({"text": ["y"]})})
+    assert read(project, "d") == ["x", "y"]
+
+
+def test_nor_two_columns_of_one_file(project):
     project.add_file("a.jsonl", b'{"text": "one", "title": "two"}')
     titles = {"path": "a.jsonl", "text_field": "title"}
     assert not project.build(sources={"a": {"path": ["a.jsonl", "*.jsonl"]}, "b": titles}).warnings

@@ -36,6 +36,15 @@ def test_which_files_of_a_folder_are_its_shards(names, format, chosen):
             "test-00000.parquet c4-validation.00000.json.gz dev.csv en/val_1.jsonl split=eval/0",
             "train.jsonl latest.jsonl medieval.csv developers/0.jsonl value.csv",
         ),
+        (
+            "jsonl",
+            "holdout.jsonl testdata.jsonl devtest.csv wikiTest.jsonl wiki_valid-01.jsonl.gz",
+            "a.jsonl dev.to.jsonl web-dev-blogs.jsonl unit-tests.jsonl val-d-isere.jsonl",
+        ),
+        ("jsonl", "test_questions.jsonl wiki_dev/0.jsonl", "wiki_train/0.jsonl contest.jsonl"),
+        ("text", "test.en valid.en", "train.en train.py test.py"),
+        ("text", "corpus_test.txt corpus-valid.txt", "corpus.txt a.go a_test.go"),
+        ("text", "test/0.md", "train/0.md docs/testing.md docs/dev-guide.md"),
         ("text", "test/pos/0.txt wiki.valid.raw test.txt", "tests/a.py a_test.go a/test.txt"),
         ("text", "ja/test/0.md wiki_test.txt valid-00.txt", "ja/train/0.md latest.md"),
     ],
@@ -43,7 +52,7 @@ def test_which_files_of_a_folder_are_its_shards(names, format, chosen):
 def test_names_of_evaluation_splits(format, splits, others):
     def found(names):
         files = [File(f"s3://test/dev/set/{name}", 1, "") for name in names.split()]
-        chosen = evaluation_files(files, "s3://test/dev/set", format == "text")
+        chosen, _ = evaluation_files(files, "s3://test/dev/set", format == "text")
         return {file.url.removeprefix("s3://test/dev/set/") for file in chosen}
 
     assert found(others) == set()

@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from sgt_ray.blocks import manifest as form
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.output import evidence
@@ -11,6 +13,7 @@ from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
 from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.sources.shard import Shard
+from sgt_ray.sources.version import content_key
 
 
 def describe(
@@ -21,6 +24,7 @@ def describe(
     blocks: Sequence[form.Block],
     files: Mapping[str, bytes],
     digests: Mapping[str, str],
+    originals: np.ndarray,
 ) -> form.Manifest:
     tokenizer, ids = inputs.tokenizer, inputs.ids
     rows = {(read.source, read.shard): read.tally.rows for read in corpus.shards}
@@ -73,6 +77,8 @@ def describe(
             for name, cleaner in inputs.cleaners.items()
             if cleaner.functions
         },
+        validation_originals=originals.astype("<u8").tobytes().hex(),
+        validation_files=_validation_files(inputs, corpus, streams),
         has_bad_rows=form.REJECTS in files,
         exams=evidence.exam_counts(corpus, inputs.exams),
         inputs=[
@@ -82,6 +88,20 @@ def describe(
             for entry in _inputs(name, shard, rows.get((name, shard)))
         ],
     )
+
+
+def _validation_files(
+    inputs: Inputs, corpus: Corpus, streams: Mapping[str, Sequence[Stream]]
+) -> dict[str, str]:
+    if inputs.borrowed:
+        return inputs.borrowed.build.manifest.validation_files
+    keys = {}
+    for document in streams["val"][0].documents.tolist() if "val" in streams else ():
+        shard = corpus.locate(document)[0].shard
+        row = int(corpus.rows(slice(document, document + 1))[0]) if shard.bundled else 1
+        file = shard.files[row - 1]
+        keys[file.name] = content_key(file.name, file.size, shard.version)
+    return dict(sorted(keys.items()))
 
 
 def _user_files(shards: Sequence[ReadShard]) -> dict[str, str]:

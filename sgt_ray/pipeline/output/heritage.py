@@ -65,11 +65,13 @@ def _changed_inputs(inputs: Inputs, manifest: Manifest) -> str:
     shards = (shard for some in inputs.shards.values() for shard in some)
     now = {without_commit(file.name): shard.version for shard in shards for file in shard.files}
     changes = {
-        "gone": then.keys() - now.keys(),
+        "gone or now left out": then.keys() - now.keys(),
         "new": now.keys() - then.keys() if then else set(),
         "changed": {name for name in then.keys() & now.keys() if then[name] != now[name]},
     }
-    if changes["gone"] or changes["new"]:  # That changes the versions of bundled text files too.
+    if (
+        changes["gone or now left out"] or changes["new"]
+    ):  # That changes the versions of bundled text files too.
         del changes["changed"]
     found = [f"{len(some):,} {how}, such as {min(some)}" for how, some in changes.items() if some]
     if not found:

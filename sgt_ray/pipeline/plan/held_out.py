@@ -15,9 +15,12 @@ _AT_A_TIME = 1 << 22
 
 
 def keep_out(
-    corpus: Corpus, divisions: Mapping[str, Division], held_out: np.ndarray
+    corpus: Corpus, divisions: Mapping[str, Division], held_out: np.ndarray, texts: np.ndarray
 ) -> dict[str, Division]:
-    """Drop from train each document that shares a text or a row with one that is `held_out`."""
+    """Drop from train each document that shares a text or a row with one that is `held_out`.
+
+    `texts` has the hashes of further texts to drop.
+    """
     if not len(held_out):
         return dict(divisions)
     is_held_out = np.zeros(len(corpus.lengths), bool)
@@ -25,8 +28,7 @@ def keep_out(
     is_related = np.zeros_like(is_held_out)
 
     # Texts count without their white space, and both before and after the filters.
-    texts = [hashes[is_held_out[some]] for some, hashes in _text_hashes(corpus)]
-    taken = np.concatenate([np.empty(0, np.uint64), *texts])
+    taken = np.concatenate([texts, *(own[is_held_out[some]] for some, own in _text_hashes(corpus))])
     for batch in packed(list(_text_hashes(corpus)), lambda pair: len(pair[1]), _AT_A_TIME):
         found = among(np.concatenate([hashes for _, hashes in batch]), taken)
         for some, hashes in batch:
@@ -47,6 +49,16 @@ def keep_out(
         )
         for name, own in divisions.items()
     }
+
+
+def originals_of(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
+    """The hashes from before the filters, for those documents that a filter changed."""
+    found = [np.empty(0, np.uint64)]
+    for part, first in corpus.parts_with_firsts():
+        if part.original_hashes is not None and part.text_hashes is not None:
+            own = documents[(first <= documents) & (documents < first + len(part.lengths))] - first
+            found.append(np.setdiff1d(part.original_hashes[own], part.text_hashes[own]))
+    return np.unique(np.concatenate(found))
 
 
 def _text_hashes(corpus: Corpus) -> Iterator[tuple[slice, np.ndarray]]:

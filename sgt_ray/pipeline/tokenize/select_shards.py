@@ -20,7 +20,7 @@ from sgt_ray.pipeline.borrowed import Borrowed
 from sgt_ray.pipeline.plan.chunks import total
 from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
 from sgt_ray.pipeline.plan.divide import Division, Settled, divide, hand_over
-from sgt_ray.pipeline.plan.held_out import keep_out
+from sgt_ray.pipeline.plan.held_out import keep_out, originals_of
 from sgt_ray.pipeline.plan.shares import Mixture, validation_quotas
 from sgt_ray.sources.shard import Part, Shard
 
@@ -96,6 +96,8 @@ class Selection:
         self._read = [(BORROWED, shard) for shard in borrowed.shards] if borrowed else []
         self._loaded: dict[Part, TokenShard] = {}
         self.corpus = Corpus([], {})
+        self.originals = np.empty(0, np.uint64)
+        """The hashes of val's texts as they were before a filter changed them."""
         self.divisions = {name: Division() for name in shards}
 
     def extend(
@@ -183,8 +185,11 @@ class Selection:
         divisions = self.divisions | {name: self.divisions[name] + own for name, own in added}
         newcomers = dict(zip(mixture.max_epochs, starmap(range, pairwise(bounds)), strict=True))
         divisions = hand_over(divisions, corpus.hashes, spare, newcomers)
-        held_out = [own.validation for own in divisions.values()]
-        return keep_out(corpus, divisions, np.concatenate(held_out + borrowed))
+        held_out = np.concatenate([own.validation for own in divisions.values()])
+        self.originals = (
+            self._borrowed.originals if self._borrowed else originals_of(corpus, held_out)
+        )
+        return keep_out(corpus, divisions, np.concatenate([held_out, *borrowed]), self.originals)
 
     def _settled(self, borrowed: list[np.ndarray]) -> Settled:
         held_out = [own.validation for own in self.divisions.values()] + borrowed

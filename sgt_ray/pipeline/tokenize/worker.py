@@ -23,7 +23,7 @@ from sgt_ray.sources.shard import Part, Reading, Tally
 from sgt_ray.tokenizer import Encoder, Tokenizer
 from sgt_ray.tokenizer.encode import use_one_thread
 from sgt_ray.tokenizer.spacing import text_hash
-from sgt_ray.tokenizer.spec import keeps_every_byte
+from sgt_ray.tokenizer.spec import keeps_every_byte, unknown_id
 
 _SEGMENT_TOKENS = 1 << 21
 _CHECKED_CHARACTERS = 8192
@@ -53,7 +53,7 @@ class Tokenize:
 
     @cached_property
     def _hashes_texts(self) -> bool:
-        """That takes a tenth of the time. It can be left for later if the tokens have the text."""
+        """That takes time, so it can be left for later if the tokens have the text."""
         return self.cache.has_val or not keeps_every_byte(self._encoder.spec)
 
     def __call__(self, part: Part) -> dict[str, int]:
@@ -119,6 +119,7 @@ class Tokenize:
             tally.characters += sum(map(len, contents))
             ids, offsets = self._encoder.encode(contents)
             tokens = ids.astype(self.tokenizer.dtype)
+            self._count_losses(contents, tokens, tally)
             self._refuse_marks(tokens, offsets, rows, part)
             view = tokens.data
             documents = [view[start:end] for start, end in pairwise(offsets.tolist())]
@@ -133,6 +134,18 @@ class Tokenize:
                 tally.skipped["empty"] += len(documents) - len(rows)
                 documents = list(filter(None, documents))
             yield rows, contents, documents
+
+    @cached_property
+    def _loses_line_breaks(self) -> bool:
+        if keeps_every_byte(self._encoder.spec):
+            return False
+        return "\n" not in self._encoder.decode(self._encoder.ids("a\nb"))
+
+    def _count_losses(self, texts: list[str], tokens: np.ndarray, tally: Tally) -> None:
+        if (unknown := unknown_id(self._encoder.spec)) is not None:
+            tally.unknown_tokens += int(np.count_nonzero(tokens == unknown))
+        if self._loses_line_breaks:
+            tally.lost_line_breaks += sum(text.strip().count("\n") for text in texts)
 
     def _refuse_marks(
         self, tokens: np.ndarray, offsets: np.ndarray, rows: list[int], part: Part

@@ -1,7 +1,7 @@
 """Mistakes in the choice of a tokenizer, which would otherwise show only after training."""
 
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -11,12 +11,14 @@ import numpy as np
 from sgt_ray.allow import Refusal
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.vocabulary.texts import Texts
 from sgt_ray.tokenizer import Encoder
 from sgt_ray.tokenizer.measure import loss, utf8_size
 from sgt_ray.tokenizer.spec import keeps_every_byte, missing_bytes, unknown_id
 
 _SAMPLE_BYTES = 100_000
+_LOSSLESS = "A tokenizer from `sgt tokenizer train` loses nothing."
 _MOST_UNKNOWN = 0.01
 _LEAST_RETURNED = 0.9
 # GPT-2 gets 2.0 on Japanese and on Go, and over 4 on English prose.
@@ -36,7 +38,7 @@ def check_tokenizer(
             f"{tokenizer.name} has no token for {len(missing)} byte(s), such as "
             f"{bytes(missing[:8]).hex(' ')}. A text that holds one loses it."
         )
-    encoder, mend = Encoder(tokenizer), "A tokenizer from `sgt tokenizer train` loses nothing."
+    encoder = Encoder(tokenizer)
     for name, texts in _samples(inputs, note, sources):
         ruin, lost = _ruin(encoder, texts), loss(encoder, texts)
         found = f"{tokenizer.name} loses text in {name}{f', where {ruin}' if ruin else ''}."
@@ -47,10 +49,27 @@ def check_tokenizer(
                 f"{lost.returned!r}."
             )
         if ruin:
-            refusals.append(Refusal("lossy_tokenizer", found, f"Choose another. {mend}"))
+            refusals.append(Refusal("lossy_tokenizer", found, f"Choose another. {_LOSSLESS}"))
         elif lost:
-            warnings.append(f"{found} {mend}")
+            warnings.append(f"{found} {_LOSSLESS}")
     return refusals, warnings
+
+
+def check_tokens(tokenizer: str, corpus: Corpus, sources: Iterable[str]) -> Iterator[Refusal]:
+    """The same from all that was tokenized, since a sample can miss a part of a source."""
+    for name in sources:
+        shards = corpus.of_source(name)
+        tokens = max(sum(read.tokens for read in shards), 1)
+        unknown = sum(read.tally.unknown_tokens for read in shards) / tokens
+        breaks = sum(read.tally.lost_line_breaks for read in shards)
+        if unknown > _MOST_UNKNOWN or breaks:
+            found = (
+                f"{breaks:,} line breaks are gone"
+                if breaks
+                else f"{unknown:.1%} of the tokens are unknown"
+            )
+            danger = f"{tokenizer} loses text in {name}, where {found}."
+            yield Refusal("lossy_tokenizer", danger, f"Choose another. {_LOSSLESS}")
 
 
 def _ruin(encoder: Encoder, texts: list[str]) -> str:

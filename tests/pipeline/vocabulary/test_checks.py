@@ -81,3 +81,15 @@ def test_plan_points_to_compare_for_the_source_that_tokenizes_badly(project):
     [hint] = result.hints
     assert "on ja (" in hint and "en (" not in hint and "`sgt tokenizer compare`" in hint
     assert not result.warnings
+
+
+@pytest.mark.parametrize(
+    ("late", "found"), [("☃ ☃ ☃", "% of the tokens are unknown"), ("a\nb", "line")]
+)
+def test_a_loss_that_the_sample_misses_is_refused_after_tokenizing(project, inline, late, found):
+    rows = [f"a plain sentence, number {i}. " * 20 for i in range(3000)]
+    project.add("a", rows + [late] * 4000, shards=1)
+    project.settings |= {"tokenizer": "google-bert/bert-base-uncased", "eos_token": "[SEP]"}
+    with pytest.raises(SgtError, match=rf"{found}.*allow: \[lossy_tokenizer\]"):
+        project.build(block_tokens="1M")
+    assert inline["tokenize"] and not list(project.output.glob("*/*"))
