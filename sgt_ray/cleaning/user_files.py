@@ -97,10 +97,10 @@ class FileWatch:
         path = os.path.abspath(name.removeprefix(_MATCHES_OF))
         if not self._made.isdisjoint(map(str, (path, *Path(path).parents))):
             return True
-        is_changed = _stamp(name) != seen.stamp
-        if path in self._writable:
-            return is_changed or not seen.is_read
-        return is_changed and not seen.is_read
+        if seen.is_read != (path in self._writable):
+            return not seen.is_read
+        # It was open for both, or only named, as one is that a compiled library reads or writes.
+        return _stamp(name) != seen.stamp and _digest(name) != seen.digest
 
     def _imported_by(self, code: Mapping[str, bytes]) -> set[str]:
         """The user's modules that it names, and those that they name.

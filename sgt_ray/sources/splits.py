@@ -8,7 +8,7 @@ from sgt_ray.sources.naming import CODE
 from sgt_ray.storage import File
 
 _PLAIN = r"test|val|valid|validation|eval|evaluation|devtest|h[eo]ld[-_]?out"
-_WORD = rf"(?P<word>{_PLAIN}|dev|tests|testing)([-_]?(set|data|split))?"
+_WORD = rf"(?P<word>{_PLAIN}|dev|tests|testing|evals|validate|newstest|tst)([-_]?(set|data|split))?"
 _NUMBERING = r"([-_. ]?(of|part|shard|chunk|\d+|[0-9a-f]{8,}))*"
 _ANYWHERE = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])")
 # A whole name, or the end of one: `dev`, `test-00000-of-00003`, `split=eval`, `c4-validation.007`.

@@ -100,6 +100,10 @@ READERS = {
     "in a tree": "keep = lambda text: not any(p.stem in text for p in HERE.rglob('*.out'))",
     "scandir": "import os\nkeep = lambda t: all(e.name not in t for e in os.scandir(HERE / 'in'))",
     "for update": "keep = lambda text: open(HERE / ('words' + '.txt'), 'r+').read() not in text",
+    "after a touch": (
+        "(path := HERE / 'words.txt').touch()\nopen(path, 'a').close()\n"
+        "keep = lambda text: path.read_text() not in text"
+    ),
     "by a library": (
         "import pyarrow\n"
         "keep = lambda text: pyarrow.OSFile(str(HERE / 'words.txt')).read().decode() not in text"
