@@ -13,6 +13,8 @@ _SMALLER = {
     "tokens: 900k": "tokens: 10k",
     "tokens: 120k": "tokens: 3k",
     "validation_tokens: 40k": "validation_tokens: 3k",
+    # So few tokens are only a handful of pages.
+    "block_tokens: 250k": "block_tokens: 250k\nallow: [missed_shares, uneven_validation]",
     "--vocab-size 8K": "--vocab-size 2K",
     "hidden_size: 128": "hidden_size: 32",
     "steps: 600": "steps: 5",

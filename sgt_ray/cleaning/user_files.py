@@ -28,6 +28,8 @@ _MATCHES_OF = "GLOB:"
 _OF_THE_SYSTEM = ("/usr", "/etc", "/proc", "/sys", "/dev", "/lib", "/run", "/bin", "/var/lib")
 _LISTINGS = {"os.listdir": "*", "os.scandir": "*", "os.walk": "**"}
 _LISTS_FOR_OTHERS = re.compile(r"importlib|\b(glob|pathlib|os|shutil)\b")
+_EMPTY, _FLAG = hashlib.sha256().hexdigest(), "flag"
+"""An empty file that is there and never read is a signal, as to pause, and may go away."""
 _MOST_MISSING = 100
 """Past so many files that a folder lacks, as when each document has its own, its list counts."""
 
@@ -87,7 +89,9 @@ class FileWatch:
             self._note(file, [file], is_read=True)
         callers = {*code, *imported}
         return {
-            _movable(name, home): seen.digest
+            _movable(name, home): _FLAG
+            if seen.digest == _EMPTY and not seen.is_read
+            else seen.digest
             for name, seen in sorted(self._seen.items())
             if seen.readers & callers and name not in code and not self._is_written(name, seen)
         }
@@ -179,7 +183,7 @@ def changed_files(record: Mapping[str, str], home: str, known: dict[str, str]) -
         path = name.replace(_BESIDE_THE_CODE, f"{home}/", 1)
         if path not in known:
             known[path] = _digest(path)
-        changed += [path.removeprefix(_MATCHES_OF)] if known[path] != digest else []
+        changed += [path.removeprefix(_MATCHES_OF)] if digest not in (known[path], _FLAG) else []
     return changed
 
 

@@ -110,7 +110,7 @@ def test_a_run_neither_trains_nor_validates_on_a_later_build(project, inline, co
     project.build(validation_tokens=500)
     objective = make_objective(configure(data=str(project.output)), None, 0, 1)
     project.add("a", 200, shards=4)
-    project.build(validation_tokens=500)
+    project.build(overwrite=True, validation_tokens=500)
     with pytest.raises(SgtError, match=r"val/block_00000.npy .*has been built again"):
         next(objective.validation(8))
     with pytest.raises(SgtError, match=r"train/block_00000.npy .*has been built again"):
