@@ -51,12 +51,13 @@ def planned(documents: int, mean_tokens: int, total: int) -> tuple[Corpus, list[
         hashes = rng.integers(10 * documents, size=each).astype(np.uint64) * _SPREAD
         segments = [Segment(len(s), int(s.sum()), 0) for s in np.array_split(lengths, _SEGMENTS)]
         steps = np.ones(each, np.uint8)
-        return TokenShard(part.name, lengths, steps, hashes, segments, Tally(rows=each))
+        return TokenShard(part.name, lengths, steps, hashes, segments, Tally(rows=each), ~hashes)
 
     shares = [Fraction(1, _SOURCES)] * _SOURCES
     mixture = Mixture(shares, dict.fromkeys(sources, Fraction(2)), total, 10**7, dedup=True)
     selection = Selection(sources, lambda parts: {p: token_shard(p) for p in parts}, lambda _: 1)
     selection.extend(mixture, dict.fromkeys(sources, 0), {})
+    selection.corpus.digest()
     selection.corpus.forget_hashes()
     plan = Plan(seed=0)
     plan.add_stage(selection.corpus.lengths, selection.divisions, mixture)

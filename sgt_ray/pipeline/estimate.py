@@ -28,7 +28,7 @@ from sgt_ray.storage.retry import briefly
 from sgt_ray.tokenizer import Encoder
 
 _SAMPLE_BYTES = 24 << 20  # Over all the sources.
-_CACHED_BYTES_PER_DOCUMENT = 16
+_CACHED_BYTES_PER_DOCUMENT = 24
 _MANY_EPOCHS = 4
 _MANY_REQUESTS = 10_000_000
 

@@ -17,6 +17,8 @@ from sgt_ray.sources.shard import Part, Shard, Tally
 
 BYTES_PER_DOCUMENT = 34
 """The driver's peak memory for each document, through planning and shuffling."""
+_FOR_TEXT_HASHES, _FOR_ORIGINAL_HASHES = 2, 8
+"""What a val split adds to that peak. The second is only for sources whose filters change text."""
 
 
 class Segment(NamedTuple):
@@ -80,9 +82,10 @@ class Corpus:
             _join(name, shard, [loaded[part] for part in shard.parts]) for name, shard in shards
         ]
         self.shard_bounds = [0, *accumulate(shard.documents for shard in self.shards)]
-        refuse_too_many_documents(self.shard_bounds[-1])
         self.parts = [part for shard in self.shards for part in shard.parts]
         """The token shard of each part of each shard."""
+        documents = self.shard_bounds[-1]
+        refuse_too_many_documents(documents, sum(map(_hash_bytes, self.parts)) // max(documents, 1))
         self._part_bounds = [0, *accumulate(len(part.lengths) for part in self.parts)]
         self._rows_before = [
             rows
@@ -139,13 +142,20 @@ class Corpus:
         return [shard for shard in self.shards if shard.source == name]
 
 
-def refuse_too_many_documents(documents: int) -> None:
-    memory = psutil.virtual_memory().total
-    limit = min(memory // BYTES_PER_DOCUMENT, 2**32 - 1)
+def _hash_bytes(part: TokenShard) -> int:
+    if part.text_hashes is None:
+        return 0
+    originals = 0 if part.original_hashes is None else _FOR_ORIGINAL_HASHES
+    return len(part.lengths) * (_FOR_TEXT_HASHES + originals)
+
+
+def refuse_too_many_documents(documents: int, more_bytes_each: int = 0) -> None:
+    memory, each = psutil.virtual_memory().total, BYTES_PER_DOCUMENT + more_bytes_each
+    limit = min(memory // each, 2**32 - 1)
     if documents > limit:
         raise SgtError(
             f"This build has about {documents:,} documents, counting repeats. Planning takes "
-            f"{BYTES_PER_DOCUMENT} bytes for each, so a driver with {terminal.size(memory)} of "
+            f"{each} bytes for each, so a driver with {terminal.size(memory)} of "
             f"memory can plan {limit:,}. Use a larger driver, or divide the build."
         )
 
