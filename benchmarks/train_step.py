@@ -35,7 +35,7 @@ from sgt_ray.training.memory import fit_to_memory
 from sgt_ray.training.models import Shape
 from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.prepare_model import prepare_model
-from sgt_ray.training.run.setup import find_origin
+from sgt_ray.training.run.start import find_origin
 
 _WARM_UP_STEPS = 2
 _DOCUMENT_TOKENS = 1000

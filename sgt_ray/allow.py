@@ -15,11 +15,26 @@ ForBuilds = Literal[
 ]
 """What a recipe's `allow` may list. docs/safety.md explains each."""
 
+ForRuns = Literal[
+    "custom_code",
+    "incomplete_schedule",
+    "learning_rate_jump",
+    "longer_context",
+    "other_bos_or_eos",
+    "repeated_stages",
+    "seen_validation",
+    "unbalanced_experts",
+    "unknown_model_keys",
+    "unknown_tokenizer",
+    "unused_weights",
+]
+"""The same for a training config."""
+
 
 class Refusal(NamedTuple):
     """A refusal is a danger that only the user can judge."""
 
-    name: ForBuilds | None
+    name: ForBuilds | ForRuns | None
     """What `allow` must list for the work to go on. None where the mend is as easy as that."""
     danger: str
     """What was found, and what it would cause."""

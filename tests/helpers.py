@@ -32,6 +32,8 @@ LLAMA = {
         "num_key_value_heads": 2,
     }
 }
+MAIN = {"name": "main", "tokens": 3100}  # 12 steps of the tiny config.
+ANNEAL = {"name": "anneal", "tokens": 2100, "weights": {"b": 1}}  # 8 steps.
 
 
 def byte_tokenizer(extra=0):

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 import sgt_ray
 import sgt_ray.training
-from sgt_ray.allow import ForBuilds
+from sgt_ray.allow import ForBuilds, ForRuns
 from sgt_ray.cli import app
 from sgt_ray.config import Settings, _parse_yaml
 from sgt_ray.recipe import Exam, Filters, Recipe, Score, Source, Stage
@@ -152,5 +152,6 @@ def test_the_schemas_are_current_and_take_the_shipped_files(kind, group):
 
 
 def test_one_page_lists_every_name_that_allow_takes():
-    table = sections("safety")["Refusals, and `allow`"]
-    assert re.findall(r"^\| `(\w+)` \|", table, re.M) == sorted(get_args(ForBuilds))
+    for title, names in {"What a build refuses": ForBuilds, "What a run refuses": ForRuns}.items():
+        table = sections("safety")[title]
+        assert re.findall(r"^\| `(\w+)` \|", table, re.M) == sorted(get_args(names))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from sgt_ray import Blocks, Recipe, verify
+from sgt_ray import Blocks, Recipe, SgtError, verify
 from sgt_ray.blocks.order import Order
 from sgt_ray.cleaning.exams.reading import Exams
 from sgt_ray.cleaning.filters import Cleaner
@@ -15,7 +15,7 @@ from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.sources.shard import Part, Shard
 from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training import train
+from sgt_ray.training import load_model, train
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.models.sgt import SgtShape, Transformer
 from tests import released
@@ -140,7 +140,9 @@ def test_a_released_build_and_its_run_gain_a_stage(project, inline):
     assert project.build(stages=[{"name": "main", "tokens": tokens}, late]).blocks_written == 1
     assert before.items() < mtimes(project.output, "*/block_*").items()
     assert not verify(project.output, sample=20).faults
-    steps = resume(project, steps=None, checkpoint_every=1000, log_every=1)
+    steps = resume(
+        project, steps=None, checkpoint_every=1000, log_every=1, allow="learning_rate_jump"
+    )
     assert steps == list(range(3, (tokens - 1) // 16 + 6 + 1))
 
 
@@ -187,3 +189,30 @@ def test_a_damaged_released_token_shard_is_made_again(project, stored, inline):
         flip(path, 3)
     assert project.build(output="other").shards_tokenized == 4
     assert project.texts(output="other") == stored
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_released_checkpoints_lose_only_their_own_files(project, stored, version):
+    write = {1: released.write_checkpoint, 2: released.write_checkpoint_version_2}[version]
+    for step in (1, 2, 3):
+        write(project.folder, step)
+    folder = project.folder / "run/checkpoints"
+    (folder / "step_00000003/state.json").unlink()  # As an upload that was cut off leaves it.
+    for step in (1, 3):
+        (folder / f"step_0000000{step}/model-best.safetensors").write_text("mine")
+    keys = {"model": {"transformers": released.LLAMA}} if version == 2 else {}
+    assert resume(project, keep_checkpoints=1, **keys) == [3, 4]
+    left = {str(path.relative_to(folder)) for path in folder.glob("step_0000000[123]/*")}
+    assert left == {f"step_0000000{step}/model-best.safetensors" for step in (1, 3)}
+
+
+def test_a_finished_run_of_version_1_is_known_as_such(project, stored):
+    released.write_checkpoint(project.folder, 2)
+    path = project.folder / "run/checkpoints/step_00000002/state.json"
+    state = json.loads(path.read_text())
+    state["config"]["steps"], state["metrics"]["seconds_left"] = None, 9.0
+    path.write_text(json.dumps(state))
+    with pytest.raises(SgtError, match="is unfinished"):
+        load_model(project.folder / "run")
+    path.write_text(json.dumps(state | {"metrics": {"seconds_left": 0.0}}))
+    assert load_model(project.folder / "run").shape.layers == 1

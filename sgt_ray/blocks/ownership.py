@@ -82,10 +82,16 @@ def write(url: str, chunks: Iterable[bytes], *, size: int = 0, durable: bool = F
         for chunk in chunks:
             digest.update(chunk)
             target.write(chunk)
-        # Before the file appears, and beside the hash of the one that it replaces: after a crash,
-        # whichever is there is still ours.
-        hashes = dict.fromkeys([*recorded_hashes(url), digest.hexdigest()])
-        storage.write(_record_of(url), "\n".join(hashes).encode(), durable=durable)
+        record(url, digest.hexdigest(), durable=durable)
+
+
+def record(url: str, sha256: str, *, durable: bool = False) -> None:
+    """Call this before the file appears.
+
+    The hash of the one that it replaces stays too: after a crash, whichever is there is still ours.
+    """
+    hashes = dict.fromkeys([*recorded_hashes(url), sha256])
+    storage.write(_record_of(url), "\n".join(hashes).encode(), durable=durable)
 
 
 def remove(urls: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -20,6 +20,9 @@ from sgt_ray.cli.options import (
 )
 from sgt_ray.errors import SgtError
 from sgt_ray.training import require
+
+if TYPE_CHECKING:
+    from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A chat model's system prompt.")]
 
@@ -42,11 +45,19 @@ def train(
 
     from sgt_ray.training.ray_job import train_on_ray
 
-    last = train_on_ray(loaded, Connection(address, cpus, dashboard, verbose))
+    last, remarks = train_on_ray(loaded, Connection(address, cpus, dashboard, verbose))
     metrics = last.state.metrics | {"step": last.state.step}
     losses = [f"{name} {value:.4f}" for name, value in metrics.items() if "loss" in name]
     text = ", ".join([f"Step {last.state.step:,}", *losses]) + f"\nCheckpoint: {last.url}"
-    print_result(as_json, {"checkpoint": last.url, **metrics}, text)
+    _print_about(last, as_json, metrics, text, remarks)
+
+
+def _print_about(
+    checkpoint: "Checkpoint", as_json: bool, data: dict[str, Any], text: str, remarks: list[str]
+) -> None:
+    state = checkpoint.state
+    about = {"checkpoint": checkpoint.url, "step": state.step, "planned_steps": state.planned_steps}
+    print_result(as_json, about | data | {"remarks": remarks}, "\n".join([text, *remarks]))
 
 
 def generate(
@@ -68,7 +79,9 @@ def generate(
     model = TextModel(checkpoint, system)
     text, stopped = model.generate(prompt, max_tokens, temperature, top_k, seed)
     data = {"prompt": prompt, "text": text, "stopped_at_eos": stopped}
-    print_result(as_json, data, text if model.is_tuned else prompt + text)
+    _print_about(
+        model.checkpoint, as_json, data, text if model.is_tuned else prompt + text, model.remarks
+    )
 
 
 def evaluate(
@@ -110,15 +123,16 @@ def evaluate(
         from sgt_ray.training.inference.multiple_choice import read_exam, score
 
         exam = read_exam(data, answers, encoding)
-        result = score(exam, TextModel(checkpoint, system).log_likelihood)
-        print_result(as_json, vars(result), str(result))
+        model = TextModel(checkpoint, system)
+        result = score(exam, model.log_likelihood)
+        _print_about(model.checkpoint, as_json, vars(result), str(result), model.remarks)
     else:
         from sgt_ray.blocks.reader import Blocks
         from sgt_ray.progress import Progress
         from sgt_ray.training.inference.bits_per_byte import measure
 
         blocks = Blocks(data, "val")
-        found = measure(
-            TextModel(checkpoint), blocks, seq_len, max_tokens or len(blocks), Progress()
-        )
-        print_result(as_json, found.to_json(), str(found))
+        model = TextModel(checkpoint)
+        found = measure(model, blocks, seq_len, max_tokens or len(blocks), Progress())
+        remarks = model.remarks + found.remarks
+        _print_about(model.checkpoint, as_json, found.to_json(), str(found), remarks)

@@ -9,7 +9,6 @@ global_batch: 8           # Sequences in a step, over all workers.
 micro_batch: 2            # Sequences that a worker holds at a time.
 steps: 150                # Leave it out for one epoch.
 learning_rate: 5e-3
-warmup_steps: 10
 
 log_every: 25
 validate_every: 75

@@ -1,11 +1,14 @@
-"""A checkpoint's state.json.
+"""A checkpoint's state.json, and which of its folder's files are its own.
 
 | Version | What it added |
 |---|---|
-| 2 | Tensors in shards, and transformers' models |
-| 3 | The `kind` of its shape, and the config's `optimizer`, `z_loss` and `document_mask` |
+| 2 | Tensors in shards, transformers' models, and the schedule |
+| 3 | A list of its files, its shape's `kind`, the run's history, and more keys in its config |
 """
 
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 _BEFORE_VERSION_3 = {
@@ -13,6 +16,8 @@ _BEFORE_VERSION_3 = {
     "z_loss": 0.0,
     "document_mask": False,
 }
+_STATE = "state.json"
+_FILES_OF_VERSION_1 = ("model.safetensors", "optimizer.safetensors", "tokenizer.json")
 
 
 def upgrade_state(fields: dict[str, Any]) -> dict[str, Any]:
@@ -22,4 +27,29 @@ def upgrade_state(fields: dict[str, Any]) -> dict[str, Any]:
     shape = dict(fields.get("shape", {}))
     shape["kind"] = "transformers" if "config" in shape else "sgt"
     config = dict(fields.get("config", {})) | _BEFORE_VERSION_3
+    if not fields.get("schedule") and dict(fields.get("metrics", {})).get("seconds_left") == 0:
+        config["steps"] = fields.get("step")  # Nothing else in version 1 shows a run's end.
     return fields | {"format_version": 3, "shape": shape, "config": config}
+
+
+def upgrade_loader_data(data: list[str], tokens: int, fingerprints: list[str]) -> list[str]:
+    """A `BlockLoader`'s state of version 0.1.0 knows an array only by its length."""
+    return fingerprints if data == [str(tokens)] and len(fingerprints) == 1 else data
+
+
+def files_without_a_list(
+    folder: str, sizes: Mapping[str, Mapping[str, int]], read: Callable[[str], bytes]
+) -> list[str]:
+    """The files that are ours in a folder of version 1 or 2, and none for someone else's folder.
+
+    `sizes` has those of the files in it and in the folders beside it. Where its state.json is lost,
+    it is known by a file of tensors that is exactly as large as in another checkpoint of the run.
+    """
+    for other in [folder, *sizes]:
+        alike = [name for name, _ in sizes[folder].items() & sizes[other].items()]
+        if other == folder or any(name.endswith(".safetensors") for name in alike):
+            with suppress(FileNotFoundError, ValueError, TypeError):
+                state = dict(json.loads(read(f"{other}/{_STATE}")))
+                if {"step", "shape", "config", "data_fingerprint"} <= state.keys():
+                    return [*(state.get("checksums") or _FILES_OF_VERSION_1), _STATE]
+    return []

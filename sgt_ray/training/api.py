@@ -43,18 +43,20 @@ def train(
         if not held:
             raise SgtError(f"Another run is writing {config.output}.")
         device = torch.device(device or device_for(config))
-        loop.run_on_this_rank(config, device, report or (lambda metrics: None), note)
+        remarks = loop.run_on_this_rank(config, device, report or (lambda metrics: None), note)
+    for text in remarks if rank == 0 else ():
+        note(text)
 
 
 def load_model(
     checkpoint: str | os.PathLike[str], device: torch.device | str = "cpu"
 ) -> LanguageModel:
-    """A checkpoint's model, in evaluation mode. A run's output stands for its newest sound one.
+    """A checkpoint's model, in evaluation mode. A finished run's output stands for its last.
 
     Called on ids of the shape `[rows, tokens]`, it gives logits `[rows, tokens, vocabulary]`.
     """
     with explaining_os_errors():
-        found, notes = choose.named(checkpoint, FOR_WEIGHTS)
+        found, notes = choose.final(checkpoint, FOR_WEIGHTS)
         for note in notes:
             Progress().note(note)
         return found.model(torch.device(device)).eval()

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from sgt_ray.allow import ForRuns
 from sgt_ray.config import (
     Count,
     Encoding,
@@ -179,6 +180,8 @@ class TrainConfig(Settings):
     """Keys for `mlm`."""
     sft: Sft = Sft()
     """Keys for `sft`."""
+    allow: Annotated[list[ForRuns], BeforeValidator(as_list, ForRuns | list[ForRuns])] = []  # noqa: RUF012
+    """The refusals to overrule, by name."""
 
     seq_len: int = Field(default=2048, gt=1)
     """Tokens in a sequence."""

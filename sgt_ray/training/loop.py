@@ -33,10 +33,11 @@ def run_on_this_rank(
     device: torch.device,
     report: Callable[[Metrics], None],
     note: Callable[[str], None],
-) -> None:
+) -> list[str]:
     """Take a run to its end, from the output's newest sound checkpoint if it has any.
 
     The caller holds the output's lock. Every rank calls `report`, and only rank 0 `note`.
+    It gives the remarks for a summary.
     """
     rank, world = rank_and_world()
     note = note if rank == 0 else lambda text: None
@@ -44,17 +45,18 @@ def run_on_this_rank(
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         run = Run.prepare(config, rank, world)
         if rank == 0:
-            run.choice.record()
-        for text in run.notes if run.choice.faults or not run.is_finished else ():
+            run.start.choice.record()
+        for text in run.notes if run.start.choice.faults or not run.is_finished else ():
             note(text)
         if run.is_finished:
             note(run.why_finished)
-            return
+            return run.remarks
         with (
             _explaining_memory(),
-            closing(Saver(config, run.objective.tokenizer, run.forks)) as saver,
+            closing(Saver(config, run.objective.tokenizer, run.kept_steps)) as saver,
         ):
             _take_steps(run, _stepper(run, device, note), saver, report, note)
+        return run.remarks
 
 
 @contextmanager
@@ -75,8 +77,8 @@ def _stepper(run: Run, device: torch.device, note: Callable[[str], None]) -> Ste
         run.shape,
         objective.loss,
         device,
-        origin=run.weights,
-        resumed=run.start,
+        origin=run.start.weights,
+        resumed=run.start.checkpoint,
         vocab_size=objective.vocab_size,
     )
     largest = partial(objective.largest_batch, multiple=hardware.width_multiple(device))
@@ -96,20 +98,23 @@ def _take_steps(
     device = weights.device
     peak = hardware.peak_flops(device, config.peak_tflops)
     meter, rank = Meter(run, peak, device), rank_and_world()[0]
+    first_state = run.first_state()
 
     def save(done: int, metrics: Metrics) -> None:
         faults = [~own_rows(weight).isfinite().all() for weight in weights.master.values()]
         if sum_over_ranks(torch.stack(faults).sum()):
             raise _not_finite("a weight", done, objective)
         moments = stepper.optimizer.state() if done else {}  # Until the first step they are zeros.
-        saver.save(run.state(done, weights.model.shape, metrics), weights.state(), moments)
+        saver.save(
+            run.state(first_state, done, weights.model.shape, metrics), weights.state(), moments
+        )
 
     if not run.steps:
         save(0, {})
-    steps = range(run.first_step, run.steps)
+    steps = range(run.start.step, run.steps)
     batches = prefetched(partial(objective.batch, multiple=hardware.width_multiple(device)), steps)
     with (
-        closing(TensorBoardLog(config.output, run.first_step))
+        closing(TensorBoardLog(config.output, run.start.step))
         if rank == 0
         else nullcontext() as board
     ):
@@ -133,7 +138,7 @@ def _take_steps(
             )
             saves = saves or done in run.forks
             metrics = {"step": done, "loss": loss, "gradient_norm": norm}
-            if not (logs or validates or saves or step == run.first_step):
+            if not (logs or validates or saves or step == run.start.step):
                 if board:  # Every step, so that no spike hides between two log lines.
                     board.add(metrics, upload=False)
                 continue

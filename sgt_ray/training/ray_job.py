@@ -29,40 +29,43 @@ _KEEP_MEMORY = {
 }
 
 
-def train_on_ray(config: TrainConfig, connection: Connection) -> Checkpoint:
-    """Train to the end, starting again from the last checkpoint when a worker dies."""
+def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoint, list[str]]:
+    """Train to the end, starting again from the last checkpoint when a worker dies.
+
+    It gives the last checkpoint, and the remarks for a summary.
+    """
     progress = Progress()
     refuse_job_folder(output=config.output)
     rank_rows(config.global_batch, 0, config.workers or 1)
     with explaining_os_errors():
         # The driver may be a small head. The workers, which load the tensors, check them.
         run = Run.prepare(config, check_tensors=False)
-        faults = {}
-        if run.resumed and run.is_finished:  # Then no worker would start.
+        start, faults = run.start, {}
+        if start.resumed and run.is_finished:  # Then no worker would start.
             try:
-                run.resumed.check_in_place(FOR_RESUMING)
+                start.resumed.check_in_place(FOR_RESUMING)
             except Damaged as damage:
-                faults[run.resumed.url] = damage.fault
+                faults[start.resumed.url] = damage.fault
             else:
-                for fault in run.choice.faults.values():
+                for fault in start.choice.faults.values():
                     progress.note(fault)
                 progress.note(run.why_finished)
-                return run.resumed
+                return start.resumed, run.remarks
         with storage.lock(f"{config.output}/.sgt-lock") as held:
             if not held:
                 raise SgtError(f"Another run is writing {config.output}.")
             history.mark(faults)
             urls = [config.data, config.output, config.init_from, config.branch_from]
             urls.append(config.validation_data)
-            if isinstance(run.weights, Pretrained) and not os.path.isabs(run.weights.place):
-                urls.append(f"hf://{run.weights.place}")
+            if isinstance(start.weights, Pretrained) and not os.path.isabs(start.weights.place):
+                urls.append(f"hf://{start.weights.place}")
             # So that a restart does not run on into a stage that was added meanwhile.
             settled = config.model_copy(update={"steps": run.steps})
             with connection.open(progress.note) as link:
                 environment = {**storage.worker_environment(filter(None, urls)), **link.environment}
                 cluster = connection.cpus, link.is_private, environment
                 list(link.stream(_fit_with_restarts, settled, run.steps, *cluster))
-        return Checkpoint.open(config.output)
+        return Checkpoint.open(config.output), run.remarks
 
 
 def _fit_with_restarts(

@@ -26,14 +26,18 @@ class Schedule:
     decay_from: int | None = None
 
     @classmethod
-    def of(cls, config: TrainConfig, stages: Mapping[str, range]) -> Self:
-        """`stages` has the steps of each, by name."""
+    def of(
+        cls, config: TrainConfig, stages: Mapping[str, range], warmed_up: int | None = None
+    ) -> Self:
+        """`stages` has the steps of each, by name. A run that has begun keeps its `warmed_up`."""
         spans = list(stages.values())
         steps = spans[-1].stop if config.steps is None else config.steps
-        # What wsd has done must not depend on how long the run turns out to be.
-        length = len(spans[0]) if config.schedule == "wsd" else steps
+        # So that wsd, if it is extended, has done what a run of that length would have.
+        is_open = config.schedule == "wsd" and min(len(spans[0]) // 10, 100) < steps
+        length = len(spans[0]) if is_open else steps
         decay_from = None if config.decay_from is None else _step_of(config, stages)
         usual = min(length // 10, 100, length if decay_from is None else decay_from)
+        usual = usual if warmed_up is None else warmed_up
         warmup = usual if config.warmup_steps is None else config.warmup_steps
         final_share = config.final_learning_rate_share
         return cls(config.schedule, config.learning_rate, final_share, warmup, steps, decay_from)
@@ -49,19 +53,6 @@ class Schedule:
         start = max(self.steps if self.decay_from is None else self.decay_from, self.warmup_steps)
         progress = max(step + 1 - start, 0) / max(self.steps - start, 1)
         return self.peak * (1 - (1 - self.final_share) * progress)
-
-    @property
-    def notes(self) -> list[str]:
-        if self.kind == "wsd" and self.warmup_steps >= self.steps > 0:
-            return [
-                f"The warm-up of {self.warmup_steps:,} steps fills the run. Set `warmup_steps`."
-            ]
-        if self.kind != "wsd" or (self.decay_from is not None and self.decay_from < self.steps):
-            return []
-        why = "is not set" if self.decay_from is None else f"is step {self.decay_from:,}"
-        return [
-            f"The learning rate will not decay in these {self.steps:,} steps: `decay_from` {why}."
-        ]
 
 
 def _step_of(config: TrainConfig, stages: Mapping[str, range]) -> int:

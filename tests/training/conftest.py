@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from tests.helpers import Project, run_inline
+from tests.helpers import LLAMA, MAIN, Project, run_inline
 
 
 @pytest.fixture(scope="session")
@@ -33,8 +33,56 @@ def configure(blocks, tmp_path):
             "checkpoint_every": 10,
             "device": "cpu",
         }
+        if changes.get("steps") in range(4):
+            del settings["warmup_steps"]
         path = tmp_path / f"{name}.yaml"
         path.write_text(yaml.safe_dump(settings | changes))
         return TrainConfig.load(path)
 
     return configure
+
+
+@pytest.fixture
+def publish(tmp_path, blocks):
+    """Writes a folder as transformers does, in bfloat16, with more ids than its tokenizer."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    def publish(seed=0, has_tokenizer=True, **keys):
+        torch.manual_seed(seed)
+        keys = LLAMA["transformers"] | {"vocab_size": 300, "initializer_range": 0.3} | keys
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys))
+        model.bfloat16().save_pretrained(tmp_path / "published")
+        own = {"eos_token": "<|endoftext|>", "chat_template": "{{ messages[-1].content }}"}
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(blocks / "tokenizer.json"), **own)
+        if has_tokenizer:
+            tokenizer.save_pretrained(tmp_path / "published")
+        return tmp_path / "published"
+
+    return publish
+
+
+@pytest.fixture
+def published(publish):
+    return publish()
+
+
+@pytest.fixture
+def staged(project, inline, configure):
+    """A project whose build has 12 steps, with `config` for a wsd run on it."""
+    project.add("a", 100, weight=2)
+    project.add("b", 100, weight=1)
+    project.settings |= {"validation_tokens": 300, "block_tokens": 1000}
+    project.build(total_tokens=MAIN["tokens"])
+    base = {"data": str(project.output), "steps": None, "schedule": "wsd", "warmup_steps": None}
+    base |= {"log_every": 1, "keep_checkpoints": 1, "checkpoint_every": 5}
+    project.config = lambda name="run", **changes: configure(name, **base | changes)
+    return project
+
+
+@pytest.fixture(params=["disk", "s3"])
+def output(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "node"))
+    if request.param == "disk":
+        return str(tmp_path / "run")
+    return f"s3://{request.getfixturevalue('bucket').name}/run"

@@ -17,6 +17,12 @@ from sgt_ray.training.prepare_model import prepare_model
 from tests.helpers import LLAMA, ROOT
 
 CPU = torch.device("cpu")
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+ON_LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "NCCL_SOCKET_IFNAME": LOOPBACK,
+    "OMP_NUM_THREADS": "1",
+}
 SGT_MODEL = {"layers": 2, "width": 32, "heads": 2}
 GPT2 = {"transformers": {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 2}}
 
@@ -105,9 +111,7 @@ def train_together(world, *paths, backend="gloo"):
 
     With `-bf16` in its name a run computes as on a GPU, and with `-full` it has no memory to spare.
     """
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    environment |= {"OMP_NUM_THREADS": "1"}
+    environment = os.environ | ON_LOOPBACK
     ranks = [
         subprocess.Popen(
             [sys.executable, "-c", RANK, backend, str(world), str(rank), *paths],

@@ -18,6 +18,7 @@ from sgt_ray.training import ray_job, train
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.loop import run_on_this_rank
 from tests.helpers import ROOT, flip
+from tests.training.helpers import ON_LOOPBACK
 
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 TOKENIZER, STATE = "tokenizer.json", "state.json"
@@ -32,16 +33,9 @@ def node_cache(monkeypatch, tmp_path):
 @pytest.fixture
 def short(configure):
     """A run that saves at each of its three steps."""
-    return lambda name="run", **changes: configure(
-        name, **{"steps": 3, "checkpoint_every": 1, "validation_tokens": 64} | changes
-    )
-
-
-@pytest.fixture(params=["disk", "s3"])
-def output(request, tmp_path):
-    if request.param == "disk":
-        return str(tmp_path / "run")
-    return f"s3://{request.getfixturevalue('bucket').name}/run"
+    keys = {"steps": 3, "checkpoint_every": 1, "validation_tokens": 64}
+    keys |= {"schedule": "wsd", "warmup_steps": 1}
+    return lambda name="run", **changes: configure(name, **keys | changes)
 
 
 @pytest.fixture
@@ -110,7 +104,7 @@ def test_a_damaged_last_checkpoint_is_made_again(short, output, capsys, name, ho
     after = stored(config)
     assert after.keys() == before.keys()
     assert all(after[name] == before[name] for name in before if not name.endswith(STATE))
-    assert steps_run(config) == [] and capsys.readouterr().err == "All 3 steps are done already.\n"
+    assert steps_run(config) == [] and capsys.readouterr().err.startswith("All 3 steps are done")
 
 
 def test_no_flipped_bit_changes_what_a_state_says(short):
@@ -220,6 +214,7 @@ def use(request, short, tmp_path):
 
 @pytest.mark.parametrize("name", [MODEL, TOKENIZER, STATE])
 def test_a_named_checkpoint_is_refused_and_an_output_falls_back(short, use, capsys, name):
+    train(short(steps=2))
     config = short()
     train(config)
     damage(config, 3, name)
@@ -252,7 +247,7 @@ def drive(monkeypatch, hashed):
 
     def drive(config):
         hashed.clear()
-        last = ray_job.train_on_ray(config, Connection(verbose=True))
+        last, _ = ray_job.train_on_ray(config, Connection(verbose=True))
         assert last.url == at(config, config.steps)
         return list(hashed)
 
@@ -316,9 +311,8 @@ def test_two_ranks_fall_back_together_and_one_of_them_hashes_and_tells(short):
     config = short()
     train(config)
     damage(config, 3, MODEL)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
-    options["env"] = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    options["env"] = os.environ | ON_LOOPBACK
     command = [sys.executable, "-c", RANK, f"{config.output}.yaml"]
     ranks = [subprocess.Popen([*command, rank], **options) for rank in "01"]
     try:

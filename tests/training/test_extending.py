@@ -15,26 +15,12 @@ from sgt_ray.training import train
 from sgt_ray.training.checkpoints import history
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.schedule import Schedule
+from tests.helpers import ANNEAL, MAIN
 from tests.training.helpers import assert_same_weights, run
-
-MAIN = {"name": "main", "tokens": 3100}  # 12 steps.
-ANNEAL = {"name": "anneal", "tokens": 2100, "weights": {"b": 1}}  # 8 steps.
-
-
-@pytest.fixture
-def staged(project, inline, configure):
-    project.add("a", 100, weight=2)
-    project.add("b", 100, weight=1)
-    project.settings |= {"validation_tokens": 300, "block_tokens": 1000}
-    project.build(total_tokens=MAIN["tokens"])
-    base = {"data": str(project.output), "steps": None, "schedule": "wsd", "warmup_steps": None}
-    base |= {"log_every": 1, "keep_checkpoints": 1, "checkpoint_every": 5}
-    project.config = lambda name="run", **changes: configure(name, **base | changes)
-    return project
 
 
 def test_an_extended_run_and_a_branch_equal_a_run_that_had_both_stages(staged):
-    assert "will not decay" in run(staged.config())[1]
+    assert "does not decay" in run(staged.config())[1]
     staged.build(stages=[MAIN, ANNEAL])
     extended = staged.config(decay_from="anneal")
     reports, notes = run(extended)
@@ -75,7 +61,7 @@ def test_a_run_that_was_in_its_second_epoch_gets_all_of_a_new_stage(staged):
     run(config)
     batches = [Run.prepare(config).objective.batch(step).inputs for step in range(15)]
     staged.build(stages=[MAIN, ANNEAL])
-    assert "To train on the stage 'anneal', raise `steps`" in Run.prepare(config).why_finished
+    assert "ends the run before the stage 'anneal'" in run(config)[1]
     assert "for steps 16 to 23" in run(staged.config(steps=18))[1]
     resumed = Run.prepare(staged.config())
     assert resumed.steps == 23 and history.gains(config.output) == [[1, 15]]
@@ -111,33 +97,10 @@ def test_wsd_warms_up_holds_and_decays():
     assert Schedule("wsd", 2, 0.25, 2, 8).rate(7) == 2
 
 
-def test_a_short_wsd_run_decays_or_says_why_not(configure):
+def test_a_short_wsd_run_reaches_its_peak_and_decays(configure):
     short = {"schedule": "wsd", "steps": 8, "warmup_steps": None}
     assert Run.prepare(configure(**short, decay_from=4)).schedule.rate(7) == pytest.approx(0.0005)
-    assert "fills the run" in Run.prepare(configure(**short)).notes[0]
-
-
-def test_a_longer_cosine_says_that_the_rate_jumps(configure):
-    last = run(configure(steps=10))[0][-1]["learning_rate"]
-    reports, notes = run(configure(steps=20, clip=2, compile=False))
-    assert "compile true -> false" in notes
-    rates = f"from {last:.3g} at step 10 to {reports[0]['learning_rate']:.3g} at the next"
-    assert "steps 10 -> 20, clip 1.0 -> 2.0" in notes and rates in notes and "jump" in notes
-    assert Run.prepare(configure(steps=20, clip=2, compile=False)).notes[1:] == []
-
-
-def test_a_val_split_that_may_have_been_trained_on_is_warned_of(staged):
-    def is_warned(start, name, **recipe):
-        staged.build(output=name, **{"seed": 1} | recipe)
-        data = str(staged.folder / name)
-        config = staged.config(f"on-{name}", data=data, model=None, init_from=start, steps=1)
-        return "may have been trained on the val split" in run(config)[1]
-
-    run(staged.config(steps=1))
-    assert is_warned("run", "own", validation_tokens=900)
-    assert not is_warned("run", "lent", validation_tokens=0, validation_from="out")
-    assert not is_warned("on-lent", "lent-on", validation_tokens=0, validation_from="lent")
-    assert is_warned("on-own", "again", validation_tokens=0, validation_from="own")
+    assert Run.prepare(configure(**short | {"steps": 5})).schedule.rate(1) == 0.005
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Training on blocks made with a tokenizer of one's own, or with a BOS."""
 
+import pytest
 import torch
 
+from sgt_ray import SgtError
 from sgt_ray.training import train
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.objectives import make_objective
@@ -37,9 +39,10 @@ def test_prompts_and_fine_tuning_rows_start_with_the_bos_that_is_never_masked(
     assert inputs[0, :2].tolist() == [BOS, *b"q"]
 
     project.build(bos_token=None, output="bare")
-    for data, warns in {project.output: False, project.folder / "bare": True}.items():
-        later = configure("later", data=str(data), init_from=config.output, model=None)
-        assert any("another `bos_token`" in note for note in Run.prepare(later).notes) == warns
+    later = {"init_from": config.output, "model": None}
+    Run.prepare(configure("later", data=str(project.output), **later))
+    with pytest.raises(SgtError, match=r'`bos_token: "<s>"`.*other_bos_or_eos'):
+        Run.prepare(configure("later", data=str(project.folder / "bare"), **later))
 
     masking = configure("mlm", objective="mlm", data=str(project.output))
     labels = make_objective(masking, None, 0, 1).batch(0).labels

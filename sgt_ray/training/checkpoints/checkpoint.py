@@ -111,6 +111,14 @@ class Checkpoint:
                 json.loads(definition)
         return Tokenizer(definition=definition, **self.state.tokenizer)
 
+    def digest(self) -> str:
+        """Of its weights."""
+        hashes = [
+            self.state.checksums.get(name) or storage.sha256(storage.stat(f"{self.url}/{name}"))
+            for name in self._names([MODEL])
+        ]
+        return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
     def model(self, device: torch.device) -> LanguageModel:
         return self.shape.from_weights(dict(self._tensors(MODEL))).to(device)
 

@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -49,7 +50,8 @@ def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Choice:
         newer = [other.url for other in entries if other.step > entry.step]
         faults = {url: faults.get(url) or history.marked_fault(url) for url in newer}
         return Choice(checkpoint, faults, entry.is_marked)
-    if all(entry.is_unfinished and not entry.is_marked for entry in entries):
+    # Only a run's first upload can have been cut off with no sound checkpoint before it.
+    if len(entries) <= 1 and all(entry.is_unfinished and not entry.is_marked for entry in entries):
         return Choice(None, faults)
     listed = "".join(f"  {faults[entry.url]}\n" for entry in entries)
     raise SgtError(
@@ -68,6 +70,30 @@ def named(
         return _checked(url, files, world), []
     notes = [*choice.faults.values(), f"Using {choice.checkpoint.url}"]
     return choice.checkpoint, notes if choice.faults else []
+
+
+def final(
+    where: str | os.PathLike[str], files: Sequence[str], world: int = 1
+) -> tuple[Checkpoint, list[str]]:
+    """Like `named`, but a run's output stands only for the checkpoint at which it ended."""
+    checkpoint, notes = named(where, files, world)
+    if checkpoint.url != as_url(where) and not checkpoint.state.is_final:
+        refusal = (
+            f"The run {as_url(where)} is unfinished: its newest sound checkpoint is of "
+            f"{checkpoint.state.progress}. Finish it with `sgt train`, or name that checkpoint: "
+            f"{checkpoint.url}"
+        )
+        raise SgtError("\n".join([*notes[:-1], refusal]))
+    return checkpoint, notes
+
+
+def endings(output: str) -> dict[int, Checkpoint]:
+    """The checkpoints at which the run has ended before, by step. Only their states are checked."""
+    found = []
+    for entry in history.entries(output):
+        with suppress(Damaged):
+            found.append(Checkpoint.at(entry.url, entry.step))
+    return {one.state.step: one for one in found if one.state.is_final}
 
 
 def _checked(

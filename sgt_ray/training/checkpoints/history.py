@@ -1,20 +1,30 @@
-"""The checkpoints that a run's output holds: their order, which are damaged, and which to keep."""
+"""The checkpoints that a run's output holds: their order, which are damaged, and which to keep.
+
+Each lists its own files, before the first of them is written. No other file is ever removed.
+"""
 
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from sgt_ray import storage
+from sgt_ray.blocks import ownership
+from sgt_ray.migrations.checkpoint import files_without_a_list
 
 STATE = "state.json"
+LIST = "sgt-files.txt"
 _MARK = "damaged.txt"
 _ADVICE = f"This checkpoint is passed over. If you restore its files, remove {_MARK}."
+_WRITTEN = re.compile(r"(model|optimizer)(-\d+-of-\d+)?\.safetensors|(state|tokenizer)\.json")
 
 
 class Entry(NamedTuple):
+    """An entry is a checkpoint as a listing shows it, before any of it is checked."""
+
     step: int
     url: str
     is_marked: bool
@@ -27,24 +37,47 @@ def url_of(output: str, step: int) -> str:
     return f"{output}/checkpoints/step_{step:08}"
 
 
+def _folders(output: str) -> dict[str, dict[str, int]]:
+    """The size of each file, in each folder that is named like a checkpoint."""
+    folders: dict[str, dict[str, int]] = defaultdict(dict)
+    files = {} if os.path.isfile(output) else storage.walk(f"{output}/checkpoints")
+    for path, file in files.items():
+        if match := re.fullmatch(r"(step_\d+)/([^/]+)", path):
+            folders[f"{output}/checkpoints/{match[1]}"][match[2]] = file.size
+    return dict(folders)
+
+
+def _own_files(url: str, folders: Mapping[str, Mapping[str, int]]) -> list[str]:
+    if LIST not in folders[url]:
+        names = files_without_a_list(url, folders, storage.read)
+    else:
+        names = storage.read(f"{url}/{LIST}").decode(errors="replace").split()
+    return list(filter(_WRITTEN.fullmatch, names))
+
+
+def _step_of(url: str) -> int:
+    return int(url.rpartition("_")[2])
+
+
 def entries(output: str) -> list[Entry]:
-    """Every checkpoint's folder, newest first."""
-    names = {} if os.path.isfile(output) else storage.walk(f"{output}/checkpoints")
-    folders = {match[1] for name in names if (match := re.match(r"(step_\d+)/", name))}
+    """Every checkpoint of ours, newest first."""
+    folders = _folders(output)
     found = (
         Entry(
-            int(folder.removeprefix("step_")),
-            f"{output}/checkpoints/{folder}",
-            is_marked=f"{folder}/{_MARK}" in names,
-            is_unfinished=not storage.is_local(output) and f"{folder}/{STATE}" not in names,
+            _step_of(url),
+            url,
+            is_marked=_MARK in names,
+            is_unfinished=not storage.is_local(output) and STATE not in names,
         )
-        for folder in folders
+        for url, names in folders.items()
+        if (LIST in names and any(map(_WRITTEN.fullmatch, names)))
+        or (LIST not in names and _own_files(url, folders))
     )
     return sorted(found, reverse=True)
 
 
 def usable(output: str) -> list[str]:
-    """Those that are not known to be damaged or unfinished, newest first. It reads no file."""
+    """Those that are not known to be damaged or unfinished, newest first."""
     return [entry.url for entry in entries(output) if not (entry.is_marked or entry.is_unfinished)]
 
 
@@ -54,6 +87,15 @@ def gains(output: str) -> list[tuple[int, int]]:
         with suppress(FileNotFoundError, ValueError):
             return json.loads(storage.read(f"{url}/{STATE}")).get("gains", [])
     return []
+
+
+def refuse_others_files(output: str, steps: range) -> None:
+    """Refuse if a checkpoint of one of these steps could replace a file that we did not write."""
+    folders = _folders(output)
+    for url, names in folders.items():
+        if _step_of(url) in steps and url == url_of(output, _step_of(url)):
+            for name in set(filter(_WRITTEN.fullmatch, names)) - {*_own_files(url, folders)}:
+                raise ownership.not_ours(f"{url}/{name}", "choose another `output`")
 
 
 def mark(faults: Mapping[str, str]) -> None:
@@ -72,12 +114,22 @@ def unmark(url: str) -> None:
 
 def prune(output: str, keep: int, spared: Collection[int] = ()) -> None:
     """Remove all that is older than the newest `keep` usable checkpoints, but for some steps."""
-    urls, oldest_kept = [entry.url for entry in entries(output)], usable(output)[:keep][-1]
-    for url in reversed(urls[urls.index(oldest_kept) + 1 :]):
-        if url not in [url_of(output, step) for step in spared]:
-            remove(url)
+    found, oldest_kept = entries(output), _step_of(usable(output)[:keep][-1])
+    for entry in reversed(found):
+        # A link leads to files that another run may need.
+        if entry.step < oldest_kept and entry.step not in spared and not os.path.islink(entry.url):
+            remove(output, entry.step)
 
 
-def remove(url: str) -> None:
-    storage.remove([f"{url}/{STATE}"])  # First, so that no half of a checkpoint passes for one.
-    storage.remove_folder(url)
+def remove(output: str, step: int) -> None:
+    """Remove a checkpoint's own files, if there are any, and its folder if that leaves it empty."""
+    url, folders = url_of(output, step), _folders(output)
+    if url not in folders:
+        return
+    if names := _own_files(url, folders):
+        # The state goes first, so that no half of a checkpoint passes for one, and the list last.
+        for some in ([STATE], [*names, _MARK], [LIST]):
+            storage.remove([f"{url}/{name}" for name in some if name in folders[url]])
+    if storage.is_local(url):
+        with suppress(OSError):
+            os.rmdir(url)

@@ -21,7 +21,7 @@ from sgt_ray.storage.node_cache import node_folder
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.checkpoints import history
 from sgt_ray.training.checkpoints.checkpoint import MODEL, OPTIMIZER, shard_names
-from sgt_ray.training.checkpoints.history import STATE
+from sgt_ray.training.checkpoints.history import LIST, STATE
 from sgt_ray.training.checkpoints.state import State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import from_each_rank, is_sharded, own_rows, rank_and_world
@@ -49,7 +49,7 @@ class Saver:
         self._pending: Future[None] | None = None
         self._is_local = storage.is_local(config.output)
         # Always the same folder, so that the next save clears what a killed one left.
-        self._staging = Path(config.output, ".partial")
+        self._staging = Path(config.output, ".sgt-partial")
         if not self._is_local:
             self._staging = node_folder(quote(config.output, safe="")) / f".partial-{self._rank}"
 
@@ -84,11 +84,11 @@ class Saver:
         url = history.url_of(self._config.output, state.step)
         owns_staging = not (self._rank and self._is_local)
         try:
-            self._together(lambda: self._clear(url) if owns_staging else None)
+            self._together(lambda: self._begin(state.step) if owns_staging else None)
             written = self._together(lambda: self._write_share(url, files))
             checksums = {name: sha256 for some in written for name, sha256 in some.items()}
             state = state.model_copy(update={"checksums": checksums, "shards": self._shards})
-            self._together(lambda: None if self._rank else self._commit(url, state))
+            self._together(lambda: None if self._rank else self._commit(state))
         finally:
             if owns_staging:
                 shutil.rmtree(self._staging, ignore_errors=True)
@@ -108,11 +108,22 @@ class Saver:
             results.append(one)
         return results
 
-    def _clear(self, url: str) -> None:
+    def _begin(self, step: int) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir(parents=True)
-        if not (self._rank or self._is_local) and storage.walk(url):
-            history.remove(url)  # A damaged or unfinished checkpoint of the same step.
+        if self._rank:
+            return
+        if not self._is_local:
+            self._make_room(step)
+        files = [MODEL, OPTIMIZER, *([TOKENIZER] if self._tokenizer else [])]
+        names = [name for file in files for name in shard_names(file, self._shards)]
+        (self._staging / LIST).write_text("".join(f"{name}\n" for name in [*names, STATE]))
+        self._secure(self._staging / LIST, history.url_of(self._config.output, step))
+
+    def _make_room(self, step: int) -> None:
+        """There may be a damaged or unfinished checkpoint of the same step."""
+        history.refuse_others_files(self._config.output, range(step, step + 1))
+        history.remove(self._config.output, step)
 
     def _write_share(self, url: str, files: dict[str, Tensors]) -> dict[str, str]:
         """Gives the files' checksums."""
@@ -142,11 +153,22 @@ class Saver:
         else:
             storage.copy(storage.stat(str(path)), f"{url}/{path.name}")
 
-    def _commit(self, url: str, state: State) -> None:
+    def _commit(self, state: State) -> None:
+        url = history.url_of(self._config.output, state.step)
         (self._staging / STATE).write_bytes(state.to_bytes())
         self._secure(self._staging / STATE, url)
         if self._is_local:
-            shutil.rmtree(url, ignore_errors=True)  # A damaged checkpoint of the same step.
-            Path(url).parent.mkdir(exist_ok=True)
-            self._staging.rename(url)
+            self._make_room(state.step)
+            self._move_to(Path(url))
         history.prune(self._config.output, self._config.keep_checkpoints, self._spared)
+
+    def _move_to(self, folder: Path) -> None:
+        if not folder.exists():
+            folder.parent.mkdir(exist_ok=True)
+            self._staging.rename(folder)
+            return
+        # It holds files of the user's. So ours arrive one by one, in the order that S3 gets them.
+        for path in sorted(
+            self._staging.iterdir(), key=lambda p: (p.name != LIST, p.name == STATE)
+        ):
+            shutil.move(path, folder / path.name)

@@ -42,6 +42,28 @@ def _write_shape(shape: Any) -> dict[str, Any]:
     return {"kind": shape.kind} | asdict(shape)
 
 
+class Change(BaseModel):
+    """A change is a setting that a run had differently from some step on."""
+
+    step: int
+    """How many steps were done with the old value."""
+    key: str
+    old: Any
+    new: Any
+
+
+class Served(BaseModel):
+    """This is all that it takes to find the tokens of a build that a run has trained on."""
+
+    data: str
+    stage_fingerprints: list[str]
+    seq_len: int
+    global_batch: int
+    seed: int
+    gains: list[tuple[int, int]]
+    steps: int
+
+
 class State(BaseModel):
     """The state is all that a checkpoint holds besides its tensors and its tokenizer."""
 
@@ -60,6 +82,12 @@ class State(BaseModel):
     """Among the runs that this one started from."""
     schedule: Schedule | None = None
     provenance: Provenance | None = None
+    origin: str | None = None
+    """The digest of the weights that `init_from` or `branch_from` gave."""
+    served_before: list[Served] | None = None
+    """What the runs that this one started from were trained on. None if that was not recorded."""
+    changes: list[Change] = []
+    workers: int | None = None
     tokenizer: dict[str, Any] | None
     """The fields of a `Tokenizer`, but for its definition, which is in tokenizer.json."""
     metrics: dict[str, float]
@@ -72,6 +100,20 @@ class State(BaseModel):
     def context(self) -> int:
         """The most tokens at a time that the model has been trained on here."""
         return max(self.longest_seq_len, self.config["seq_len"])
+
+    @property
+    def planned_steps(self) -> int | None:
+        """Where its run was to end. Version 1 has no schedule, and may not say."""
+        return self.schedule.steps if self.schedule else self.config["steps"]
+
+    @property
+    def is_final(self) -> bool:
+        return self.step == self.planned_steps
+
+    @property
+    def progress(self) -> str:
+        planned = "" if self.planned_steps is None else f" of {self.planned_steps:,}"
+        return f"step {self.step:,}{planned}"
 
     def to_bytes(self) -> bytes:
         fields = json.loads(self.model_dump_json())

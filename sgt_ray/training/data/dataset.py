@@ -2,7 +2,9 @@
 
 import os
 from bisect import bisect_right
+from collections.abc import Collection
 from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ class BlockDataset(Dataset):
     """Each item is `seq_len` consecutive tokens, as `input_ids` and again as `labels`.
 
     The labels are not shifted, because a transformers model does that. No item crosses from one
-    stage into the next, and `stage` names the only one to serve.
+    stage into the next, and `stage` names the one to serve where there are several.
 
     `blocks` is a `Blocks`, an output's path or URL, or a one-dimensional array of tokens.
     """
@@ -27,6 +29,7 @@ class BlockDataset(Dataset):
         seq_len: int = 2048,
         *,
         stage: str | None = None,
+        allow: Collection[Literal["mixed_stages"]] = (),
     ) -> None:
         if seq_len < 2:
             raise SgtError(f"seq_len is {seq_len}, and an item needs 2 tokens to have a target.")
@@ -37,6 +40,15 @@ class BlockDataset(Dataset):
         names = ", ".join(span.name for span in spans)
         if stage is not None and not (spans := [span for span in spans if span.name == stage]):
             raise SgtError(f"There is no stage {stage!r}. The blocks have {names or 'none'}.")
+        if unknown := set([allow] if isinstance(allow, str) else allow) - {"mixed_stages"}:
+            raise SgtError(f'allow: {min(unknown)!r} is unknown. There is only "mixed_stages".')
+        if len(spans) > 1 and not allow:
+            raise SgtError(
+                f"The blocks have the stages {names}, and a trainer that shuffles would spread the "
+                "last over the whole run. Train on one after the other, from "
+                f"BlockDataset(..., stage={spans[0].name!r}) on, or use BlockLoader. If your "
+                'sampler keeps the order, pass allow=["mixed_stages"].'
+            )
         self.seq_len, self._starts = seq_len, [span.start for span in spans]
         self._firsts = [0, *accumulate((span.stop - span.start) // seq_len for span in spans)]
         if not len(self):

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
+import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -19,9 +21,13 @@ from sgt_ray.blocks.manifest import fingerprint
 from sgt_ray.blocks.order import StagedOrder
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError
+from sgt_ray.migrations.checkpoint import upgrade_loader_data
 from sgt_ray.storage.node_cache import NodeCache, node_folder
+from sgt_ray.training.distributed.ranks import rank_and_world
 
 T = TypeVar("T")
+
+_TOKENS_AT_A_TIME = 1 << 22
 
 
 def rank_rows(global_batch: int, rank: int, world_size: int) -> slice:
@@ -50,6 +56,14 @@ def prefetched(make: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -
         thread.shutdown(wait=False, cancel_futures=True)
 
 
+def _fingerprint_of(tokens: np.ndarray) -> str:
+    """It reads all of them, a piece at a time. Their dtype does not count."""
+    digest = xxhash.xxh3_128()
+    for start in range(0, len(tokens), _TOKENS_AT_A_TIME):
+        digest.update(np.ascontiguousarray(tokens[start : start + _TOKENS_AT_A_TIME], "<u4").data)
+    return digest.hexdigest()
+
+
 class BlockLoader(IterableDataset):
     """Yields `(inputs, labels)`: int64 tensors `[global_batch / world_size, seq_len]`.
 
@@ -57,6 +71,8 @@ class BlockLoader(IterableDataset):
     the step. So `start_step` resumes exactly, at no cost, and on any number of ranks. Iteration
     goes through the stages in order, and on through epochs until `stop_step`, or for ever. In a
     `DataLoader` with `batch_size=None`, the workers take the steps in turn.
+
+    `rank` and `world_size` are by default those of the `torch.distributed` process group.
 
     `blocks` is a `Blocks`, an output's path or URL, or a one-dimensional array of tokens. Remote
     blocks are fetched ahead into `cache_dir`, which a node's ranks share.
@@ -67,8 +83,8 @@ class BlockLoader(IterableDataset):
         blocks: Blocks | str | os.PathLike[str] | np.ndarray,
         seq_len: int = 2048,
         global_batch: int = 512,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         start_step: int = 0,
         *,
         seed: int = 0,
@@ -79,8 +95,9 @@ class BlockLoader(IterableDataset):
         if start_step < 0:
             raise SgtError(f"start_step is {start_step}, but steps count from 0.")
         self.seq_len, self.start_step, self.stop_step = seq_len, start_step, stop_step
-        self._rows = rank_rows(global_batch, rank, world_size)
         self._settings = {"seq_len": seq_len, "global_batch": global_batch, "seed": seed}
+        self._given, self._group = (rank, world_size), (0, 1)
+        self._rows()
         if isinstance(blocks, str | os.PathLike):
             blocks = Blocks(blocks)
         if isinstance(blocks, Blocks) and not storage.is_local(blocks.output):
@@ -99,11 +116,30 @@ class BlockLoader(IterableDataset):
         """With a DataLoader's workers: whether they serve, and any step that was loaded."""
         self._follows_main = True
 
+    def _rows(self) -> slice:
+        """This rank's rows of a global batch. The group may have been made after the loader."""
+        if dist.is_initialized():
+            self._group = rank_and_world()
+        rank, world_size = self._given
+        world_size = self._group[1] if world_size is None else world_size
+        if rank is None and world_size not in (1, self._group[1]):
+            raise SgtError(
+                f"world_size is {world_size}, and no process group of that size says which rank "
+                "this is. Pass `rank`, or every process would get the same batch."
+            )
+        if rank is None:
+            rank = self._group[0] if world_size > 1 else 0
+        return rank_rows(self._settings["global_batch"], rank, world_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._rows()  # A DataLoader's worker that is spawned belongs to no group.
+        return self.__dict__
+
     @cached_property
     def fingerprints(self) -> list[str]:
         """For each stage, of its data and that of the stages before it."""
         if not isinstance(blocks := self._tokens, Blocks):
-            return [str(len(blocks))]
+            return [_fingerprint_of(blocks)]
         return [fingerprint(blocks.entries[: stage.blocks.stop]) for stage in blocks.stages]
 
     def set_gains(self, gains: Sequence[tuple[int, int]]) -> None:
@@ -156,7 +192,8 @@ class BlockLoader(IterableDataset):
             if state[key] != value:
                 raise SgtError(f"That state is of a loader with {key}={state[key]}, not {value}.")
         step, known = state["step"], len(state["data"])
-        if list(state["data"]) != self.fingerprints[:known]:
+        data = upgrade_loader_data(list(state["data"]), len(self._tokens), self.fingerprints)
+        if data != self.fingerprints[:known]:
             raise SgtError(
                 "That state is of a loader on other data. To go on anyway, pass start_step."
             )
@@ -170,7 +207,7 @@ class BlockLoader(IterableDataset):
 
     def positions(self, step: int) -> np.ndarray:
         """Where this rank's sequences of a step start in the stream."""
-        return self.order.starts(step)[self._rows]
+        return self.order.starts(step)[self._rows()]
 
     def batch(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         rows, pin = self.sequences(step), not get_worker_info() and torch.cuda.is_available()

@@ -60,6 +60,8 @@ def _run(run: Training) -> str:
     tokens = "" if run.tokens is None else f", {run.tokens:,} tokens"
     title = f"\n### {_OBJECTIVES[run.objective]} on {as_markdown(run.data)}"
     title += f"\n\n{run.steps:,} steps{tokens}."
+    if run.steps < (run.planned_steps or 0):
+        title += f" That is before the end of the run, at step {run.planned_steps:,}."
     if not run.mixture:
         return f"{title}{' Its sources and licences are not recorded.' * bool(run.steps)}\n"
     has_stages = any(one.stage for one in run.mixture)

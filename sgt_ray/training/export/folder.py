@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from sgt_ray import storage
+from sgt_ray.blocks import ownership
 from sgt_ray.blocks.manifest import CARD, MANIFEST
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
@@ -26,9 +27,10 @@ from sgt_ray.training.objectives import prompting_for
 from sgt_ray.training.run import lineage
 
 _CONFIG = "config.json"
-_EXPORTED = re.compile(
-    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
-    r"|model[-\w]*\.safetensors(\.index\.json)?|chat_template\.jinja|README\.md"
+# All that an export has, and what transformers would load along with it.
+_LOADED = re.compile(
+    r"((generation_|tokenizer_|adapter_)?config|tokenizer|special_tokens_map|added_tokens)\.json"
+    r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja|README\.md"
 )
 
 
@@ -41,7 +43,7 @@ def export(
     """Returns the files written. An earlier export goes only once this one is ready."""
     folder = as_url(to)
     earlier = _earlier_files(folder, overwrite)
-    checkpoint, notes = choose.named(where, FOR_WEIGHTS)
+    checkpoint, notes = choose.final(where, FOR_WEIGHTS)
     if not checkpoint.shape.causal:
         raise SgtError(
             f"{checkpoint.url} is a masked LM, and transformers has none of its shape. Only a "
@@ -52,14 +54,21 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as staging:
         for text in notes + _write(checkpoint, Path(staging)):
             note(text)
-        storage.remove([f"{folder}/{name}" for name in earlier])
         files = storage.walk(staging)
-        for name in sorted(files, key=lambda name: name == _CONFIG):  # Nothing loads without it.
-            if beside:
-                os.replace(files[name].url, f"{folder}/{name}")
-            else:
-                storage.copy(files[name], f"{folder}/{name}")
+        _replace(folder, files, earlier)
     return [f"{folder}/{name}" for name in sorted(files)]
+
+
+def _replace(folder: str, files: Mapping[str, storage.File], earlier: Sequence[str]) -> None:
+    """Nothing loads without the config, so that goes first and comes last."""
+    storage.remove(earlier)
+    for name, file in files.items():
+        ownership.record(f"{folder}/{name}", storage.sha256(file))
+    for name in sorted(files, key=lambda name: name == _CONFIG):
+        if storage.is_local(folder):
+            os.replace(files[name].url, f"{folder}/{name}")
+        else:
+            storage.copy(files[name], f"{folder}/{name}")
 
 
 def _earlier_files(folder: str, overwrite: bool) -> list[str]:
@@ -70,9 +79,14 @@ def _earlier_files(folder: str, overwrite: bool) -> list[str]:
     names = storage.walk(folder)
     if STATE in names or MANIFEST in names:
         raise SgtError(f"{folder} is a checkpoint or a build's output. Choose another folder.")
-    earlier = sorted(filter(_EXPORTED.fullmatch, names), key=lambda name: name != _CONFIG)
-    if earlier and not overwrite:
-        raise SgtError(f"{folder} holds {earlier[0]}. Pass --overwrite, or choose another folder.")
+    loaded = sorted(filter(_LOADED.fullmatch, names), key=lambda name: name != _CONFIG)
+    earlier = [f"{folder}/{name}" for name in loaded]
+    if earlier and not ownership.recorded_hashes(f"{folder}/{_CONFIG}"):  # Perhaps a tokenizer's.
+        raise SgtError(
+            f"{folder} holds {loaded[0]}, and sgt-ray has no record of an export there, so it is "
+            "left alone. Move or delete it yourself, or give --to another folder."
+        )
+    ownership.claim(earlier, overwrite)
     return earlier
 
 

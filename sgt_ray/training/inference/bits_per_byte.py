@@ -7,13 +7,15 @@ from typing import Self
 import numpy as np
 
 from sgt_ray import terminal
-from sgt_ray.blocks.reader import Blocks
+from sgt_ray.blocks.reader import Blocks, Document
 from sgt_ray.errors import SgtError
 from sgt_ray.progress import Progress
 from sgt_ray.tokenizer import Encoder
 from sgt_ray.training.batch import shifted
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.objectives.next_token import by_document
+from sgt_ray.training.run import lineage
+from sgt_ray.training.run.seen import seen_documents
 
 _TOKENS_AT_A_TIME = 2048
 
@@ -35,6 +37,7 @@ class Measures:
     seq_len: int
     overall: Measure
     sources: dict[str, Measure]
+    remarks: list[str]
 
     def to_json(self) -> dict[str, object]:
         sources = {name: vars(measure) for name, measure in self.sources.items()}
@@ -61,17 +64,13 @@ def measure(
     seq_len = seq_len or model.state.config["seq_len"]
     if seq_len > model.context:
         raise SgtError(f"--seq-len is {seq_len:,}, and the model's context {model.context:,}.")
-    if model.state.held_out != blocks.manifest.validation_id:
-        progress.note(
-            f"Warning: nothing shows that the val split of {blocks.output} was kept out of this "
-            "model's training. If it was not, these figures are too good."
-        )
+    documents, remarks = _unseen(model, blocks, list(blocks.between(0, max_tokens)))
     if max_tokens < len(blocks):
-        progress.note(
+        remarks.append(
             f"--max-tokens leaves out the documents after the first {max_tokens:,} tokens."
         )
     names = list(blocks.manifest.validation_sources)
-    tokens, source_of, sizes = _stream(blocks, names, model.encoder, max_tokens)
+    tokens, source_of, sizes = _stream(blocks, names, model.encoder, documents)
     nats, counts = np.zeros(len(names)), np.bincount(source_of[1:], minlength=len(names))
     stride = max(_TOKENS_AT_A_TIME // seq_len, 1) * seq_len
     with progress.step("eval", len(tokens) - 1) as step:
@@ -87,16 +86,38 @@ def measure(
     sources = {
         name: Measure.of(nats[n], counts[n], sizes[n]) for n, name in enumerate(names) if counts[n]
     }
-    return Measures(seq_len, Measure.of(nats.sum(), counts.sum(), sizes.sum()), sources)
+    return Measures(seq_len, Measure.of(nats.sum(), counts.sum(), sizes.sum()), sources, remarks)
+
+
+def _unseen(
+    model: TextModel, blocks: Blocks, documents: list[Document]
+) -> tuple[list[Document], list[str]]:
+    """Leave out the documents that the model is known to have been trained on, and say so."""
+    if model.state.held_out == blocks.manifest.validation_id:
+        return documents, []
+    seen = seen_documents(lineage.served(model.checkpoint), blocks)
+    unseen = [document for document in documents if document.position not in seen]
+    if not unseen:
+        raise SgtError(
+            f"{model.checkpoint.url} was trained on all of those documents of the val split of "
+            f"{blocks.output}. Measure it on the val split of its own data."
+        )
+    remarks = ["Nothing shows whether the model was trained on this text from elsewhere."]
+    if left_out := len(documents) - len(unseen):
+        remarks.insert(
+            0,
+            f"The model was trained on {left_out:,} of the {len(documents):,} documents, which are "
+            "left out. Compare it only with figures from the same documents.",
+        )
+    return unseen, remarks
 
 
 def _stream(
-    blocks: Blocks, names: list[str], ours: Encoder, max_tokens: int
+    blocks: Blocks, names: list[str], ours: Encoder, documents: list[Document]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The documents in the model's ids, the source of each id, and each source's bytes."""
     theirs, tokenizer = Encoder(blocks.tokenizer()), ours.tokenizer
     is_same = tokenizer.covers(theirs.tokenizer)
-    documents = list(blocks.between(0, max_tokens))
     stored = blocks[: documents[-1].position + documents[-1].length]
     pieces, sizes = [], np.zeros(len(names))
     for document in documents:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
 from sgt_ray.progress import Progress
 from sgt_ray.training import hardware
@@ -25,7 +26,12 @@ class TextModel:
         checkpoint, notes = choose.named(where, FOR_WEIGHTS)
         for note in notes:
             Progress().note(note)
-        self.state, self.prompting = checkpoint.state, prompting_for(checkpoint, system)
+        self.checkpoint, self.state = checkpoint, checkpoint.state
+        self.remarks: list[str] = []
+        """What belongs in any result that is got from it."""
+        if checkpoint.url != as_url(where) and not self.state.is_final:
+            self.remarks.append(f"The run is unfinished. This is from {self.state.progress}.")
+        self.prompting = prompting_for(checkpoint, system)
         self.encoder, self.is_tuned = self.prompting.encoder, self.prompting.is_tuned
         self.context = max(checkpoint.shape.context or 0, self.state.context)
         """The most tokens that it reads at a time."""

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
@@ -67,6 +68,31 @@ class AdapterShape(Shape):
     def has_rope(self) -> bool:
         return bool(self.config.get("rope_parameters"))
 
+    @property
+    def _has_experts(self) -> bool:
+        return any("expert" in name for name, _ in self.skeleton.named_parameters())
+
+    @property
+    def has_unbalanced_experts(self) -> bool:
+        return self._has_experts and _balance_weight(self.skeleton) is None
+
+    def balanced(self) -> Self:
+        if not self._has_experts or self.has_unbalanced_experts:
+            return self
+        return self._with(output_router_logits=True)
+
+    def lengthened(self, context: int) -> Self:
+        """Where RoPE is scaled, the frequencies may follow from the context."""
+        is_scaled = re.search(r'"rope_type": "(?!default)', json.dumps(self.config))
+        if not self.has_rope or is_scaled or (self.context or context) >= context:
+            return self
+        return self._with(max_position_embeddings=context)
+
+    def _with(self, **keys: Any) -> Self:
+        config = self._config()
+        config.get_text_config().update(keys)
+        return self.of(config)
+
     def flops_per_token(self, seq_len: int) -> int:
         """Counted as for the SGT model. Of experts, only those that a token passes count."""
         model, config = self.skeleton, self.skeleton.config.get_text_config()
@@ -120,7 +146,7 @@ class AdapterShape(Shape):
         """Through `from_pretrained`, which knows the names that earlier versions gave them."""
         own = {name.removeprefix(PREFIX): weight for name, weight in weights.items()}
         where = {"pretrained_model_name_or_path": None, "config": self._config(), "state_dict": own}
-        return Adapter.load(type(self.skeleton), "the checkpoint", where)
+        return Adapter.load(type(self.skeleton), "the checkpoint", where)[0]
 
     def _made(self) -> Any:
         return transformers().AutoModelForCausalLM.from_config(self._config(), dtype=torch.float32)
@@ -145,14 +171,15 @@ class Adapter(LanguageModel):
         """
 
     @classmethod
-    def load(cls, kind: Any, name: str, where: dict[str, Any]) -> Self:
+    def load(cls, kind: Any, name: str, where: dict[str, Any]) -> tuple[Self, list[str]]:
+        """Give the model, and the names of the stored weights that it has no place for."""
         with explaining(f"Cannot load the weights of {name}"):
             inner, found = kind.from_pretrained(
                 **where, dtype=torch.float32, use_kernels=False, output_loading_info=True
             )
         if missing := sorted(found["missing_keys"]):
             raise SgtError(f"{name} lacks {len(missing)} weight(s), such as {missing[0]}.")
-        return cls(inner)
+        return cls(inner), sorted(found["unexpected_keys"])
 
     def hidden(self, batch: Batch) -> Hidden:
         """Padding comes last, where a causal model does not see it.
@@ -171,7 +198,7 @@ class Adapter(LanguageModel):
         states = taken[0] if self._head else result.logits
         if not torch.is_tensor(balance := result.get("aux_loss")):
             return Hidden(states)
-        return Hidden(states, getattr(self.inner.config, "router_aux_loss_coef", 0.01) * balance)
+        return Hidden(states, (_balance_weight(self.inner) or 0) * balance)
 
     def _run(self, inputs: Tensor, positions: Tensor | None = None) -> Any:
         placing = {} if positions is None else {"position_ids": positions}
@@ -197,6 +224,9 @@ class Adapter(LanguageModel):
             self.inner.activation_checkpointing_enable()
 
     def to_transformers(self, context: int) -> Any:
+        config = self.inner.config.get_text_config()
+        if getattr(config, "output_router_logits", False):  # `generate` fails on that loss.
+            config.output_router_logits = False
         return self.inner
 
     def use_flex_attention(self) -> None:
@@ -262,3 +292,8 @@ def _layers_of(model: Any) -> list[nn.Module]:
     named = [one for one in stacked if type(one).__name__ in (model._no_split_modules or ())]
     recomputing = transformers().modeling_layers.GradientCheckpointingLayer
     return named or [one for one in stacked if isinstance(one, recomputing)]
+
+
+def _balance_weight(model: Any) -> float | None:
+    """What transformers multiplies the balancing loss by. None where it takes no such loss."""
+    return getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))

@@ -1,6 +1,7 @@
 """A config's `model` to a shape."""
 
 import difflib
+from copy import deepcopy
 from typing import Any
 
 from sgt_ray.errors import SgtError
@@ -38,34 +39,9 @@ def _of_transformers(given: dict[str, Any], ids: dict[str, Any], seq_len: int) -
             for key, value in ours.items()
             if getattr(usual, key, -1) != -1 and usual.attribute_map.get(key) not in given
         }
-        made = transformers().AutoConfig.for_model(**ids | ours | given)
-    for key in _unknown_keys(given, made.to_dict()):
-        for nearest in difflib.get_close_matches(key, _keys_of(kind), 1, 0.8):
-            raise SgtError(f"model.transformers: {kind} has no {key!r}. Did you mean {nearest!r}?")
-    return AdapterShape.of(AdapterShape.of(made).skeleton.config)
-
-
-def unlisted_keys(config: TrainConfig, shape: Any) -> list[str]:
-    """Warn of each key under `model.transformers` that the model's config does not list."""
-    if not isinstance(config.model, TransformersModel):
-        return []
-    given = config.model.transformers
-    return [
-        f"Warning: the config of {given['model_type']} does not list {key!r}, so that key may "
-        "have no effect."
-        for key in _unknown_keys(given, shape.config)
-    ]
-
-
-def _unknown_keys(given: dict[str, Any], made: dict[str, Any]) -> list[str]:
-    """transformers keeps any such key, so a slip would leave a size at its default."""
-    known = _keys_of(given["model_type"])
-    return [key for key in given if key in made and key not in known]
-
-
-def _keys_of(kind: str) -> list[str]:
-    usual = transformers().AutoConfig.for_model(kind)
-    return [*usual.to_dict(), *usual.attribute_map, "rope_theta"]
+        made = transformers().AutoConfig.for_model(**ids | ours | deepcopy(given))
+    shape = AdapterShape.of(AdapterShape.of(made).skeleton.config)
+    return shape if "output_router_logits" in given else shape.balanced()
 
 
 def refuse_other_than_causal(kind: str, where: str) -> None:

@@ -1,10 +1,12 @@
 """A transformers folder or a model on the Hub, as `init_from` names it."""
 
+import hashlib
 import json
 import os
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +24,7 @@ from sgt_ray.training.models.configured import refuse_other_than_causal
 from sgt_ray.training.models.parameters import names_by_layer
 
 _CONFIG = "config.json"
+_MODEL_CLASSES = ("AutoModelForCausalLM", "AutoModel", "AutoConfig")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -33,6 +36,8 @@ class Pretrained:
     place: str
     """The folder, or the Hub id with its commit."""
     shape: AdapterShape
+    custom_code: list[str]
+    """The classes of its own that its config names for the model. They are never run."""
 
     @classmethod
     def find(cls, name: str) -> Self | None:
@@ -55,32 +60,56 @@ class Pretrained:
             raise SgtError(f"init_from: {name} is a masked LM. Only a causal one can be continued.")
         if "quantization_config" in fields:
             raise SgtError(f"init_from: {name} is quantized. Use the model that it was made from.")
-        return cls(name, place, AdapterShape.of(AdapterShape.of(config).skeleton.config))
+        named = fields.get("auto_map") or {}
+        code = [str(named[kind]) for kind in _MODEL_CLASSES if kind in named]
+        config.__dict__.pop("auto_map", None)  # Or an export would point to code that it lacks.
+        return cls(name, place, AdapterShape.of(AdapterShape.of(config).skeleton.config), code)
 
     @property
     def name(self) -> str:
         """For a model card, which should give no path."""
         return Path(self.place).name if os.path.isabs(self.place) else self.url
 
-    def tokenizer(self) -> Tokenizer | None:
+    @property
+    def has_tokenizer(self) -> bool:
         is_folder = os.path.isabs(self.place)
-        if is_folder and not any(Path(self.place, name).is_file() for name in _VOCABULARIES):
-            return None
-        return tokenizing.load(self.place)
+        return not is_folder or any(Path(self.place, name).is_file() for name in _VOCABULARIES)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return tokenizing.load(self.place) if self.has_tokenizer else None
+
+    def digest(self) -> str:
+        """Of its weights. A commit on the Hub stands for them."""
+        if not os.path.isabs(self.place):
+            return self.place
+        files = sorted(Path(self.place).glob("model*.safetensors"))
+        files = files or sorted(Path(self.place).glob("pytorch_model*.bin"))
+        hashes = [storage.sha256(storage.stat(str(file))) for file in files]
+        return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
+    @cached_property
+    def _outside_the_layers(self) -> tuple[set[str], list[str]]:
+        model, unused = self._loaded(names_by_layer(self.shape.empty())[0])
+        return set(dict(model.named_parameters())), unused
+
+    def unused_weights(self) -> list[str]:
+        """The names of the stored weights that the model has no place for."""
+        adapters = Path(self.place).glob("adapter_model.*") if os.path.isabs(self.place) else ()
+        return self._outside_the_layers[1] + [file.name for file in adapters]
 
     def weight_names(self) -> set[str]:
         """Of the distinct weights outside the layers, which show whether the head is tied."""
-        return set(dict(self._loaded(names_by_layer(self.shape.empty())[0]).named_parameters()))
+        return self._outside_the_layers[0]
 
     def weights(self, shares: int) -> Iterator[tuple[str, Tensor]]:
         """Read the tensors in so many goes, so that only such a share is in memory at a time."""
         layers = names_by_layer(self.shape.empty())
         for first in range(min(shares, len(layers))):
             names = [name for layer in layers[first::shares] for name in layer]
-            tensors = self._loaded(names).state_dict()
+            tensors = self._loaded(names)[0].state_dict()
             yield from ((name, tensors.pop(name)) for name in names)
 
-    def _loaded(self, names: Collection[str]) -> Adapter:
+    def _loaded(self, names: Collection[str]) -> tuple[Adapter, list[str]]:
         """The model with only these weights. transformers renames and joins those of the files."""
         own = [name.removeprefix(PREFIX) for name in names]
         own += [name for name, _ in self.shape.skeleton.named_buffers()]

@@ -138,6 +138,19 @@ class Shape(ABC):
         """Whether its positions are rotary, so that it can read beyond its `context`."""
         return True
 
+    @property
+    def has_unbalanced_experts(self) -> bool:
+        """Whether it is a mixture of experts that has no loss to keep them all in use."""
+        return False
+
+    def balanced(self) -> Self:
+        """The same shape with that loss turned on, if it has one."""
+        return self
+
+    def lengthened(self, context: int) -> Self:
+        """The same shape with at least this context, if that changes none of its results."""
+        return self
+
     @abstractmethod
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, counted as for PaLM's model FLOPs utilisation (MFU)."""

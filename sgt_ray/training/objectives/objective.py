@@ -98,6 +98,11 @@ class Objective(ABC):
         return self.collate(examples, width, step, first_row)
 
     @property
+    def width(self) -> int:
+        """The most tokens that the model reads at a time."""
+        return self.examples.longest - 1 if self.causal else self.examples.longest
+
+    @property
     def stages(self) -> list[StageSteps]:
         return self.examples.stages
 

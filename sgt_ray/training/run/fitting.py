@@ -1,13 +1,22 @@
-"""Whether a model can be trained on some data. Each check refuses, or gives its warnings."""
+"""Whether a run's model is the one that its config asks for, and fits its data."""
 
+import json
+from collections.abc import Iterator
+
+from sgt_ray.allow import Refusal
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.tokenizer.marks import end_of_text
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.config import TrainConfig, TransformersModel
 from sgt_ray.training.models import Shape
-from sgt_ray.training.models.configured import unlisted_keys
+from sgt_ray.training.models.adapter import AdapterShape
+from sgt_ray.training.models.model_keys import ineffective_keys
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective
+
+_PADDING = 128
+"""Published models round their vocabulary up to a multiple of this, or add up to a hundredth."""
 
 
 def check_data(
@@ -15,14 +24,14 @@ def check_data(
     weights: Checkpoint | Pretrained,
     theirs: Tokenizer | None,
     objective: Objective,
-) -> list[str]:
+) -> None:
     """`theirs` is the tokenizer that comes with the weights."""
     shape, ours = weights.shape, objective.tokenizer
     if shape.causal != objective.causal:
         kind = "a causal" if shape.causal else "a masked"
         raise SgtError(f"{weights.url} is {kind} LM, which {config.objective} cannot continue.")
     if config.objective == "sft":  # Its rows are encoded with that tokenizer.
-        return []
+        return
     if theirs and ours and not theirs.covers(ours):
         raise SgtError(
             f"{weights.url} has another tokenizer than {config.data_name}: {_named(theirs)}, and "
@@ -30,17 +39,6 @@ def check_data(
         )
     if not shape.may_have_spare_ids and shape.vocab_size != objective.vocab_size:
         raise SgtError(f"{weights.url} has another tokenizer than {config.data_name}.")
-    if ours and not theirs and shape.causal:
-        return [
-            f"Warning: {weights.url} has no tokenizer, so nothing shows that it fits {ours.name}."
-        ]
-    marks = {"bos_token": "opening", "eos_token": "eos_id"}
-    return [
-        f"Warning: {weights.url} was trained with another `{key}` than {config.data_name} "
-        "has. The model, and its later prompts, will follow the data."
-        for key, field in marks.items()
-        if theirs and ours and getattr(theirs, field) != getattr(ours, field)
-    ]
 
 
 def _named(tokenizer: Tokenizer) -> str:
@@ -50,13 +48,9 @@ def _named(tokenizer: Tokenizer) -> str:
 def check_shape(
     config: TrainConfig, shape: Shape, objective: Objective, pretrained: Tokenizer | None
 ) -> list[str]:
-    notes = _check_vocabulary(shape, objective, pretrained) + _check_context(config, shape)
-    return notes + unlisted_keys(config, shape)
-
-
-def _check_vocabulary(
-    shape: Shape, objective: Objective, pretrained: Tokenizer | None
-) -> list[str]:
+    """Refuse a model that cannot take the batches. Gives what to tell the user."""
+    if shape.context and config.seq_len > shape.context and not shape.has_rope:
+        raise SgtError(f"{_too_long(config, shape)} Lower `seq_len`.")
     if pretrained:  # Some are published with more added tokens than their model has room for.
         more = min(pretrained.vocab_size, objective.vocab_size) - shape.vocab_size
         return [f"The model gains {more:,} id(s) that only its tokenizer had."] if more > 0 else []
@@ -68,12 +62,79 @@ def _check_vocabulary(
     return []
 
 
-def _check_context(config: TrainConfig, shape: Shape) -> list[str]:
-    if not shape.context or config.seq_len <= shape.context:
-        return []
-    too_long = (
-        f"seq_len is {config.seq_len:,}, and the model was made for {shape.context:,} tokens."
-    )
-    if not shape.has_rope:
-        raise SgtError(f"{too_long} Lower `seq_len`.")
-    return [f"Warning: {too_long} Its config will go on saying that."]
+def _too_long(config: TrainConfig, shape: Shape) -> str:
+    return f"seq_len is {config.seq_len:,}, and the model was made for {shape.context:,} tokens."
+
+
+def model_refusals(config: TrainConfig, shape: Shape, objective: Objective) -> Iterator[Refusal]:
+    """Those of a new run's model, wherever its weights come from."""
+    if isinstance(config.model, TransformersModel) and isinstance(shape, AdapterShape):
+        yield from ineffective_keys(config.model.transformers, shape)
+    if shape.has_unbalanced_experts:
+        yield Refusal(
+            "unbalanced_experts",
+            "transformers has no balancing loss for this mixture of experts, so a few experts "
+            "could come to take all the tokens.",
+            "Choose one that has such a loss, such as mixtral, olmoe or qwen3_moe.",
+        )
+    if shape.context and objective.width > shape.context:
+        yield Refusal(
+            "longer_context",
+            f"{_too_long(config, shape)} Its config would go on saying that.",
+            f"{'Raise max_position_embeddings, or lower' if config.model else 'Lower'} `seq_len`.",
+        )
+
+
+def published_refusals(base: Pretrained, reads_weights: bool) -> Iterator[Refusal]:
+    if base.custom_code:
+        yield Refusal(
+            "custom_code",
+            f"init_from: the `auto_map` of {base.url} names code of its own, "
+            f"{base.custom_code[0]}, which is never run. It would train as transformers' "
+            f"{base.shape.model_type}, which may be another model.",
+            "Use a version of it that needs no remote code.",
+        )
+    if reads_weights and (unused := base.unused_weights()):
+        yield Refusal(
+            "unused_weights",
+            f"init_from: {base.url} has weights that its {base.shape.model_type} has no place for, "
+            f"and that would be thrown away: {unused[0]} and {len(unused) - 1:,} more.",
+            "Check its config.json against its weights, and merge any adapter first.",
+        )
+
+
+def tokenizer_refusals(
+    config: TrainConfig,
+    weights: Checkpoint | Pretrained,
+    theirs: Tokenizer | None,
+    ours: Tokenizer,
+) -> Iterator[Refusal]:
+    """Those of blocks for a model that exists, where `check_data` has found no other ids."""
+    if not theirs:
+        size, spare = weights.shape.vocab_size, weights.shape.vocab_size - ours.vocab_size
+        if weights.shape.causal and spare > max(-ours.vocab_size % _PADDING, size // 100):
+            yield Refusal(
+                "unknown_tokenizer",
+                f"{weights.url} has {size:,} ids and no tokenizer, and {config.data_name} was "
+                f"built with {_named(ours)}. So its ids would mean other tokens.",
+                "Save the model's tokenizer in its folder, and build the data with that.",
+            )
+        return
+    # A chat model declares the end of a turn, and its documents had the end of text.
+    ends = {theirs.spelling(theirs.eos_id), end_of_text(theirs)}
+    bos = [
+        None if one.document_bos_id is None else one.spelling(one.document_bos_id)
+        for one in (theirs, ours)
+    ]
+    eos = [end_of_text(theirs) or theirs.spelling(theirs.eos_id), ours.spelling(ours.eos_id)]
+    for key, (known, given), fits in (
+        ("bos_token", bos, bos[0] == bos[1]),
+        ("eos_token", eos, eos[1] in ends),
+    ):
+        if not fits:
+            yield Refusal(
+                "other_bos_or_eos",
+                f"{weights.url} knows documents with the `{key}` {known or 'false'}, and "
+                f"{config.data_name} has {given or 'false'}. The model would have to unlearn that.",
+                f"Build the data with `{key}: {json.dumps(known or False, ensure_ascii=False)}`.",
+            )

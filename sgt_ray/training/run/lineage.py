@@ -1,17 +1,26 @@
 """How a run follows from a checkpoint: whether it can go on, and what the user should know."""
 
 import json
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from sgt_ray.allow import Refusal
 from sgt_ray.blocks.manifest import Manifest, fingerprint
 from sgt_ray.errors import SgtError
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.checkpoints.state import State
+from sgt_ray.training.checkpoints.state import Change, Served, State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective
 from sgt_ray.training.run.provenance import Provenance, Training
 from sgt_ray.training.schedule import Schedule
+
+# With `TrainConfig.fixed` and the data, these decide a run's weights.
+_DECIDE_EACH_STEP = ("optimizer", "weight_decay", "z_loss", "clip", "document_mask")
+_DECIDE_THE_SCHEDULE = (
+    *("steps", "learning_rate", "schedule", "decay_from"),
+    *("final_learning_rate_share", "warmup_steps"),
+)
 
 
 def settled(config: TrainConfig, start: Checkpoint, is_branch: bool) -> TrainConfig:
@@ -72,38 +81,65 @@ def gains_after(
     return [*state.gains, (shared, state.step)] if is_past and has_gained else state.gains
 
 
+def schedule_of(start: Checkpoint, objective: Objective) -> Schedule:
+    """Version 1 did not record it, and knew only one stage."""
+    before = TrainConfig.model_validate(start.state.config)
+    return start.state.schedule or Schedule.of(before, {"": objective.stages[0].steps})
+
+
 def changes(
-    config: TrainConfig, start: Checkpoint, objective: Objective, schedule: Schedule
-) -> list[str]:
-    """What is not as it was at the checkpoint, and what that does to the learning rate."""
-    state, shared = start.state, _shared_stages(start.state, objective)
-    before = TrainConfig.model_validate(state.config)
-    was = state.schedule or Schedule.of(before, {"": objective.stages[0].steps})
-    old, new = before.public() | {"steps": was.steps}, config.public() | {"steps": schedule.steps}
-    changed = [
-        f"{key} {_shown(old[key])} -> {_shown(new[key])}"
+    config: TrainConfig, start: Checkpoint, was: Schedule, plan: Schedule, workers: int | None
+) -> list[Change]:
+    """The settings that are not as they were at the checkpoint."""
+    state = start.state
+    old = TrainConfig.model_validate(state.config).public() | {"steps": was.steps}
+    new = config.public() | {"steps": plan.steps}
+    if workers and state.workers:
+        old["workers"], new["workers"] = state.workers, workers
+    return [
+        Change(step=state.step, key=key, old=old[key], new=new[key])
         for key in new
         if old[key] != new[key] and key not in ("output", "branch_from")
     ]
-    notes = [f"Changed since step {state.step:,}: {', '.join(changed)}."] if changed else []
-    for stage in objective.stages[shared:]:
+
+
+def listed(changes: Sequence[Change]) -> str:
+    return ", ".join(f"{one.key} {_shown(one.old)} -> {_shown(one.new)}" for one in changes)
+
+
+def what_is_new(
+    start: Checkpoint, objective: Objective, was: Schedule, plan: Schedule, changes: list[Change]
+) -> list[str]:
+    """Tell of the changes, of new stages, and of what they do to the learning rate."""
+    done = start.state.step
+    notes = [f"Changed since step {done:,}: {listed(changes)}."] if changes else []
+    for stage in objective.stages[_shared_stages(start.state, objective) :]:
         steps = f"steps {stage.steps.start + 1:,} to {stage.steps.stop:,}"
         notes.append(f"The data has gained the stage {stage.name!r}, for {steps}.")
-        if schedule.steps < stage.steps.stop:
-            notes[-1] += f" `steps` ends the run at {schedule.steps:,}."
-    if was != schedule and 0 < state.step < schedule.steps:
-        last, first = was.rate(state.step - 1), schedule.rate(state.step)
-        usual = was.rate(state.step) if state.step < was.steps else last
-        jumps = schedule.kind == was.kind == "cosine" and first > 1.01 * usual
+    if was != plan and 0 < done < plan.steps:
         notes.append(
-            f"The learning rate goes from {last:.3g} at step {state.step:,} to {first:.3g} at the "
-            f"next, and to {schedule.rate(schedule.steps - 1):.3g} at step {schedule.steps:,}."
+            f"The learning rate goes from {was.rate(done - 1):.3g} at step {done:,} to "
+            f"{plan.rate(done):.3g} at the next, and to {plan.rate(plan.steps - 1):.3g} at step "
+            f"{plan.steps:,}."
         )
-        if jumps and schedule.steps > was.steps:
-            notes[-1] += (
-                " A longer cosine makes it jump. `schedule: wsd` can be extended without that."
-            )
     return notes
+
+
+def late_changes(
+    last: Checkpoint, was: Schedule, plan: Schedule, changes: Sequence[Change]
+) -> Iterator[Refusal]:
+    """Refuse the changes that would have given other weights, now that no step is left for them."""
+    done = last.state.step
+    keys = set(_DECIDE_EACH_STEP if done else ())
+    if plan.steps < done or any(was.rate(step) != plan.rate(step) for step in range(done)):
+        keys |= set(_DECIDE_THE_SCHEDULE)
+    if late := [change for change in changes if change.key in keys]:
+        yield Refusal(
+            None,
+            f"{last.url} has done {done:,} steps, so none is left for these changes: "
+            f"{listed(late)}. Its weights are those of the old settings.",
+            "Choose another `output`, or restore the settings.",
+        )
 
 
 def _shown(value: object) -> str:
@@ -134,27 +170,43 @@ def held_out(
     return ours if manifest and manifest.validation_id == ours else None
 
 
-def leak_warnings(
-    config: TrainConfig, start: Checkpoint, objective: Objective, goes_on: bool
-) -> list[str]:
-    if objective.validation_id in (None, held_out(start, objective, goes_on)):
-        return []
-    return [
-        f"Warning: {start.url} may have been trained on the val split of {config.data_name}, so "
-        "the validation loss may be too low. To rule that out, build with `validation_from` set to "
-        "the data that it was trained on."
-    ]
+def served(checkpoint: Checkpoint) -> list[Served]:
+    """What it was trained on, in its own run and in those before."""
+    state, config = checkpoint.state, TrainConfig.model_validate(checkpoint.state.config)
+    if config.reads_rows:
+        return served_before(checkpoint)
+    keys = config.model_dump(include={"data", "seq_len", "global_batch", "seed"})
+    own = Served(
+        **keys, stage_fingerprints=_fingerprints(state), gains=state.gains, steps=state.step
+    )
+    return [*served_before(checkpoint), own]
+
+
+def served_before(checkpoint: Checkpoint) -> list[Served]:
+    """Versions 1 and 2 did not record it, but the run's base may still be there."""
+    if (recorded := checkpoint.state.served_before) is not None:
+        return recorded
+    base = _base_of(checkpoint)
+    return served(base) if base else []
+
+
+def _base_of(checkpoint: Checkpoint) -> Checkpoint | None:
+    name = checkpoint.state.config["init_from"]
+    if name and not f"{checkpoint.url}/".startswith(f"{name}/"):
+        with suppress(SgtError, OSError):
+            return Checkpoint.open(name)
+    return None
 
 
 def provenance(checkpoint: Checkpoint) -> Provenance:
     """The first release did not record it, but the run's data may still be there."""
     if (state := checkpoint.state).provenance:
         return state.provenance
-    config, before = TrainConfig.model_validate(state.config), Provenance()
-    if config.init_from and not f"{checkpoint.url}/".startswith(f"{config.init_from}/"):
-        with suppress(SgtError, OSError):
-            before = provenance(Checkpoint.open(config.init_from))
-    return before.then(Training.of(config, state.step, _manifest_of(state), [range(1)]))
+    config, base = TrainConfig.model_validate(state.config), _base_of(checkpoint)
+    before = provenance(base) if base else Provenance()
+    return before.then(
+        Training.of(config, state.step, _manifest_of(state), [range(1)], state.planned_steps)
+    )
 
 
 def _manifest_of(state: State) -> Manifest | None:

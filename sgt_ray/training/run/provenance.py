@@ -25,13 +25,19 @@ class Training(BaseModel):
     data: str
     """The last part of its path."""
     steps: int
+    planned_steps: int | None = None
     tokens: int | None
     """None for rows, which differ in length."""
     mixture: list[Ingredient]
 
     @classmethod
     def of(
-        cls, config: TrainConfig, step: int, manifest: Manifest | None, stages: Sequence[range]
+        cls,
+        config: TrainConfig,
+        step: int,
+        manifest: Manifest | None,
+        stages: Sequence[range],
+        planned_steps: int | None,
     ) -> Self:
         """`stages` has the steps of each. Those that the run has not reached are left out."""
         labels = manifest.recipe["sources"] if manifest else {}
@@ -53,6 +59,7 @@ class Training(BaseModel):
             objective=config.objective,
             data=config.data_name.rpartition("/")[2],
             steps=step,
+            planned_steps=planned_steps,
             tokens=None if config.reads_rows else step * config.global_batch * config.seq_len,
             mixture=mixture,
         )

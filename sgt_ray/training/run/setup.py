@@ -1,27 +1,27 @@
 """What a config comes to: its batches, its model's shape, and where it starts from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
-from sgt_ray.errors import SgtError
+from sgt_ray.allow import Refusal, refuse
+from sgt_ray.blocks.reader import Blocks
+from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training.checkpoints import choose
-from sgt_ray.training.checkpoints.checkpoint import (
-    FOR_PLANNING,
-    FOR_RESUMING,
-    FOR_WEIGHTS,
-    Checkpoint,
-)
-from sgt_ray.training.checkpoints.state import State
+from sgt_ray.training.checkpoints import choose, history
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.checkpoints.state import Change, Served, State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import from_each_rank
 from sgt_ray.training.models import Shape
 from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective, make_objective
-from sgt_ray.training.run import fitting, lineage
+from sgt_ray.training.run import fitting, lineage, scheduling
 from sgt_ray.training.run.provenance import Provenance, Training
+from sgt_ray.training.run.seen import seen_documents
+from sgt_ray.training.run.start import Start, changed_origin
 from sgt_ray.training.schedule import Schedule
 
 
@@ -30,21 +30,17 @@ class Run:
     """A run is what a config comes to, once it has been checked against its data and its output."""
 
     config: TrainConfig
+    start: Start
     objective: Objective
     shape: Shape
     """Before any ids that a chat template adds."""
     schedule: Schedule
-    choice: choose.Choice
-    """Among the output's own checkpoints."""
-    start: Checkpoint | None
-    """The checkpoint that is resumed, or else `branch_from`. It gives the optimizer and step."""
-    weights: Checkpoint | Pretrained | None
-    """That, or else `init_from`."""
     gains: list[tuple[int, int]]
     """See `StagedOrder`."""
-    held_out: str | None
-    earlier: Provenance
-    """What the model was trained on before this run."""
+    changes: list[Change]
+    """Since the checkpoint that it goes on from."""
+    endings: dict[int, Checkpoint]
+    """Where the run has ended before."""
     notes: list[str]
     """What to tell the user about the run's data, and where it starts."""
 
@@ -52,57 +48,87 @@ class Run:
     def prepare(
         cls, config: TrainConfig, rank: int = 0, world: int = 1, check_tensors: bool = True
     ) -> Self:
-        """Refuses whatever does not fit together. It loads no weights, and writes nothing.
+        """Refuses whatever does not fit together. It writes nothing.
 
         Without `check_tensors` it reads only small files, so it may choose too new a checkpoint.
         """
-        choice, start, weights, notes = _checkpoints(config, world, check_tensors)
-        is_branch = bool(start and not choice.checkpoint)
-        config = lineage.settled(config, start, is_branch) if start else config
-        pretrained = weights.tokenizer() if weights else None
-        objective, gains = _objective(config, pretrained, start, is_branch, rank, world)
-        notes += objective.notes
-        if weights:
-            shape = weights.shape
-            notes += fitting.check_data(config, weights, pretrained, objective)
-        else:
-            shape = shape_of(config, objective.vocab_size, objective.tokenizer)
+        start = Start.find(config, world, check_tensors)
+        before = start.checkpoint
+        config = lineage.settled(config, before, start.is_branch) if before else config
+        pretrained = start.weights.tokenizer() if start.weights else None
+        objective, gains = _objective(config, pretrained, start, rank, world)
+        shape = _shape(config, start, objective, pretrained)
+        notes = start.notes + objective.notes
         notes += fitting.check_shape(config, shape, objective, pretrained)
 
-        schedule = Schedule.of(config, {stage.name: stage.steps for stage in objective.stages})
-        if start:
-            notes += lineage.changes(config, start, objective, schedule)
-        if start and is_branch and start.state.step >= schedule.steps:
-            raise SgtError(
-                f"{start.url} has done {start.state.step:,} steps, and the branch would end at "
-                f"{schedule.steps:,}. Raise `steps`, add a stage, or name an earlier checkpoint."
-            )
-        if isinstance(weights, Checkpoint) and not choice.checkpoint:
-            notes += lineage.leak_warnings(config, weights, objective, goes_on=bool(start))
-        notes += schedule.notes
-        held_out = lineage.held_out(weights, objective, goes_on=bool(start))
-        earlier = _earlier(weights, goes_on=bool(start))
-        return cls(
-            config,
-            objective,
-            shape,
-            schedule,
-            choice,
-            start,
-            weights,
-            gains,
-            held_out,
-            earlier,
-            notes,
+        schedule, changes = _schedule(config, before, objective), []
+        if before:
+            was = lineage.schedule_of(before, objective)
+            changes = lineage.changes(config, before, was, schedule, world * check_tensors)
+            notes += lineage.what_is_new(before, objective, was, schedule, changes)
+        endings = choose.endings(config.output)
+        run = cls(config, start, objective, shape, schedule, gains, changes, endings, notes)
+
+        # Some checks read much, so one rank makes them all.
+        refusals: list[Refusal] | SgtError = []
+        try:
+            refusals = [] if rank else list(run._refusals(pretrained, check_tensors))
+        except SgtError as error:
+            refusals = error
+        if isinstance(refusals := from_each_rank(refusals, world)[0], SgtError):
+            raise refusals
+        notes += refuse(refusals, config.allow)
+        return run
+
+    def _refusals(self, pretrained: Tokenizer | None, check_tensors: bool) -> Iterator[Refusal]:
+        """A run that goes on as it was is not asked again what it was asked at its start."""
+        config, start, objective, plan = self.config, self.start, self.objective, self.schedule
+        was = lineage.schedule_of(start.checkpoint, objective) if start.checkpoint else None
+        # Its last checkpoint may be damaged. Then the steps before it are done again.
+        if last := (start.resumed if self.is_finished else self.endings.get(self.steps)):
+            ended = lineage.schedule_of(last, objective)
+            changes = lineage.changes(config, last, ended, plan, None)
+            yield from lineage.late_changes(last, ended, plan, changes)
+            yield from changed_origin(config, last)
+        if self.is_finished:
+            return
+        history.refuse_others_files(
+            config.output, range(min(start.step + 1, self.steps), self.steps + 1)
         )
+        if start.checkpoint and start.step >= self.steps:
+            raise SgtError(
+                f"{start.checkpoint.url} has done {start.step:,} steps, and the branch would end "
+                f"at {self.steps:,}. Raise `steps`, add a stage, or name an earlier checkpoint."
+            )
+        known = start.resumed.state.stage_fingerprints if start.resumed else []
+        if not start.resumed or was != plan or len(objective.stages) > max(len(known), 1):
+            yield from scheduling.refusals(config, plan, objective.stages)
+        if start.checkpoint and was:
+            yield from scheduling.jump_refusals(was, plan, start.checkpoint)
+        if start.checkpoint:
+            return
+        yield from fitting.model_refusals(config, self.shape, objective)
+        if isinstance(start.weights, Pretrained):
+            yield from fitting.published_refusals(start.weights, check_tensors)
+        if start.weights and objective.tokenizer and not config.reads_rows:
+            yield from fitting.tokenizer_refusals(
+                config, start.weights, pretrained, objective.tokenizer
+            )
+        yield from self._seen_validation()
 
-    @property
-    def resumed(self) -> Checkpoint | None:
-        return self.choice.checkpoint
-
-    @property
-    def first_step(self) -> int:
-        return self.start.state.step if self.start else 0
+    def _seen_validation(self) -> Iterator[Refusal]:
+        if not self.served_before or self.objective.validation_id in (None, self.held_out):
+            return
+        val = Blocks(self.config.data, "val")
+        if seen := seen_documents(self.served_before, val):
+            yield Refusal(
+                "seen_validation",
+                f"{self.config.init_from} was trained on {len(seen):,} of the "
+                f"{val.manifest.splits['val'].documents:,} documents in the val split of "
+                f"{self.config.data_name}, so the validation loss would be too low.",
+                f"Build the data with `validation_from: {self.served_before[0].data}`, or with no "
+                "val split.",
+            )
 
     @property
     def steps(self) -> int:
@@ -110,63 +136,108 @@ class Run:
 
     @property
     def forks(self) -> set[int]:
-        """The steps after which another ending could start. Their checkpoints are kept."""
+        """The steps after which another ending could start."""
         steps = {stage.steps.start for stage in self.objective.stages}
         return (steps | {self.schedule.decay_from or 0}) - {0}
 
     @property
+    def kept_steps(self) -> set[int]:
+        """Those whose checkpoints are never pruned."""
+        return self.forks | self.endings.keys()
+
+    @property
     def is_finished(self) -> bool:
-        return bool(self.resumed) and self.first_step >= self.steps
+        return bool(self.start.resumed) and self.start.step >= self.steps
 
     @property
     def why_finished(self) -> str:
-        left = [
-            stage.name for stage in self.objective.stages[1:] if stage.steps.start >= self.steps
-        ]
-        advice = (
-            f" To train on the stage {left[0]!r}, raise `steps` or leave it out." if left else ""
-        )
-        return f"All {self.steps:,} steps are done already.{advice}"
+        changed = f" Its figures are from before: {lineage.listed(self.changes)}."
+        return f"All {self.steps:,} steps are done already.{changed if self.changes else ''}"
 
-    def state(self, step: int, shape: Shape, metrics: dict[str, float]) -> State:
-        objective, tokenizer = self.objective, self.objective.tokenizer
+    @property
+    def remarks(self) -> list[str]:
+        """What belongs in the run's summary, for whoever judges its result."""
+        config, weights = self.config, self.start.weights
+        remarks = list(scheduling.remarks(self.schedule, self.objective.stages))
+        if self.objective.validation_id not in (None, self.held_out):
+            base = without_secrets(config.init_from or config.branch_from or config.output)
+            remarks.append(f"Nothing shows whether {base} was trained on the val split's text.")
+        if isinstance(weights, Pretrained) and not weights.has_tokenizer:
+            remarks.append(f"{weights.url} has no tokenizer. Only its size shows that it fits.")
+        if weights and weights.shape.context != self.shape.context:
+            remarks.append(
+                f"The model's context grows from {weights.shape.context:,} tokens to "
+                f"{self.shape.context:,}."
+            )
+        return remarks
+
+    @cached_property
+    def held_out(self) -> str | None:
+        return lineage.held_out(self.start.weights, self.objective, bool(self.start.checkpoint))
+
+    @cached_property
+    def served_before(self) -> list[Served]:
+        if not isinstance(weights := self.start.weights, Checkpoint):
+            return []
+        return lineage.served_before(weights) if self.start.checkpoint else lineage.served(weights)
+
+    @cached_property
+    def _earlier(self) -> Provenance:
+        """What the model was trained on before this run."""
+        if not isinstance(weights := self.start.weights, Checkpoint):
+            return Provenance(base_model=weights.name if weights else None)
+        known = lineage.provenance(weights)
+        return known.before_the_last_run() if self.start.checkpoint else known
+
+    def first_state(self) -> State:
+        """What every checkpoint of the run records. It reads the base, which may go away later."""
+        objective, tokenizer, start = self.objective, self.objective.tokenizer, self.start
         keys = ["name", "eos_id", "vocab_size"]
         keys += ["document_bos_id"] if tokenizer and tokenizer.opening else []
         keys += ["config"] if tokenizer and tokenizer.config else []
-        stages = [stage.steps for stage in objective.stages]
         return State(
-            step=step,
-            shape=shape,
+            step=start.step,
+            shape=self.shape,
             config=self.config.public(),
             data_fingerprint=objective.fingerprint,
             stage_fingerprints=[stage.fingerprint for stage in objective.stages],
             gains=self.gains,
             held_out=self.held_out,
-            longest_seq_len=self.weights.state.context
-            if isinstance(self.weights, Checkpoint)
+            longest_seq_len=start.weights.state.context
+            if isinstance(start.weights, Checkpoint)
             else 0,
             schedule=self.schedule,
-            provenance=self.earlier.then(
-                Training.of(self.config, step, objective.examples.manifest, stages)
-            ),
+            provenance=self._earlier,
+            origin=None if objective.rank else start.origin(),  # Only rank 0 writes the state.
+            served_before=self.served_before,
+            changes=(start.checkpoint.state.changes if start.checkpoint else []) + self.changes,
+            workers=objective.world,
             tokenizer={key: getattr(tokenizer, key) for key in keys} if tokenizer else None,
-            metrics=metrics,
+            metrics={},
+        )
+
+    def state(self, first: State, step: int, shape: Shape, metrics: dict[str, float]) -> State:
+        stages, manifest = (
+            [one.steps for one in self.objective.stages],
+            self.objective.examples.manifest,
+        )
+        provenance = self._earlier.then(
+            Training.of(self.config, step, manifest, stages, self.steps)
+        )
+        return first.model_copy(
+            update={"step": step, "shape": shape, "metrics": metrics, "provenance": provenance}
         )
 
 
 def _objective(
-    config: TrainConfig,
-    pretrained: Tokenizer | None,
-    start: Checkpoint | None,
-    is_branch: bool,
-    rank: int,
-    world: int,
+    config: TrainConfig, pretrained: Tokenizer | None, start: Start, rank: int, world: int
 ) -> tuple[Objective, list[tuple[int, int]]]:
-    """And its gains. Only an objective shows a new one, which then changes its order."""
-    known = start.state.gains if start else []
+    """Open the data, and list the stages that the run has gained, with the step of each."""
+    before = start.checkpoint
+    known = before.state.gains if before else []
     objective = make_objective(config, pretrained, rank, world, known)
-    gains = lineage.gains_after(config, start, objective, is_branch) if start else known
-    if gains != known:
+    gains = lineage.gains_after(config, before, objective, start.is_branch) if before else known
+    if gains != known:  # A new one changes the order.
         objective = make_objective(config, pretrained, rank, world, gains)
     if len(set(from_each_rank(objective.fingerprint, world))) > 1:
         raise SgtError(
@@ -176,36 +247,19 @@ def _objective(
     return objective, gains
 
 
-def _earlier(weights: Checkpoint | Pretrained | None, goes_on: bool) -> Provenance:
-    if not isinstance(weights, Checkpoint):
-        return Provenance(base_model=weights.name if weights else None)
-    known = lineage.provenance(weights)
-    return known.before_the_last_run() if goes_on else known
+def _shape(
+    config: TrainConfig, start: Start, objective: Objective, pretrained: Tokenizer | None
+) -> Shape:
+    """A run that goes on keeps the shape that its checkpoint recorded."""
+    if not start.weights:
+        return shape_of(config, objective.vocab_size, objective.tokenizer)
+    fitting.check_data(config, start.weights, pretrained, objective)
+    shape = start.weights.shape
+    return shape if start.checkpoint else shape.balanced().lengthened(objective.width)
 
 
-def _checkpoints(
-    config: TrainConfig, world: int, check_tensors: bool
-) -> tuple[choose.Choice, Checkpoint | None, Checkpoint | Pretrained | None, list[str]]:
-    """A `Run`'s `choice`, `start` and `weights`, and what to say of them."""
-    files: Sequence[str] = FOR_RESUMING if check_tensors else FOR_PLANNING
-    choice = choose.newest_sound(config.output, files, world)
-    notes = list(choice.faults.values())
-    if resumed := choice.checkpoint:
-        return choice, resumed, resumed, [*notes, f"Resuming from {resumed.url}"]
-    if config.branch_from:
-        start, faults = choose.named(config.branch_from, files, world)
-        return choice, start, start, [*notes, *faults, f"Branching from {start.url}"]
-    notes += ["Starting from step 0"] if notes else []
-    if not config.init_from:
-        return choice, None, None, notes
-    weights, faults = find_origin(config.init_from, FOR_WEIGHTS if check_tensors else files, world)
-    return choice, None, weights, notes + faults
-
-
-def find_origin(
-    name: str, files: Sequence[str] = FOR_PLANNING, world: int = 1
-) -> tuple[Checkpoint | Pretrained, list[str]]:
-    """Open what `init_from` names, and list the damaged checkpoints that were passed over."""
-    if pretrained := Pretrained.find(name):
-        return pretrained, []
-    return choose.named(name, files, world)
+def _schedule(config: TrainConfig, before: Checkpoint | None, objective: Objective) -> Schedule:
+    warmed_up = None
+    if before and before.state.step:
+        warmed_up = lineage.schedule_of(before, objective).warmup_steps
+    return Schedule.of(config, {stage.name: stage.steps for stage in objective.stages}, warmed_up)

@@ -1,6 +1,11 @@
 import itertools
+import json
+import os
 import pickle
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +13,8 @@ from torch.utils.data import DataLoader
 
 from sgt_ray import SgtError
 from sgt_ray.training import BlockDataset, BlockLoader
-from tests.helpers import contents, stream
+from tests.helpers import ROOT, contents, stream
+from tests.training.helpers import ON_LOOPBACK
 
 
 def rows(batches):
@@ -84,7 +90,10 @@ def test_a_state_in_a_second_epoch_gets_all_of_a_new_stage(project, inline, bloc
 def test_items_tile_each_stage(project, inline):
     project.add("a", 100)
     project.build(stages=[{"name": "x", "tokens": 1050}, {"name": "y", "tokens": 730}])
-    tokens, dataset = stream(project.output).tolist(), BlockDataset(project.output, 100)
+    tokens = stream(project.output).tolist()
+    with pytest.raises(SgtError, match=r"stages x, y.*stage='x'"):
+        BlockDataset(project.output, 100)
+    dataset = BlockDataset(project.output, 100, allow=["mixed_stages"])
     served = [id for item in dataset for id in item["input_ids"].tolist()]
     assert served == tokens[:1000] + tokens[1050:1750]
     last = pickle.loads(pickle.dumps(BlockDataset(project.output, 100, stage="y")))
@@ -109,3 +118,53 @@ def test_the_real_trainer_shifts_labels_once(blocks, tmp_path):
     logits = model.eval()(ids).logits
     expected = F.cross_entropy(logits[:, :-1].transpose(1, 2), ids[:, 1:])
     assert reported == pytest.approx(expected.item(), rel=1e-4) and reported < 3.5
+
+
+@pytest.mark.parametrize("place", [0, 5_000_000, -1])
+def test_a_state_knows_an_array_by_its_content(place):
+    tokens = np.arange(5_000_002, dtype=np.uint16)
+    state = BlockLoader(tokens, 50, 2).state_dict(step=3)
+    BlockLoader(tokens.astype(np.int64), 50, 2).load_state_dict(state)
+    tokens[place] += 1
+    with pytest.raises(SgtError, match="on other data"):
+        BlockLoader(tokens, 50, 2).load_state_dict(state)
+    (loader := BlockLoader(tokens, 50, 2)).load_state_dict(state | {"data": ["5000002"]})  # 0.1.0.
+    assert loader.start_step == 3
+
+
+RANK = """
+import json, sys, numpy as np, torch.distributed as dist
+from torch.utils.data import DataLoader
+from sgt_ray.training import BlockLoader
+
+tokens = np.arange(900)
+early = BlockLoader(tokens, 4, 4)
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
+loaders = [
+    DataLoader(early, None, num_workers=1, multiprocessing_context="spawn"),
+    BlockLoader(tokens, 4, 4),
+    BlockLoader(tokens, 4, 4, world_size=2),
+    BlockLoader(tokens, 4, 4, world_size=1),
+]
+print(json.dumps([next(iter(loader))[0].tolist() for loader in loaders]))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.process
+def test_the_rank_comes_from_the_process_group(tmp_path):
+    options = {"stdout": subprocess.PIPE, "cwd": ROOT, "env": os.environ | ON_LOOPBACK}
+    command = [sys.executable, "-c", RANK, tmp_path / "group"]
+    ranks = [subprocess.Popen([*command, rank], **options) for rank in "01"]
+    try:
+        first, second = (json.loads(rank.communicate(timeout=240)[0]) for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    whole = BlockLoader(np.arange(900), 4, 4).batch(0)[0].tolist()
+    assert first == [whole[:2]] * 3 + [whole] and second == [whole[2:]] * 3 + [whole]
+
+
+def test_a_world_size_needs_a_rank():
+    with pytest.raises(SgtError, match="Pass `rank`"):
+        BlockLoader(np.arange(900), 4, 4, world_size=2)

@@ -23,6 +23,7 @@ from tests.helpers import (
     with_bos,
     write_rows,
 )
+from tests.training.helpers import run
 
 pytestmark = pytest.mark.transformers
 
@@ -61,10 +62,11 @@ def test_logits_and_greedy_text_are_equal(configure, tmp_path, model):
 def test_a_shorter_run_keeps_the_context_and_every_file_is_as_readable(configure, tmp_path):
     train(configure("base", steps=0), quiet=True)
     for steps in (1, 2):
-        train(short := configure(model=None, init_from="base", seq_len=8, steps=steps), quiet=True)
+        short = configure(model=None, init_from="base", seq_len=8, steps=steps, schedule="wsd")
+        train(short, quiet=True)
     theirs, _ = exported(short.output, tmp_path / "hf")
     assert theirs.config.max_position_embeddings == TextModel(short.output).context == 32
-    files = [*(tmp_path / "hf").iterdir(), *tmp_path.glob("base/**/step*/*")]
+    files = [*tmp_path.glob("hf/[!.]*"), *tmp_path.glob("base/**/step*/*")]
     assert len({file.stat().st_mode for file in files}) == 1
     assert sum(file.suffix == ".safetensors" for file in files) == 3
 
@@ -73,11 +75,12 @@ def test_a_released_checkpoint_is_exported_with_its_mixture(project):
     released.write_inputs(project)
     released.write_build(project.folder)
     released.write_checkpoint(project.folder, 2)
-    run = project.folder / "run"
-    assert_same_model(run, *exported(run, project.folder / "hf"), 4)
-    assert "| plain |" in (project.folder / "hf/README.md").read_text()
+    at = project.folder / "run/checkpoints/step_00000002"
+    assert_same_model(at, *exported(at, project.folder / "hf"), 4)
+    card = (project.folder / "hf/README.md").read_text()
+    assert "| plain |" in card and "before the end of the run, at step 4" in card
     shutil.rmtree(project.output)
-    export(run, project.folder / "hf", True, pytest.fail)
+    export(at, project.folder / "hf", True, pytest.fail)
     assert "are not recorded" in (project.folder / "hf/README.md").read_text()
 
 
@@ -98,8 +101,8 @@ def test_the_round_trip_ends_in_a_chat(project, inline, configure, capsys, model
     rows = [{"prompt": question, "answer": answer} for question, answer in ANSWERS.items()]
     tuning = {"objective": "sft", "model": None, "init_from": "base", "checkpoint_every": 60}
     data = write_rows(project.folder / "rows.jsonl", rows)
-    for steps in (60, 90):
-        train(tuned := configure("tuned", data=data, sft=sft, steps=steps, **tuning), quiet=True)
+    run(tuned := configure("tuned", data=data, sft=sft, steps=90, **tuning), stop_at=60)
+    run(tuned)
 
     to = project.folder / "hf"
     in_process(capsys, "export", tuned.output, "--format", "transformers", "--to", to)
@@ -130,8 +133,8 @@ def test_nothing_is_replaced_unasked_and_a_masked_lm_is_refused(configure, tmp_p
     train(config := configure(steps=0), quiet=True)
     export(config.output, tmp_path / "hf", False, pytest.fail)
     (tmp_path / "hf/notes.txt").write_text("mine")
-    before = contents(tmp_path / "hf", "*")
-    with pytest.raises(SgtError, match=r"holds config\.json. Pass --overwrite"):
+    before = contents(tmp_path / "hf", "**/*.*[!y]")
+    with pytest.raises(SgtError, match=r"holds a config\.json. Pass --overwrite"):
         export(config.output, tmp_path / "hf", False, pytest.fail)
     with pytest.raises(SgtError, match="is a checkpoint"):
         export(config.output, f"{config.output}/checkpoints/step_00000000", True, pytest.fail)
@@ -139,7 +142,7 @@ def test_nothing_is_replaced_unasked_and_a_masked_lm_is_refused(configure, tmp_p
     with pytest.raises(SgtError, match="is a masked LM"):
         export(masked.output, tmp_path / "hf", True, pytest.fail)
     export(config.output, tmp_path / "hf", True, pytest.fail)
-    assert contents(tmp_path / "hf", "*") == before
+    assert contents(tmp_path / "hf", "**/*.*[!y]") == before
     export(config.output, f"s3://{bucket.name}", False, pytest.fail)
     assert {file.key for file in bucket.objects.all()} == before.keys() - {"notes.txt"}
 

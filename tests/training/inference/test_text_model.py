@@ -18,7 +18,7 @@ MAMBA = {"transformers": {"model_type": "mamba", "hidden_size": 16, "num_hidden_
 
 @pytest.mark.parametrize("shape", [{}, {"model": LLAMA}, {"model": MAMBA}])
 def test_the_cache_gives_the_text_of_reading_everything_again(configure, shape):
-    train(config := configure(steps=3, learning_rate=0.03, **shape), quiet=True)
+    train(config := configure(steps=4, learning_rate=0.03, **shape), quiet=True)
     model, ids, random = (
         load_model(config.output),
         [EOS, *b"7 01"],
@@ -61,6 +61,8 @@ def test_another_tokenizers_val_split_is_read_as_text(configure, project, inline
     spec = byte_tokenizer()
     spec["model"]["vocab"]["aa"], spec["model"]["merges"] = 257, [["a", "a"]]
     (project.folder / "merging.json").write_text(json.dumps(spec))
+    project.add("b", [f"{i} other aaaa" for i in range(300)])
+    del project.settings["sources"]["a"]
     project.build(tokenizer="merging.json", output="merged")
     train(merging := configure("merging", data="merged", steps=1), quiet=True)
     with_bos(project).build(output="opened")
@@ -71,7 +73,7 @@ def test_another_tokenizers_val_split_is_read_as_text(configure, project, inline
     for config, more in ((merging, -1), (opening, 2)):
         result = in_process(capsys, "eval", config.output, project.folder / "bytes")
         assert (result["bytes"], result["tokens"]) == (size, size + more * len(texts) - 1)
-        assert "nothing shows that the val split" in result["stderr"]
+        assert "Nothing shows whether" in result["remarks"][0]
 
 
 @pytest.mark.parametrize(

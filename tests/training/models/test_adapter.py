@@ -25,6 +25,8 @@ from tests.training.helpers import GPT2, like_llama, prepared, run
 
 pytestmark = pytest.mark.transformers
 
+INSIST = {"allow": "unknown_model_keys"}
+
 
 def test_a_model_with_dropout_and_a_tied_head_resumes_exactly(configure):
     settings = {"model": GPT2, "schedule": "wsd", "peak_tflops": 1}
@@ -38,20 +40,6 @@ def test_a_model_with_dropout_and_a_tied_head_resumes_exactly(configure):
     assert models[0].inner.lm_head.weight is models[0].inner.transformer.wte.weight
 
 
-@pytest.fixture
-def published(tmp_path, blocks):
-    """A folder as transformers writes it, in bfloat16, with more ids than its tokenizer."""
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(**LLAMA["transformers"], vocab_size=300, initializer_range=0.3)
-    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tmp_path / "published")
-    own = {"eos_token": "<|endoftext|>", "chat_template": "{{ messages[-1].content }}"}
-    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(blocks / "tokenizer.json"), **own)
-    tokenizer.save_pretrained(tmp_path / "published")
-    return tmp_path / "published"
-
-
 def test_a_folder_is_continued_from_the_loss_that_transformers_reports(
     configure, blocks, published, tmp_path
 ):
@@ -59,10 +47,13 @@ def test_a_folder_is_continued_from_the_loss_that_transformers_reports(
 
     theirs = AutoModelForCausalLM.from_pretrained(published, dtype=torch.float32)
     ids = torch.tensor(BlockLoader(blocks, 32, 8).sequences(0).tolist())
-    settings = {"model": None, "init_from": "published"}
+    settings = {"model": None, "init_from": "published", "schedule": "wsd"}
     reports, notes = run(configure(steps=2, **settings))
     assert reports[0]["loss"] == pytest.approx(theirs(ids, labels=ids).loss.item(), abs=1e-5)
-    assert not notes and Checkpoint.open(tmp_path / "run").state.held_out is None
+    assert (
+        "Nothing shows whether" in notes
+        and Checkpoint.open(tmp_path / "run").state.held_out is None
+    )
     shutil.rmtree(published)
     config = configure(steps=3, **settings)
     assert run(config)[0][0]["step"] == 3
@@ -87,7 +78,7 @@ def test_blocks_of_another_tokenizer_are_refused_by_both_names(
 def test_a_folder_that_lacks_something_says_so(configure, published):
     config = configure(model=None, init_from="published", steps=1)
     (published / "tokenizer.json").unlink()
-    assert "has no tokenizer, so nothing shows" in Run.prepare(config).notes[0]
+    assert "has no tokenizer. Only its size" in Run.prepare(config).remarks[-1]
     file = published / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"num_hidden_layers": 3}))
     with pytest.raises(SgtError, match=r"lacks 9 weight\(s\), such as model.layers.2"):
@@ -107,11 +98,6 @@ def test_tuning_warns_of_a_template_that_it_replaces_and_makes_room_for_ids(
     notes = run(config)[1]
     assert "gains 2 id(s)" in notes and load_model(config.output).shape.vocab_size == 302
     assert "the model has a chat template" in notes
-
-
-def test_a_key_that_the_model_does_not_list_is_warned_of(configure):
-    [note] = Run.prepare(configure(model=like_llama(layers=3, rope_theta=9.0))).notes
-    assert "llama does not list 'layers'" in note
 
 
 @pytest.mark.parametrize(
@@ -147,7 +133,7 @@ def test_a_published_model_is_read_a_share_at_a_time(tmp_path, monkeypatch):
 
     def counting(*arguments):
         loaded = load(*arguments)
-        held.append(sum(weight.numel() for weight in loaded.parameters() if not weight.is_meta))
+        held.append(sum(weight.numel() for weight in loaded[0].parameters() if not weight.is_meta))
         return loaded
 
     monkeypatch.setattr(Adapter, "load", counting)
@@ -180,10 +166,11 @@ def test_a_checkpoint_whose_weights_transformers_has_renamed_gives_them(configur
 def test_init_from_is_a_hub_id_only_where_no_folder_starts_it(configure, tmp_path):
     assert configure(model=None, init_from="runs/base").init_from == "runs/base"
     run(configure("base", output="runs/base", steps=0))
-    run(config := configure(model=None, init_from="runs/base", steps=1))
+    run(config := configure(model=None, init_from="runs/base", steps=1, schedule="wsd"))
     assert config.init_from == f"{tmp_path}/runs/base"
     shutil.rmtree(tmp_path / "runs")
-    assert run(configure(model=None, init_from="runs/base", steps=2))[0][0]["step"] == 2
+    longer = configure(model=None, init_from="runs/base", steps=2, schedule="wsd")
+    assert run(longer)[0][0]["step"] == 2
 
 
 @pytest.mark.parametrize(
@@ -229,13 +216,16 @@ def test_the_eos_is_no_padding_id(configure):
         ({"model": {"transformers": {}}}, "model.transformers: needs a `model_type`"),
         ({"model": like_llama(hidden_size="wide")}, "hidden_size"),
         ({"model": like_llama(num_key_value_heads=3)}, "llama does not run"),
-        ({"model": like_llama(model_type="bert", is_decoder=False)}, "sees later tokens"),
+        ({"model": like_llama(model_type="bert", is_decoder=False), **INSIST}, "sees later tokens"),
         ({"model": like_llama(vocab_size=99)}, "vocab_size is 99, and the tokenizer"),
         (
             {"model": {"transformers": GPT2["transformers"] | {"n_positions": 8}}},
             "made for 8 tokens",
         ),
-        ({"model": like_llama(model_type="bloom"), "document_mask": True}, "cannot keep documents"),
+        (
+            {"model": like_llama(model_type="bloom"), "document_mask": True, **INSIST},
+            "cannot keep documents",
+        ),
         ({"model": "owner/name"}, "write `init_from: owner/name`"),
         ({"data": __file__}, "set `objective: sft`"),
         ({"model": LLAMA, "objective": "mlm"}, "which mlm cannot train"),

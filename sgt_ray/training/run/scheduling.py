@@ -1,0 +1,105 @@
+"""Whether a schedule does what its keys say, and goes on smoothly from a checkpoint."""
+
+from collections.abc import Iterator, Sequence
+
+from sgt_ray.allow import Refusal
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.data.examples import StageSteps
+from sgt_ray.training.schedule import Schedule
+
+_JUMP = 0.05
+"""A rate that differs by more than this share from the one before has jumped."""
+_USUAL_FINAL_SHARE = TrainConfig.model_fields["final_learning_rate_share"].default
+
+
+def refusals(
+    config: TrainConfig, plan: Schedule, stages: Sequence[StageSteps]
+) -> Iterator[Refusal]:
+    if not plan.steps:
+        return
+    for danger, mend in _unkept_promises(config, plan):
+        yield Refusal("incomplete_schedule", danger, mend)
+    if len(stages) > 1 and plan.steps > (end := stages[-1].steps.stop):
+        yield Refusal(
+            "repeated_stages",
+            f"`steps` is {plan.steps:,}, and the stages of {config.data_name} end at step {end:,}. "
+            f"After {stages[-1].name!r} the run would start again with {stages[0].name!r}.",
+            "Leave `steps` out. To train for longer, build longer stages, with `max_epochs`.",
+        )
+
+
+def _unkept_promises(config: TrainConfig, plan: Schedule) -> Iterator[tuple[str, str]]:
+    steps, warmup, decay_from = plan.steps, plan.warmup_steps, plan.decay_from
+    decays = plan.kind == "cosine" or decay_from is not None
+    if warmup > steps or (warmup == steps > 1 and decays):
+        missed = "reach `learning_rate`" if warmup > steps else "decay"
+        yield (
+            f"The warm-up takes {warmup:,} steps and the run {steps:,}. It would never {missed}.",
+            f"Set `warmup_steps` to {steps // 10}, for example, or raise `steps`.",
+        )
+    if decay_from is None:
+        if not decays and plan.final_share not in (_USUAL_FINAL_SHARE, 1):
+            yield (
+                "Without `decay_from`, wsd never comes to its `final_learning_rate_share`.",
+                "Set both keys or neither.",
+            )
+        return
+    start = f"`decay_from: {config.decay_from}` starts the decay after step {decay_from:,}"
+    if decay_from >= steps:
+        yield (
+            f"{start}, and the run ends at step {steps:,}. So the rate would never decay.",
+            "Raise `steps` or leave it out, or change or remove `decay_from`.",
+        )
+    elif decay_from < warmup:
+        yield (
+            f"{start}, and the warm-up lasts until step {warmup:,}.",
+            "Lower `warmup_steps`, or start the decay later.",
+        )
+
+
+def jump_refusals(was: Schedule, plan: Schedule, start: Checkpoint) -> Iterator[Refusal]:
+    """Refuse a plan that was elsewhere at the checkpoint's step, unless by a lower peak alone."""
+    done = start.state.step
+    if not 0 < done < plan.steps:
+        return
+    last, planned = was.rate(done - 1), plan.rate(done - 1)
+    lowest = last * min(plan.peak / was.peak, 1)
+    is_in_the_past = plan.decay_from not in (None, was.decay_from) and (plan.decay_from or 0) < done
+    if (1 - _JUMP) * lowest <= planned <= (1 + _JUMP) * last and not is_in_the_past:
+        return
+    cause = f"`decay_from` is step {plan.decay_from:,}, which is past. " if is_in_the_past else ""
+    ways = [f"to keep the schedule, restore its keys, with `steps: {was.steps}`"]
+    if last and done >= was.warmup_steps:
+        ways.append(
+            f"to decay from the present rate, set `schedule: wsd`, `learning_rate: {last:.3g}` and "
+            f"`decay_from: {done}`"
+        )
+    if was.decay_from and was.decay_from < done:
+        fork = f"{start.url.rpartition('/')[0]}/step_{was.decay_from:08}"
+        ways.append(f"to decay anew from the peak, give a new `output` `branch_from: {fork}`")
+    ways.append(f"to warm up again, give a new `output` `init_from: {start.url}`")
+    yield Refusal(
+        "learning_rate_jump",
+        f"{cause}The learning rate would jump from {last:.3g} at step {done:,} to "
+        f"{plan.rate(done):.3g} at the next.",
+        f"These ways work: {'; '.join(ways)}.",
+    )
+
+
+def remarks(plan: Schedule, stages: Sequence[StageSteps]) -> Iterator[str]:
+    """What a run's summary should say of its schedule."""
+    if not plan.steps:
+        return
+    for stage in stages[1:]:
+        if plan.steps < stage.steps.stop:
+            where = "before" if plan.steps <= stage.steps.start else "within"
+            yield (
+                f"`steps` ends the run {where} the stage {stage.name!r}. To train on all of it, "
+                "raise `steps` or leave it out."
+            )
+    if plan.steps > stages[-1].steps.stop:
+        epochs = plan.steps / sum(len(stage.steps) for stage in stages)
+        yield f"The run reads its data {epochs:.3g} times."
+    if plan.kind == "wsd" and plan.decay_from is None:
+        yield "The learning rate does not decay in this run: `decay_from` is not set."

@@ -1,0 +1,96 @@
+"""Where a run starts: from its own checkpoint, another run's, a published model, or nothing."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from sgt_ray import storage
+from sgt_ray.allow import Refusal
+from sgt_ray.errors import SgtError
+from sgt_ray.storage.retry import briefly
+from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints.checkpoint import (
+    FOR_PLANNING,
+    FOR_RESUMING,
+    FOR_WEIGHTS,
+    Checkpoint,
+)
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.models.pretrained import Pretrained
+
+
+@dataclass(frozen=True)
+class Start:
+    """A start is what a run takes over before its first step."""
+
+    choice: choose.Choice
+    """Among the output's own checkpoints."""
+    checkpoint: Checkpoint | None
+    """The one that is resumed, or else `branch_from`. It gives the optimizer and the step."""
+    weights: Checkpoint | Pretrained | None
+    """That, or else `init_from`."""
+    notes: list[str]
+
+    @classmethod
+    def find(cls, config: TrainConfig, world: int, check_tensors: bool) -> Self:
+        files: Sequence[str] = FOR_RESUMING if check_tensors else FOR_PLANNING
+        choice = choose.newest_sound(config.output, files, world)
+        notes = list(choice.faults.values())
+        if resumed := choice.checkpoint:
+            return cls(choice, resumed, resumed, [*notes, f"Resuming from {resumed.url}"])
+        if config.branch_from:
+            fork, faults = choose.final(config.branch_from, files, world)
+            return cls(choice, fork, fork, [*notes, *faults, f"Branching from {fork.url}"])
+        notes += ["Starting from step 0"] if notes else []
+        if not config.init_from:
+            return cls(choice, None, None, notes)
+        weights, faults = find_origin(
+            config.init_from, FOR_WEIGHTS if check_tensors else files, world
+        )
+        return cls(choice, None, weights, notes + faults)
+
+    @property
+    def resumed(self) -> Checkpoint | None:
+        return self.choice.checkpoint
+
+    @property
+    def is_branch(self) -> bool:
+        return bool(self.checkpoint and not self.resumed)
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.state.step if self.checkpoint else 0
+
+    def origin(self) -> str | None:
+        """The digest of the weights that the run's first step started from, if it had any."""
+        if self.resumed:
+            return self.resumed.state.origin
+        return self.weights.digest() if self.weights else None
+
+
+def find_origin(
+    name: str, files: Sequence[str] = FOR_PLANNING, world: int = 1
+) -> tuple[Checkpoint | Pretrained, list[str]]:
+    """Open what `init_from` names, and list the damaged checkpoints that were passed over."""
+    if pretrained := Pretrained.find(name):
+        return pretrained, []
+    return choose.final(name, files, world)
+
+
+def changed_origin(config: TrainConfig, last: Checkpoint) -> Iterator[Refusal]:
+    """Refuse to call a run done whose base is now another model. One that is gone shows nothing."""
+    key = "branch_from" if last.state.config.get("branch_from") else "init_from"
+    name, now = getattr(config, key), None
+    if not (name and last.state.origin) or (storage.is_local(name) and not os.path.isabs(name)):
+        return
+    with suppress(SgtError, OSError), briefly():
+        now = (Pretrained.find(name) or Checkpoint.open(name)).digest()
+    if now not in (None, last.state.origin):
+        yield Refusal(
+            None,
+            f"{key}: {name} now holds other weights than {config.output} started from, and no step "
+            "of that run is left.",
+            "To train from the new ones, choose another `output`.",
+        )
