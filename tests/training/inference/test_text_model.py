@@ -18,7 +18,8 @@ MAMBA = {"transformers": {"model_type": "mamba", "hidden_size": 16, "num_hidden_
 
 @pytest.mark.parametrize("shape", [{}, {"model": LLAMA}, {"model": MAMBA}])
 def test_the_cache_gives_the_text_of_reading_everything_again(configure, shape):
-    train(config := configure(steps=4, learning_rate=0.03, **shape), quiet=True)
+    config = configure(steps=3, warmup_steps=3, schedule="wsd", learning_rate=0.03, **shape)
+    train(config, quiet=True)
     model, ids, random = (
         load_model(config.output),
         [EOS, *b"7 01"],
