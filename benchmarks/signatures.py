@@ -23,8 +23,10 @@ from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.progress import Progress
 from sgt_ray.sources.shard import Shard, Tally
 from sgt_ray.storage import File
+from sgt_ray.tokenizer import Tokenizer
 
 _EACH = 50_000
+_NO_TOKENS = Tokenizer("", b'{"model": {"vocab": {}}}', 0, 1)
 _COPIES, _OF_ONE_PAGE, _IN_THE_CHAIN = (
     slice(0, 10_000),
     slice(10_000, 12_500),
@@ -64,7 +66,9 @@ def fill(corpus: Corpus, cache: Cache) -> None:
 def search(documents: int, work: str) -> None:
     corpus, progress = corpus_of(documents), Progress(quiet=True)
     with closing(Executor(Connection(None, None, False, False), progress)) as executor:
-        searching = Search(0.8, Cache(work, "", 2), f"{work}/scratch", executor, progress)
+        searching = Search(
+            0.8, _NO_TOKENS, Cache(work, "", 2), f"{work}/scratch", executor, progress
+        )
         found = searching(corpus, np.ones(documents, bool), print)
     steps = ", ".join(f"{name} {seconds:.0f}" for name, seconds in progress.seconds.items())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

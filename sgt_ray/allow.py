@@ -11,6 +11,7 @@ ForBuilds = Literal[
     "public_output",
     "repeated_files",
     "uneven_validation",
+    "unmatched_where",
     "unread_files",
 ]
 """What a recipe's `allow` may list. docs/safety.md explains each."""

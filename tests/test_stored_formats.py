@@ -12,6 +12,7 @@ from sgt_ray.blocks.order import Order
 from sgt_ray.cleaning.exams.reading import Exams
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.recipe.versions import VERSIONS
 from sgt_ray.sources.shard import Part, Shard
 from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer
@@ -54,8 +55,12 @@ def test_training_keeps_its_order_and_its_parameters_names():
 
 
 @pytest.fixture
-def stored(project):
-    """Gives the project a released output and cache, and returns the output's texts."""
+def stored(project, monkeypatch):
+    """Gives the project a released output and cache, and returns the output's texts.
+
+    Its blocklist counts as uncorrected here. tests/cleaning/test_retired_rules.py has the rest.
+    """
+    monkeypatch.delitem(VERSIONS, "blocklist")
     released.write_inputs(project)
     return released.write_build(project.folder)
 
@@ -130,7 +135,8 @@ def test_a_released_checkpoint_resumes_to_the_weights_of_its_release(
     assert shape["kind"] == {1: "sgt", 2: "transformers"}[version]
 
 
-def test_a_released_build_and_its_run_gain_a_stage(project, inline):
+def test_a_released_build_and_its_run_gain_a_stage(project, inline, monkeypatch):
+    monkeypatch.delitem(VERSIONS, "blocklist")
     released.write_inputs(project)
     tokens = size_of(released.write_build(project.folder, has_total=True))
     released.write_checkpoint(project.folder, 2)

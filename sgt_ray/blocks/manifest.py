@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from sgt_ray import storage
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.migrations.outputs import upgrade_manifest
+from sgt_ray.recipe.versions import versions_in
 
 FORMAT_VERSION = 2
 """Version 2 lets blocks differ in size. An output that has no need of that says 1."""
@@ -170,6 +171,8 @@ class Manifest(BaseModel):
     """The older release's defaults with which it was begun, and which it keeps."""
     user_files: dict[str, dict[str, str]] = {}
     """By source, the SHA-256 of each file that the user's functions read or imported."""
+    rule_versions: dict[str, int] = {}
+    """Of the built-in rules that it was made with, where that is not 1."""
     has_bad_rows: bool = False
     validation_originals: str = ""
     """In hex, the hashes of val's texts as they were before a filter changed them."""
@@ -184,6 +187,14 @@ class Manifest(BaseModel):
     def checksums(self) -> dict[str, str]:
         """The SHA-256 of every file but the manifest, by name."""
         return {n: sha for block in self.blocks for n, sha in block.checksums.items()} | self.files
+
+    @property
+    def retired_rules(self) -> list[str]:
+        """The rules that it was made with, and that have been corrected since."""
+        return [
+            rule
+            for rule, _ in sorted(versions_in(self.recipe).items() - self.rule_versions.items())
+        ]
 
     @property
     def validation_sources(self) -> dict[str, Amount]:

@@ -4,7 +4,10 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from sgt_ray import sources, storage
 from sgt_ray.blocks.manifest import Manifest
@@ -18,6 +21,13 @@ from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.tokenizer import Encoder
 
 
+def changed_by_retired_rules(manifest: Manifest) -> list[str]:
+    """The sources whose documents cannot be made again, since `mask_pii` has been corrected."""
+    if "mask_pii" not in manifest.retired_rules:
+        return []
+    return [name for name, own in manifest.sources.items() if own.changed.get("mask_pii")]
+
+
 def check_sample(
     splits: Sequence[Blocks], count: int, recipe: Recipe | None, fault: Callable[[str, str], None]
 ) -> int:
@@ -27,7 +37,7 @@ def check_sample(
     longest, vocab_size = manifest.recipe["max_line_bytes"], manifest.tokenizer.vocab_size
     reading = Reading(True, longest, manifest.eos_id, vocab_size, bos_id=manifest.bos_id)
     wanted: dict[tuple[str, str], dict[int, list[tuple[Blocks, Document]]]] = defaultdict(dict)
-    drawn = list(_draw(splits, count))
+    drawn = list(_draw(splits, count, changed_by_retired_rules(manifest)))
     for blocks, document in drawn:
         rows = wanted[document.source, document.shard]
         rows.setdefault(document.row, []).append((blocks, document))
@@ -37,7 +47,7 @@ def check_sample(
         if manifest.inputs
         else _shards_of_published(manifest, set(wanted), reading, recipe)
     )
-    changers = {source: _changer(splits[0], source, recipe) for source in manifest.sources}
+    changers = {name: _changer(splits[0], name, recipe) for name in {name for name, _ in wanted}}
     for (source, name), rows in wanted.items():
         found = _read_rows(shards[source, name], set(rows), reading)
         if changer := changers[source]:
@@ -62,6 +72,8 @@ def _changer(blocks: Blocks, source: str, recipe: Recipe | None) -> Cleaner | No
     built = blocks.manifest.recipe
     filters = built["sources"][source]["filters"] or {}
     transform, masks = filters.get("transform"), filters.get("mask_pii", False)
+    if "mask_pii" in blocks.manifest.retired_rules:  # That version changed nothing here.
+        masks = False
     if transform and recipe:
         given = recipe.sources[source].filters if source in recipe.sources else None
         if not (transform := given and given.transform):
@@ -81,15 +93,23 @@ def _changer(blocks: Blocks, source: str, recipe: Recipe | None) -> Cleaner | No
     return Cleaner.load(Filters(transform=transform, mask_pii=masks))
 
 
-def _draw(splits: Sequence[Blocks], count: int) -> Iterator[tuple[Blocks, Document]]:
-    total = sum(block.documents for blocks in splits for block in blocks.entries)
-    places = sorted(random.sample(range(total), min(count, total)))
-    first = 0
-    for blocks in splits:
-        for number, entry in enumerate(blocks.entries):
-            if here := [p - first for p in places if first <= p < first + entry.documents]:
-                yield from ((blocks, document) for document in blocks.documents(number, here))
-            first += entry.documents
+def _draw(
+    splits: Sequence[Blocks], count: int, skipped: Sequence[str]
+) -> Iterator[tuple[Blocks, Document]]:
+    def eligible(blocks: Blocks, number: int) -> Any:
+        if not skipped:
+            return range(blocks.entries[number].documents)
+        return np.flatnonzero(~np.isin(blocks.index(number)["source"].to_numpy(), skipped))
+
+    every_block = [(blocks, number) for blocks in splits for number in range(len(blocks.entries))]
+    sizes = [len(eligible(*block)) for block in every_block]
+    places = sorted(random.sample(range(sum(sizes)), min(count, sum(sizes))))
+    for (blocks, number), first, size in zip(
+        every_block, accumulate(sizes, initial=0), sizes, strict=False
+    ):
+        if here := [place - first for place in places if first <= place < first + size]:
+            rows = eligible(blocks, number)
+            yield from ((blocks, one) for one in blocks.documents(number, [rows[i] for i in here]))
 
 
 def _shards(

@@ -8,7 +8,7 @@ from sgt_ray.blocks.leaks import HeldOut
 from sgt_ray.blocks.manifest import TOKENIZER
 from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.reader import as_url, split_of
-from sgt_ray.blocks.retrace import check_sample
+from sgt_ray.blocks.retrace import changed_by_retired_rules, check_sample
 from sgt_ray.blocks.split_check import SplitCheck, read_checked
 from sgt_ray.errors import explaining_os_errors
 from sgt_ray.progress import Progress
@@ -35,6 +35,8 @@ class Verdict:
     """The tokens of each."""
     leaks: int = 0
     """How many of the faults are blocks of train that hold documents of val."""
+    not_sampled: list[str] = field(default_factory=list)
+    """The sources whose text was changed by a version of `mask_pii` that is retired."""
 
     @property
     def ok(self) -> bool:
@@ -48,7 +50,11 @@ class Verdict:
         sampled = f", and {self.sampled:,} documents equal their sources" if self.sampled else ""
         whole = f"OK: {self.tokens:,} tokens in {self.blocks:,} block(s) are sound{sampled}."
         stages = (f"{name}: {n:,} tokens, at the stage's shares" for name, n in self.stages.items())
-        return "\n".join([*stages, whole])
+        skipped = (
+            f"{name}: not sampled, since an earlier version of `mask_pii` changed its text."
+            for name in self.not_sampled
+        )
+        return "\n".join([*stages, *skipped, whole])
 
 
 def verify(
@@ -96,4 +102,5 @@ def verify(
         with explaining_os_errors():
             own = [check.blocks for check in checks.values() if not check.is_borrowed]
             verdict.sampled = check_sample(own, sample, recipe, fault)
+            verdict.not_sampled = changed_by_retired_rules(manifest)
     return verdict

@@ -1,39 +1,43 @@
 """`blocklist`: finding any of many words in a text."""
 
-import re
 import unicodedata
 from collections.abc import Sequence
 
+import regex
 from ahocorasick_rs import BytesAhoCorasick
 
 from sgt_ray import storage
+from sgt_ray.cleaning.scripts import IN_A_SPACED_WORD
 from sgt_ray.errors import SgtError, without_secrets
 
-# Thai, Lao, Myanmar, Khmer, Hangul (where endings join the word), kana and Han.
-_UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7ff\uf900-\ufaff\uff66-\uff9f"
-    "\U00020000-\U0003ffff]"
-)
+_IGNORED = regex.compile(r"\p{Default_Ignorable_Code_Point}")  # Such as a soft hyphen.
+# Two letters of a word, or a letter and the vowel sign or accent that changes it.
+_JOINED = regex.compile(rf"{IN_A_SPACED_WORD}{{2}}|\S[\p{{M}}\p{{Grapheme_Extend}}]", regex.V1)
 
 
 class Blocklist:
+    """A blocklist finds its words wherever they stand whole, in any case and across lines."""
+
     def __init__(self, words: Sequence[str]) -> None:
-        self._words, self._matcher = words, BytesAhoCorasick([word.encode() for word in words])
+        self._words = sorted(set(map(_folded, words)) - {""})
+        self._matcher = BytesAhoCorasick([word.encode() for word in self._words])
 
     def is_in(self, text: str) -> bool:
-        content = text.lower().encode(errors="replace")
+        """So that "ass" is not found in "class", while 広告 is found in 動画広告費."""
+        content = _folded(text).encode(errors="replace")
         for number, start, end in self._matcher.find_matches_as_indexes(content, overlapping=True):
             word = self._words[number]
             before = content[max(start - 4, 0) : start].decode(errors="ignore")[-1:]
             after = content[end : end + 4].decode(errors="ignore")[:1]
-            if not (_are_one_word(before, word[0]) or _are_one_word(word[-1], after)):
+            if not (_JOINED.match(before + word[0]) or _JOINED.match(word[-1] + after)):
                 return True
         return False
 
 
-def _are_one_word(left: str, right: str) -> bool:
-    """So that "ass" is not found in "class", while 広告 is found in 動画広告費."""
-    return left.isalnum() and right.isalnum() and not _UNSPACED.search(left + right)
+def _folded(text: str) -> str:
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _IGNORED.sub("", text))
+    return " ".join(text.casefold().split())
 
 
 def read_words(url: str) -> tuple[str, ...]:

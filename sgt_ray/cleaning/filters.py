@@ -174,5 +174,5 @@ class Cleaner:
         if tally.skipped[reason] <= EXAMPLES:
             start = text[: 2 * _EXAMPLE_CHARACTERS]
             if self.settings.mask_pii:
-                [start] = pii.masked([start])
+                [start] = pii.masked([start], self.settings.pii_kinds)
             tally.examples.append(Example.of(row, reason, start[:_EXAMPLE_CHARACTERS]))

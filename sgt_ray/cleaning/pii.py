@@ -1,29 +1,27 @@
 """`mask_pii`: e-mail addresses, phone numbers and public IP addresses give way to placeholders.
 
-The patterns know only ASCII letters, or they would find no edge in 連絡はtaro@example.jpまで.
-Python's `re` is too slow to try on every text, so RE2 first picks the likely lines.
+Backtracking patterns are too slow to try on every text, so RE2 first picks the likely lines.
 """
 
 import ipaddress
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import unicodedata
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
+import regex
 
+from sgt_ray.cleaning import addresses
 from sgt_ray.cleaning.arrays import as_strings
+from sgt_ray.recipe.filters import PII_KINDS
 
-# Full-width forms, and the dashes that Japanese writers put in numbers. Lengths stay the same.
-_DASHES = "‐‑‒–—―−ーｰ"
-_NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
-_NARROW |= {ord(dash): ord("-") for dash in _DASHES} | {0x3000: 0x20, 0xA0: 0x20}
-_WIDE = re.compile(f"[！-～\u3000\xa0]+|(?<=[0-9０-９])[{_DASHES}](?=[0-9０-９])")
+_LIKE_DASHES = "−ーｰ"  # A minus and the marks of a long vowel, which Japanese numbers may have.
+_NOT_ASCII = regex.compile(
+    rf"[[！-～\p{{Zs}}\d]--\p{{ASCII}}]|(?<=\d)[\p{{Pd}}{_LIKE_DASHES}](?=\d)", regex.V1
+)
 
-_EMAIL = r"""
-    (?:(?<![\w.%+]) (?<![\w.%+]-) | (?<=\.\.\.)) (?P<name>\w(?:(?!\.\.\.)[\w.%+'-]){0,63}) @
-    (?P<domain>(?:[a-z0-9][a-z0-9-]{0,62}\.){1,8}) (?P<top>[a-z]{2,24}) (?!\w|\.\w)
-"""
 _PHONE = r"""
     (?<![\d+]) (?<!\d[-.:]) (?:
         (?<![\w)\]]) (?P<international>\+[1-9]\d{0,2} (?:[ .-]?\(\d{1,4}\))?
@@ -42,9 +40,7 @@ _IP = r"""
   | (?<![\w:]) [23][0-9a-f]{3}:[0-9a-f]{1,4} (?:::?[0-9a-f]{1,4}){1,6} (?![\w]|:\w)
 """
 
-_FILE_TYPES = {"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "html", "json", "service"}
 _PHONE_LABEL = re.compile(r"(tel|phone|fax|call|電話|携帯|番号|連絡先?|☎)\W{0,5}$", re.I | re.A)
-_COMMON_ENDINGS = {"com", "org", "net", "edu", "gov", "mil", "biz", "info", "email", "dev", "xyz"}
 _VERSION_LABEL = re.compile(
     r"(\b(v|ver|release|build|rev|sections?|chapter)|versions?|バージョン|第|§)[\s.:=(\"'はが]{0,4}$"
     r"|(?<!\bip)(?<!addr)(?<!host)(?<!client)(?<!tcp)(?<!udp)([=<>~]=|(?<=[a-z])[-/])$",
@@ -60,16 +56,6 @@ def _before(match: re.Match[str]) -> str:
 
 def _after(match: re.Match[str]) -> str:
     return match.string[match.end() : match.end() + 8]
-
-
-def _is_email(match: re.Match[str]) -> bool:
-    """Not logo@2x.png, git@host.com:repo, or a product of matrices such as q@k.transpose()."""
-    name, top, after = match["name"], match["top"].lower(), _after(match)[:1]
-    if top in _FILE_TYPES or match["domain"] == "self." or (name == "git" and after == ":"):
-        return False
-    if top in _COMMON_ENDINGS or (len(top) == 2 and match["top"] != "mT"):
-        return True
-    return len(name) > 2 and after not in ("(", "[")
 
 
 def _is_phone(match: re.Match[str]) -> bool:
@@ -106,31 +92,31 @@ class _Kind(NamedTuple):
     placeholder: str
     hint: str
     """For RE2. Every text that holds a match has this, in either width."""
-    pattern: re.Pattern[str]
-    confirms: Callable[[re.Match[str]], bool]
+    pattern: Any
+    confirms: Callable[[Any], bool]
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.VERBOSE | re.ASCII | re.IGNORECASE)
 
 
-_DIGIT, _DOT = "[0-9０-９]", "[.．]"
-_LETTER, _GAP = "[0-9A-Za-z０-９Ａ-Ｚａ-ｚ]", f"[-－.．()（） \u3000\xa0{_DASHES}]"
-_KINDS = (
-    _Kind("[EMAIL]", f"[@＠]{_LETTER}[^\\s.．]*{_DOT}{_LETTER}", _compiled(_EMAIL), _is_email),
-    _Kind(
+_DIGIT, _DOT = r"\p{Nd}", "[.．]"
+_HEX, _GAP = r"[\p{Nd}A-Fa-fＡ-Ｆａ-ｆ]", rf"[.．()（）\p{{Zs}}\p{{Pd}}{_LIKE_DASHES}]"
+_KINDS = {
+    "email": _Kind("[EMAIL]", rf"[@＠][^\s.．]+{_DOT}\S", addresses.EMAIL, addresses.is_email),
+    "ip": _Kind(
         "[IP]",
-        f"{_DIGIT}({_DOT}{_DIGIT}+){{3}}|[23２３]{_LETTER}{{3}}[:：]{_LETTER}{{1,4}}[:：]",
+        f"{_DIGIT}({_DOT}{_DIGIT}+){{3}}|{_DIGIT}{_HEX}{{3}}[:：]{_HEX}{{1,4}}[:：]",
         _compiled(_IP),
         _is_public_address,
     ),
-    _Kind("[PHONE]", f"({_DIGIT}{_GAP}{{0,3}}){{10}}", _compiled(_PHONE), _is_phone),
-)
+    "phone": _Kind("[PHONE]", f"({_DIGIT}{_GAP}{{0,3}}){{10}}", _compiled(_PHONE), _is_phone),
+}
 
 
-def masked(texts: Sequence[str]) -> list[str]:
+def masked(texts: Sequence[str], kinds: Collection[str] = PII_KINDS) -> list[str]:
     result, strings = list(texts), as_strings(texts)
-    for kind in _KINDS:
+    for kind in (kind for name, kind in _KINDS.items() if name in kinds):
         for place in np.flatnonzero(pc.match_substring_regex(strings, kind.hint)).tolist():
             result[place] = _mask(result[place], kind)
     return result
@@ -145,9 +131,18 @@ def _mask(text: str, kind: _Kind) -> str:
 
 
 def _mask_line(line: str, kind: _Kind) -> str:
-    narrow = _WIDE.sub(lambda wide: wide[0].translate(_NARROW), line)
+    narrow = line if line.isascii() else _NOT_ASCII.sub(_in_ascii, line)
     pieces, done = [], 0
     for match in filter(kind.confirms, kind.pattern.finditer(narrow)):
         pieces += [line[done : match.start()], kind.placeholder]
         done = match.end()
     return "".join([*pieces, line[done:]])
+
+
+def _in_ascii(match: Any) -> str:
+    """A full-width form, a space, a dash or a digit of any script. Lengths stay the same."""
+    if (sign := match[0]).isdecimal():
+        return str(int(sign))
+    if "！" <= sign <= "～":
+        return unicodedata.normalize("NFKC", sign)
+    return " " if sign.isspace() else "-"

@@ -1,7 +1,7 @@
 """A source's filters as a series of rules, each of which takes a batch of texts."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ def rules_of(
     if filters.transform:
         yield "transform", _transform(functions["transform"], modules)
     if filters.mask_pii:
-        yield "mask_pii", lambda texts, _: pii.masked(texts)
+        yield "mask_pii", lambda texts, _: pii.masked(texts, filters.pii_kinds)
     if least := filters.min_characters:
         yield _dropping("too_short", lambda text: len(text) < least)
     if most := filters.max_characters:
@@ -164,6 +164,9 @@ def _score(score: Score, function: Callable[[list[str]], Any]) -> Rule:
 def _numbers(result: Any, count: int) -> list[float]:
     if isinstance(result, Iterator):  # A generator runs the user's code only now.
         result = guarded(list)(result)
+    # Iterating over a dict or a table gives its keys, and over a set or a text no scores in order.
+    if isinstance(result, Mapping | Set | str | bytes) or hasattr(result, "columns"):
+        raise Failed(f"gave a {type(result).__name__}, {result!r:.60}, and not a list")
     try:
         numbers = [float(number) for number in result]
     except (TypeError, ValueError, RuntimeError):

@@ -13,6 +13,7 @@ from sgt_ray.recipe.conditions import DATE, NUMBER, Condition
 _PADDED = re.compile(r"[-+]?0\d")
 _MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[T ]00:00:00(\.0+)?Z?")
 _YEAR_FIRST = re.compile(r"\d{4}/\d\d?/\d\d?\b")
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "inf", "-inf"}
 
 
 class Incomparable(Exception):
@@ -69,3 +70,15 @@ def _meaning(value: object) -> Hashable:
     if NUMBER.fullmatch(text) and not _PADDED.match(text):
         return Decimal(text)
     return text.lower() if text.lower() in ("true", "false") else text
+
+
+def kind_of(value: object) -> str | None:
+    """What a cell or a condition's value is. None for one that stands for no value."""
+    meaning = _meaning(value)
+    if meaning is None or str(meaning).lower() in _MISSING:
+        return None
+    if isinstance(meaning, Decimal):
+        return "numbers"
+    if meaning in ("true", "false"):
+        return "true and false"
+    return "dates" if DATE.match(str(meaning)) else "text"

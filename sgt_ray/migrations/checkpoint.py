@@ -7,6 +7,7 @@
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -42,10 +43,13 @@ def files_without_a_list(
 ) -> list[str]:
     """The files that are ours in a folder of version 1 or 2, and none for someone else's folder.
 
-    `sizes` has those of the files in it and in the folders beside it. Where its state.json is lost,
-    it is known by a file of tensors that is exactly as large as in another checkpoint of the run.
+    `sizes` has those of the files in each of the run's folders that has no list. The last may be
+    an upload that was cut off before its state.json. It is known by a file of tensors that is
+    exactly as large as in the checkpoint before it.
     """
-    for other in [folder, *sizes]:
+    *earlier, last = sorted(one for one in sizes if re.search(r"_\d{8}$", one)) or [""]
+    before = earlier[-1:] if folder == last else []
+    for other in [folder, *before]:
         alike = [name for name, _ in sizes[folder].items() & sizes[other].items()]
         if other == folder or any(name.endswith(".safetensors") for name in alike):
             with suppress(FileNotFoundError, ValueError, TypeError):

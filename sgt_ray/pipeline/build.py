@@ -24,9 +24,9 @@ from sgt_ray.pipeline.output.describe import describe
 from sgt_ray.pipeline.output.digests import Planned, digest_of, stream_names
 from sgt_ray.pipeline.output.finished import finished_build
 from sgt_ray.pipeline.output.folder import Output
-from sgt_ray.pipeline.output.heritage import by_stages
-from sgt_ray.pipeline.output.side_files import side_files
-from sgt_ray.pipeline.output.sink import refuse_too_many_blocks, sink_for
+from sgt_ray.pipeline.output.heritage import by_stages, why_retired
+from sgt_ray.pipeline.output.side_files import side_files, write_side_file
+from sgt_ray.pipeline.output.sink import Sink, refuse_too_many_blocks, sink_for
 from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.pipeline.plan.shares import Mixture
@@ -96,8 +96,18 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
         progress.note(f"warning: {warning}")
     sink.prepare()
     state = state_folder(recipe.cache, recipe.output)
-    output = Output(sink, inputs.ids, state, recipe.cache_folders, partial(by_stages, inputs))
-    output.recognise(inputs.released_ids(output.manifest))
+    output = _output_for(inputs, sink, state)
+    if output.manifest and output.manifest.retired_rules and not overwrite:
+        # The very build may be there, as an earlier version of a rule made it.
+        as_built = replace(inputs, stored_versions=output.manifest.rule_versions)
+        if (earlier := _output_for(as_built, sink, state)).is_ours:
+            why = why_retired(output.manifest)
+            if not (manifest := finished_build(earlier, sink, as_built, overwrite)):
+                raise earlier.kept_as_it_is(f"is not whole, or cannot be checked. {why}")
+            warnings.append(f"{output.url} stays as it is. {why} --overwrite builds it anew.")
+            progress.note(f"warning: {warnings[-1]}")
+            record_use(state, output.url, inputs.cache_keys, only_if_missing=True)
+            return _built(inputs, manifest, (), (), warnings, progress)
     output.refuse_if_taken(overwrite)
     if manifest := finished_build(output, sink, inputs, overwrite):
         record_use(state, output.url, inputs.cache_keys, only_if_missing=True)
@@ -116,7 +126,7 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
 
         # Shuffle: write the blocks that are missing.
         files = side_files(inputs, corpus, divisions, sink.is_shared)
-        shown = {TOKENIZER: files[TOKENIZER]} if sink.is_shared else files
+        shown = [TOKENIZER] if sink.is_shared else list(files)
         borrowed = inputs.borrowed.blocks if inputs.borrowed else []
         names = [block.name for block in planned.blocks] + [block.name for block in borrowed]
         record_use(state, output.url, inputs.cache_keys)
@@ -135,22 +145,36 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
 
         # Finish: the manifest goes last, so it exists only in a complete output.
         blocks = [written.get(name) or reused[name] for name in names]
-        hashes = planned.digests, supply.selection.originals
-        manifest = describe(inputs, corpus, divisions, streams, blocks, files, *hashes)
-        stored = public_manifest(manifest, sink.url) if sink.is_shared else manifest
-        for name in sorted(files.keys() - shown.keys()):
-            storage.write(f"{state}/{name}", files[name])
+        checksums = {
+            name: write_side_file(f"{output.url if name in shown else state}/{name}", pieces)
+            for name, pieces in files.items()
+        }
+        for name in sorted(files.keys() - shown):
             progress.note(f"{name} names what was left out, so it is not uploaded: {state}/{name}")
-        output.finish(stored, shown)
+        hashes = planned.digests, supply.selection.originals
+        manifest = describe(inputs, corpus, divisions, streams, blocks, checksums, *hashes)
+        stored = public_manifest(manifest, sink.url) if sink.is_shared else manifest
+        output.finish(stored)
     built = _built(inputs, manifest, supply.fresh, written, warnings, progress)
     return replace(built, manifest=stored)
+
+
+def _output_for(inputs: Inputs, sink: Sink, state: str) -> Output:
+    folders = inputs.recipe.cache_folders
+    output = Output(sink, inputs.ids, state, folders, partial(by_stages, inputs))
+    output.recognise(inputs.released_ids(output.manifest))
+    return output
 
 
 def _supply(inputs: Inputs, scratch: str, executor: Executor, progress: Progress) -> Supply:
     cache, similarity = inputs.cache, inputs.recipe.near_duplicates
     exams, least = inputs.exams.finder, min_shards(inputs.recipe, inputs.defaults)
     worker = Tokenize(inputs.tokenizer, inputs.reading, inputs.cleaners, cache, scratch, exams)
-    search = Search(similarity, cache, scratch, executor, progress) if similarity else None
+    search = (
+        Search(similarity, inputs.tokenizer, cache, scratch, executor, progress)
+        if similarity
+        else None
+    )
     return Supply(inputs.shards, inputs.borrowed, worker, executor, progress, search, least)
 
 

@@ -12,6 +12,7 @@ import xxhash
 
 from sgt_ray.errors import without_secrets
 from sgt_ray.recipe import Decides, Recipe, Source, deciding
+from sgt_ray.recipe.versions import versions_in
 
 # Stored ids spell out these keys, in this order and even at these defaults. The tables only keep
 # that spelling: they are closed, and any other key that decides something is hashed after them.
@@ -45,7 +46,7 @@ class Ids(NamedTuple):
     recipe: str
     """Covers the recipe's keys that decide the tokens or the blocks."""
     build: str
-    """Covers those, the input files, and the content of the filters' files."""
+    """Covers those, the input files, the content of the filters' files, and the rules' versions."""
 
 
 def digest(value: object) -> str:
@@ -57,7 +58,8 @@ def ids(
     tokenizer_id: str,
     filters: Mapping[str, Mapping[str, Any]],
     shards: Sequence[Sequence[tuple[str, str, str]]],
-    validation_id: str | None = None,
+    validation_id: str | None,
+    rule_versions: Mapping[str, int],
 ) -> Ids:
     """`filters` is by source. A shard is its name, its version and the digest of its filters."""
     settings = _deciding(recipe, Decides.TOKENS, Decides.BLOCKS)
@@ -72,7 +74,7 @@ def ids(
         exam["path"] = without_secrets(exam["path"]).rpartition("/")[2]
     own = _without(settings, "sources", *_IN_TOKENIZER_ID)
     recipe_id = digest([tokenizer_id, _spelled(own, _SPELLED_IN_RECIPE), sources])
-    return Ids(recipe_id, digest([recipe_id, shards]))
+    return Ids(recipe_id, digest([recipe_id, shards, *filter(None, [rule_versions])]))
 
 
 def token_options(recipe: Recipe, source: Source, exams: str = "") -> str:
@@ -80,10 +82,12 @@ def token_options(recipe: Recipe, source: Source, exams: str = "") -> str:
 
     `exams` is the digest of their content.
     """
+    versions = versions_in(recipe.model_copy(update={"sources": {"": source}}).public())
+    versions.pop("near_duplicates", None)  # It works from the tokens.
     options = [
         _without(_deciding(recipe, Decides.TOKENS), *_IN_TOKENIZER_ID, "decontaminate"),
         _without(deciding(source, Decides.TOKENS), *_SPELLED_IN_SOURCE),
-        *filter(None, [exams]),
+        *filter(None, [exams, versions]),
     ]
     return digest(options) if any(options) else ""
 

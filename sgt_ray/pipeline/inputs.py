@@ -23,6 +23,7 @@ from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.progress import watching
 from sgt_ray.recipe import Filters, Recipe
+from sgt_ray.recipe.versions import versions_in
 from sgt_ray.sources.choosing import Listing, describe_left_out
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
 from sgt_ray.sources.shard import Reading, Shard
@@ -47,6 +48,14 @@ class Inputs:
     """By source and reason, the files that its paths lead to and that are not read."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Those of an older release, where the output was begun with them."""
+    stored_versions: Mapping[str, int] | None = None
+    """With a manifest's versions of the rules, the ids are those that its build got."""
+
+    @property
+    def rule_versions(self) -> Mapping[str, int]:
+        if self.stored_versions is None:
+            return versions_in(self.recipe.public())
+        return self.stored_versions
 
     @property
     def reading(self) -> Reading:
@@ -150,7 +159,9 @@ class Inputs:
             for name, some in self.shards.items()
         ]
         validation_id = self.borrowed.build.manifest.validation_id if self.borrowed else None
-        return identity.ids(self.recipe, self.cache.tokenizer, filters, shards, validation_id)
+        return identity.ids(
+            self.recipe, self.cache.tokenizer, filters, shards, validation_id, self.rule_versions
+        )
 
 
 def list_inputs(recipe: Recipe, note: Callable[[str], None], overwrite: bool = False) -> Inputs:

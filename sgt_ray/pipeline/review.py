@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 
 from sgt_ray.allow import Refusal
+from sgt_ray.pipeline.column_kinds import unmatched_conditions
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.output.sink import Sink
 from sgt_ray.pipeline.plan.shares import Mixture
@@ -23,6 +24,11 @@ def review(inputs: Inputs, note: Callable[[str], None]) -> tuple[list[Refusal], 
     refusals = list(_forgotten_weights(recipe))
     used = [name for name in recipe.sources if name not in recipe.idle_sources]
     refusals += [refusal for name in used for refusal in _unread(name, inputs)]
+    for name in used:
+        if (filters := recipe.sources[name].filters) and filters.where:
+            refusals += unmatched_conditions(
+                name, filters.where, inputs.shards[name], inputs.reading
+            )
     if not recipe.drops_copies:
         refusals += read_twice({name: inputs.shards[name] for name in used}, inputs.reading)
     of_tokenizer, warnings = check_tokenizer(inputs, used, note)

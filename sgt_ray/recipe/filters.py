@@ -2,9 +2,19 @@
 
 import os
 import re
-from typing import Annotated, Self
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from sgt_ray.config import Count, Location, Settings, as_list, locate
 from sgt_ray.recipe.conditions import Condition, read_conditions
@@ -35,6 +45,23 @@ Languages = Annotated[
     BeforeValidator(as_list, str | list[str]),
     AfterValidator(lambda codes: sorted({code.lower() for code in codes})),
     Field(min_length=1),
+]
+_PiiKind = Literal["email", "ip", "phone"]
+PII_KINDS: tuple[str, ...] = get_args(_PiiKind)
+
+
+def _read_kinds(written: Any) -> Any:
+    """There is one spelling for each choice, since ids cover it."""
+    with suppress(ValidationError):
+        return TypeAdapter(bool).validate_python(written)
+    kinds = sorted(set(map(str, written if isinstance(written, list | tuple) else [written])))
+    if set(kinds) - set(PII_KINDS):
+        raise ValueError(f"must be true, or a list from {', '.join(PII_KINDS)}, not {written!r}")
+    return kinds if 0 < len(kinds) < len(PII_KINDS) else bool(kinds)
+
+
+PiiKinds = Annotated[
+    bool | list[_PiiKind], BeforeValidator(_read_kinds, bool | _PiiKind | list[_PiiKind])
 ]
 
 
@@ -78,8 +105,8 @@ class Filters(Settings):
     """Conditions on the row's other columns."""
     transform: ForTokens[Function | None] = None
     """It takes the text, and returns another, or None to drop it."""
-    mask_pii: ForTokens[bool] = False
-    """Replace e-mail addresses, phone numbers and public IP addresses."""
+    mask_pii: ForTokens[PiiKinds] = False
+    """Replace e-mail addresses, phone numbers and public IP addresses, or the kinds listed."""
     min_characters: ForTokens[Count] = 0
     """Drop shorter texts."""
     max_characters: ForTokens[Count | None] = Field(default=None, gt=0)
@@ -98,6 +125,10 @@ class Filters(Settings):
     """It takes the text, and returns True to keep it."""
     score: ForTokens[Score | None] = None
     """Keep what a classifier scores within limits."""
+
+    @property
+    def pii_kinds(self) -> Sequence[str]:
+        return PII_KINDS if self.mask_pii is True else self.mask_pii or ()
 
     @property
     def functions(self) -> dict[str, str]:

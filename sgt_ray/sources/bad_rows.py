@@ -1,11 +1,10 @@
 """Telling a few bad rows, which a build may skip, from a file that is wrong as a whole."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.shard import BadRow
+from sgt_ray.sources.shard import BadRow, BadRows
 from sgt_ray.storage import File
 
 LARGE_SHARD_ROWS = 10_000
@@ -26,14 +25,15 @@ def refuse_lfs_content(content: bytes, file: File) -> None:
         raise SgtError(f"{file.name}: a Git LFS pointer, not the data. Run `git lfs pull` there.")
 
 
-def refuse_mostly_bad(name: str, bad: Sequence[BadRow], good: int, max_share: float) -> None:
+def refuse_mostly_bad(name: str, bad: BadRows, good: int, max_share: float) -> None:
     """`good` counts the rows with text, kept or not. Empty rows prove nothing either way."""
     rows = len(bad) + good
-    if rows >= LARGE_SHARD_ROWS and len(bad) > max_share * rows:
+    if bad.first and rows >= LARGE_SHARD_ROWS and len(bad) > max_share * rows:
         raise SgtError(
             f"{name}: {len(bad):,} of {rows:,} rows are bad, which is more than "
             f"`max_bad_row_share` ({max_share:g}) lets a build skip. The first is row "
-            f"{bad[0].row}: {bad[0].detail}.\nMend the file or `text_field`, or raise that key."
+            f"{bad.first.row}: {bad.first.detail}.\n"
+            "Mend the file or `text_field`, or raise that key."
         )
 
 

@@ -14,7 +14,13 @@ from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import plain_chunks
 from sgt_ray.sources.csv_header import SEARCHED_LINES, Header, find_header, plain, possible_headers
 from sgt_ray.sources.csv_quotes import ReadAgain, parsed_rows, tsv_rows
-from sgt_ray.sources.decoding import MARK, on_error, refuse_other_than_text, wrong_encoding
+from sgt_ray.sources.decoding import (
+    MARK,
+    on_error,
+    refuse_other_than_text,
+    without_fence,
+    wrong_encoding,
+)
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Record, Shard, Tally
 
 _CHUNK_BYTES = 1 << 18
@@ -108,6 +114,10 @@ def _fault(row: int, cells: list[str], header: Header, text_at: int) -> BadRow |
 
 
 def _lines(stream: BinaryIO, shard: Shard, limit: int) -> Iterator[str]:
+    return without_fence(_decoded_lines(stream, shard, limit))
+
+
+def _decoded_lines(stream: BinaryIO, shard: Shard, limit: int) -> Iterator[str]:
     """Line ends become LF within cells too, so a file saved on Windows gives the same tokens."""
     name, encoding = shard.file.name, shard.encoding
     chunks = plain_chunks(storage.chunks(stream, _CHUNK_BYTES), name)

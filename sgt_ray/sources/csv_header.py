@@ -12,7 +12,7 @@ from sgt_ray.sources.shard import Shard
 
 SEARCHED_LINES = 20
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\ud800"  # A lone surrogate, which no decoded text holds.
+NO_DELIMITER = "\ud800"  # A lone surrogate, which no decoded text holds.
 _STATED = re.compile(r'"?sep=(.)"?\s*')
 
 
@@ -46,7 +46,7 @@ class Header(NamedTuple):
 
 
 def plain(name: str) -> str:
-    return name.strip("\ufeff \t\u3000\xa0")
+    return name.strip("\ufeff \t\u3000\xa0").replace(MARK, "\ufffd")
 
 
 def find_header(top: Sequence[str], shard: Shard) -> Header:
@@ -56,7 +56,7 @@ def find_header(top: Sequence[str], shard: Shard) -> Header:
         for row in rows:
             if fold(shard.text_field) in map(fold, row.names):
                 # With one column there is nothing to separate, and a comma is part of the text.
-                return row if row.names[1:] else row._replace(delimiter=_NO_DELIMITER)
+                return row if row.names[1:] else row._replace(delimiter=NO_DELIMITER)
     if MARK in "".join(top):
         raise wrong_encoding(shard.file.name, shard.encoding, "its first lines are invalid")
     names = max((row.names for row in rows if not row.titles), key=len, default=[])

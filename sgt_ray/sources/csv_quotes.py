@@ -13,7 +13,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.csv_header import Header
+from sgt_ray.sources.csv_header import NO_DELIMITER, Header
 
 _ENCLOSED = re.compile(r'"(?:[^"]|"")*+"')
 _LIST_SEPARATORS = ",;"  # Excel quotes a cell that holds its locale's, even in a TSV.
@@ -53,7 +53,8 @@ def parsed_rows(lines: Iterable[str], first: int, header: Header, encloses: bool
             yield Row(first, typed, cells)
             first, typed = first + len(typed), []
     except csv.Error as error:
-        yield Row(first, typed, [], str(error))
+        separator = "the line's end" if header.delimiter == NO_DELIMITER else repr(header.delimiter)
+        yield Row(first, typed, [], str(error).replace(f"'{header.delimiter}'", separator))
 
 
 def tsv_rows(

@@ -1,12 +1,16 @@
 """Bytes to text, for the formats that have an `encoding`."""
 
 import codecs
+import re
+from collections.abc import Iterator
 from typing import cast
 
 from sgt_ray.errors import SgtError
 
 MARK = "\udcff"
 """Stands for what does not decode. As a lone surrogate, it is in no valid text."""
+
+_FENCE = re.compile(r"\s*(`{3,}|~{3,}) ?\w*\s*")
 
 codecs.register_error("sgt-ray-mark", lambda error: (MARK, cast(UnicodeDecodeError, error).end))
 
@@ -43,3 +47,24 @@ def refuse_other_than_text(head: bytes, name: str, encoding: str) -> None:
         raise wrong_encoding(name, encoding, "it starts with UTF-8's BOM")
     if head[:4].count(0) in (1, 2, 3):
         raise wrong_encoding(name, encoding, "line 1: zero bytes, as in UTF-16")
+
+
+def without_fence(lines: Iterator[str]) -> Iterator[str]:
+    """A table that was copied from a chat may have Markdown's fence around it, which goes blank."""
+    for line in lines:
+        if _FENCE.fullmatch(line):
+            yield "\n"
+            break
+        yield line
+        if line.strip():
+            yield from lines
+            return
+    held: list[str] = []  # What may be the closing fence, and the blank lines after it.
+    for line in lines:
+        if line.strip():
+            yield from held
+            held = []
+        if held or _FENCE.fullmatch(line):
+            held.append(line)
+        else:
+            yield line

@@ -1,10 +1,14 @@
 """The records that the readers of all formats share."""
 
+import gzip
+import io
+import json
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, NamedTuple, Self
 
 from sgt_ray.errors import SgtError
@@ -13,6 +17,7 @@ from sgt_ray.sources.decoding import wrong_encoding
 from sgt_ray.storage import File
 
 PART_BYTES = 64 << 20
+_UNPACKED_ROWS = 4096
 INVALID_TEXT = "invalid_encoding"
 BETWEEN_STRINGS = "\0"
 WITHHELD = ("where", "transform")
@@ -142,6 +147,37 @@ class BadRow(NamedTuple):
         )
 
 
+@dataclass
+class BadRows:
+    """These are the rows that were skipped. They are held compressed, at a few bytes each."""
+
+    reasons: Counter[str] = field(default_factory=Counter)
+    first: BadRow | None = None
+    packed: bytearray = field(default_factory=bytearray, repr=False)
+    """Lines of JSON in gzip. The driver leaves these in the cache, and keeps only the counts."""
+    _latest: list[BadRow] = field(default_factory=list, repr=False)
+
+    def append(self, bad: BadRow) -> None:
+        self.reasons[bad.reason] += 1
+        self.first = self.first or bad
+        self._latest.append(bad)
+        if len(self._latest) >= _UNPACKED_ROWS:
+            self.pack()
+
+    def pack(self) -> bytearray:
+        if self._latest:
+            self.packed += gzip.compress(json.dumps(self._latest).encode() + b"\n", 1, mtime=0)
+            self._latest.clear()
+        return self.packed
+
+    def __len__(self) -> int:
+        return self.reasons.total()
+
+    def __iter__(self) -> Iterator[BadRow]:
+        for line in gzip.GzipFile(fileobj=io.BytesIO(self.pack())):
+            yield from starmap(BadRow, json.loads(line))
+
+
 def strings_in(value: object) -> str:
     """All that lie in a list or an object, at any depth."""
     if isinstance(value, dict | list):
@@ -181,15 +217,20 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     changed: Counter[str] = field(default_factory=Counter)
     """How many documents each filter changed."""
-    bad_rows: list[BadRow] = field(default_factory=list)
+    bad_rows: BadRows = field(default_factory=BadRows)
     examples: list[Example] = field(default_factory=list)
     matches: list[Match] = field(default_factory=list)
     unterminated: bool = False
     """Token files: the stream's last document had no EOS, and was given one."""
 
     def extend(self, later: "Tally") -> None:
-        """Add the tally of the part that follows, numbering its rows on from these."""
-        self.bad_rows += [bad._replace(row=self.rows + bad.row) for bad in later.bad_rows]
+        """Add the tally of the part that follows, numbering its rows on from these.
+
+        Its bad rows are only counted.
+        """
+        if (first := later.bad_rows.first) and not self.bad_rows:
+            self.bad_rows.first = first._replace(row=self.rows + first.row)
+        self.bad_rows.reasons += later.bad_rows.reasons
         self.examples += [one._replace(row=self.rows + one.row) for one in later.examples]
         self.matches += [one._replace(row=self.rows + one.row) for one in later.matches]
         self.rows += later.rows
@@ -207,7 +248,7 @@ class Tally:
 
     def reasons(self) -> Counter[str]:
         """How many rows were left out, for each reason."""
-        return self.skipped + Counter(bad.reason for bad in self.bad_rows)
+        return self.skipped + self.bad_rows.reasons
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a folder's sources are, and how each is read."""
 
+import glob
 import os
 import re
 from collections import Counter, defaultdict
@@ -79,6 +80,8 @@ def look_at(folder: str, ours: Sequence[str]) -> list[Found]:
 
 def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Found:
     """Its shards or else, where they outweigh those, its text files of the commonest kind."""
+    if not storage.is_local(folder):  # On a disk, a name that exists is never a pattern.
+        folder = glob.escape(folder)
     shards = shards_among(list(files.values()), None)
     texts: dict[str, list[File]] = defaultdict(list)
     for file in files.values():

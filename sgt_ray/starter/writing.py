@@ -54,7 +54,11 @@ def write_recipe(folder: str, file: Path, overwrite: bool) -> list[Found]:
 
 def _entry(found: Found, home: str) -> str:
     def near(path: str) -> str:
-        return os.path.relpath(path, home) if f"{path}/".startswith(f"{home}/") else path
+        if not f"{path}/".startswith(f"{home}/"):
+            return path
+        relative = os.path.relpath(path, home)
+        # A recipe would read `~` as the home folder, and a name of spaces as none.
+        return f"./{relative}" if relative.startswith("~") or not relative.strip() else relative
 
     path, language = found.settings["path"], found.settings.get("language")
     settings = found.settings | {
@@ -65,12 +69,13 @@ def _entry(found: Found, home: str) -> str:
     rules = {"language": language} if language not in (None, "code") else {}
     rules |= {"quality": language} if language in PRESETS else {}
     filters = "".join(f"{key}: {value}, " for key, value in rules.items())
+    masks = "[email, phone]" if language == "code" else "true"  # Code needs its IP addresses.
     lines = [f"  # {' '.join(terminal.printable(remark).split())}" for remark in remarks]
-    lines += [f"  {line}" for line in _as_yaml({found.name: settings}).splitlines()]
+    lines.append(_as_yaml({"sources": {found.name: settings}}).partition("\n")[2].rstrip("\n"))
     lines += [
         "    # weight: 1           # Its share of the tokens. Every source has one, or none.",
         "    # license: unknown    # For the report and the cards.",
-        f"    # filters: {{{filters}mask_pii: true}}",
+        f"    # filters: {{{filters}mask_pii: {masks}}}",
     ]
     return "".join(f"{line}\n" for line in lines)
 

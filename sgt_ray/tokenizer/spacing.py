@@ -19,14 +19,19 @@ _UNSEEN = "\ufeff\u200b"  # Spaces without a width. The first is also the mark t
 _ASCII_SPACES = "".join(filter(str.isascii, _SPACES)).encode()
 
 
-def text_hash(text: str) -> int:
+def without_spaces(text: str) -> bytes:
+    """In UTF-8."""
     if text.isascii():  # This is several times as fast as splitting.
-        return xxhash.xxh3_64_intdigest(text.encode().translate(None, _ASCII_SPACES))
+        return text.encode().translate(None, _ASCII_SPACES)
     bare = "".join(text.split()).replace(_UNSEEN[0], "").replace(_UNSEEN[1], "")
     try:
-        return xxhash.xxh3_64_intdigest(bare.encode())
+        return bare.encode()
     except UnicodeEncodeError:
-        return xxhash.xxh3_64_intdigest(mend_surrogates(bare).encode())
+        return mend_surrogates(bare).encode()
+
+
+def text_hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(without_spaces(text))
 
 
 class Spellings:
@@ -51,12 +56,16 @@ class Spellings:
             else:
                 self._bytes[id] = token.removeprefix(joining).replace("▁", " ").encode()
 
-    def text_hashes(self, tokens: np.ndarray, offsets: np.ndarray) -> Iterator[int]:
-        """The `text_hash` of each document."""
+    def texts(self, tokens: np.ndarray, offsets: np.ndarray) -> Iterator[str]:
+        """Each document's text, in which only the white space may be other than it was."""
         _, starts, content = self._table.take(pa.array(tokens)).buffers()
         text = memoryview(content or b"")
         for start, end in pairwise(np.frombuffer(starts, np.int64)[offsets].tolist()):
-            yield text_hash(str(text[start:end], "utf-8", "replace"))
+            yield str(text[start:end], "utf-8", "replace")
+
+    def text_hashes(self, tokens: np.ndarray, offsets: np.ndarray) -> Iterator[int]:
+        """The `text_hash` of each document."""
+        return map(text_hash, self.texts(tokens, offsets))
 
     def sums(self, tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """A cheap number for each document, which is equal wherever the `text_hash` is."""

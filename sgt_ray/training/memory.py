@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from sgt_ray.memory_limit import total_memory
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import from_each_rank, own_rows, rank_and_world
@@ -106,7 +106,7 @@ def _room(stepper: Stepper) -> int:
         *stepper.optimizer.state().values(),
     ]
     taken = sum(own_rows(tensor).nbytes for tensor in state)  # The gradients are as the weights.
-    return psutil.virtual_memory().total // 2 // rank_and_world()[1] - taken
+    return total_memory() // 2 // rank_and_world()[1] - taken
 
 
 class Allocations(TorchDispatchMode):

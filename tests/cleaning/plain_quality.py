@@ -24,6 +24,15 @@ def ngrams(units, n):
     return [tuple(units[start : start + n]) for start in range(len(units) - n + 1)]
 
 
+def is_bullet(line):
+    mark, rest = line[0], line[1:]
+    if mark in "-*" and not rest[:1].strip():
+        return True
+    if mark == "-":
+        return len(rest) >= 3 and rest[:3].isalpha()
+    return mark == "•" or (mark == "*" and rest[0].isalpha() and "*" not in rest)
+
+
 def en(text):
     words, lines = text.split(), lines_of(text)
     paragraphs = [""]
@@ -37,7 +46,7 @@ def en(text):
         "ellipses": share(text.count("...") + text.count("…"), len(words)),
         "words_with_letters": share(sum(any(map(str.isalpha, w)) for w in words), len(words)),
         "stop_words": len(bare & {"the", "be", "to", "of", "and", "that", "have", "with"}),
-        "bullet_lines": share(sum(line[0] in "-*•" for line in lines), len(lines)),
+        "bullet_lines": share(sum(map(is_bullet, lines)), len(lines)),
         "ellipsis_lines": share(sum(line.endswith(("...", "…")) for line in lines), len(lines)),
         **repeats("paragraph", [one.strip() for one in paragraphs if one]),
         **repeats("line", lines),

@@ -203,7 +203,9 @@ def test_a_file_of_an_exam_is_not_passed_over_for_its_columns(project):
     for name, column in {"1": "question", "2": "q"}.items():
         (project.folder / f"exam/{name}.jsonl").write_bytes(as_jsonl([{column: LONG}]))
     project.add("a", 2)
-    with pytest.raises(SgtError, match=r"2.jsonl has none of the columns \['question'\].*\['q'\]"):
+    with pytest.raises(
+        SgtError, match=r"2.jsonl has no text in the columns \['question'\].*\['q'\]"
+    ):
         project.build(decontaminate="exam")
 
 
@@ -275,5 +277,5 @@ def test_nor_is_one_that_lacks_the_next_likeliest_columns(project):
     for name, row in {"1": {"question": "?", "prompt": LONG}, "2": {"question": "!"}}.items():
         (project.folder / f"exam/{name}.jsonl").write_bytes(as_jsonl([row]))
     project.add("a", 2)
-    with pytest.raises(SgtError, match=r"2.jsonl has none of the columns \['prompt'\]"):
+    with pytest.raises(SgtError, match=r"2.jsonl has no text in the columns \['prompt'\]"):
         project.build(decontaminate="exam")

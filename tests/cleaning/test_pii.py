@@ -8,8 +8,17 @@ PERSONAL = {
     "[EMAIL]": [
         *("taro@example.jp", "first.last+tag@mail.example.co.uk", "o'neil@example.photography"),
         *("A_1@Example.COM", "jo@example.email", "ｔａｒｏ＠ｅｘａｍｐｌｅ．ｊｐ"),
+        *("josé.núñez@example.org", "jose\u0301@exämple.de", "иван@пример.рф", "राम@उदाहरण.भारत"),
+        *(
+            "山田@example.jp",
+            "taro@例え.jp",
+            "jo@xn--r8jz45g.xn--p1ai",
+            "li@163.com",
+            "jo@corp.local",
+        ),
     ],
     "[PHONE]": [
+        *("٠٩٠-١٢٣٤-٥٦٧٨", "+33\u202f6\u202f12\u202f34\u202f56\u202f78"),
         *("03-1234-5678", "090-1234-5678", "0120-123-456", "09012345678", "03(1234)5678"),
         "090.1234.5678",
         *(
@@ -26,6 +35,22 @@ PERSONAL = {
 HARMLESS = [
     *("@app.route('/')", "+@pytest.mark.slow", "x = a@b", "q@k.transpose(1, 2)", "x@self.weight"),
     *("X@np.linalg.inv(A)", "A@torch.eye(3)", "W@x.mT", r'\n@app.get("/x")', "x = 1 +2147483647"),
+    *(
+        "x@w.to(device)",
+        "hidden@weights.to('cpu')",
+        "x@w.data",
+        "y = hidden@weights.data",
+        "x@w.at[0]",
+    ),
+    *(
+        "icon@2x.avif",
+        "icon@3x.ai",
+        "logo@1.5x.heic",
+        "pkg@1.2.3.zip",
+        "x@w.float()",
+        "x@layer.bias",
+    ),
+    r'\n@app.post("/x")',
     *("Java 1.8.0.202", 'AssemblyVersion("41.0.45.3")', "OID 2.5.4.41", "128.256.1024"),
     *("logo@2x.png", "react@18.2.0", "git@github.com:me/repo", "@taro"),
     *("2024-01-31", "01-02-2024", "2024.01.31", "2024-01-31 12:34:56", "2024-01-31T09:00:00+09:00"),
@@ -60,6 +85,8 @@ def test_what_only_looks_like_it_stays(item):
         ("+1 415 555 0132 24 hours, call 415 555 0133", "[PHONE] 24 hours, call [PHONE]"),
         ("tcp/93.184.216.34 ip==93.184.216.34", "tcp/[IP] ip==[IP]"),
         ("from 23.20.11.5 port 22, so...jo@example.com", "from [IP] port 22, so...[EMAIL]"),
+        ("jo@example.jp(office), hans@firma.at(Büro)", "[EMAIL](office), [EMAIL](Büro)"),
+        ("a@b.jpかhana.ko@example.com", "[EMAIL]か[EMAIL]"),
         ("a@b.jp(担当)、c@d.jp", "[EMAIL](担当)、[EMAIL]"),
     ],
 )
@@ -73,6 +100,6 @@ ITEMS = [*(item for items in PERSONAL.values() for item in items), *HARMLESS, *"
 @given(st.lists(st.sampled_from(ITEMS), max_size=8).map("".join))
 def test_the_quick_search_for_likely_lines_misses_nothing(text):
     lines = text.split("\n")
-    for kind in pii._KINDS:
+    for kind in pii._KINDS.values():
         lines = [pii._mask_line(line, kind) for line in lines]
     assert pii.masked([text]) == ["\n".join(lines)]

@@ -22,6 +22,8 @@ PIECES = {
         "...",
         "…",
         "- ",
+        "-",
+        "*",
         "\n",
         " \n",
         "\u3000",
@@ -80,6 +82,7 @@ def test_slogans_menus_and_keyword_lists_go_and_real_text_stays(project, inline,
 )
 def test_each_rule_applies_alone_and_includes_its_limit(preset, rule):
     text = PROSE[preset] + "\n\n" + PROSE[preset][:150]
+    text = re.sub("[ -~]", "", text) if preset == "ja" else text  # So that all of it is prose.
     value, off = getattr(plain_quality, preset)(text)[rule[4:]], dict.fromkeys(PRESETS[preset])
     stricter = value + (1e-6 if rule.startswith("min") else -1e-6)
     for limit, verdict in ((value, None), (stricter, rule)):

@@ -7,6 +7,7 @@ import pytest
 from sgt_ray import storage
 from sgt_ray.pipeline.shuffle.assemble import Assemble
 from sgt_ray.pipeline.shuffle.scratch import pruning_lock
+from sgt_ray.recipe.versions import VERSIONS
 from tests import released
 from tests.helpers import contents, mtimes, succeed, wait_for
 
@@ -57,7 +58,8 @@ def test_a_cache_in_s3(project, cache, bucket):
     assert project.build(output="again").shards_tokenized == 0
 
 
-def test_released_token_shards_count_as_used(project, cache):
+def test_released_token_shards_count_as_used(project, cache, monkeypatch):
+    monkeypatch.delitem(VERSIONS, "blocklist")  # What a retired rule made is of no more use.
     released.write_inputs(project)
     released.write_build(project.folder)
     assert "nothing to prune" in cache(project.recipe(), "--prune").out

@@ -30,7 +30,7 @@ def folder_of(project, files, name="notes", **settings):
         ("windows.txt", TEXT.replace("\n", "\r\n").encode("cp932"), "cp932"),
         ("mac.txt", TEXT.replace("\n", "\r").encode(), "utf-8"),
         ("notepad.txt", TEXT.replace("\n", "\r\n").encode("utf-16"), "utf-16"),
-        ("a.py.gz", gzip.compress(TEXT.encode()), "utf-8"),
+        ("a.py.gz", gzip.compress(TEXT.encode(), mtime=0), "utf-8"),
         ("a.json.xz", lzma.compress(TEXT.encode()), "utf-8"),
     ],
 )

@@ -15,6 +15,7 @@ from sgt_ray import SgtError, storage
 from sgt_ray.cli import main
 from sgt_ray.cluster import Connection
 from sgt_ray.training import ray_job, train
+from sgt_ray.training.checkpoints import history
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.loop import run_on_this_rank
 from tests.helpers import ROOT, flip
@@ -174,7 +175,7 @@ def test_a_checkpoint_that_was_restored_is_the_last_resort(short):
     config = short()
     train(config)
     damage(config, 3, MODEL)
-    train(short(steps=2))
+    history.mark({at(config, 3): "A run found it damaged."})
     damage(config, 3, MODEL)  # The same bit, back again.
     for step in (1, 2):
         shutil.rmtree(at(config, step))

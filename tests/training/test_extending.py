@@ -61,7 +61,8 @@ def test_a_run_that_was_in_its_second_epoch_gets_all_of_a_new_stage(staged):
     run(config)
     batches = [Run.prepare(config).objective.batch(step).inputs for step in range(15)]
     staged.build(stages=[MAIN, ANNEAL])
-    assert "ends the run before the stage 'anneal'" in run(config)[1]
+    with pytest.raises(SgtError, match=r"has gained a stage.*Raise `steps`"):
+        run(config)
     assert "for steps 16 to 23" in run(staged.config(steps=18))[1]
     resumed = Run.prepare(staged.config())
     assert resumed.steps == 23 and history.gains(config.output) == [[1, 15]]

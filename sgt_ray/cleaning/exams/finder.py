@@ -1,7 +1,7 @@
 """Finding exams' wordings in documents. Hashes pick the likely pairs, and the bytes decide."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from sgt_ray.cleaning.exams.folding import PIECE, fold, piece_hashes, place_in
+from sgt_ray.cleaning.exams.folding import PIECE, fold, piece_hashes, place_in, unescaped
 from sgt_ray.cleaning.exams.wording import Wording
 from sgt_ray.cleaning.filters import EXAMPLES
 from sgt_ray.sources import batches
@@ -87,10 +87,18 @@ class Finder:
         return _Index(self.wordings)
 
     def without_items(
-        self, documents: Iterable[tuple[int, T]], as_text: Callable[[T], str], tally: Tally
+        self,
+        documents: Iterable[tuple[int, T]],
+        as_text: Callable[[T], str],
+        tally: Tally,
+        originals: Mapping[int, str],
     ) -> Iterator[tuple[int, T]]:
+        """`originals` has by row the texts that a filter has changed, which are searched too."""
         for rows, contents in batches(documents):
-            found = self.find(texts := list(map(as_text, contents)))
+            texts = [unescaped(as_text(content)) for content in contents]
+            changed = [i for i, row in enumerate(rows) if row in originals]
+            before = self.find([unescaped(originals[rows[i]]) for i in changed])
+            found = {changed[i]: some for i, some in before.items()} | self.find(texts)
             for i, row in enumerate(rows):
                 if i not in found:
                     yield row, contents[i]

@@ -1,5 +1,7 @@
 """Folding text to what no reformatting changes: its letters and digits, in one case and width."""
 
+import html
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -14,6 +16,12 @@ PIECE = 13
 _SYMBOLS = "?+/<>()[]{}^%&"
 _DROPPED, _BETWEEN_TEXTS, _SEVERAL = 0, 1, 0x110000
 _IDEOGRAPHS = range(0x20000, 0x40000)
+_ENTITY = re.compile(r"&(?:#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,31});")
+_MOST_ESCAPINGS = 3  # As in &amp;amp;quot;
+_JSON_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
+_INLINE_TAG = re.compile(
+    r"""</?(?:a|b|br|code|em|i|p|span|strong|su[bp]|u)(?: [\w-]+=["'][^<>]{0,300})? ?/?>"""
+)
 _ODD = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
 
 
@@ -39,6 +47,17 @@ def _folded(letter: str) -> str:
 
 def _mapped(text: str) -> np.ndarray:
     return _table()[0].take(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4"))
+
+
+def unescaped(text: str) -> str:
+    """Undo what a web page or JSON does to a text: entities, inline tags and escaped letters."""
+    for _ in range(_MOST_ESCAPINGS if "&" in text else 0):
+        text, count = _ENTITY.subn(lambda entity: html.unescape(entity[0]), text)
+        if not count:
+            break
+    if "\\u" in text:
+        text = _JSON_ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text)
+    return _INLINE_TAG.sub("", text) if "<" in text else text
 
 
 def fold(texts: Sequence[str]) -> list[bytes]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import xxhash
 
+from sgt_ray.cleaning import pii
 from sgt_ray.cleaning.exams.finder import Finder
 from sgt_ray.cleaning.exams.table import Cell, Table
 from sgt_ray.cleaning.exams.wording import Wording, wordings
@@ -36,20 +36,20 @@ class Contents(NamedTuple):
     """The rows that have no text to look for."""
 
 
+_Usable = tuple[Cell, Wording, Wording | None]
+"""A cell, what to look for, and the same for its masked text if that is another."""
+
+
 @dataclass
 class Exams:
+    """These are all the items of a recipe's exams."""
+
     contents: list[Contents] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
     wordings: list[Wording] = field(default_factory=list)
-    """One for each item."""
-
-    @cached_property
-    def digest(self) -> str:
-        """Of what is looked for, wherever the files lie. Empty if there are no exams."""
-        digest = xxhash.xxh3_128()
-        for item, wording in zip(self.items, self.wordings, strict=True):
-            digest.update(repr((item.exam, item.row, *wording)).encode())
-        return digest.hexdigest() if self.items else ""
+    """One for each item. An item that `mask_pii` would change stands again, as it would be then."""
+    digest: str = ""
+    """Of what is looked for, wherever the files lie. Empty if there are no exams."""
 
     @property
     def finder(self) -> Finder | None:
@@ -59,33 +59,71 @@ class Exams:
 def read_exams(
     exams: Sequence[Exam], commits: Mapping[str, str], reading: Reading, note: Callable[[str], None]
 ) -> Exams:
-    result = Exams()
+    result, twins = Exams(), []
     for number, exam in enumerate(exams):
         name = without_secrets(exam.path)
         files = find_files({name: exam.source()}, commits, are_exams=True)[name].files
         table = Table(as_shards(name, exam.source(), files, reading), reading)
-        choices = table.choices(exam.fields)
-        for fields in choices:
-            table.require_any(fields)
-            if usable := [pair for own in fields for pair in _usable(table, own, len(fields) > 1)]:
-                break
-        else:
-            raise SgtError(
-                f"decontaminate: {name} has no text in {choices[0]} that is long and varied enough "
-                "to look for. Name the columns that hold the questions under `fields`."
-            )
-        for cell, wording in usable:
-            result.items.append(Item(number, cell.file, cell.row, cell.text[:_SHOWN_CHARACTERS]))
+        fields, usable = _questions(name, table, exam.fields)
+        for cell, wording, masked in usable:
+            item = Item(number, cell.file, cell.row, cell.text[:_SHOWN_CHARACTERS])
+            result.items.append(item)
             result.wordings.append(wording)
-        sought = len({(cell.file, cell.row) for cell, _ in usable})
+            twins += [(item, masked)] if masked else []
+        sought = len({(cell.file, cell.row) for cell, _, _ in usable})
         unusable = table.rows - sought
         result.contents.append(Contents(name, fields, table.rows, unusable))
         others = f" The other {unusable:,} are empty, too short or too common." if unusable else ""
         note(f"{name}: looking for {sought:,} items, by {', '.join(fields)}.{others}")
+    result.digest = _digest(result)
+    result.items += [item for item, _ in twins]
+    result.wordings += [wording for _, wording in twins]
     return result
 
 
-def _usable(table: Table, column: str, has_other_fields: bool) -> list[tuple[Cell, Wording]]:
-    cells = list(table.cells(column))
-    judged = wordings([cell.text for cell in cells], has_other_fields) if cells else []
-    return [pair for pair in zip(cells, judged, strict=True) if pair[1].stretches]
+def _digest(exams: Exams) -> str:
+    digest = xxhash.xxh3_128()
+    for item, wording in zip(exams.items, exams.wordings, strict=True):
+        digest.update(repr((item.exam, item.row, *wording)).encode())
+    return digest.hexdigest() if exams.items else ""
+
+
+def _questions(
+    name: str, table: Table, fields: list[str] | None
+) -> tuple[list[str], list[_Usable]]:
+    """The columns that hold them, and their cells. Each row goes by the likeliest that it fills."""
+    choices = table.choices(fields)
+    used: list[str] = []
+    usable: list[_Usable] = []
+    done: set[tuple[str, int]] = set()
+    filled: set[str] = set()
+    for columns in choices:
+        cells = [[c for c in table.cells(own) if (c.file, c.row) not in done] for own in columns]
+        cells_with_text = [cell for some in cells for cell in some if cell.text.strip()]
+        found = [one for some in cells for one in _usable(some, len(columns) > 1)]
+        files = {cell.file for cell, _, _ in found}
+        done |= {(cell.file, cell.row) for cell in cells_with_text if cell.file in files}
+        if found:
+            used, usable = used + columns, usable + found
+            filled |= {cell.file for cell in cells_with_text}
+        if table.is_all_read and len(done) == table.rows:
+            break
+    if not usable:
+        raise SgtError(
+            f"decontaminate: {name} has no text in {choices[0]} that is long and varied enough "
+            "to look for. Name the columns that hold the questions under `fields`."
+        )
+    table.require_text(filled, used)
+    return used, usable
+
+
+def _usable(cells: list[Cell], has_other_fields: bool) -> list[_Usable]:
+    if not (texts := [cell.text for cell in cells]):
+        return []
+    plain, masked_texts = wordings(texts, has_other_fields), pii.masked(texts)
+    masked = wordings(masked_texts, has_other_fields) if masked_texts != texts else plain
+    return [
+        (cell, own, twin if text != cell.text and twin.stretches else None)
+        for cell, own, text, twin in zip(cells, plain, masked_texts, masked, strict=True)
+        if own.stretches
+    ]

@@ -1,6 +1,6 @@
 """The files of one exam, read as one table. A row or a file need not have every column."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -51,11 +51,15 @@ class Table:
             )
         return choices
 
-    def require_any(self, columns: list[str]) -> None:
-        """Or else that file's questions would not be looked for."""
-        for shard, names in self._names.items():
-            if not any(_spelled(own, names) for own in columns):
-                raise self._refusal(shard, f"has none of the columns {columns}")
+    @property
+    def is_all_read(self) -> bool:
+        return len(self._rows) == len(self._names)
+
+    def require_text(self, filled: Collection[str], columns: list[str]) -> None:
+        """Refuse a file with rows that is not `filled`: its questions would not be looked for."""
+        for shard in self._names:
+            if shard.file.name not in filled and self._rows.get(shard, 1):
+                raise self._refusal(shard, f"has no text in the columns {columns}")
 
     def _refusal(self, shard: Shard, cause: str) -> SgtError:
         return SgtError(

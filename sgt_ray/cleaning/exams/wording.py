@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgt_ray.cleaning.exams.folding import PIECE, fold, piece_hashes
+from sgt_ray.cleaning.exams.folding import PIECE, fold, piece_hashes, unescaped
 
 _SEVERAL, _MANY = 5, 20
 _TELLING_BYTES = 32
@@ -48,7 +48,7 @@ class _Own(NamedTuple):
 
 def wordings(texts: Sequence[str], has_other_fields: bool) -> list[Wording]:
     """For the texts of one field of an exam."""
-    phrases = [tuple(filter(None, fold(_AFTER_A_LABEL.split(text)))) for text in texts]
+    phrases = [tuple(filter(None, fold(_AFTER_A_LABEL.split(unescaped(text))))) for text in texts]
     counts = Counter(phrases)
     many = min(max(len(counts) // 3, 2), _MANY)
     bare = _without_labels(list(counts), many)

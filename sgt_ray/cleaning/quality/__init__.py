@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sgt_ray.cleaning.quality import code, english, japanese
+from sgt_ray.cleaning.quality.prose import prose_of
 from sgt_ray.recipe.quality import Quality, limits_of
 
 # Each function takes some of a preset's measures, in the order of its rules. The cheap ones come
@@ -16,6 +17,8 @@ def broken_rules(texts: Sequence[str], quality: Quality) -> list[str | None]:
     """For each text, the first rule that it breaks."""
     limits = limits_of(quality)
     broken: list[str | None] = [None] * len(texts)
+    if quality["preset"] == "ja":
+        texts = list(map(prose_of, texts))
     for measure in MEASURES[str(quality["preset"])]:
         if not (left := [place for place, rule in enumerate(broken) if rule is None]):
             break

@@ -15,7 +15,9 @@ from sgt_ray.cleaning.quality.repeats import TOP_SIZES, on_heads, repeated, repe
 
 _STOP_WORDS = pa.array(["the", "be", "to", "of", "and", "that", "have", "with"], pa.large_string())
 _PUNCTUATION = string.punctuation + "“”‘’«»…–—"
-_BULLETS, _ELLIPSES = tuple("-*•‣▪●◦·"), ("...", "…")
+# Not `**Name:**`, `*emphasis*`, `-5`, `--flag` or a rule of hyphens.
+_BULLET = re.compile(r"[•‣⁃∙▪■●○◦·]|[-*](\s|$)|-[^\W\d_]{3}|\*[^\W\d_][^*]*$")
+_ELLIPSES = ("...", "…")
 _PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
 
 
@@ -64,7 +66,7 @@ def _of_lines(text: str) -> dict[str, float]:
     lines = filled_lines(text)
     paragraphs = list(filter(None, map(str.strip, _PARAGRAPH_BREAK.split(text))))
     return {
-        "bullet_lines": sum([line.startswith(_BULLETS) for line in lines]) / max(len(lines), 1),
+        "bullet_lines": sum(map(bool, map(_BULLET.match, lines))) / max(len(lines), 1),
         "ellipsis_lines": sum([line.endswith(_ELLIPSES) for line in lines]) / max(len(lines), 1),
         **repeated("paragraph", paragraphs),
         **repeated("line", lines),

@@ -1,1 +1,1 @@
-"""Finding the documents that share most of their tokens with an earlier one."""
+"""Finding the documents that share most of their text with an earlier one."""

@@ -1,21 +1,26 @@
 """MinHash signatures: two documents agree in each place with the chance of their similarity.
 
-Similarity is Jaccard's: the n-grams of tokens that both have, over those that either has. Each
-n-gram is hashed once, into one of the places, and each place keeps its lowest hash. While places
-stay empty, the n-grams are hashed again for another round. So a long document costs one hash for
-each token, and not 128. This is "fast similarity sketching" (Dahlgaard, Knudsen and Thorup, 2017).
+Similarity is Jaccard's: the n-grams that both have, over those that either has. An n-gram is 12
+bytes of the text in capitals and without white space, from the start of a character on. Each is
+hashed once, into one of the places, and each place keeps its lowest hash. While places stay empty,
+the n-grams are hashed again for another round. So a long document costs one hash for each
+character, and not 128. This is "fast similarity sketching" (Dahlgaard, Knudsen and Thorup, 2017).
 
-Caches hold these signatures, and blocks follow from them: no constant here may ever change.
+Caches hold these signatures, and blocks follow from them: any change needs a new rule version.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-NGRAM = 5
+from sgt_ray.tokenizer.spacing import without_spaces
+
+NGRAM = 12
+"""In bytes: two or three English words, or four kana."""
 SIZE = 128
 """The places in a signature. Each holds a byte."""
 
+_END = b"\0\0\0"  # So that some n-gram reaches a text's last byte.
 _ODD = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
 # Without its type the array would be `ulonglong`, on which `minimum.at` is twenty times slower.
 _EMPTY = np.uint64(2**64 - 1)
@@ -23,18 +28,18 @@ _HASH_BITS, _ROUND_SHIFT = 52, 48
 _AT_A_TIME, _MOST_DOCUMENTS = 1 << 15, 512  # So that the arrays stay in the processor's cache.
 
 
-def signatures(tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """A row for each document. That of one with fewer tokens than an n-gram means nothing."""
-    bounds = np.append(0, np.cumsum(lengths, dtype=np.int64))
-    result = np.empty((len(lengths), SIZE), np.uint8)
+def signatures(texts: Sequence[str]) -> np.ndarray:
+    """A row for each text."""
+    folded = [(without_spaces(text.upper()) + _END).ljust(NGRAM, b"\0") for text in texts]
+    content, bounds = b"".join(folded), np.cumsum([0, *map(len, folded)])
+    result = np.empty((len(texts), SIZE), np.uint8)
     for first, last in _batches(bounds):
-        # The extra row takes the n-grams that run from one document into the next.
-        lowest = np.full((last - first + 1, SIZE), _EMPTY)
+        lowest = np.full((last - first, SIZE), _EMPTY)
         for start in range(bounds[first], bounds[last] - NGRAM + 1, _AT_A_TIME):
             stop = min(start + _AT_A_TIME + NGRAM - 1, bounds[last])
             ends = np.minimum(bounds[first + 1 : last + 1], stop) - start
-            _lower(lowest, _ngrams(tokens[start:stop]), _owners(ends))
-        result[first:last] = lowest[:-1]  # The lowest byte.
+            _lower(lowest, *_ngrams(content[start:stop], ends))
+        result[first:last] = lowest  # The lowest byte.
     return result
 
 
@@ -47,21 +52,18 @@ def _batches(bounds: np.ndarray) -> Iterator[tuple[int, int]]:
         yield first, last
 
 
-def _ngrams(tokens: np.ndarray) -> np.ndarray:
-    ids = tokens.astype(np.uint64)
-    hashes = ids[: 1 - NGRAM] + 1
-    for place in range(1, NGRAM):
-        hashes *= _ODD[0]
-        hashes += ids[place : place + len(hashes)]
+def _ngrams(content: bytes, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The hash of each n-gram, and which of the texts that end at `ends` it is in."""
+    is_start = np.frombuffer(content, np.int8) >= -0x40  # Not a character's later byte.
+    is_start[np.maximum(ends[:, None] - np.arange(1, NGRAM), 0)] = False
+    starts = np.flatnonzero(is_start)
+    eights = np.ndarray(len(content) - 7, "<u8", content, strides=(1,)).copy()
+    hashes = eights.take(starts) * _ODD[0]
+    hashes ^= hashes >> 32
+    hashes += eights[NGRAM - 8 :].take(starts)
     hashes *= _ODD[0]
     hashes >>= 64 - _HASH_BITS
-    return hashes
-
-
-def _owners(ends: np.ndarray) -> np.ndarray:
-    owners = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
-    owners[np.maximum(ends[:, None] - np.arange(1, NGRAM), 0)] = len(ends)
-    return owners[: 1 - NGRAM]
+    return hashes, np.repeat(np.arange(len(ends)), np.diff(starts.searchsorted(ends), prepend=0))
 
 
 def _lower(lowest: np.ndarray, ngrams: np.ndarray, owners: np.ndarray) -> None:
@@ -71,7 +73,6 @@ def _lower(lowest: np.ndarray, ngrams: np.ndarray, owners: np.ndarray) -> None:
     done = 1
     while True:
         is_open = lowest.max(axis=1) >= done << _ROUND_SHIFT
-        is_open[-1] = False
         if not is_open.any() or not len(left := np.flatnonzero(is_open[owners])):
             return
         ngrams, owners = ngrams[left], owners[left]

@@ -12,6 +12,8 @@ from sgt_ray.pipeline.near_duplicates.minhash import SIZE, signatures
 from sgt_ray.pipeline.plan.corpus import Corpus, Segment
 from sgt_ray.pipeline.shuffle.runs import Stretch, read_stretches
 from sgt_ray.pipeline.tokenize.cache import Cache
+from sgt_ray.recipe.versions import VERSIONS
+from sgt_ray.tokenizer.spacing import Spellings
 
 _MOST_DOCUMENTS, _MOST_TOKENS = 1 << 17, 1 << 26
 _CHECKSUM_BYTES = 8
@@ -38,7 +40,7 @@ class Sheet:
         return sum(segment.tokens for segment in self.segments)
 
     def read(self, cache: Cache) -> np.ndarray | None:
-        """None if the cache does not hold it, whole and for these very tokens."""
+        """None if the cache does not hold it, whole, for these tokens and in today's version."""
         with suppress(FileNotFoundError):
             content = memoryview(storage.read(cache.signatures_url(self.key, self.number)))
             body = content[:-_CHECKSUM_BYTES]
@@ -46,7 +48,7 @@ class Sheet:
                 return np.frombuffer(body, np.uint8).reshape(-1, SIZE)
         return None
 
-    def make(self, cache: Cache, staging: str) -> np.ndarray | None:
+    def make(self, cache: Cache, spellings: Spellings, staging: str) -> np.ndarray | None:
         """None if the tokens are damaged."""
         rows, start = [], self.start
         for segment in self.segments:
@@ -58,7 +60,7 @@ class Sheet:
             tokens, start = content.view(cache.dtype), start + segment.tokens
             # Every document ends in the EOS, and holds no other.
             ends = np.flatnonzero(tokens == tokens[-1:]) + 1
-            rows.append(signatures(tokens, np.diff(ends, prepend=0)))
+            rows.append(signatures(list(spellings.texts(tokens, np.append(0, ends)))))
         self.save(made := np.concatenate(rows), cache, staging)
         return made
 
@@ -67,8 +69,8 @@ class Sheet:
         storage.write(url, body + self._checksum(body), staging=staging)
 
     def _checksum(self, body: bytes | memoryview) -> bytes:
-        tokens = xxhash.xxh3_64_intdigest(repr([tuple(one) for one in self.segments]).encode())
-        return xxhash.xxh3_64_digest(body, tokens)
+        made_of = VERSIONS["near_duplicates"], [tuple(one) for one in self.segments]
+        return xxhash.xxh3_64_digest(body, xxhash.xxh3_64_intdigest(repr(made_of).encode()))
 
 
 def sheets_of(corpus: Corpus) -> Iterator[Sheet]:

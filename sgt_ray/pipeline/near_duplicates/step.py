@@ -12,7 +12,6 @@ from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.near_duplicates import workers
 from sgt_ray.pipeline.near_duplicates.bands import Bands
 from sgt_ray.pipeline.near_duplicates.groups import Groups
-from sgt_ray.pipeline.near_duplicates.minhash import NGRAM
 from sgt_ray.pipeline.near_duplicates.sheets import Sheet, sheets_of
 from sgt_ray.pipeline.near_duplicates.workers import ASSIGNMENT, LINKS, Job, Written
 from sgt_ray.pipeline.plan.corpus import Corpus
@@ -20,6 +19,8 @@ from sgt_ray.pipeline.plan.divide import NEAR_DUPLICATE
 from sgt_ray.pipeline.shuffle.runs import Stretch, read_scratch, write_run
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.progress import Progress
+from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.tokenizer.spacing import Spellings
 
 R = TypeVar("R")
 
@@ -31,6 +32,7 @@ _TOKENS_IN_A_JOB, _USUAL_MOST_JOBS = 8_000_000, 512
 @dataclass(frozen=True)
 class Search:
     similarity: float
+    tokenizer: Tokenizer
     cache: Cache
     scratch: str
     executor: Executor
@@ -42,7 +44,7 @@ class Search:
         """The near-duplicates among the `wanted` documents, in order."""
         self.executor.connect()
         bands, batches = Bands.for_similarity(self.similarity), _batches(list(sheets_of(corpus)))
-        signed = self._sign(batches, wanted & (corpus.lengths >= NGRAM), bands, mend)
+        signed = self._sign(batches, wanted, bands, mend)
         links = [written.pop(LINKS) for written in signed]
         joined = self._run("link", workers.link, self._jobs_on_results("link", signed))
         links += [written[LINKS] for written in joined]
@@ -72,7 +74,9 @@ class Search:
         mend: Callable[[Collection[str]], None],
     ) -> list[Written]:
         partitions = np.count_nonzero(wanted) * bands.number // _BUCKETS_IN_A_PARTITION + 1
-        sign = workers.Sign(self.cache, self.scratch, bands, int(partitions))
+        sign = workers.Sign(
+            self.cache, Spellings(self.tokenizer), self.scratch, bands, int(partitions)
+        )
         inputs = (np.packbits(wanted[slice(*_bounds(sheets))]) for sheets in batches)
         left, signed = self._jobs_on_sheets("minhash", batches, inputs), []
         while left:

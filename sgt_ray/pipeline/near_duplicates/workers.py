@@ -12,6 +12,7 @@ from sgt_ray.pipeline.near_duplicates.sheets import Sheet
 from sgt_ray.pipeline.plan.divide import NEAR_DUPLICATE
 from sgt_ray.pipeline.shuffle.runs import Stretch, lost, read_scratch, write_run
 from sgt_ray.pipeline.tokenize.cache import Cache
+from sgt_ray.tokenizer.spacing import Spellings
 
 LINKS = -1
 """The number under which a job writes links. Any other names the job that is to read on."""
@@ -39,6 +40,7 @@ class Sign:
     """
 
     cache: Cache
+    spellings: Spellings
     staging: str
     bands: Bands
     partitions: int
@@ -48,7 +50,9 @@ class Sign:
         found = []
         for sheet in job.sheets:
             signatures = sheet.read(self.cache)
-            if signatures is None and (signatures := sheet.make(self.cache, self.staging)) is None:
+            if signatures is None:
+                signatures = sheet.make(self.cache, self.spellings, self.staging)
+            if signatures is None:
                 return self.cache.tokens_url(sheet.key)
             found.append(signatures)
         wanted = np.flatnonzero(np.unpackbits(read_scratch(job.inputs)))

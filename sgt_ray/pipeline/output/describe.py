@@ -1,6 +1,5 @@
 """A finished build's manifest."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -22,7 +21,7 @@ def describe(
     divisions: Mapping[str, Division],
     streams: Mapping[str, Sequence[Stream]],
     blocks: Sequence[form.Block],
-    files: Mapping[str, bytes],
+    checksums: Mapping[str, str],
     digests: Mapping[str, str],
     originals: np.ndarray,
 ) -> form.Manifest:
@@ -64,11 +63,7 @@ def describe(
         splits=splits,
         stages=stages if inputs.recipe.stages else [],
         validation_from=borrowed,
-        files={
-            name: hashlib.sha256(content).hexdigest()
-            for name, content in files.items()
-            if name != form.DROPPED
-        },
+        files={name: sha256 for name, sha256 in checksums.items() if name != form.DROPPED},
         sources=source_counts(inputs, corpus, divisions, stages),
         digests=dict(digests),
         defaults=dict(inputs.defaults),
@@ -79,7 +74,8 @@ def describe(
         },
         validation_originals=originals.astype("<u8").tobytes().hex(),
         validation_files=_validation_files(inputs, corpus, streams),
-        has_bad_rows=form.REJECTS in files,
+        rule_versions=dict(inputs.rule_versions),
+        has_bad_rows=form.REJECTS in checksums,
         exams=evidence.exam_counts(corpus, inputs.exams),
         inputs=[
             entry

@@ -30,11 +30,15 @@ def finished_build(output: Output, sink: Sink, inputs: Inputs, overwrite: bool) 
         return None
     shown = sink.shown_recipe(recipe.public())
     if manifest.recipe != shown and not _describes(manifest, recipe):
+        stored, manifest = manifest, manifest.model_copy(deep=True)
         manifest.recipe = shown
         manifest.recipe_id, manifest.build_id = inputs.ids
         for counts, stage in zip(manifest.stages, recipe.stages, strict=True):
             counts.name = stage.name
-        output.write_manifest(manifest)
+        with output.locked():
+            if output.manifest != stored:  # Another build has ended meanwhile.
+                return None
+            output.write_manifest(manifest)
     return manifest
 
 

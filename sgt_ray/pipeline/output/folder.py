@@ -259,8 +259,8 @@ class Output:
     def _write_claim(self, claim: Claim) -> None:
         storage.write(f"{self.url}/{CLAIM}", claim.model_dump_json().encode(), durable=True)
 
-    def finish(self, manifest: Manifest, files: Mapping[str, bytes]) -> None:
-        """Write the last files and then the manifest, once every block is seen to be there."""
+    def finish(self, manifest: Manifest) -> None:
+        """Write the manifest, once every block is seen to be there."""
         self.look()
         names = [block.name for block in manifest.blocks]
         if lost := sorted(set(names) - set(self.finished_blocks(names))):
@@ -268,8 +268,6 @@ class Output:
                 f"Something else changed {self.url} while the build ran: {_first_few(lost)}. "
                 "Run the same command again."
             )
-        for name, content in files.items():
-            storage.write(f"{self.url}/{name}", content, durable=True)
         if self._claim and not (self._claim.was_finished or self._sink.is_shared):
             # So that the blocks are safe even without their manifest.
             self._write_claim(self._claim.model_copy(update={"was_finished": True}))

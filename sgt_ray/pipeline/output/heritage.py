@@ -14,7 +14,8 @@ from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.recipe import Decides, Recipe, deciding
 from sgt_ray.sources.shard import without_commit
 
-_OF_A_STAGE = {"sources", "stages", "total_tokens"}
+# A stage has the first three in its own way, and a tokenizer counts by its content.
+_NOT_COMPARED = {"sources", "stages", "total_tokens", "tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ def by_stages(inputs: Inputs, claim: Claim, manifest: Manifest | None) -> Herita
     recipe = inputs.recipe
     shares_a_stage = recipe.stages and set(claim.stage_ids) & set(inputs.stage_ids)
     if manifest and manifest.recipe_id == inputs.ids.recipe and not shares_a_stage:
-        return Heritage(stage_ids=claim.stage_ids, obstacle=_changed_inputs(inputs, manifest))
+        obstacle = f"{_changed_inputs(inputs, manifest)} {why_retired(manifest)}".strip()
+        return Heritage(stage_ids=claim.stage_ids, obstacle=obstacle)
     if not recipe.stages:
         return Heritage(stage_ids=claim.stage_ids)
     theirs = claim.stage_ids or (inputs.stage_ids_of(manifest) if manifest else [])
@@ -59,6 +61,16 @@ def by_checksums(ours: Manifest, claim: Claim, theirs: Manifest | None) -> Herit
     return Heritage(same, tokens[0] >= tokens[1], claim.stage_ids)
 
 
+def why_retired(manifest: Manifest) -> str:
+    """A sentence on the rules that this release no longer has as the build had them, if any."""
+    if not (rules := ", ".join(f"`{rule}`" for rule in manifest.retired_rules)):
+        return ""
+    return (
+        f"It was made with an earlier version of {rules}, whose verdicts have been corrected "
+        "since. It is sound and can be trained on, but not mended or extended."
+    )
+
+
 def _changed_inputs(inputs: Inputs, manifest: Manifest) -> str:
     """A sentence on how the files differ from those of the same recipe's earlier build."""
     then = {without_commit(entry.shard): entry.version for entry in manifest.inputs}
@@ -75,7 +87,9 @@ def _changed_inputs(inputs: Inputs, manifest: Manifest) -> str:
         del changes["changed"]
     found = [f"{len(some):,} {how}, such as {min(some)}" for how, some in changes.items() if some]
     if not found:
-        return "A filter's file or an exam has changed." if then else ""
+        return (
+            "A filter's file or an exam has changed." if then and not manifest.retired_rules else ""
+        )
     return f"Of its {len(then):,} input files: {'; '.join(found)}."
 
 
@@ -92,7 +106,12 @@ def _obstacle(inputs: Inputs, manifest: Manifest, number: int) -> str:
     stage = f"Its stage {then.stages[number].name!r}" if then.stages else "As a first stage, it"
     if number == len(now.stages):
         return f"{stage} is not in this recipe."
-    return f"{stage} {next(_differences(then, now, number), 'was made from other input files')}."
+    differences = list(_differences(then, now, number))
+    if manifest.tokenizer.sha256 != inputs.tokenizer.sha256:
+        differences.insert(0, "has another `tokenizer`")
+    if not differences and manifest.retired_rules:
+        return why_retired(manifest)
+    return f"{stage} {next(iter(differences), 'was made from other input files')}."
 
 
 def _differences(then: Recipe, now: Recipe, number: int) -> Iterator[str]:
@@ -106,12 +125,32 @@ def _differences(then: Recipe, now: Recipe, number: int) -> Iterator[str]:
         yield f"does not use {name!r}{advice}"
     if (list(before.max_epochs), before.shares) != (list(after.max_epochs), after.shares):
         yield "has other weights, or its sources in another order"
-    old, new = (deciding(recipe, Decides.TOKENS, Decides.BLOCKS) for recipe in (then, now))
-    yield from (f"has another `{key}`" for key in _differing(old, new) if key not in _OF_A_STAGE)
+    old, new = (_without_folders(recipe) for recipe in (then, now))
+    yield from (f"has another `{key}`" for key in _differing(old, new) if key not in _NOT_COMPARED)
     for name, limit in before.max_epochs.items():
         free = {"weight", *(["max_epochs"] if min(limit, after.max_epochs[name]) >= 1 else [])}
         keys = _differing(old["sources"][name], new["sources"][name])
+        if "path" in keys:
+            was, is_now = (", ".join(one["sources"][name]["path"]) for one in (old, new))
+            yield (
+                f"read {name!r} from {was}, and not from {is_now}. A build knows its files by "
+                "their full paths. If the folder was moved, move it back, or put a link in its "
+                "old place and give the old `path`"
+            )
         yield from (f"has another `{key}` for {name!r}" for key in keys if key not in free)
+
+
+def _without_folders(recipe: Recipe) -> dict[str, Any]:
+    """What decides its blocks. An exam and a filter's file count wherever they lie."""
+    settings = deciding(recipe, Decides.TOKENS, Decides.BLOCKS)
+    filters = [source.get("filters", {}) for source in settings["sources"].values()]
+    groups = [*settings.get("decontaminate", ()), *filters, *(f.get("score", {}) for f in filters)]
+    for group in groups:
+        for key in group.keys() & {"path", "blocklist", "transform", "function", "model"}:
+            group[key] = group[key].rpartition("/")[2]
+    if "validation_from" in settings:
+        settings["validation_from"] = settings["validation_from"].rpartition("/")[2]
+    return settings
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -7,11 +7,11 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 import xxhash
 
 from sgt_ray import terminal
 from sgt_ray.errors import SgtError
+from sgt_ray.memory_limit import total_memory
 from sgt_ray.pipeline.plan.chunks import release_memory
 from sgt_ray.sources.shard import Part, Shard, Tally
 
@@ -150,7 +150,7 @@ def _hash_bytes(part: TokenShard) -> int:
 
 
 def refuse_too_many_documents(documents: int, more_bytes_each: int = 0) -> None:
-    memory, each = psutil.virtual_memory().total, BYTES_PER_DOCUMENT + more_bytes_each
+    memory, each = total_memory(), BYTES_PER_DOCUMENT + more_bytes_each
     limit = min(memory // each, 2**32 - 1)
     if documents > limit:
         raise SgtError(

@@ -105,9 +105,11 @@ def mapped(stretch: Stretch, checked_version: str | None = None) -> np.ndarray |
 
     It is not checked again if it is still the version that was checked.
     """
+    if not stretch.size:  # As of a shard without documents. An empty file cannot be mapped.
+        return np.empty(0, np.uint8)
     try:
         content, version = map_file(stretch.url)
-    except (FileNotFoundError, ValueError):  # An empty file cannot be mapped.
+    except (FileNotFoundError, ValueError):
         return None
     array = np.frombuffer(content, np.uint8)
     is_sound = version == checked_version or _matches(array.data[stretch.offset :], stretch)

@@ -10,14 +10,16 @@ import json
 import zipfile
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from sgt_ray import storage
+from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.identity import digest
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
-from sgt_ray.sources.shard import BadRow, Example, Match, Part, Shard, Tally
+from sgt_ray.sources.shard import BadRow, BadRows, Example, Match, Part, Shard, Tally
 
 _VERSION = 1
 _OPTIONAL = ("text_hashes", "original_hashes")
@@ -60,11 +62,14 @@ class Cache:
     def _index_url(self, key: str) -> str:
         return f"{self.folder}/tokens/{key}.index"
 
-    def save(self, shard: TokenShard, staging: str) -> None:
+    def save(self, shard: TokenShard, staging: str | None) -> None:
         notes = {"key": shard.key, "segments": shard.segments, "user_files": shard.user_files}
-        text = np.array(json.dumps(notes | vars(shard.tally)).encode())
+        bad = shard.tally.bad_rows
+        counted = {"bad_rows": {"reasons": bad.reasons, "first": bad.first}}
+        text = np.array(json.dumps(notes | vars(shard.tally) | counted).encode())
         rows, content = np.cumsum(shard.row_steps, dtype=np.uint32), io.BytesIO()
         optional = {name: own for name in _OPTIONAL if (own := getattr(shard, name)) is not None}
+        optional |= {"bad_rows": np.frombuffer(bad.pack(), np.uint8)} if bad else {}
         np.savez(content, shard.lengths, rows, shard.hashes, text, **optional)
         storage.write(self._index_url(shard.key), content.getvalue(), staging=staging)
 
@@ -75,6 +80,7 @@ class Cache:
         def whole(key: str) -> TokenShard | None:
             shard, tokens = self.read_index(key), files.get(f"{key}.tokens")
             if shard and tokens and tokens.size == shard.tokens * self.itemsize:
+                shard.tally.bad_rows.packed = bytearray()
                 return shard
             return None
 
@@ -88,11 +94,24 @@ class Cache:
         loaded = {part: shard for part, shard in zip(keys, shards, strict=True) if shard}
         return loaded, len(keys) - len(loaded)
 
+    def bad_rows(self, shard: TokenShard) -> Iterable[BadRow]:
+        """Read those that `load` has left in the cache."""
+        if not shard.tally.bad_rows:
+            return ()
+        if not (stored := self.read_index(shard.key)):
+            raise SgtError(
+                f"{self._index_url(shard.key)} was removed or damaged while the build ran. Run the "
+                "same command again."
+            )
+        return stored.tally.bad_rows
+
     def discard(self, tokens_urls: Iterable[str]) -> None:
         storage.remove([url.removesuffix(".tokens") + ".index" for url in tokens_urls])
 
     def copy_tokens(self, shard: TokenShard, key: str) -> None:
         storage.copy(storage.stat(self.tokens_url(shard.key)), self.tokens_url(key))
+        if stored := self.read_index(shard.key):  # For its bad rows.
+            self.save(replace(stored, key=key), None)
 
     def read_index(self, key: str) -> TokenShard | None:
         try:
@@ -109,6 +128,8 @@ class Cache:
                     for name in _OPTIONAL
                     if self.has_val and f"{name}.npy" in arrays.namelist()
                 }
+                has_bad_rows = "bad_rows.npy" in arrays.namelist()
+                packed = np.load(io.BytesIO(arrays.read("bad_rows.npy"))) if has_bad_rows else b""
         except Exception:  # Damage to a zip's headers shows as any of a dozen errors.
             return None
         notes = json.loads(text.item())
@@ -117,9 +138,21 @@ class Cache:
         segments = [Segment(*segment) for segment in notes.pop("segments")]
         notes["skipped"] = Counter(notes["skipped"])
         notes["changed"] = Counter(notes.get("changed", {}))
-        notes["bad_rows"] = [BadRow(*row) for row in notes["bad_rows"]]
+        notes["bad_rows"] = _bad_rows(notes["bad_rows"], bytearray(packed))
         notes["examples"] = [Example.of(*example) for example in notes["examples"]]
         notes["matches"] = [Match(*match) for match in notes.get("matches", ())]
         optional["user_files"] = notes.pop("user_files", None)
         tally = Tally(**notes)
         return TokenShard(key, lengths, row_steps(rows), hashes, segments, tally, **optional)
+
+
+def _bad_rows(noted: Any, packed: bytearray) -> BadRows:
+    if isinstance(noted, dict):
+        return BadRows(
+            Counter(noted["reasons"]), noted["first"] and BadRow(*noted["first"]), packed
+        )
+    rows = BadRows()
+    for row in noted:  # An index of 0.1.0 lists them all in its notes.
+        rows.append(BadRow(*row))
+    rows.pack()
+    return rows

@@ -45,6 +45,10 @@ class Freshness:
             return f"{changed[0]} has changed, and a function of {source!r} reads it"
         if changed is None:
             return f"the cache does not say which files the functions of {source!r} read"
+        if shard.user_files is None and "score" in getattr(
+            self.cleaners.get(source), "functions", ()
+        ):
+            return "an older release may have read a score function's dict by its keys"
         if self.has_val and shard.tally.changed and shard.original_hashes is None:
             return f"the cache does not say what the texts of {source!r} were before its filters"
         return ""

@@ -176,15 +176,16 @@ def _refuse_unreadable(source: str, corpus: Corpus, reading: Reading) -> None:
     shards = corpus.of_source(source)
     faulty = [read for read in shards if read.tally.bad_rows]
     for read in faulty:
-        if not reading.skip_bad_rows:
-            raise read.tally.bad_rows[0].error(read.shard)
+        if read.tally.bad_rows.first and not reading.skip_bad_rows:
+            raise read.tally.bad_rows.first.error(read.shard)
         good = read.documents + read.tally.filtered
         refuse_mostly_bad(read.shard.file.name, read.tally.bad_rows, good, reading.max_bad_share)
     if not any(read.documents for read in shards):
         example = faulty[0] if faulty else max(shards, key=lambda read: read.tally.rows)
         counts: Counter[str] = example.tally.reasons()
         reasons = ", ".join(f"{n:,} {why}" for why, n in counts.items())
-        first = f" The first bad row: {faulty[0].tally.bad_rows[0].detail}." if faulty else ""
+        bad = example.tally.bad_rows.first
+        first = f" The first bad row: {bad.detail}." if bad else ""
         raise SgtError(
             f"Source {source!r} has no documents. {example.shard.file.name} has "
             f"{reasons or 'no rows'}.{first}"

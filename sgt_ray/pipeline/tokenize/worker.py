@@ -111,7 +111,9 @@ class Tokenize:
         if self.exams and not part.shard.is_held_out:
             is_text = part.shard.format != "tokens"
             as_text = str if is_text else lambda ids: self._encoder.decode(ids.tolist())
-            read = self.exams.without_items(read, as_text, tally)
+            read = self.exams.without_items(
+                read, as_text, tally, {} if originals is None else originals
+            )
         for number, (rows, contents) in enumerate(sources.batches(read)):
             if part.shard.format == "tokens":
                 yield rows, contents, [ids.astype(self.tokenizer.dtype).data for ids in contents]

@@ -13,6 +13,7 @@ from sgt_ray import terminal
 from sgt_ray.blocks import ownership
 from sgt_ray.cluster import in_job_folder
 from sgt_ray.errors import SgtError
+from sgt_ray.memory_limit import free_memory
 from sgt_ray.pipeline.vocabulary.compare import (
     JUDGED_BYTES,
     Comparison,
@@ -173,7 +174,7 @@ def _resized(texts: list[str], factor: Fraction) -> list[str]:
 def _announce(sizes: Mapping[str, int], need: int, progress: Progress) -> None:
     parts = ", ".join(f"{name} {terminal.size(size)}" for name, size in sizes.items())
     work = f"Training on {terminal.size(sum(sizes.values()))} ({parts})"
-    if need > (free := psutil.virtual_memory().available + psutil.Process().memory_info().rss):
+    if need > (free := free_memory() + psutil.Process().memory_info().rss):
         raise SgtError(
             f"{work} needs about {terminal.size(need)} of memory, and {terminal.size(free)} is "
             "free. Give a smaller --sample."

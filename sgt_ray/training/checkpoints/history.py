@@ -49,7 +49,8 @@ def _folders(output: str) -> dict[str, dict[str, int]]:
 
 def _own_files(url: str, folders: Mapping[str, Mapping[str, int]]) -> list[str]:
     if LIST not in folders[url]:
-        names = files_without_a_list(url, folders, storage.read)
+        unlisted = {folder: sizes for folder, sizes in folders.items() if LIST not in sizes}
+        names = files_without_a_list(url, unlisted, storage.read)
     else:
         names = storage.read(f"{url}/{LIST}").decode(errors="replace").split()
     return list(filter(_WRITTEN.fullmatch, names))

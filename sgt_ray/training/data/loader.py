@@ -72,7 +72,8 @@ class BlockLoader(IterableDataset):
     goes through the stages in order, and on through epochs until `stop_step`, or for ever. In a
     `DataLoader` with `batch_size=None`, the workers take the steps in turn.
 
-    `rank` and `world_size` are by default those of the `torch.distributed` process group.
+    `rank` and `world_size` are by default those of the `torch.distributed` process group, or else
+    those that `torchrun` gives the process.
 
     `blocks` is a `Blocks`, an output's path or URL, or a one-dimensional array of tokens. Remote
     blocks are fetched ahead into `cache_dir`, which a node's ranks share.
@@ -96,7 +97,8 @@ class BlockLoader(IterableDataset):
             raise SgtError(f"start_step is {start_step}, but steps count from 0.")
         self.seq_len, self.start_step, self.stop_step = seq_len, start_step, stop_step
         self._settings = {"seq_len": seq_len, "global_batch": global_batch, "seed": seed}
-        self._given, self._group = (rank, world_size), (0, 1)
+        self._given = rank, world_size
+        self._group = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self._rows()
         if isinstance(blocks, str | os.PathLike):
             blocks = Blocks(blocks)

@@ -19,6 +19,7 @@ _OF_THE_SGT_MODEL = {
     "heads": "num_attention_heads",
     "feed_forward": "intermediate_size",
 }
+_OF_ROPE = ("rope_theta", "rope_parameters", "rope_scaling", "partial_rotary_factor")
 # A pasted config.json has these, which say how it was saved and not what the model is.
 _ABOUT_THE_FILE = ("transformers_version", "dtype", "torch_dtype", "architectures", "_name_or_path")
 
@@ -26,7 +27,7 @@ _ABOUT_THE_FILE = ("transformers_version", "dtype", "torch_dtype", "architecture
 def ineffective_keys(given: Mapping[str, Any], shape: AdapterShape) -> Iterator[Refusal]:
     kind = shape.model_type
     usual = transformers().AutoConfig.for_model(kind)
-    known = [*usual.to_dict(), *usual.attribute_map, *(["rope_theta"] if shape.has_rope else [])]
+    known, has_rope = [*usual.to_dict(), *usual.attribute_map], "rope_parameters" in usual.to_dict()
     code = inspect.getsource(inspect.getmodule(type(shape.skeleton)) or object)
     of_generation = transformers().GenerationConfig().to_dict()
     for key, value in given.items():
@@ -35,10 +36,13 @@ def ineffective_keys(given: Mapping[str, Any], shape: AdapterShape) -> Iterator[
         is_read = re.search(rf"""config(\.|, "){re.escape(key)}\b""", code)  # Though not listed.
         if key in _ABOUT_THE_FILE or value is None:
             continue
-        if isinstance(value, dict) and key.startswith("rope_"):
-            yield from _unknown_in(key, value, _rope_keys(), kind)
+        if key in _OF_ROPE and not has_rope:
+            yield _unknown(key, key, [], kind)
+        elif key in _OF_ROPE:
+            yield from _unheeded_rope(key, value, shape.config["rope_parameters"], code, kind)
         elif isinstance(value, dict) and key in usual.sub_configs:
-            yield from _unknown_in(key, value, list(getattr(usual, key).to_dict()), kind)
+            own = list(getattr(usual, key).to_dict())
+            yield from (_unknown(f"{key}.{one}", one, own, kind) for one in value if one not in own)
         elif key in known and not isinstance(value, dict | list) and made != value:
             yield Refusal(
                 "unknown_model_keys",
@@ -50,18 +54,29 @@ def ineffective_keys(given: Mapping[str, Any], shape: AdapterShape) -> Iterator[
             yield _unknown(key, key, known, kind)
 
 
-def _rope_keys() -> list[str]:
-    return [*transformers().modeling_rope_utils.RopeParameters.__annotations__, "type"]
-
-
-def _unknown_in(
-    place: str, given: Mapping[str, Any], known: list[str], kind: str
+def _unheeded_rope(
+    place: str, value: Any, made: Mapping[str, Any], code: str, kind: str
 ) -> Iterator[Refusal]:
-    for key, value in given.items():
-        if key not in known and isinstance(value, dict):  # RoPE may differ by the kind of layer.
-            yield from _unknown_in(f"{place}.{key}", value, known, kind)
-        elif key not in known:
-            yield _unknown(f"{place}.{key}", key, known, kind)
+    """`made` is the model's `rope_parameters`, which may differ by the kind of layer."""
+    key = "rope_type" if place.endswith(".type") else place.rpartition(".")[2]
+    if isinstance(value, dict):
+        for inner, own in value.items():
+            yield from _unheeded_rope(f"{place}.{inner}", own, made.get(key, made), code, kind)
+        return
+    known = list(transformers().modeling_rope_utils.RopeParameters.__annotations__)
+    if key not in known:
+        yield _unknown(place, key, known, kind)
+        return
+    by_layer = [one for one in made.values() if isinstance(one, dict)] or [made]
+    # Plain RoPE has no use for the keys that scale it.
+    is_plain = key in ("rope_type", "rope_theta") or f'"{key}"' in code
+    heeding = (one for one in by_layer if is_plain or one.get("rope_type") != "default")
+    if not any(one.get(key) == value for one in heeding):
+        yield Refusal(
+            "unknown_model_keys",
+            f"model.transformers: {place!r} would have no effect. The RoPE of {kind} is {made}.",
+            "Give it under `rope_parameters` alone, with a `rope_type` that uses it.",
+        )
 
 
 def _unknown(place: str, key: str, known: list[str], kind: str) -> Refusal:

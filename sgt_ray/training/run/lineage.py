@@ -126,7 +126,11 @@ def what_is_new(
 
 
 def late_changes(
-    last: Checkpoint, was: Schedule, plan: Schedule, changes: Sequence[Change]
+    last: Checkpoint,
+    was: Schedule,
+    plan: Schedule,
+    changes: Sequence[Change],
+    gains: list[tuple[int, int]],
 ) -> Iterator[Refusal]:
     """Refuse the changes that would have given other weights, now that no step is left for them."""
     done = last.state.step
@@ -139,6 +143,19 @@ def late_changes(
             f"{last.url} has done {done:,} steps, so none is left for these changes: "
             f"{listed(late)}. Its weights are those of the old settings.",
             "Choose another `output`, or restore the settings.",
+        )
+    elif was.steps != done:
+        yield Refusal(
+            None,
+            f"`steps: {done}` leaves nothing to do, and the run was to end at {was.steps:,}.",
+            f"Restore `steps`. To use the run as it is, name its checkpoint: {last.url}",
+        )
+    if gains != last.state.gains:
+        yield Refusal(
+            None,
+            f"`data` has gained a stage, on which a new run of {done:,} steps would train. "
+            f"{last.url} spent those steps on another epoch.",
+            "Raise `steps` or leave it out, or choose another `output`.",
         )
 
 

@@ -36,7 +36,7 @@ def _unkept_promises(config: TrainConfig, plan: Schedule) -> Iterator[tuple[str,
         missed = "reach `learning_rate`" if warmup > steps else "decay"
         yield (
             f"The warm-up takes {warmup:,} steps and the run {steps:,}. It would never {missed}.",
-            f"Set `warmup_steps` to {steps // 10}, for example, or raise `steps`.",
+            f"Raise `steps` or, in a new run, set `warmup_steps` to {steps // 10}, for example.",
         )
     if decay_from is None:
         if not decays and plan.final_share not in (_USUAL_FINAL_SHARE, 1):

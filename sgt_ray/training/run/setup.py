@@ -82,29 +82,14 @@ class Run:
 
     def _refusals(self, pretrained: Tokenizer | None, check_tensors: bool) -> Iterator[Refusal]:
         """A run that goes on as it was is not asked again what it was asked at its start."""
-        config, start, objective, plan = self.config, self.start, self.objective, self.schedule
-        was = lineage.schedule_of(start.checkpoint, objective) if start.checkpoint else None
-        # Its last checkpoint may be damaged. Then the steps before it are done again.
-        if last := (start.resumed if self.is_finished else self.endings.get(self.steps)):
-            ended = lineage.schedule_of(last, objective)
-            changes = lineage.changes(config, last, ended, plan, None)
-            yield from lineage.late_changes(last, ended, plan, changes)
-            yield from changed_origin(config, last)
+        config, start, objective = self.config, self.start, self.objective
+        yield from self._results_at_stake()
         if self.is_finished:
             return
         history.refuse_others_files(
             config.output, range(min(start.step + 1, self.steps), self.steps + 1)
         )
-        if start.checkpoint and start.step >= self.steps:
-            raise SgtError(
-                f"{start.checkpoint.url} has done {start.step:,} steps, and the branch would end "
-                f"at {self.steps:,}. Raise `steps`, add a stage, or name an earlier checkpoint."
-            )
-        known = start.resumed.state.stage_fingerprints if start.resumed else []
-        if not start.resumed or was != plan or len(objective.stages) > max(len(known), 1):
-            yield from scheduling.refusals(config, plan, objective.stages)
-        if start.checkpoint and was:
-            yield from scheduling.jump_refusals(was, plan, start.checkpoint)
+        yield from self._schedule_refusals()
         if start.checkpoint:
             return
         yield from fitting.model_refusals(config, self.shape, objective)
@@ -115,6 +100,40 @@ class Run:
                 config, start.weights, pretrained, objective.tokenizer
             )
         yield from self._seen_validation()
+
+    def _results_at_stake(self) -> Iterator[Refusal]:
+        """Refuse to pass off a finished result as this config's, or to replace it by another."""
+        config, start, plan = self.config, self.start, self.schedule
+        # An ending after the start is a damaged one, whose steps are about to be done again.
+        for step in (step for step in self.endings if start.step < step < self.steps):
+            yield Refusal(
+                None,
+                f"The run ended at {self.endings[step].url}, which cannot be resumed. Going on "
+                f"from step {start.step:,} would replace its weights by others.",
+                f"Restore its files, or run its own config, with `steps: {step}`, to make it "
+                "again. Or give a new `output` that checkpoint as `init_from`.",
+            )
+        if last := (start.resumed if self.is_finished else self.endings.get(self.steps)):
+            ended = lineage.schedule_of(last, self.objective)
+            changes = lineage.changes(config, last, ended, plan, None)
+            yield from lineage.late_changes(last, ended, plan, changes, self.gains)
+            yield from changed_origin(config, last)
+
+    def _schedule_refusals(self) -> Iterator[Refusal]:
+        start, stages, plan = self.start, self.objective.stages, self.schedule
+        if not start.checkpoint:
+            yield from scheduling.refusals(self.config, plan, stages)
+            return
+        if start.step >= self.steps:
+            raise SgtError(
+                f"{start.checkpoint.url} has done {start.step:,} steps, and the branch would end "
+                f"at {self.steps:,}. Raise `steps`, add a stage, or name an earlier checkpoint."
+            )
+        was = lineage.schedule_of(start.checkpoint, self.objective)
+        has_gained = len(stages) > max(len(start.checkpoint.state.stage_fingerprints), 1)
+        if start.is_branch or was != plan or has_gained:
+            yield from scheduling.refusals(self.config, plan, stages)
+        yield from scheduling.jump_refusals(was, plan, start.checkpoint)
 
     def _seen_validation(self) -> Iterator[Refusal]:
         if not self.served_before or self.objective.validation_id in (None, self.held_out):
@@ -151,7 +170,7 @@ class Run:
 
     @property
     def why_finished(self) -> str:
-        changed = f" Its figures are from before: {lineage.listed(self.changes)}."
+        changed = f" So these changes have no effect: {lineage.listed(self.changes)}."
         return f"All {self.steps:,} steps are done already.{changed if self.changes else ''}"
 
     @property

@@ -27,12 +27,13 @@ def edited(rng, text, edits=2):
 
 
 def jaccard(*texts):
-    a, b = ({ids[i : i + 5] for i in range(len(ids) - 4)} for ids in map(with_eos, texts))
+    a, b = map(ngrams, texts)
     return len(a & b) / len(a | b)
 
 
-def with_eos(text):
-    return text.encode() + b"\xff"
+def ngrams(text):
+    bare = text.replace(" ", "") + "\0\0\0"
+    return {gram for at in range(len(bare)) if len(gram := bare[at : at + 12].encode()[:12]) == 12}
 
 
 def matches(project):
@@ -54,7 +55,7 @@ def mirrored(project):
 def test_recall_against_brute_force(project, setting, limit):
     rng = random.Random(1)
     pages = [page(rng, rng.choice([200, 900]), "あいうえおバパスabc ") for _ in range(600)]
-    copies = [edited(rng, text, rng.randrange(1, len(text) // 6)) for text in pages]
+    copies = [edited(rng, text, rng.randrange(1, len(text) // 9)) for text in pages]
     project.add("a", pages + copies, shards=5)
     project.build(near_duplicates=setting, block_tokens="1M")
     kept = set(project.texts())

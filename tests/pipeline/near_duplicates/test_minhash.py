@@ -10,17 +10,19 @@ from hypothesis import strategies as st
 
 from sgt_ray.pipeline.near_duplicates import groups, minhash
 from sgt_ray.pipeline.near_duplicates.bands import Bands, originals
+from sgt_ray.pipeline.near_duplicates.minhash import signatures
 
 GOLDEN, FIRST, SECOND, BITS = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 2**64
 
 
-def plain_signature(ids):
+def plain_signature(text):
+    content = ("".join(text.upper().split()).encode() + bytes(3)).ljust(12, b"\0")
     ngrams = set()
-    for start in range(len(ids) - 4):
-        value = 1
-        for id in ids[start : start + 5]:
-            value = (value + id) * GOLDEN % BITS
-        ngrams.add(value >> 12)
+    for start in range(len(content) - 11):
+        if content[start] >> 6 != 0b10:
+            first, last = (int.from_bytes(content[start + at :][:8], "little") for at in (0, 4))
+            value = first * GOLDEN % BITS
+            ngrams.add(((value ^ value >> 32) + last) * GOLDEN % BITS >> 12)
     lowest, turn = {}, 0
     while len(lowest) < 128:
         for ngram in ngrams:
@@ -31,25 +33,23 @@ def plain_signature(ids):
     return [lowest[place][1] % 256 for place in range(128)]
 
 
-def signatures(documents):
-    tokens = np.array([id for ids in documents for id in ids], np.uint32)
-    return minhash.signatures(tokens, np.array([*map(len, documents)]))
+def text_of(numbers):
+    return "".join(chr(0x4E00 + number % 20_000) for number in numbers)
 
 
-@given(st.lists(st.lists(st.sampled_from([0, 1, 70_000]), min_size=1, max_size=40), max_size=5))
-def test_a_signature_equals_the_plain_one_however_the_work_is_cut(documents):
+@given(st.lists(st.text("aAß \né日𠮷", max_size=40), max_size=5))
+def test_a_signature_equals_the_plain_one_however_the_work_is_cut(texts):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(minhash, "_AT_A_TIME", 16)
-        for ids, signature in zip(documents, signatures(documents), strict=True):
-            assert len(ids) < 5 or signature.tolist() == plain_signature(ids)
+        assert signatures(texts).tolist() == list(map(plain_signature, texts))
 
 
 def test_signatures_never_change():
-    documents = [[i * i % 50_257 for i in range(length)] for length in (5, 60, 3000, 40_000)]
+    documents = [text_of(i * i for i in range(length)) for length in (1, 60, 3000, 40_000)]
     made = signatures(documents)
     assert made.tolist() == [*map(plain_signature, documents)]
-    assert hashlib.sha256(made.tobytes()).hexdigest()[:16] == "fbb81249ffb8618f"
-    assert int(Bands.for_similarity(0.8).buckets(made).sum()) == 6362716247712923607
+    assert hashlib.sha256(made.tobytes()).hexdigest()[:16] == "186cef02b47f966d"
+    assert int(Bands.for_similarity(0.8).buckets(made).sum()) == 3584240134510842228
     assert [*map(Bands.for_similarity, (0.5, 0.8, 0.9, 1))] == [
         (42, 3, 59),
         (16, 8, 98),
@@ -59,14 +59,14 @@ def test_signatures_never_change():
 
 
 def test_unrelated_documents_of_one_ngram_agree_only_by_chance():
-    made = signatures([[i, 1, 2, 3, 4] for i in range(600)])
+    made = signatures([f"{i}abc" for i in range(600)])
     assert ((made[:, None] == made).sum(axis=2) > 12).sum() == 600
 
 
 def test_a_long_document_that_repeats_itself_takes_few_hashes(monkeypatch):
     sizes, mixed = [], minhash.mixed
     monkeypatch.setattr(minhash, "mixed", lambda values: sizes.append(values.size) or mixed(values))
-    assert signatures([[7] * 1_000_000]).tolist() == [plain_signature([7] * 5)]
+    assert signatures(["7" * 1_000_000]).tolist() == [plain_signature("7" * 12)]
     assert sum(sizes) < 1_100_000
 
 
@@ -98,8 +98,8 @@ def test_a_chain_loses_only_what_is_like_a_document_that_stays():
     for _ in range(1500):
         page[rng.randrange(400)] = rng.randrange(50_000)
         pages.append(list(page))
-    ngrams = [set(zip(*(page[i:] for i in range(5)), strict=False)) for page in pages]
-    found, _ = originals(signatures(pages), Bands.for_similarity(0.8))
+    ngrams = [set(zip(*(page[i:] for i in range(4)), strict=False)) for page in pages]
+    found, _ = originals(signatures(list(map(text_of, pages))), Bands.for_similarity(0.8))
 
     def similarity(a, b):
         return len(ngrams[a] & ngrams[b]) / len(ngrams[a] | ngrams[b])

@@ -165,6 +165,10 @@ def test_the_rank_comes_from_the_process_group(tmp_path):
     assert first == [whole[:2]] * 3 + [whole] and second == [whole[2:]] * 3 + [whole]
 
 
-def test_a_world_size_needs_a_rank():
+def test_without_a_group_the_rank_is_given_or_comes_from_torchrun(monkeypatch):
     with pytest.raises(SgtError, match="Pass `rank`"):
         BlockLoader(np.arange(900), 4, 4, world_size=2)
+    whole = BlockLoader(np.arange(900), 4, 4).positions(0).tolist()
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert BlockLoader(np.arange(900), 4, 4).positions(0).tolist() == whole[2:]

@@ -62,6 +62,27 @@ def test_what_a_user_put_in_a_checkpoint_outlasts_it(configure, output):
     assert storage.walk(f"{output}/checkpoints/step_00000002").keys() == set(names)
 
 
+def test_weights_of_the_same_size_are_not_taken_for_ours(configure, output):
+    keys = {"output": output, "schedule": "wsd", "checkpoint_every": 2, "keep_checkpoints": 1}
+    run(configure(**keys, steps=4))
+    weights = storage.read(f"{output}/checkpoints/step_00000004/model.safetensors")
+    theirs = {f"{output}/checkpoints/step_0000000{n}/model.safetensors": weights for n in (2, 9)}
+    for url, content in theirs.items():
+        storage.write(url, content)
+    run(configure(**keys, steps=8))
+    with pytest.raises(SgtError, match="in the way"):
+        run(configure(**keys, steps=12))
+    assert_untouched(theirs)
+
+
+def test_extending_does_not_replace_final_weights_that_lack_their_optimizer(configure, output):
+    keys = {"output": output, "schedule": "wsd", "checkpoint_every": 2}
+    run(configure(**keys, steps=6, decay_from=4))
+    storage.remove([f"{output}/checkpoints/step_00000006/optimizer.safetensors"])
+    with pytest.raises(SgtError, match=r"would replace its weights.*`steps: 6`"):
+        run(configure(**keys, steps=10, decay_from=8))
+
+
 def test_a_linked_checkpoint_is_not_pruned(configure, tmp_path):
     run(first := configure("first", steps=8, checkpoint_every=2), stop_at=2)
     (tmp_path / "run/checkpoints").mkdir(parents=True)

@@ -37,6 +37,10 @@ def edit(folder, **keys):
         (like_llama(num_local_experts=4), "no 'num_local_experts'"),
         (like_llama(max_length=64), "no 'max_length'"),
         (like_llama(rope_parameters={"theta": 9.0}), "no 'rope_parameters.theta'"),
+        (like_llama(rope_scaling={"factor": 4.0}), "'rope_scaling.factor' would have no effect"),
+        (like_llama(partial_rotary_factor=0.5), "'partial_rotary_factor' would have no"),
+        (like_llama(rope_theta=5.0, rope_parameters={"rope_theta": 9.0}), "'rope_theta' would"),
+        (like_llama(model_type="gpt_neox", rope_theta=5.0), "'rope_theta' would"),
         (like_llama(model_type="qwen2", sliding_window=8), "makes sliding_window None, not 8"),
         ({"transformers": GPT2["transformers"] | {"rope_theta": 9.0}}, "no 'rope_theta'"),
     ],
@@ -50,6 +54,9 @@ def test_a_key_that_would_have_no_effect(configure, model, words):
     [
         {"rope_theta": 9.0, "torch_dtype": "bfloat16", "transformers_version": "4.40.0"},
         {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "architectures": ["Llama"]},
+        {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_theta": 7.0},
+        {"model_type": "phi", "partial_rotary_factor": 0.25},
+        {"model_type": "gemma3_text", "rope_theta": 7.0},
         {"model_type": "qwen2", "head_dim": 16},  # Its code reads that, and its config lacks it.
     ],
 )

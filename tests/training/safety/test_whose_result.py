@@ -56,6 +56,12 @@ def test_a_finished_run_takes_other_changes_and_names_them(configure):
     assert not reports and "done already" in notes and "validation_tokens 64 -> 99" in notes
 
 
+def test_a_run_is_not_called_done_where_it_was_only_stopped(configure):
+    run(configure(**SHORT, schedule="wsd"), stop_at=4)
+    with pytest.raises(SgtError, match=r"was to end at 6.*step_00000004"):
+        run(configure(**SHORT | {"steps": 4}, schedule="wsd"))
+
+
 def test_changes_are_recorded(configure):
     keys = SHORT | {"schedule": "wsd"}
     run(configure(**keys), stop_at=4)
