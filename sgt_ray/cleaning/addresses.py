@@ -18,7 +18,8 @@ _PATTERN = r"""
     ) @
     (?P<host> (?: (?: {letter} [{letter}\-]{0,62} | {unspaced}{1,20} ) \. ){1,8} )
     (?P<top>
-        (?i: xn--[a-z0-9\-]{2,59} | [a-z]{2,24} ) (?! \.? [\p{Latin}0-9_] )
+        [a-z]{2,24} (?=E<gt>)  # As Perl's manuals write the closing bracket.
+      | (?i: xn--[a-z0-9\-]{2,59} | [a-z]{2,24} ) (?! \.? [\p{Latin}0-9_] )
       | [{letter}--[\p{Latin}\p{N}]]{2,24}+
       | \p{Han}{2} | \p{Hangul}{2}
     )"""
@@ -48,7 +49,8 @@ def is_email(match: Any) -> bool:
     name, host, top = match["name"], match["host"], match["top"].lower()
     before = match.string[max(match.start() - 12, 0) : match.start()]
     after = match.string[match.end() : match.end() + 2]
-    if top not in _RESERVED and not _suffixes().publicsuffix(host + top):
+    is_marked = before.endswith("mailto:") or (before.endswith("<") and after.startswith(">"))
+    if not (is_marked or top in _RESERVED or _suffixes().publicsuffix(host + top)):
         return False
     if _SCALE_OR_VERSION.fullmatch(host) or (name == "git" and after.startswith(":")):
         return False  # icon@2x.ai, package@1.2.zip and git@host.com:repo

@@ -71,7 +71,7 @@ def test_it_is_masked_in_any_text(mark, item):
 
 @pytest.mark.parametrize("item", HARMLESS)
 def test_what_only_looks_like_it_stays(item):
-    texts = [frame.format(item) for frame in FRAMES]
+    texts = [frame.format(item) for frame in FRAMES if "@" not in item or "<" not in frame]
     assert pii.masked(texts) == texts
 
 
@@ -86,6 +86,7 @@ def test_what_only_looks_like_it_stays(item):
         ("tcp/93.184.216.34 ip==93.184.216.34", "tcp/[IP] ip==[IP]"),
         ("from 23.20.11.5 port 22, so...jo@example.com", "from [IP] port 22, so...[EMAIL]"),
         ("jo@example.jp(office), hans@firma.at(Büro)", "[EMAIL](office), [EMAIL](Büro)"),
+        ("Jo <jo@gmail.con> E<lt>jo@iki.fiE<gt>", "Jo <[EMAIL]> E<lt>[EMAIL]E<gt>"),
         ("a@b.jpかhana.ko@example.com", "[EMAIL]か[EMAIL]"),
         ("a@b.jp(担当)、c@d.jp", "[EMAIL](担当)、[EMAIL]"),
     ],

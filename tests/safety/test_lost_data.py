@@ -116,4 +116,4 @@ def test_pruning_waits_until_a_released_output_has_said_what_it_uses(project):
         succeed("cache", other, "--prune")
     assert project.build().blocks_written == 0
     succeed("cache", other, "--prune")
-    assert len(list(project.folder.glob("cache/tokens/*.tokens"))) == 4
+    assert len(list(project.folder.glob("cache/tokens/*.tokens"))) == 2  # A retired rule made two.
