@@ -18,15 +18,19 @@ ForBuilds = Literal[
 
 ForRuns = Literal[
     "custom_code",
+    "endless_turns",
     "incomplete_schedule",
     "learning_rate_jump",
     "longer_context",
+    "lossy_tokenizer",
+    "lost_rows",
     "other_bos_or_eos",
     "repeated_stages",
     "seen_validation",
     "unbalanced_experts",
     "unknown_model_keys",
     "unknown_tokenizer",
+    "unused_content",
     "unused_weights",
 ]
 """The same for a training config."""

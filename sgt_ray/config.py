@@ -14,6 +14,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     ValidationError,
     ValidationInfo,
     WithJsonSchema,
@@ -105,6 +106,7 @@ Size = Annotated[int, BeforeValidator(parse_size, Annotated[int | float | str, _
 Location = Annotated[str, BeforeValidator(path_as_text), AfterValidator(locate)]
 TokenizerName = Annotated[str, BeforeValidator(path_as_text), AfterValidator(_locate_tokenizer)]
 Encoding = Annotated[str, AfterValidator(known_encoding)]
+Columns = Annotated[list[str], BeforeValidator(as_list, str | list[str]), Field(min_length=1)]
 
 
 class _TextLoader(yaml.SafeLoader):

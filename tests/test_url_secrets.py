@@ -101,13 +101,13 @@ def test_a_run_keeps_no_secret_and_resumes_under_new_signatures(project, inline)
         rows, template = (f"{host}{name}?name='a'&sig={secret}/{secret}" for name in files)
         keys = {"data": rows, "validation_data": rows, "sft": {"chat_template": template}}
         keys |= {"objective": "sft", "init_from": base, "output": tuned, "steps": steps}
-        return run(TrainConfig(**keys, **small))[1]
+        return run(TrainConfig(**keys, **small, allow=["seen_validation"]))[1]
 
     with Site(files) as site:
         said = tune("SECRET1", 1) + tune("SECRET2", 2)
         assert "Changed since step 1: steps 1 -> 2." in said and "SECRET" not in said
         files["/rows.jsonl"] *= 2
-        with pytest.raises(SgtError, match=r"other data than http://[\d.:]+/rows.jsonl now"):
+        with pytest.raises(SgtError, match=r"other ids than http://[\d.:]+/rows.jsonl now"):
             tune("SECRET3", 3)
     export(tuned, f"{tuned}/exported", False, print)
     stored = [path for path in Path(tuned).rglob("*") if path.is_file()]

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from mimetypes import MimeTypes
 from typing import Any
 
 import regex
@@ -16,12 +17,10 @@ _PATTERN = r"""
         [{letter}_] (?: (?!\.\.\.) [{letter}_.%+'\-] ){0,63}
       | \p{Han}{1,10} | \p{Hangul}{1,10} | [\p{Katakana}ー]{1,10} | \p{Hiragana}{1,10}
     ) @
-    (?P<host> (?: (?: {letter} [{letter}\-]{0,62} | {unspaced}{1,20} ) \. ){1,8} )
-    (?P<top>
-        [a-z]{2,24} (?=E<gt>)  # As Perl's manuals write the closing bracket.
-      | (?i: xn--[a-z0-9\-]{2,59} | [a-z]{2,24} ) (?! \.? [\p{Latin}0-9_] )
-      | [{letter}--[\p{Latin}\p{N}]]{2,24}+
-      | \p{Han}{2} | \p{Hangul}{2}
+    (?P<domain>
+        (?: (?: {letter} [{letter}\-]{0,62} | {unspaced}{1,20} ) \. ){1,8}
+        (?: (?i: xn--[a-z0-9\-]{2,59} ) | [\p{Latin}0-9_]++ | [{letter}--\p{N}]++
+          | \p{Han}{2} | \p{Hangul}{2} )
     )"""
 EMAIL = regex.compile(
     _PATTERN.replace("{letter}", IN_A_SPACED_WORD).replace(
@@ -30,14 +29,16 @@ EMAIL = regex.compile(
     regex.VERBOSE | regex.V1,
 )
 
-_RESERVED = {"example", "internal", "invalid", "local", "localdomain", "localhost", "test"}
+_PRIVATE = {"corp", "example", "home", "internal", "invalid", "lan", "local", "localdomain", "test"}
 """These serve private networks and examples, so the public list lacks them."""
-_OF_A_TENSOR = {"at", "data", "ge", "gt", "lt", "mm", "mv", "ne", "to"}
+_OF_A_TENSOR = ("to", "data")
 """Top-level domains that are also members of an array, where `@` is a product of matrices."""
-_GENERIC = {"com", "edu", "gov", "mil", "net", "org"}
-_SCALE_OR_VERSION = re.compile(r"(\d(\.\d+)?x|v?\d+\.\d+(\.[\w-]+)*)\.")
+# Where a new sentence or word may start, without a space before it.
+_NEXT_WORD = regex.compile(r"(?r)\.(?=[^a-z0-9])|(?<=[a-z])(?=\p{Lu})|(?=E$)")
+_SCALE_OR_VERSION = re.compile(r"\d(\.\d+)?x|v?\d+\.\d+(\.[\w-]+)*")
 _ARGUMENTS = re.compile(r"""[(\[]([-a-z0-9_'":.*)]|$)""")
-_EXPRESSION = re.compile(r"(\s[-+*/]?=|\breturn|\S\s[+*]|\w\()\s*\(*$")
+_ASSIGNED = re.compile(r"(\s[-+*/]?=|\breturn)\s*\(*$")
+_STARTS_UNSPACED = regex.compile(UNSPACED, regex.V1)
 
 
 @cache
@@ -45,25 +46,36 @@ def _suffixes() -> PublicSuffixList:
     return PublicSuffixList(accept_unknown=False, only_icann=True)
 
 
-def is_email(match: Any) -> bool:
-    name, host, top = match["name"], match["host"], match["top"].lower()
+@cache
+def _is_file_type(ending: str) -> bool:
+    return f".{ending}" in MimeTypes().types_map[True]
+
+
+def end_of_email(match: Any) -> int | None:
+    """Where the address ends, if the match holds one."""
+    name, whole, start = match["name"], match["domain"], match.start("domain")
     before = match.string[max(match.start() - 12, 0) : match.start()]
-    after = match.string[match.end() : match.end() + 2]
-    is_marked = before.endswith("mailto:") or (before.endswith("<") and after.startswith(">"))
-    if not (is_marked or top in _RESERVED or _suffixes().publicsuffix(host + top)):
-        return False
-    if _SCALE_OR_VERSION.fullmatch(host) or (name == "git" and after.startswith(":")):
-        return False  # icon@2x.ai, package@1.2.zip and git@host.com:repo
-    return not _is_code(name, host, match["top"], before, after)
+    is_marked = before.endswith("mailto:") or (
+        before.endswith("<") and match.string.startswith(">", match.end())
+    )
+    for end in (len(whole), *(one.start() for one in _NEXT_WORD.finditer(whole))):
+        host, _, top = whole[:end].rpartition(".")
+        if host and (is_marked or top.lower() in _PRIVATE or _suffixes().publicsuffix(whole[:end])):
+            after = match.string[start + end : start + end + 2]
+            return None if _is_code(name, host, top, before, after) else start + end
+    return None
 
 
 def _is_code(name: str, host: str, top: str, before: str, after: str) -> bool:
-    """A product such as x@w.to(device), or a decorator after an escaped line break."""
-    if host.startswith("self.") or (before.endswith("\\") and name in ("n", "t")) or top == "mT":
+    if _SCALE_OR_VERSION.fullmatch(host) and _is_file_type(top):  # icon@2x.ai
         return True
-    if top not in _OF_A_TENSOR and (len(top) == 2 or top.lower() in _GENERIC):
-        return False
-    if _ARGUMENTS.match(after):
+    if (name == "git" and after.startswith(":")) or host.split(".")[0] == "self" or top == "mT":
         return True
-    are_letters = len(name) <= 2 and len(host) <= 3
-    return top in _OF_A_TENSOR and bool(are_letters or _EXPRESSION.search(before))
+    # A decorator, after an escaped line break or within a sentence that has no spaces.
+    is_word = len(top) > 3 and top.isascii()
+    if (before.endswith("\\") and name in ("n", "t")) or (is_word and _STARTS_UNSPACED.match(name)):
+        return True
+    are_letters, is_called = len(name) <= 2 and len(host) <= 2, bool(_ARGUMENTS.match(after))
+    if top in _OF_A_TENSOR:
+        return are_letters or is_called or bool(_ASSIGNED.search(before))
+    return is_called and (are_letters or after in ("()", "('", '("'))

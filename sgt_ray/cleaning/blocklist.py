@@ -10,7 +10,10 @@ from sgt_ray import storage
 from sgt_ray.cleaning.scripts import IN_A_SPACED_WORD
 from sgt_ray.errors import SgtError, without_secrets
 
-_IGNORED = regex.compile(r"\p{Default_Ignorable_Code_Point}")  # Such as a soft hyphen.
+# Such as a soft hyphen, and the vowel points that Arabic and Hebrew may be written with.
+_IGNORED = regex.compile(r"[\p{Default_Ignorable_Code_Point}[\p{Mn}&&[\u0591-\u0652]]]", regex.V1)
+_ENDS_A_WORD = regex.compile(r"[\u200b\p{Me}]")  # A space without width, or a keycap's frame.
+_WIDE = regex.compile("[０-９Ａ-Ｚａ-ｚ]+")
 # Two letters of a word, or a letter and the vowel sign or accent that changes it.
 _JOINED = regex.compile(rf"{IN_A_SPACED_WORD}{{2}}|\S[\p{{M}}\p{{Grapheme_Extend}}]", regex.V1)
 
@@ -36,7 +39,8 @@ class Blocklist:
 
 def _folded(text: str) -> str:
     if not text.isascii():
-        text = unicodedata.normalize("NFC", _IGNORED.sub("", text))
+        text = _WIDE.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text)
+        text = unicodedata.normalize("NFC", _IGNORED.sub("", _ENDS_A_WORD.sub(" ", text)))
     return " ".join(text.casefold().split())
 
 

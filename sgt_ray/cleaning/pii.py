@@ -93,7 +93,12 @@ class _Kind(NamedTuple):
     hint: str
     """For RE2. Every text that holds a match has this, in either width."""
     pattern: Any
-    confirms: Callable[[Any], bool]
+    end_of: Callable[[Any], int | None]
+    """Where a match's personal data ends. None if it has none."""
+
+
+def _all_if(confirms: Callable[[re.Match[str]], bool]) -> Callable[[re.Match[str]], int | None]:
+    return lambda match: match.end() if confirms(match) else None
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
@@ -103,14 +108,16 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 _DIGIT, _DOT = r"\p{Nd}", "[.．]"
 _HEX, _GAP = r"[\p{Nd}A-Fa-fＡ-Ｆａ-ｆ]", rf"[.．()（）\p{{Zs}}\p{{Pd}}{_LIKE_DASHES}]"
 _KINDS = {
-    "email": _Kind("[EMAIL]", rf"[@＠][^\s.．]+{_DOT}\S", addresses.EMAIL, addresses.is_email),
+    "email": _Kind("[EMAIL]", rf"[@＠][^\s.．]+{_DOT}\S", addresses.EMAIL, addresses.end_of_email),
     "ip": _Kind(
         "[IP]",
         f"{_DIGIT}({_DOT}{_DIGIT}+){{3}}|{_DIGIT}{_HEX}{{3}}[:：]{_HEX}{{1,4}}[:：]",
         _compiled(_IP),
-        _is_public_address,
+        _all_if(_is_public_address),
     ),
-    "phone": _Kind("[PHONE]", f"({_DIGIT}{_GAP}{{0,3}}){{10}}", _compiled(_PHONE), _is_phone),
+    "phone": _Kind(
+        "[PHONE]", f"({_DIGIT}{_GAP}{{0,3}}){{10}}", _compiled(_PHONE), _all_if(_is_phone)
+    ),
 }
 
 
@@ -133,9 +140,10 @@ def _mask(text: str, kind: _Kind) -> str:
 def _mask_line(line: str, kind: _Kind) -> str:
     narrow = line if line.isascii() else _NOT_ASCII.sub(_in_ascii, line)
     pieces, done = [], 0
-    for match in filter(kind.confirms, kind.pattern.finditer(narrow)):
-        pieces += [line[done : match.start()], kind.placeholder]
-        done = match.end()
+    for match in kind.pattern.finditer(narrow):
+        if end := kind.end_of(match):
+            pieces += [line[done : match.start()], kind.placeholder]
+            done = end
     return "".join([*pieces, line[done:]])
 
 

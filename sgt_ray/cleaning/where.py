@@ -73,10 +73,12 @@ def _meaning(value: object) -> Hashable:
 
 
 def kind_of(value: object) -> str | None:
-    """What a cell or a condition's value is. None for one that stands for no value."""
+    """What a cell or a condition's value is. None for an empty one."""
     meaning = _meaning(value)
-    if meaning is None or str(meaning).lower() in _MISSING:
+    if meaning is None:
         return None
+    if str(meaning).lower() in _MISSING:
+        return "missing"
     if isinstance(meaning, Decimal):
         return "numbers"
     if meaning in ("true", "false"):

@@ -90,7 +90,7 @@ def evaluate(
         str,
         typer.Argument(
             metavar="OUTPUT|QUESTIONS",
-            help="A build's output, or a JSONL or CSV file with question, choices and answer.",
+            help="A build's output, or a file or folder of rows with question, choices and answer.",
         ),
     ],
     seq_len: Annotated[
@@ -106,26 +106,45 @@ def evaluate(
         typer.Option(help="How the file names the right choice, where that is ambiguous."),
     ] = None,
     encoding: Annotated[str, typer.Option(parser=encoding_name, metavar="NAME")] = "utf-8",
+    columns: Annotated[
+        str | None,
+        typer.Option(metavar="A,B,...", help="The columns of an exam's CSV that has no header."),
+    ] = None,
+    quotes: Annotated[
+        Literal["true", "false"] | None, typer.Option(help="Whether quotes enclose a TSV's cells.")
+    ] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="What stands before a choice, with {question}."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model on a val split or a multiple-choice exam."""
     require("torch", "safetensors")
-    from sgt_ray.training.config import is_named_as_rows
-
-    is_exam = os.path.isfile(data) or (is_named_as_rows(data) and not os.path.isdir(data))
-    strays = {"--seq-len": seq_len, "--max-tokens": max_tokens}
-    for flag, value in (strays if is_exam else {"--answers": answers, "--system": system}).items():
+    is_exam = _is_exam(data)
+    of_exams = {"--answers": answers, "--system": system, "--columns": columns}
+    of_exams |= {"--quotes": quotes, "--prompt": prompt}
+    strays = {"--seq-len": seq_len, "--max-tokens": max_tokens} if is_exam else of_exams
+    for flag, value in strays.items():
         if value is not None:
             raise SgtError(f"{flag} does not go with {'an exam' if is_exam else 'a val split'}.")
     from sgt_ray.training.inference.text_model import TextModel
 
     if is_exam:
-        from sgt_ray.training.inference.multiple_choice import read_exam, score
+        from sgt_ray.training.inference.exams import read_exam
+        from sgt_ray.training.inference.multiple_choice import score
 
-        exam = read_exam(data, answers, encoding)
+        if prompt is not None and "{question}" not in prompt:
+            raise SgtError("--prompt must hold {question}.")
+        names = columns and [name.strip() for name in columns.split(",")]
+        prompt = prompt and prompt.replace("\\n", "\n")
+        exam = read_exam(data, answers, prompt, encoding=encoding, quotes=quotes, columns=names)
         model = TextModel(checkpoint, system)
-        result = score(exam, model.log_likelihood)
-        _print_about(model.checkpoint, as_json, vars(result), str(result), model.remarks)
+        result = score(exam.questions, model)
+        unused = [f"The columns {exam.unused} are not used."] if exam.unused else []
+        _print_about(
+            model.checkpoint, as_json, result.to_json(), str(result), model.remarks + unused
+        )
     else:
         from sgt_ray.blocks.reader import Blocks
         from sgt_ray.progress import Progress
@@ -136,3 +155,14 @@ def evaluate(
         found = measure(model, blocks, seq_len, max_tokens or len(blocks), Progress())
         remarks = model.remarks + found.remarks
         _print_about(model.checkpoint, as_json, found.to_json(), str(found), remarks)
+
+
+def _is_exam(data: str) -> bool:
+    """A folder is one if it has files of rows, and is no build's output."""
+    from sgt_ray.sources.choosing import CLAIM
+    from sgt_ray.training.config import is_named_as_rows
+
+    if not os.path.isdir(data):
+        return os.path.isfile(data) or is_named_as_rows(data)
+    names = os.listdir(data)
+    return not {CLAIM, "manifest.json"} & set(names) and any(map(is_named_as_rows, names))

@@ -30,7 +30,45 @@ def upgrade_state(fields: dict[str, Any]) -> dict[str, Any]:
     config = dict(fields.get("config", {})) | _BEFORE_VERSION_3
     if not fields.get("schedule") and dict(fields.get("metrics", {})).get("seconds_left") == 0:
         config["steps"] = fields.get("step")  # Nothing else in version 1 shows a run's end.
+    fields = fields | {"longest_seq_len": _longest_seq_len(fields, config, shape)}
+    if config.get("objective") == "sft":
+        fields |= _of_fine_tuning(config)
+    _drop_unused_keys(config)
     return fields | {"format_version": 3, "shape": shape, "config": config}
+
+
+def _longest_seq_len(fields: dict[str, Any], config: dict[str, Any], shape: dict[str, Any]) -> int:
+    """It had only that of the runs before it, and not the length of fine-tuning's rows."""
+    lengths = [fields.get("longest_seq_len", 0)]
+    if dict(fields.get("provenance") or {}).get("base_model"):
+        lengths.append(dict(shape.get("config", {})).get("max_position_embeddings") or 0)
+    if config.get("objective") != "sft" or not any(lengths):
+        lengths.append(config.get("seq_len", 0))
+    return max(lengths)
+
+
+def _of_fine_tuning(config: dict[str, Any]) -> dict[str, Any]:
+    """It had pretraining's defaults."""
+    sft, usual = (
+        dict(config.get("sft", {})),
+        {"learning_rate": 3e-4, "global_batch": 512, "seq_len": 2048},
+    )
+    left_open = ["length", *(key for key, value in usual.items() if config.get(key) == value)]
+    has_format = sft.get("chat_template") or sft.get("template") is not None
+    return {
+        "left_open": left_open + ([] if has_format else ["format"]),
+        "template_in_pieces": sft.get("template") is not None,
+    }
+
+
+def _drop_unused_keys(config: dict[str, Any]) -> None:
+    """Those that its objective did not use were accepted."""
+    config.update({name: {} for name in ("mlm", "sft") if name != config.get("objective")})
+    reads_rows = re.search(
+        r"(?i)\.(jsonl?|ndjson|[ct]sv|parquet)(\.\w+)?$", str(config.get("data"))
+    )
+    if config.get("tokenizer") or not reads_rows:
+        config["mlm"] = dict(config.get("mlm", {})) | {"vocab_size": None}
 
 
 def upgrade_loader_data(data: list[str], tokens: int, fingerprints: list[str]) -> list[str]:

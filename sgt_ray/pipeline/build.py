@@ -11,7 +11,7 @@ from sgt_ray.allow import Refusal, refuse
 from sgt_ray.blocks.manifest import MANIFEST, TOKENIZER, Manifest
 from sgt_ray.blocks.published import paths_in, public_manifest
 from sgt_ray.cluster import Connection, refuse_job_folder
-from sgt_ray.errors import explaining_os_errors
+from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.pipeline.cache_users import record_use
 from sgt_ray.pipeline.defaults import min_shards
 from sgt_ray.pipeline.executor import Executor
@@ -103,8 +103,13 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
         if (earlier := _output_for(as_built, sink, state)).is_ours:
             why = why_retired(output.manifest)
             if not (manifest := finished_build(earlier, sink, as_built, overwrite)):
-                raise earlier.kept_as_it_is(f"is not whole, or cannot be checked. {why}")
-            warnings.append(f"{output.url} stays as it is. {why} --overwrite builds it anew.")
+                raise SgtError(
+                    f"{output.url} lacks a file, or cannot be checked against its recipe. {why} "
+                    "Restore it from a copy, or build it anew with --overwrite."
+                )
+            warnings.append(
+                f"{output.url} is whole, and stays as it is. {why} --overwrite builds it anew."
+            )
             progress.note(f"warning: {warnings[-1]}")
             record_use(state, output.url, inputs.cache_keys, only_if_missing=True)
             return _built(inputs, manifest, (), (), warnings, progress)

@@ -12,7 +12,7 @@ from sgt_ray.errors import SgtError
 from sgt_ray.recipe.conditions import Condition
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 
-_SHARDS, _ROWS = 8, 1000
+_SHARDS, _CELLS, _MOST_ROWS = 8, 1000, 20_000
 
 
 def unmatched_conditions(
@@ -26,31 +26,43 @@ def unmatched_conditions(
     }
     if not named:
         return
-    samples = [_first_rows(shard, reading) for shard in shards[:: -(-len(shards) // _SHARDS)]]
+    spread = shards[:: -(-len(shards) // _SHARDS)]
     for place, column in enumerate(where):
-        by_shard = [[cell for row in rows for cell in _cells(row[place])] for rows in samples]
-        # Text may be anything in a later file, but a file's own types say what it holds.
-        typed = [cells for cells in by_shard if not any(isinstance(one, str) for one in cells)]
-        for cells in [[cell for some in by_shard for cell in some], *typed]:
-            kinds = set(map(kind_of, cells)) - {None}
-            strays = [one for one in named.get(column, ()) if kind_of(one) not in {None, *kinds}]
-            if len(kinds) == 1 and strays:
+        samples = {
+            shard: _first_cells(shard, place, reading) for shard in spread if column in named
+        }
+        for kind, has_schema in _kinds(samples):
+            # Where no schema rules it out, a later row may well say NA.
+            fitting = {kind, None, *(() if has_schema else ["missing"])}
+            if strays := [value for value in named[column] if kind_of(value) not in fitting]:
                 yield Refusal(
                     "unmatched_where",
                     f"The `where` of {source!r} compares {column!r} with {strays[0]!r}, and the "
-                    f"first rows hold only {kinds.pop()} there. So it would never match.",
+                    f"first rows hold only {kind} there. So it is not likely to match.",
                     "Write the values as the file has them. A class label is stored as a number.",
                 )
                 break
 
 
-def _first_rows(shard: Shard, reading: Reading) -> list[Sequence[Any]]:
-    rows: list[Sequence[Any]] = []
+def _kinds(samples: Mapping[Shard, list[object]]) -> Iterator[tuple[str, bool]]:
+    """What the column holds, wherever that is one kind and not text. A CSV has no types."""
+    in_csv = [cell for shard, cells in samples.items() if shard.format == "csv" for cell in cells]
+    typed = [
+        (cells, shard.format != "jsonl")
+        for shard, cells in samples.items()
+        if not any(isinstance(cell, str) for cell in cells)
+    ]
+    for cells, has_schema in [(in_csv, False), *typed]:
+        kinds = {kind for kind in map(kind_of, cells) if kind and kind != "missing"}
+        if len(kinds) == 1 and kinds != {"text"}:
+            yield kinds.pop(), has_schema
+
+
+def _first_cells(shard: Shard, place: int, reading: Reading) -> list[object]:
+    cells: list[object] = []
     documents: Any = sources.documents(Part(shard), reading, Tally())
     with suppress(SgtError), closing(documents):  # Tokenizing names the fault.
-        rows.extend(record.values for _, record in islice(documents, _ROWS))
-    return rows
-
-
-def _cells(value: object) -> list[object]:
-    return value if isinstance(value, list) else [] if isinstance(value, dict) else [value]
+        values = (record.values[place] for _, record in islice(documents, _MOST_ROWS))
+        each = (one for value in values for one in (value if isinstance(value, list) else [value]))
+        cells.extend(islice((one for one in each if one not in (None, "")), _CELLS))
+    return cells

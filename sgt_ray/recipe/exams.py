@@ -1,11 +1,9 @@
 """An entry of `decontaminate`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field
-
-from sgt_ray.config import Encoding, Location, Settings, as_list
+from sgt_ray.config import Columns, Encoding, Location, Settings, as_list
 from sgt_ray.recipe.decides import ForTokens
 from sgt_ray.recipe.source import Source
 
@@ -15,9 +13,7 @@ class Exam(Settings):
 
     path: ForTokens[Location]
     """JSONL, Parquet, Arrow or CSV: a file, folder, glob or URL."""
-    fields: ForTokens[
-        Annotated[list[str], BeforeValidator(as_list, str | list[str]), Field(min_length=1)] | None
-    ] = None
+    fields: ForTokens[Columns | None] = None
     """The columns that hold the questions. By default, the usual ones."""
     format: ForTokens[Literal["jsonl", "parquet", "arrow", "csv"] | None] = None
     """Taken from the file names unless given."""
@@ -25,10 +21,12 @@ class Exam(Settings):
     """Of the files, such as cp932."""
     quotes: ForTokens[bool | None] = None
     """For CSV and TSV. False where quotes are only text."""
+    columns: ForTokens[Columns | None] = None
+    """For a CSV or TSV that has no header: the names of its columns."""
 
     def source(self) -> Source:
         """How to find and read its files."""
-        how = self.model_dump(include={"format", "encoding", "quotes"})
+        how = self.model_dump(include={"format", "encoding", "quotes", "columns"})
         return Source(path=[self.path], **how)
 
 

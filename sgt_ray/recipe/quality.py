@@ -43,6 +43,7 @@ PRESETS: dict[str, dict[str, float]] = {
     },
     # The Swallow corpus: Okazaki et al., 2024.
     "ja": {
+        "min_prose_share": 0.1,
         "min_japanese_letters": 400,
         "min_japanese_share": 0.5,
         "min_hiragana_share": 0.2,

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from sgt_ray.config import Encoding, Location, Settings, as_list
+from sgt_ray.config import Columns, Encoding, Location, Settings, as_list
 from sgt_ray.recipe.decides import ForBlocks, ForNeither, ForTokens
 from sgt_ray.recipe.filters import Filters
 
@@ -36,6 +36,8 @@ class Source(Settings):
     """For token files that have no header."""
     quotes: ForTokens[bool | None] = None
     """For CSV and TSV. False where quotes are only text, and enclose no cell."""
+    columns: ForTokens[Columns | None] = None
+    """For a CSV or TSV that has no header: the names of its columns."""
     filters: ForTokens[Filters | None] = None
     """Rules that drop or change documents."""
     language: ForNeither[str | None] = None

@@ -1,7 +1,8 @@
 """Arrow files: the streams that `datasets.save_to_disk` writes, and Feather's seekable form."""
 
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from contextlib import contextmanager
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -16,14 +17,26 @@ _BATCH_ROWS = 1024
 def documents(
     stream: BinaryIO, part: Part, reading: Reading, tally: Tally
 ) -> Iterator[tuple[int, str]]:
-    shard = part.shard
+    with _opened(stream, part.shard) as (schema, batches):
+        yield from columns.documents(schema, batches, 0, part.shard, reading, tally)
+
+
+def rows(
+    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    with _opened(stream, part.shard) as (_, batches):
+        yield from columns.rows(batches, part.shard, tally)
+
+
+@contextmanager
+def _opened(stream: BinaryIO, shard: Shard) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
     with columns.naming_damage(shard, "Arrow"):
         if is_seekable := _is_seekable(stream):
             file = pa.ipc.open_file(stream)
             batches = map(file.get_batch, range(file.num_record_batches))
         else:
             file = batches = pa.ipc.open_stream(stream)
-        yield from columns.documents(file.schema, _checked(batches), 0, shard, reading, tally)
+        yield file.schema, _checked(batches)
         if not is_seekable:
             _refuse_unfinished(stream, shard.file.size)
 

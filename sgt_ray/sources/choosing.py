@@ -123,7 +123,7 @@ def _has_the_text(file: File, source: Source) -> bool:
                 file, "", format, source.text_field, source.encoding, quotes=source.quotes
             )
             return source.text_field in sources.column_names(shard, _PEEKING)
-        # By its bytes, so that an array of documents counts, and its reader says what to do.
+        # By its bytes, so that a file counts even if its first rows are damaged.
         key = re.escape(source.text_field.rpartition(".")[2])
         with storage.open_file(file) as stream:
             chunks = plain_chunks(storage.chunks(stream), file.name)

@@ -65,6 +65,33 @@ def documents(
         )
 
 
+def rows(
+    batches: Iterable[pa.RecordBatch], shard: Shard, tally: Tally
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    for fields in (fields for batch in batches for fields in batch.to_pylist()):
+        tally.rows += 1
+        try:
+            yield tally.rows, _as_in_json(fields, shard.encoding)
+        except UnicodeDecodeError as error:
+            detail = f"not {shard.encoding.upper()} ({error.reason})"
+            tally.bad_rows.append(BadRow(tally.rows, INVALID_TEXT, detail))
+
+
+def _as_in_json(value: Any, encoding: str, depth: int = 0) -> Any:
+    """These formats give each object the keys of all others, as nulls, such as a call's arguments.
+
+    A row and its messages keep theirs, which say what layout they have.
+    """
+    if isinstance(value, bytes) and depth == 1:
+        return value.decode(encoding)
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_as_in_json(item, encoding, depth) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: inner for key, inner in value.items() if inner is not None or depth < 2}
+    return {key: _as_in_json(inner, encoding, depth + 1) for key, inner in kept.items()}
+
+
 def _cells(column: pa.Array) -> list[bytes | None]:
     if _is_text(column.type):
         return column.cast(pa.large_binary()).to_pylist()

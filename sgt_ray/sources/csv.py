@@ -30,6 +30,26 @@ _NAME_CHARACTERS = 99  # A row with this much text is no header, and so need not
 def documents(
     stream: BinaryIO, part: Part, reading: Reading, tally: Tally
 ) -> Iterator[tuple[int, str]]:
+    for row, cells in _cells(stream, part, reading, tally, every_column=False):
+        text = cells[part.shard.text_field]
+        if not text:
+            tally.skipped["empty"] += 1
+        elif columns := part.shard.columns:
+            yield row, Record.of(text, [cells[name] for name in columns])
+        else:
+            yield row, text
+
+
+def rows(
+    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """The header is found by the shard's `text_field`, which may be any of its columns."""
+    return _cells(stream, part, reading, tally, every_column=True)
+
+
+def _cells(
+    stream: BinaryIO, part: Part, reading: Reading, tally: Tally, every_column: bool
+) -> Iterator[tuple[int, dict[str, str]]]:
     shard, evidence = part.shard, EncodingEvidence(reading.max_bad_share)
     csv.field_size_limit(min(reading.max_line_bytes, 2**31 - 1))
     lines = _lines(stream, shard, reading.max_line_bytes)
@@ -37,7 +57,9 @@ def documents(
     if not "".join(top).strip():
         return
     header = find_header(top, shard)
-    text_at, *others = (header.place_of(name, shard) for name in (shard.text_field, *shard.columns))
+    wanted = filter(None, header.names) if every_column else (shard.text_field, *shard.columns)
+    text_at = header.place_of(shard.text_field, shard)
+    places = {name: header.place_of(name, shard) for name in wanted}
     if header.titles:
         tally.skipped["above_header"] += header.titles
 
@@ -58,11 +80,9 @@ def documents(
                 evidence.add(bad, "".join(cells).encode(errors="surrogateescape"))
         elif len(cells[text_at]) < _NAME_CHARACTERS and list(map(plain, cells)) == header.names:
             tally.skipped["repeated_header"] += 1  # Files that were joined end to end.
-        elif text := cells[text_at]:
-            evidence.valid_beyond_ascii += not text.isascii()
-            yield row, Record.of(text, [cells[at] for at in others]) if others else text
         else:
-            tally.skipped["empty"] += 1
+            evidence.valid_beyond_ascii += not cells[text_at].isascii()
+            yield row, {name: cells[at] for name, at in places.items()}
     if evidence.first and evidence.means_another_encoding(tally.rows):
         where = f"line {evidence.first.row}; {evidence.invalid:,} rows are invalid"
         raise SgtError(f"{wrong_encoding(shard.file.name, shard.encoding, where)} {IF_DAMAGED}")
@@ -70,6 +90,8 @@ def documents(
 
 def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
     """Those of any row that may be the header, the likeliest first."""
+    if shard.header:
+        return list(shard.header)
     top = list(islice(_lines(stream, shard, reading.max_line_bytes), SEARCHED_LINES))
     if MARK in "".join(top[:1]):
         raise wrong_encoding(shard.file.name, shard.encoding, "its first line is invalid")

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import NamedTuple
 
 from sgt_ray.errors import SgtError
@@ -51,7 +52,7 @@ def plain(name: str) -> str:
 
 def find_header(top: Sequence[str], shard: Shard) -> Header:
     """The first row that names the text's column, and is wider than any title above it."""
-    rows = possible_headers(top, shard)
+    rows = [_given_header(top, shard)] if shard.header else possible_headers(top, shard)
     for fold in (str, str.lower):
         for row in rows:
             if fold(shard.text_field) in map(fold, row.names):
@@ -61,13 +62,37 @@ def find_header(top: Sequence[str], shard: Shard) -> Header:
         raise wrong_encoding(shard.file.name, shard.encoding, "its first lines are invalid")
     names = max((row.names for row in rows if not row.titles), key=len, default=[])
     raise SgtError(
-        f"{shard.file.name}: no column {shard.text_field!r}. The first line must name the "
-        f"columns. Set `text_field` to one of {[name[:60] for name in names[:30]]}."
+        f"{shard.file.name}: no column {shard.text_field!r}. Set `text_field` to one of "
+        f"{[name[:60] for name in names[:30]]}. If the file has no header, give `columns`."
+    )
+
+
+def _given_header(top: Sequence[str], shard: Shard) -> Header:
+    """The separator is the one under which the first row has a cell for each name."""
+    firsts = [row for row in possible_headers(top, shard) if not row.titles]
+    names, stated = list(shard.header), bool(_STATED.fullmatch(top[0]))
+    for first in firsts:
+        # A quote that is only text would join the cells after it.
+        unquoted = top[stated].rstrip("\r\n").split(first.delimiter)
+        if len(unquoted) == len(names) or (
+            len(first.names) >= len(names) and not any(first.names[len(names) :])
+        ):
+            # In data, a space after a separator and a quoted cell show nothing of the other rows.
+            return first._replace(line=stated, names=names, is_spaced=False, is_quoted=False)
+    widest = max((len(row.names) for row in firsts), default=0)
+    raise SgtError(
+        f"{shard.file.name}: `columns` has {len(names)} names, and its first row {widest} cell(s)."
     )
 
 
 def possible_headers(top: Sequence[str], shard: Shard) -> list[Header]:
     """From the top down, under each separator."""
+    for number, line in enumerate(takewhile(lambda line: '"' not in line, top), 1):
+        if re.fullmatch(r"```[ct]sv\s*", line):
+            raise SgtError(
+                f"{shard.file.name}, line {number}: Markdown's fence, after other text. Leave only "
+                "the table in the file."
+            )
     is_tsv = re.search(r"\.(tsv|tab)\b[^/]*$", shard.file.name, re.IGNORECASE)
     delimiters = "\t" + _DELIMITERS if is_tsv else _DELIMITERS
     if stated := _STATED.fullmatch(top[0]):

@@ -32,7 +32,7 @@ def has_foreign_bom(head: bytes, encoding: str) -> bool:
 def wrong_encoding(name: str, encoding: str, evidence: str) -> SgtError:
     return SgtError(
         f"{name}: not {encoding} text ({evidence}). "
-        "Give the source the right `encoding:`, such as cp932 or utf-16."
+        "Give the right `encoding:`, such as cp932 or utf-16."
     )
 
 

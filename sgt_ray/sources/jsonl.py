@@ -1,26 +1,27 @@
-"""JSON Lines, plain or compressed."""
+"""JSON Lines, or one JSON array of objects, plain or compressed."""
 
 import codecs
 import io
-import re
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
+from sgt_ray.sources import json_array
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import compression_of, plain_chunks
 from sgt_ray.sources.decoding import is_utf8, on_error, refuse_other_than_text, wrong_encoding
-from sgt_ray.sources.jsonl_row import names_in, text_of
+from sgt_ray.sources.jsonl_row import fields_of, names_in, text_of
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally
 
 _CHUNK_BYTES = 1 << 18
 _SPOOL_BYTES = 16 << 20
-_ARRAY_OF_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
+
+T = TypeVar("T")
 
 
 class _LineTooLong(Exception):
@@ -30,6 +31,22 @@ class _LineTooLong(Exception):
 def documents(
     stream: BinaryIO, part: Part, reading: Reading, tally: Tally
 ) -> Iterator[tuple[int, str]]:
+    return _parsed(stream, part, reading, tally, text_of)
+
+
+def rows(
+    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    return _parsed(stream, part, reading, tally, lambda line, _, row: fields_of(line, row))
+
+
+def _parsed(
+    stream: BinaryIO,
+    part: Part,
+    reading: Reading,
+    tally: Tally,
+    parse: Callable[[str, Shard, int], T | BadRow | None],
+) -> Iterator[tuple[int, T]]:
     shard = part.shard
     start, end = (_next_line(stream, offset) for offset in part.stretch(shard.file.size))
     plain = plain_chunks(_read_between(stream, start, end), shard.file.name)
@@ -52,9 +69,12 @@ def documents(
             raise SgtError(f"{_wrong_encoding(shard, f'{where}; {counts}')} {IF_DAMAGED}")
 
     try:
+        lines, unit = _lines(chunks, reading.max_line_bytes), "line"
         if start == 0:
-            chunks = _check_start(chunks, shard)
-        for row, line in enumerate(_lines(chunks, reading.max_line_bytes), 1):
+            lines, unit = _from_the_start(chunks, shard, reading.max_line_bytes)
+        if unit == "item" and part.count > 1:
+            raise SgtError(f"{shard.file.name}: a large JSON array. End its name in .json.")
+        for row, line in enumerate(lines, 1):
             tally.rows = row
             if line.isspace():
                 continue
@@ -64,13 +84,13 @@ def documents(
                 bad = _undecodable(error, row, shard.encoding)
                 evidence.add(bad, line)
                 refuse_another_encoding(at_end=False)
-                text: str | BadRow | None = bad
+                text: T | BadRow | None = bad
             else:
                 evidence.valid_beyond_ascii += was_utf8 and len(decoded) < len(line)
-                text = text_of(decoded, shard, row)
+                text = parse(decoded, shard, row)
             if isinstance(text, BadRow):
                 if not reading.skip_bad_rows:
-                    raise text._replace(row=line_in_file(row)).error(shard)
+                    raise text._replace(row=line_in_file(row)).error(shard, unit)
                 tally.bad_rows.append(text)
             elif text:
                 yield row, text
@@ -94,7 +114,7 @@ def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
     chunks = _as_utf8(plain, shard.encoding)
     names: dict[str, None] = {}
     with suppress(UnicodeError, _LineTooLong):
-        for line in islice(_lines(_check_start(chunks, shard), reading.max_line_bytes), 1000):
+        for line in islice(_from_the_start(chunks, shard, reading.max_line_bytes)[0], 1000):
             names |= dict.fromkeys(names_in(line.decode("utf-8-sig", "replace")))
     if names:
         return list(names)
@@ -112,15 +132,15 @@ def _wrong_encoding(shard: Shard, evidence: str) -> SgtError:
     return wrong_encoding(shard.file.name, shard.encoding, evidence)
 
 
-def _check_start(chunks: Iterator[bytes], shard: Shard) -> Iterator[bytes]:
+def _from_the_start(
+    chunks: Iterator[bytes], shard: Shard, limit: int
+) -> tuple[Iterator[bytes], str]:
+    """The JSON of each row, and what a row is called in this file."""
     head = next(filter(None, chunks), b"")
     refuse_other_than_text(head, shard.file.name, shard.encoding)
-    if _ARRAY_OF_OBJECTS.match(head):
-        raise SgtError(
-            f"{shard.file.name}: a JSON array, not JSON Lines (one object on each line). "
-            "Convert it, for example with: jq -c '.[]'"
-        )
-    return chain([head], chunks)
+    if json_array.is_array(head):
+        return json_array.items(chain([head], chunks), shard.file.name, limit), "item"
+    return _lines(chain([head], chunks), limit), "line"
 
 
 def _as_utf8(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:

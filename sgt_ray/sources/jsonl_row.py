@@ -15,6 +15,15 @@ _ABSENT = object()
 
 def text_of(line: str, shard: Shard, row: int) -> str | BadRow | None:
     """None for a blank line, and for a text that is null."""
+    if not isinstance(fields := fields_of(line, row), dict):
+        return fields
+    if type(text := fields.get(shard.text_field)) is not str:
+        text = _nested_text(fields, shard, row)
+    return _record(text, fields, shard.columns, row) if shard.columns and text else text
+
+
+def fields_of(line: str, row: int) -> dict[str, Any] | BadRow | None:
+    """None for a blank line."""
     try:
         # Files that were joined end to end have a BOM on later lines too.
         value: Any = _parse(line.removeprefix("\ufeff"))
@@ -31,12 +40,12 @@ def text_of(line: str, shard: Shard, row: int) -> str | BadRow | None:
             cause += "; lines must end in LF or CRLF, not CR alone"
         elif line.strip() == "{":
             cause += "; JSON Lines has each whole object on one line"
+        elif "```" in line[:4]:
+            cause += "; remove Markdown's fence around the rows"
         return BadRow(row, "invalid_json", f"invalid JSON ({cause})")
     if not isinstance(value, dict):
         return BadRow(row, "not_an_object", f"the row is {_json_type(value)}, not an object")
-    if type(text := value.get(shard.text_field)) is not str:
-        text = _nested_text(value, shard, row)
-    return _record(text, value, shard.columns, row) if shard.columns and text else text
+    return value
 
 
 def names_in(line: str) -> list[str]:

@@ -11,14 +11,14 @@ import xxhash
 from sgt_ray import storage
 from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.recipe import Decides, Source, deciding
-from sgt_ray.sources import text, tokens
+from sgt_ray.sources import json_array, text, tokens
 from sgt_ray.sources.bad_rows import refuse_lfs_pointer
 from sgt_ray.sources.choosing import REASONS, Listing, choose
 from sgt_ray.sources.compression import compression_of
 from sgt_ray.sources.decoding import is_utf8
 from sgt_ray.sources.naming import format_of, stated_format
 from sgt_ray.sources.overlap import links_among
-from sgt_ray.sources.shard import Reading, Shard, without_commit
+from sgt_ray.sources.shard import PART_BYTES, Reading, Shard, without_commit
 from sgt_ray.sources.url_list import is_url_list, listed_files
 from sgt_ray.sources.version import version_of
 from sgt_ray.storage import File
@@ -46,14 +46,17 @@ def find_files(
     commits: Mapping[str, str],
     ours: Sequence[str] = (),
     *,
-    are_exams: bool = False,
+    key: str = "",
     repeats_links: bool = False,
 ) -> dict[str, Listing]:
-    """Each source's input files, sorted by name. `ours` are the folders that the build writes."""
+    """Each source's input files, sorted by name. `ours` are the folders that the build writes.
+
+    `key` says where files are named that are no source of a build. Their test splits count.
+    """
     found = {}
     for name, source in sources.items():
-        where = "decontaminate" if are_exams else f"sources.{name}.path"
-        parts = [_listing(path, where, source, commits, ours, are_exams) for path in source.path]
+        where = key or f"sources.{name}.path"
+        parts = [_listing(path, where, source, commits, ours, bool(key)) for path in source.path]
         files = {file.url: file for part in parts for file in part.files}
         _refuse_unspellable(files.values())
         listing = found[name] = Listing(sorted(_named_apart(files.values()), key=lambda f: f.name))
@@ -139,6 +142,11 @@ def holds_tokens(source: Source, files: Iterable[File]) -> bool:
 def _shard(file: File, source: Source) -> Shard:
     format = stated_format(source) or format_of(file) or "jsonl"
     plain_lines = not compression_of(file.name) and is_utf8(source.encoding)
+    if source.columns and format != "csv":
+        raise SgtError(f"`columns` is for a CSV or TSV without a header, and {file.name} is none.")
+    if file.size > PART_BYTES and file.name.lower().endswith(".json"):
+        with storage.open_file(file) as stream:
+            plain_lines &= not json_array.is_array(stream.read(4096))
     return Shard(
         file,
         version_of(file),
@@ -148,6 +156,7 @@ def _shard(file: File, source: Source) -> Shard:
         splittable=file.has_ranges and (format == "parquet" or (format == "jsonl" and plain_lines)),
         dtype=source.dtype,
         quotes=source.quotes,
+        header=tuple(source.columns or ()),
         columns=tuple(source.filters.where or ()) if source.filters else (),
     )
 

@@ -1,7 +1,7 @@
 """Parquet, streamed by row group, reading only the columns that are needed."""
 
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,14 +18,25 @@ def documents(
 ) -> Iterator[tuple[int, str]]:
     shard = part.shard
     with columns.naming_damage(shard, "Parquet"):
-        file = pq.ParquetFile(
-            stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
+        file = _opened(stream)
         first, last = part.stretch(file.num_row_groups)
         before = sum(file.metadata.row_group(group).num_rows for group in range(first))
         names = list(dict.fromkeys([shard.text_field, *shard.columns]))
         batches = (one for group in range(first, last) for one in _batches(file, group, names))
         yield from columns.documents(file.schema_arrow, batches, before, shard, reading, tally)
+
+
+def rows(
+    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    with columns.naming_damage(part.shard, "Parquet"):
+        yield from columns.rows(_opened(stream).iter_batches(1024), part.shard, tally)
+
+
+def _opened(stream: BinaryIO) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
 
 
 def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:

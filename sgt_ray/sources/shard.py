@@ -68,6 +68,8 @@ class Shard:
     """Token files: how to read one that has no header."""
     quotes: bool | None = None
     """CSV: whether quotes enclose cells, if the recipe says."""
+    header: tuple[str, ...] = ()
+    """CSV: the columns' names, for a file that does not have them."""
     takes_lists: bool = False
     """Whether any value can be the text, as `strings_in` gives it."""
     is_held_out: bool = False
@@ -126,9 +128,9 @@ class BadRow(NamedTuple):
     reason: str
     detail: str
 
-    def error(self, shard: Shard) -> SgtError:
+    def error(self, shard: Shard, unit: str = "line") -> SgtError:
         name, has_lines = shard.origin(self.row)[0], shard.format in ("jsonl", "csv")
-        place = "" if shard.bundled else f"{'line' if has_lines else 'row'} {self.row}"
+        place = "" if shard.bundled else f"{unit if has_lines else 'row'} {self.row}"
         if self.reason == INVALID_TEXT and (has_lines or shard.bundled):
             evidence = f"{place}: {self.detail}".removeprefix(": ")
             return SgtError(

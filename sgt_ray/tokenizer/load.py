@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +33,8 @@ class Tokenizer:
     """What stands before every document, if the recipe has a `bos_token`."""
     config: dict[str, str] = field(default_factory=dict, hash=False)
     """Its `chat_template`, `eos_token` and the like, once they have been looked up."""
+    other_stop_ids: Sequence[int] = field(default=(), hash=False)
+    """The ids besides the EOS at which its published model stops."""
 
     @cached_property
     def sha256(self) -> str:
@@ -57,6 +60,10 @@ class Tokenizer:
     def opening(self) -> list[int]:
         """The ids before every document: the BOS, or none."""
         return [] if self.document_bos_id is None else [self.document_bos_id]
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return list(dict.fromkeys([self.eos_id, *self.other_stop_ids]))
 
     @property
     def pad_id(self) -> int:

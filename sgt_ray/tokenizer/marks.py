@@ -5,11 +5,11 @@ import json
 from sgt_ray.tokenizer.load import Tokenizer, declared_tokens
 from sgt_ray.tokenizer.spec import leading_token
 
-_ENDS_OF_TURN = (
+ENDS_OF_TURN = (
     *("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|eot|>", "<|return|>"),
     *("<|end_of_turn|>", "<|END_OF_TURN_TOKEN|>", "<|EOT|>", "<turn|>", "<|eom_id|>"),
 )
-_ENDS_OF_TEXT = (
+ENDS_OF_TEXT = (
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<EOS_TOKEN>"),
     "<｜end▁of▁sentence｜>",
 )
@@ -18,9 +18,9 @@ _ENDS_OF_TEXT = (
 def end_of_text(tokenizer: Tokenizer) -> str | None:
     """The token that ends a document, if the tokenizer's EOS is one that ends a chat's turn."""
     special = tokenizer.special_ids
-    if not any(special.get(token) == tokenizer.eos_id for token in _ENDS_OF_TURN):
+    if not any(special.get(token) == tokenizer.eos_id for token in ENDS_OF_TURN):
         return None
-    return next((token for token in _ENDS_OF_TEXT if token in special), None)
+    return next((token for token in ENDS_OF_TEXT if token in special), None)
 
 
 def usual_bos(tokenizer: Tokenizer, eos_token: str | None) -> str | None:

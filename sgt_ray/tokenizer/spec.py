@@ -90,6 +90,17 @@ def for_conversations(spec: Spec) -> Spec:
     return spec
 
 
+def for_pieces(spec: Spec) -> Spec:
+    """Edit it to encode the text between two special tokens as it would encode that text alone."""
+    for step in steps(spec, "pre_tokenizer"):
+        if step["type"] == "Metaspace" and step.get("prepend_scheme") == "first":
+            step["prepend_scheme"] = "always"
+    for token in spec.get("added_tokens", []):
+        if token["special"]:
+            token.update(normalized=False, lstrip=False, rstrip=False, single_word=False)
+    return spec
+
+
 def unknown_id(spec: Spec) -> int | None:
     model = spec["model"]
     is_unigram = isinstance(model["vocab"], list)

@@ -17,6 +17,7 @@ from pydantic import (
 
 from sgt_ray.allow import ForRuns
 from sgt_ray.config import (
+    Columns,
     Count,
     Encoding,
     Location,
@@ -118,7 +119,7 @@ class Sft(Settings):
     """Passed on to `SFTDataset`."""
 
     chat_template: str | None = None
-    """`auto` for the tokenizer's own, `chatml`, or a .jinja file."""
+    """`auto` for the tokenizer's own, `chatml`, a .jinja file or `none`. By default the base's."""
     template: str | None = None
     """Without `chat_template`: the text around the prompt."""
     prompt_field: str | None = None
@@ -131,6 +132,14 @@ class Sft(Settings):
     """Without `chat_template`: the most tokens of an answer."""
     encoding: Encoding = "utf-8"
     """Of the file."""
+    quotes: bool | None = None
+    """For CSV and TSV. False where quotes are only text, and enclose no cell."""
+    columns: Columns | None = None
+    """For a CSV or TSV that has no header: the names of its columns."""
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.chat_template not in (None, "none")
 
     @field_validator("chat_template")
     @classmethod
@@ -139,24 +148,26 @@ class Sft(Settings):
 
     @model_validator(mode="after")
     def _one_kind_of_template(self) -> Self:
-        for key in ("template", "prompt_max_len", "answer_max_len") if self.chat_template else ():
+        for key in (
+            ("template", "prompt_max_len", "answer_max_len") if self.has_chat_template else ()
+        ):
             if getattr(self, key) is not None:
                 raise ValueError(f"`{key}` does not go with `chat_template`")
         return self
 
 
 def is_template_file(chat_template: str) -> bool:
-    if chat_template in ("auto", "chatml"):
+    if chat_template in ("auto", "chatml", "none"):
         return False
     name = without_secrets(chat_template)
     if not name.lower().endswith((".jinja", ".jinja2", ".j2")):
-        raise ValueError(f"must be auto, chatml or a .jinja file, not {name!r:.60}")
+        raise ValueError(f"must be auto, chatml, none or a .jinja file, not {name!r:.60}")
     return True
 
 
 def is_named_as_rows(url: str) -> bool:
     name = without_secrets(url).lower()
-    return bool(re.search(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.\w+)?$", name))
+    return bool(re.search(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather)(\.\w+)?$", name))
 
 
 class TrainConfig(Settings):
@@ -192,7 +203,9 @@ class TrainConfig(Settings):
     document_mask: bool = False
     """Whether attention stops at the edges of documents."""
     steps: Count | None = None
-    """By default one epoch."""
+    """When the run ends."""
+    epochs: float | None = Field(default=None, gt=0, le=10_000)
+    """In place of `steps`: how often to go through the data. By default once, or for sft thrice."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the first weights and the order of batches."""
     learning_rate: float = Field(default=3e-4, gt=0)
@@ -283,6 +296,15 @@ class TrainConfig(Settings):
             self.model or self.init_from or self.branch_from
         ):
             raise ValueError("give `model` (layers, width, heads) or `init_from`, and not both")
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give `steps` or `epochs`, and not both")
+        for name, usual in {"mlm": Mlm(), "sft": Sft()}.items():
+            if self.objective != name and getattr(self, name) != usual:
+                raise ValueError(
+                    f"`{name}` has no effect on `objective: {self.objective}`. Remove it"
+                )
+        if self.mlm.vocab_size and (self.tokenizer or not self.reads_rows):
+            raise ValueError("remove `mlm.vocab_size`: the tokenizer says how many ids there are")
         if self.decay_from is not None and self.schedule != "wsd":
             raise ValueError("`decay_from` goes with `schedule: wsd`")
         if f"{self.branch_from}/".startswith(f"{self.output}/"):
@@ -310,7 +332,8 @@ class TrainConfig(Settings):
         settings = {key: value for key, value in self.public().items() if key in keys}
         template = settings["sft"]["chat_template"]
         # A job's folder moves. The data's fingerprint covers what the file holds.
-        settings["sft"]["chat_template"] = template and os.path.basename(template)
+        settings["sft"]["chat_template"] = os.path.basename(template or "none")
+        del settings["sft"]["quotes"], settings["sft"]["columns"]  # And so it does these.
         return settings | {"optimizer": self.optimizer.name}
 
     def public(self) -> dict[str, Any]:

@@ -36,10 +36,10 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
     """
     progress = Progress()
     refuse_job_folder(output=config.output)
-    rank_rows(config.global_batch, 0, config.workers or 1)
     with explaining_os_errors():
         # The driver may be a small head. The workers, which load the tensors, check them.
         run = Run.prepare(config, check_tensors=False)
+        rank_rows(run.config.global_batch, 0, config.workers or 1)
         start, faults = run.start, {}
         if start.resumed and run.is_finished:  # Then no worker would start.
             try:
@@ -60,11 +60,12 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
             if isinstance(start.weights, Pretrained) and not os.path.isabs(start.weights.place):
                 urls.append(f"hf://{start.weights.place}")
             # So that a restart does not run on into a stage that was added meanwhile.
-            settled = config.model_copy(update={"steps": run.steps})
+            ending = {} if config.reads_rows else {"steps": run.steps, "epochs": None}
+            settled, size = config.model_copy(update=ending), (run.steps, run.config.global_batch)
             with connection.open(progress.note) as link:
                 environment = {**storage.worker_environment(filter(None, urls)), **link.environment}
                 cluster = connection.cpus, link.is_private, environment
-                list(link.stream(_fit_with_restarts, settled, run.steps, *cluster))
+                list(link.stream(_fit_with_restarts, settled, *size, *cluster))
         return Checkpoint.open(config.output), run.remarks
 
 
@@ -72,6 +73,7 @@ def _fit_with_restarts(
     note: Note,
     config: TrainConfig,
     steps: int,
+    global_batch: int,
     cpus: int | None,
     is_private: bool,
     environment: Mapping[str, str],
@@ -83,6 +85,7 @@ def _fit_with_restarts(
     os.environ.update(_PROMPT_POLLING | dict(environment))
     retry.send_notes_to(note)
     scaling = _scaling(config, cpus, is_private, note)
+    rank_rows(global_batch, 0, scaling.num_workers)
     note(
         f"Training for {steps:,} steps on {scaling.num_workers} "
         f"{'GPU' if scaling.use_gpu else 'CPU'} worker(s)."
@@ -143,7 +146,6 @@ def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, note: Note
     use_gpu = config.device == "gpu" or (config.device == "auto" and gpus > 0)
     kind, have = ("GPU", gpus) if use_gpu else ("CPU", sum(sizes))
     workers = config.workers or (max(gpus, 1) if use_gpu else 1)
-    rank_rows(config.global_batch, 0, workers)
     if workers > have:
         shortage = f"Training needs {workers} {kind}(s), and Ray has {have}."
         if is_private:

@@ -32,6 +32,8 @@ class Schedule:
         """`stages` has the steps of each, by name. A run that has begun keeps its `warmed_up`."""
         spans = list(stages.values())
         steps = spans[-1].stop if config.steps is None else config.steps
+        if config.epochs:
+            steps += math.ceil(round((config.epochs - 1) * sum(map(len, spans)), 6))
         # So that wsd, if it is extended, has done what a run of that length would have.
         is_open = config.schedule == "wsd" and min(len(spans[0]) // 10, 100) < steps
         length = len(spans[0]) if is_open else steps

@@ -1,6 +1,7 @@
 """Our `Tokenizer`, to and from the one of transformers."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import tokenizers
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 from sgt_ray.tokenizer.load import GPT2_NAMES
+from sgt_ray.tokenizer.sameness import difference
 from sgt_ray.training.library import explaining, pinned, transformers
 
 
@@ -33,11 +35,34 @@ def from_transformers(loaded: Any, name: str) -> Tokenizer:
         raise SgtError(f"The tokenizer_config.json of {name} must name an `eos_token`.")
     config = {role: str(token) for role, token in loaded.special_tokens_map.items()}
     if template := loaded.chat_template:
-        config["chat_template"] = template if isinstance(template, str) else template["default"]
+        named = {"default": template} if isinstance(template, str) else template
+        config |= {_key_of(name): text for name, text in named.items()}
     first = loaded("a").input_ids[0]
     bos_id = first if first == loaded.bos_token_id != eos_id else None
     definition, size = loaded.backend_tokenizer.to_str(), max(loaded.get_vocab().values()) + 1
     return Tokenizer(name, definition.encode(), eos_id, size, bos_id, config)
+
+
+def _key_of(template: str) -> str:
+    return "chat_template" if template == "default" else f"chat_template:{template}"
+
+
+def chat_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    """By name. Most tokenizers have only `default`, if any."""
+    own = {key: text for key, text in tokenizer.config.items() if key.startswith("chat_template")}
+    return {key.partition(":")[2] or "default": text for key, text in own.items()}
+
+
+def without_chat_templates(config: Mapping[str, str]) -> dict[str, str]:
+    return {key: text for key, text in config.items() if not key.startswith("chat_template")}
+
+
+def with_stop_ids(tokenizer: Tokenizer, declared: Sequence[int | list[int] | None]) -> Tokenizer:
+    """Add a model's `eos_token_id`s. One that is an ordinary token is a default that nobody set."""
+    added = {token["id"] for token in json.loads(tokenizer.definition).get("added_tokens", [])}
+    ids = [id for some in declared for id in (some if isinstance(some, list) else [some])]
+    stops = [*tokenizer.stop_ids, *(id for id in ids if id is not None and id in added)]
+    return replace(tokenizer, other_stop_ids=list(dict.fromkeys(stops)))
 
 
 def with_own_config(tokenizer: Tokenizer) -> Tokenizer:
@@ -45,7 +70,7 @@ def with_own_config(tokenizer: Tokenizer) -> Tokenizer:
     if tokenizer.config:
         return tokenizer
     own = load(tokenizer.name)
-    if not tokenizer.covers(own):
+    if not tokenizer.covers(own) or difference(tokenizer, own):
         raise SgtError(
             f"{tokenizer.name} is now another tokenizer than the model was trained with."
         )
@@ -63,9 +88,10 @@ def to_transformers(tokenizer: Tokenizer, post_processor: dict[str, Any] | None 
     roles = {role: tokenizer.spelling(id) for role, id in ids.items()}
     if "eos_token" in tokenizer.config:
         roles = {key: value for key, value in tokenizer.config.items() if key.endswith("_token")}
+    templates = chat_templates(tokenizer)
     return transformers().PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        chat_template=tokenizer.config.get("chat_template"),
+        chat_template=templates if templates.keys() - {"default"} else templates.get("default"),
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
         **roles,

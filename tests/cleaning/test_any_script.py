@@ -33,9 +33,13 @@ def test_mask_pii_takes_a_list_of_kinds(project):
     ("word", "found_in", "not_in"),
     [
         ("कम", ["यह कम है", "कम।"], ["कमीज़", "रकम", "हुक्कम", "ईकम", "किकम"]),
-        ("كتب", ["هو كتب هنا"], ["مكتب", "يَكتب"]),
+        ("كتب", ["هو كتب هنا", "هذه كتبٌ"], ["مكتب", "يَكتب"]),
         ("กา", ["นกกาบิน"], ["กา่"]),
-        ("cafe", ["Cafe!", "ca\xadfe"], ["cafe\u0301", "café", "cafe\xadteria"]),
+        (
+            "cafe",
+            ["Cafe!", "hot\u200bcafe", "1️⃣cafe", "ＣＡfe", "ca\xadfe"],
+            ["cafe\u0301", "café", "cafe\xadteria"],
+        ),
         ("café", ["CAFE\u0301 au lait"], ["cafés"]),
         ("straße", ["STRASSE"], ["Hauptstraße"]),
         ("buy now", ["buy\nnow", "buy\u3000now", "Buy \r\n  now", "buy\xa0now"], ["buy, now"]),
@@ -85,7 +89,12 @@ def technical(fence=""):
 
 def test_japanese_prose_is_judged_apart_from_its_code_and_tables(project):
     texts = [technical(), technical("```"), technical().replace("\n", "\r\n")]
-    tables = ["\n".join(f"| {word} | {word}の一覧はこちらです。 |" for word in KANJI)]
+    texts += [technical("````"), f"```\n{PROSE['ja']}"]
+    padded = [
+        PROSE["ja"] + line * 900
+        for line in ("| ホーム | 会社概要 | 地図 |\n", "Buy now at a.example/buy\n")
+    ]
+    tables = [*padded, "\n".join(f"| {word} | {word}の一覧はこちらです。 |" for word in KANJI)]
     lists = [" ".join(f"{a}の{b}" for a, b in zip(KANJI, NOUNS * 9, strict=False))]
     english = [
         PROSE["ja"] + "\n" + "\n".join(" ".join(random.sample(NOUNS, 20)) for _ in range(99))
@@ -108,6 +117,7 @@ QUESTIONS = [
         lambda text: text.encode("ascii", "xmlcharrefreplace").decode().replace(" ", "&nbsp;"),
         lambda text: f'{html.escape(text[:9])}<a href="/x"><b>{html.escape(text[9:])}</b></a>',
         json.dumps,
+        lambda text: text.replace(" ", "<BR>", 1).replace(" ", "\\n", 1),
         lambda text: text.replace("415-555-0132", "[PHONE]").replace("jo@example.org", "[EMAIL]"),
     ],
 )
@@ -143,7 +153,7 @@ def test_each_file_and_row_of_an_exam_goes_by_the_columns_that_it_fills(project,
     project.add("a", [FILLER, *(FILLER + one for one in QUESTIONS)])
     project.build(decontaminate="exam")
     assert project.texts() == [FILLER]
-    write_rows(folder / "other.jsonl", [{"question": "", "body": "Where does this one stand?"}])
+    write_rows(folder / "other.jsonl", [{"question": "q2", "body": "Where does this one stand?"}])
     with pytest.raises(SgtError, match=r"other\.jsonl has no text in the columns"):
         project.build(decontaminate="exam", overwrite=True)
 

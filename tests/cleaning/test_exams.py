@@ -259,7 +259,7 @@ def test_an_exam_counts_by_its_content(project):
         (as_jsonl([{"q": LONG}]), {"fields": ["x"]}, r"has no column 'x'.*\['q'\]"),
         (as_jsonl([{"question": "Why?"}]), {}, "long and varied enough"),
         (as_jsonl([{"question": LONG}]) + b"{", {}, "Row 2: invalid JSON"),
-        (b'[{"question": "a"}]', {}, "a JSON array"),
+        (b'[{"question": "a"}', {}, "item 2 of its JSON array: the file ends too early"),
         (b"", {}, "not JSON Lines"),
         (b"", {"path": "absent.jsonl"}, "decontaminate: .*absent.jsonl matches no file"),
     ],

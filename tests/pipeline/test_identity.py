@@ -52,6 +52,7 @@ ANOTHER_VALUE = {
     "sources.a.encoding": "cp932",
     "sources.a.dtype": "uint16",
     "sources.a.quotes": False,
+    "sources.a.columns": "[id, text]",
     "sources.a.filters": "{min_characters: 9}",
     "sources.a.language": "ja",
     "sources.a.license": "MIT",
@@ -103,6 +104,10 @@ def test_each_field_declares_what_it_decides_and_does_so(recipe, prefix, name, i
         build(Recipe.load(recipe, ["output=lender", "validation_tokens=99"]))
     if name in ("dtype", "format"):
         monkeypatch.setattr("sgt_ray.sources.tokens.link", lambda shards, reading: shards)
+    if name == "columns":
+        shutil.rmtree(folder := recipe.parent / "a")
+        folder.mkdir()
+        (folder / "rows.csv").write_text("number,text\n1,Some words.\n")
     changed = Recipe.load(recipe, [f"{prefix}{name}={ANOTHER_VALUE[prefix + name]}"])
     assert change(Recipe.load(recipe), changed) == declaration(GROUPS[prefix], name)
 

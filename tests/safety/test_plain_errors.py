@@ -59,7 +59,7 @@ def test_a_score_function_that_gives_no_list(project, result):
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.csv"])
 @pytest.mark.parametrize(
-    ("cells", "value"), [([0, 1], "spam"), ([0, 1], True), ([True, False], "no"), (["x", "y"], 0)]
+    ("cells", "value"), [([0, 1], "spam"), ([0, 1], True), ([True, False], "no")]
 )
 def test_a_where_that_could_never_match(project, name, cells, value):
     rows = [{"text": text, "label": cell} for text, cell in zip("ab", cells, strict=True)]
@@ -72,6 +72,13 @@ def test_a_where_that_could_never_match(project, name, cells, value):
     project.build(allow="unmatched_where", output="insisted")
     with pytest.raises(SgtError, match=r"compares 'label' with.*allow: \[unmatched_where\]"):
         project.build()
+
+
+def test_a_column_of_text_may_hold_anything_later(project):
+    rows = [{"text": "a", "title": "1"}] * 1200 + [{"text": "b", "title": "unknown"}]
+    where = {"title": {"not": "unknown"}}
+    project.add_file("a.jsonl", "\n".join(map(json.dumps, rows)).encode(), filters={"where": where})
+    assert project.build().manifest.sources["only"].skipped == {"where": 1}
 
 
 @pytest.mark.parametrize(

@@ -127,11 +127,9 @@ FAULTY = {
     "plain.jsonl.gz": (CLEAN, "not the gz archive"),
     "zipped.jsonl": (gzip.compress(CLEAN), "compressed data"),
     **dict.fromkeys(["lfs.jsonl.gz", "lfs.parquet", "lfs.npy"], (LFS_POINTER, "Git LFS pointer")),
-    "array.json": (json.dumps([{"text": "a"}]).encode(), "a JSON array"),
-    "pretty.json.gz": (
-        gzip.compress(json.dumps([{"text": "a"}], indent=1).encode()),
-        "a JSON array",
-    ),
+    "cut.json": (b'[{"text": "a"}, {"te', "item 2 of its JSON array: invalid JSON"),
+    "open.json": (b'[{"text": "a"}', "ends too early"),
+    "lists.json": (b'[{"text": "a"}]\n[{"text": "b"}]', "more follows the array's end"),
     "cut.parquet": (parquet({"text": TEXTS})[:-9], "truncated"),
     "other.parquet": (parquet({"body": TEXTS}), r"no column 'text'.*\['body'\]"),
     "numbers.parquet": (parquet({"text": [7]}), "not strings"),
@@ -233,3 +231,15 @@ def test_token_files_of_another_tokenizer_are_refused(project, tokens, cause):
     save_chunks(project, tokens, 9)
     with pytest.raises(SgtError, match=f"chunk_1_gpt2.npy: {cause}"):
         project.build()
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_array_is_read_an_item_at_a_time(project, monkeypatch, indent):
+    monkeypatch.setattr("sgt_ray.sources.jsonl._CHUNK_BYTES", 7)
+    for module in ("shard", "listing"):
+        monkeypatch.setattr(f"sgt_ray.sources.{module}.PART_BYTES", 100)
+    texts = [f'{i} 日本 ], {{"' * i for i in range(1, 30)]
+    rows = [{"n": 1.5, "text": text} for text in texts]
+    project.add_file("a.json", json.dumps(rows, indent=indent, ensure_ascii=False).encode())
+    project.build()
+    assert by_row(project) == dict(enumerate(texts, 1))

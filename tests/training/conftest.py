@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import yaml
 
@@ -86,3 +88,45 @@ def output(request, tmp_path, monkeypatch):
     if request.param == "disk":
         return str(tmp_path / "run")
     return f"s3://{request.getfixturevalue('bucket').name}/run"
+
+
+@pytest.fixture(scope="session")
+def pieces(tmp_path_factory):
+    """A BPE as older conversions from SentencePiece give it, and the same as a Llama's folder."""
+    from tokenizers import Tokenizer, decoders, models, normalizers, trainers
+
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
+    marking = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(marking)
+    trainer = trainers.BpeTrainer(vocab_size=70, special_tokens=["<unk>", "<s>", "</s>"])
+    tokenizer.train_from_iterator(
+        [
+            "a",
+            "cat",
+            " ",
+            "\n",
+            "猫",
+            "user",
+            "assistant",
+            ":",
+            "[A]",
+            "é",
+            "<",
+            "s>",
+            " a cat x t",
+            *"()hmQ/|_ystendr",
+        ]
+        * 3,
+        trainer,
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    spec, folder = json.loads(tokenizer.to_str()), tmp_path_factory.mktemp("pieces")
+    for token in spec["added_tokens"]:
+        token["normalized"] = True
+    for path in (folder / "legacy/tokenizer.json", folder / "llama/tokenizer.json"):
+        path.parent.mkdir()
+        path.write_text(json.dumps(spec))
+    (folder / "llama/tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    return folder

@@ -94,9 +94,9 @@ def test_two_gpus_follow_fp32_under_ddp_and_fsdp(configure):
 
 def test_a_masked_lm_follows_fp32_on_rows_of_any_length(run_both, tmp_path):
     rows = [{"ids": [1, *[5 + (i + j) % 3 for j in range(9 + 2 * i)], 2]} for i in range(61)]
-    path = write_rows(tmp_path / "ids.jsonl", rows)
+    path, held_out = (write_rows(tmp_path / f"{at}.jsonl", rows[at::2]) for at in (0, 1))
     ids = {"vocab_size": 100, "mask_id": 4, "special_ids": [0, 1, 2, 3]}
-    run_both(objective="mlm", data=path, validation_data=path, mlm=ids, seq_len=128)
+    run_both(objective="mlm", data=path, validation_data=held_out, mlm=ids, seq_len=128)
 
 
 @pytest.mark.parametrize("model", [SGT_MODEL, QWEN3])
@@ -106,7 +106,7 @@ def test_a_tuned_model_gives_its_answers(run_both, configure, tmp_path, model):
     rows = [{"prompt": prompt, "answer": answer} for prompt, answer in answers.items()]
     data = dict.fromkeys(["data", "validation_data"], write_rows(tmp_path / "rows.jsonl", rows))
     keys = {"objective": "sft", "model": None, "init_from": "base", "compile": False}
-    config = run_both(**keys, **data, steps=60)
+    config = run_both(**keys, **data, steps=60, allow=["seen_validation"])
     tuned = TextModel(config.output)
     assert next(tuned._model.parameters()).dtype == torch.bfloat16
     assert {prompt: tuned.generate(prompt) for prompt in answers} == {

@@ -125,7 +125,12 @@ def test_a_masked_lm_learns(configure, tmp_path, form):
     path = tmp_path / f"ids.{form}"
     path.write_text(json.dumps(rows) if form == "json" else "\n".join(map(json.dumps, rows)))
     vocabulary = {"vocab_size": 100, "mask_id": 4, "special_ids": [0, 1, 2, 3]}
-    data = {"data": str(path), "validation_data": str(path), "mlm": vocabulary}
+    data = {
+        "data": str(path),
+        "validation_data": str(path),
+        "mlm": vocabulary,
+        "allow": "seen_validation",
+    }
     config = configure(objective="mlm", steps=40, **({} if form == "blocks" else data))
     first, *_, last = run(config)[0]
     assert last["val_loss"] < first["loss"] - 1.5

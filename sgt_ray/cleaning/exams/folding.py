@@ -19,8 +19,10 @@ _IDEOGRAPHS = range(0x20000, 0x40000)
 _ENTITY = re.compile(r"&(?:#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,31});")
 _MOST_ESCAPINGS = 3  # As in &amp;amp;quot;
 _JSON_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
+_ESCAPED_SPACE = re.compile(r"\\[nrt]")
 _INLINE_TAG = re.compile(
-    r"""</?(?:a|b|br|code|em|i|p|span|strong|su[bp]|u)(?: [\w-]+=["'][^<>]{0,300})? ?/?>"""
+    r"""(?i)</?(?:a|b|br|code|div|em|i|li|p|span|strong|su[bp]|u)"""
+    r"""(?: [\w-]+=["'][^<>]{0,300})? ?/?>"""
 )
 _ODD = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
 
@@ -55,8 +57,9 @@ def unescaped(text: str) -> str:
         text, count = _ENTITY.subn(lambda entity: html.unescape(entity[0]), text)
         if not count:
             break
-    if "\\u" in text:
+    if "\\" in text:
         text = _JSON_ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text)
+        text = _ESCAPED_SPACE.sub(" ", text)
     return _INLINE_TAG.sub("", text) if "<" in text else text
 
 

@@ -62,7 +62,7 @@ def read_exams(
     result, twins = Exams(), []
     for number, exam in enumerate(exams):
         name = without_secrets(exam.path)
-        files = find_files({name: exam.source()}, commits, are_exams=True)[name].files
+        files = find_files({name: exam.source()}, commits, key="decontaminate")[name].files
         table = Table(as_shards(name, exam.source(), files, reading), reading)
         fields, usable = _questions(name, table, exam.fields)
         for cell, wording, masked in usable:
@@ -96,16 +96,13 @@ def _questions(
     used: list[str] = []
     usable: list[_Usable] = []
     done: set[tuple[str, int]] = set()
-    filled: set[str] = set()
     for columns in choices:
         cells = [[c for c in table.cells(own) if (c.file, c.row) not in done] for own in columns]
         cells_with_text = [cell for some in cells for cell in some if cell.text.strip()]
         found = [one for some in cells for one in _usable(some, len(columns) > 1)]
         files = {cell.file for cell, _, _ in found}
         done |= {(cell.file, cell.row) for cell in cells_with_text if cell.file in files}
-        if found:
-            used, usable = used + columns, usable + found
-            filled |= {cell.file for cell in cells_with_text}
+        used, usable = used + (columns if found else []), usable + found
         if table.is_all_read and len(done) == table.rows:
             break
     if not usable:
@@ -113,7 +110,7 @@ def _questions(
             f"decontaminate: {name} has no text in {choices[0]} that is long and varied enough "
             "to look for. Name the columns that hold the questions under `fields`."
         )
-    table.require_text(filled, used)
+    table.require_text({cell.file for cell, _, _ in usable}, used)
     return used, usable
 
 

@@ -65,6 +65,7 @@ class Table:
         return SgtError(
             f"decontaminate: {shard.file.name} {cause}. Write {{path: FILE, fields: [NAME]}}, "
             f"with a name from {[name[:60] for name in self._names[shard][:30]]}."
+            + (" If it has no header, give `columns`." if shard.format == "csv" else "")
         )
 
     def cells(self, column: str) -> Iterator[Cell]:

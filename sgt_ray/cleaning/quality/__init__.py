@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sgt_ray.cleaning.quality import code, english, japanese
+from sgt_ray.cleaning.quality.measures import Measures
 from sgt_ray.cleaning.quality.prose import prose_of
 from sgt_ray.recipe.quality import Quality, limits_of
 
@@ -17,16 +18,20 @@ def broken_rules(texts: Sequence[str], quality: Quality) -> list[str | None]:
     """For each text, the first rule that it breaks."""
     limits = limits_of(quality)
     broken: list[str | None] = [None] * len(texts)
-    if quality["preset"] == "ja":
-        texts = list(map(prose_of, texts))
-    for measure in MEASURES[str(quality["preset"])]:
-        if not (left := [place for place, rule in enumerate(broken) if rule is None]):
-            break
-        measured = measure([texts[place] for place in left])
+
+    def judge(places: Sequence[int], measured: Measures) -> None:
         for rule, limit in limits.items():
             side, _, name = rule.partition("_")
             if name in measured:
                 breaks = measured[name] < limit if side == "min" else measured[name] > limit
                 for place in np.flatnonzero(breaks).tolist():
-                    broken[left[place]] = broken[left[place]] or rule
+                    broken[places[place]] = broken[places[place]] or rule
+
+    if quality["preset"] == "ja":
+        prose = list(map(prose_of, texts))
+        judge(range(len(texts)), {"prose_share": np.array([one.share for one in prose])})
+        texts = [one.text for one in prose]
+    for measure in MEASURES[str(quality["preset"])]:
+        if left := [place for place, rule in enumerate(broken) if rule is None]:
+            judge(left, measure([texts[place] for place in left]))
     return broken

@@ -2,9 +2,10 @@
 
 import re
 import zlib
+from typing import NamedTuple
 
-_FENCE = re.compile(r"\s*(```|~~~)[^`~]*$")
-_TABLE_ROW = re.compile(r"\s*[|│┃].*[|│┃]\s*$|\s*[^\t]++\t++[^\t]++\t++[^\t]")
+_FENCE = re.compile(r"\s*+```++[^`]*$")
+_TABLE_ROW = re.compile(r"\s*+(?:[|│┃].*[|│┃]\s*+$|[^\t]++\t++[^\t]++\t++[^\t])")
 _JAPANESE = re.compile("[ぁ-ヿ㐀-鿿]")
 _HIRAGANA = re.compile("[ぁ-ゖ]")
 _CODE = re.compile(
@@ -16,23 +17,39 @@ _WORD = re.compile(r"[0-9A-Za-z]++(?:[!-/:-@\[-`{-~]++[0-9A-Za-z]++)*+")
 _PRIVATE_USE, _STAND_INS = 0xF0000, 0xFFFE
 
 
-def prose_of(text: str) -> str:
+class Prose(NamedTuple):
+    """This is what is judged of a text, and the share of the text that it stands for."""
+
+    text: str
+    share: float
+
+
+def prose_of(text: str) -> Prose:
     """Each word in ASCII becomes one character, which is not Japanese.
 
     Outside a line of Japanese it keeps its space. So an English paragraph or menu counts about as
     much as its translation would.
     """
-    lines, is_fenced = [], False
-    for line in text.split("\n"):
-        if _FENCE.match(line):
-            is_fenced = not is_fenced
-        elif is_fenced or _TABLE_ROW.match(line):
+    lines, size = [], -1
+    for line in _unfenced(text.split("\n")) if "```" in text else text.split("\n"):
+        if _TABLE_ROW.match(line):
             continue
-        elif _HIRAGANA.search(line):
+        if _HIRAGANA.search(line):
             lines.append(_WORD.sub(_stand_in, line).replace(" ", ""))
         elif _JAPANESE.search(line) or not line.strip() or not _CODE.search(line):
             lines.append(_WORD.sub(_stand_in, line).replace(". ", ".\n"))
-    return "\n".join(lines)
+        else:
+            continue
+        size += len(line) + 1
+    return Prose("\n".join(lines), max(size, 0) / max(len(text), 1))
+
+
+def _unfenced(lines: list[str]) -> list[str]:
+    """A fence that is never closed is none."""
+    fences = [number for number, line in enumerate(lines) if _FENCE.match(line)]
+    edges = [-1, *fences[: len(fences) // 2 * 2], len(lines)]
+    outside = zip(edges[::2], edges[1::2], strict=True)
+    return [line for before, after in outside for line in lines[before + 1 : after]]
 
 
 def _stand_in(word: re.Match[str]) -> str:

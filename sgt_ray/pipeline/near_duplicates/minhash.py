@@ -30,7 +30,10 @@ _AT_A_TIME, _MOST_DOCUMENTS = 1 << 15, 512  # So that the arrays stay in the pro
 
 def signatures(texts: Sequence[str]) -> np.ndarray:
     """A row for each text."""
-    folded = [(without_spaces(text.upper()) + _END).ljust(NGRAM, b"\0") for text in texts]
+    folded = [
+        (without_spaces(text.upper().replace("İ", "I")) + _END).ljust(NGRAM, b"\0")
+        for text in texts
+    ]
     content, bounds = b"".join(folded), np.cumsum([0, *map(len, folded)])
     result = np.empty((len(texts), SIZE), np.uint8)
     for first, last in _batches(bounds):

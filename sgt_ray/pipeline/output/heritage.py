@@ -67,7 +67,7 @@ def why_retired(manifest: Manifest) -> str:
         return ""
     return (
         f"It was made with an earlier version of {rules}, whose verdicts have been corrected "
-        "since. It is sound and can be trained on, but not mended or extended."
+        "since. So it cannot be mended or extended."
     )
 
 

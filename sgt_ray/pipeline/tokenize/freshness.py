@@ -39,8 +39,8 @@ class Freshness:
 
     def _objection(self, origin: Shard, shard: TokenShard) -> str:
         source = origin.cleaner
-        if shard.user_files is None and _may_have_lost_quotes(origin):
-            return "an older release may have taken the quotes out of a TSV"
+        if shard.user_files is None and _may_read_otherwise(origin):
+            return "an older release may have misread a TSV's quotes, or a CSV's fence"
         if changed := self.changed(source, shard.user_files):
             return f"{changed[0]} has changed, and a function of {source!r} reads it"
         if changed is None:
@@ -55,9 +55,10 @@ class Freshness:
 
 
 @storage.retrying
-def _may_have_lost_quotes(shard: Shard) -> bool:
-    if shard.format != "csv" or shard.quotes is not None:
+def _may_read_otherwise(shard: Shard) -> bool:
+    if shard.format != "csv":
         return False
     with storage.open_file(shard.file) as stream:
         start = next(filter(None, plain_chunks(storage.chunks(stream), shard.file.name)), b"")
-    return ".tsv" in shard.file.name.lower() or b"\t" in start
+    is_tsv = ".tsv" in shard.file.name.lower() or b"\t" in start
+    return (is_tsv and shard.quotes is None) or b"```" in start[:16] or b"~~~" in start[:16]

@@ -13,7 +13,7 @@ from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.chatml import CHATML_TOKENS, chatml
 from sgt_ray.tokenizer.spec import for_conversations
 from sgt_ray.training.config import is_template_file
-from sgt_ray.training.tokenizing import with_own_config
+from sgt_ray.training.tokenizing import chat_templates, with_own_config, without_chat_templates
 
 _OTHERS = "Set `chat_template` to chatml, or to a .jinja file."
 
@@ -31,13 +31,17 @@ def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
             raise SgtError(
                 f"chat_template: auto needs the tokenizer's files. {error} {_OTHERS}"
             ) from None
-        if not (text := tokenizer.config.get("chat_template")):
+        if not chat_templates(tokenizer):
             raise SgtError(f"The tokenizer {tokenizer.name} has no chat template. {_OTHERS}")
+        config = tokenizer.config
     else:
         text = _read(name) if is_file else chatml(has_bos=False)
+        config = without_chat_templates(tokenizer.config) | {"chat_template": text}
     # A template that writes the date must give the same ids when the run resumes.
-    today = {"today": date.today().isoformat()} if "strftime_now" in text else {}
-    return replace(tokenizer, config=today | tokenizer.config | {"chat_template": text})
+    has_date = any("strftime_now" in text for text in config.values())
+    return replace(
+        tokenizer, config=({"today": date.today().isoformat()} if has_date else {}) | config
+    )
 
 
 def for_tuning(tokenizer: Tokenizer, name: str) -> Tokenizer:

@@ -1,122 +1,179 @@
-"""A row to a conversation, from the layouts that chat data comes in."""
+"""A row to one conversation, by the names of its columns."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from sgt_ray.training.data.rows import Row
+from sgt_ray.sources.shard import BETWEEN_STRINGS, strings_in
+from sgt_ray.sources.tables import Row, column, parse_nested
+from sgt_ray.training.chat.messages import (
+    REASONING,
+    Message,
+    is_conversational,
+    is_taught,
+    messages_in,
+)
 
-Message = dict[str, Any]
-
-_COLUMNS = ("messages", "conversations", "conversation")
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
-_ROLES |= dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "function_call"], "assistant")
-_ROLES |= {"human": "user", "observation": "tool", "function_response": "tool"}
+# The known columns of content. Of each group, the first that a row fills is read.
+_MESSAGES = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", "question", "query")
+_ANSWERS = ("answer", "completion", "response", "output")
+_SYSTEMS = ("system", "system_prompt")
+_REASONING = (*REASONING, "thought", "rationale")
+_TOOLS = ("tools", "functions")
+_CONTEXTS = ("input", "context", "passage")  # These are all read.
+_NEVER_READ = ("chosen", "rejected", "choices", "options", "image", "images", "audio", "video")
+_CONTENT = {*_SYSTEMS, *_REASONING, *_TOOLS, *_CONTEXTS, *_NEVER_READ, "history"}
+LIKELY_COLUMNS = (*_MESSAGES, *_PROMPTS, *_ANSWERS)
+_EXPECTED = (
+    "prompt with answer, completion or response; instruction (and input) with output; messages; "
+    "conversations; or the columns that prompt_field and answer_field name"
+)
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """A conversation is all that a row says. Without a chat template, a content may be ids."""
+
     messages: list[Message]
     options: dict[str, Any] = field(default_factory=dict)
-    """What else the template is given, such as `tools`."""
-
-    @classmethod
-    def of(cls, row: Row, messages: list[Message]) -> "Conversation":
-        """With what the row's other columns add."""
-        system, roles = row.fields.get("system"), [message["role"] for message in messages]
-        if system and isinstance(system, str) and "system" not in roles:
-            messages = [{"role": "system", "content": system}, *messages]
-        options = dict(_nested(row, "chat_template_kwargs", dict))
-        if tools := _nested(row, "tools", list):
-            options["tools"] = tools
-        return cls(messages, options)
-
-    def parts(self) -> set[str]:
-        """The roles that say anything, and `tools` and `tool_calls` if it has them."""
-        roles = {message["role"] for message in self.messages if message["content"].strip()}
-        calls = {"tool_calls" for message in self.messages if message.get("tool_calls")}
-        return roles | calls | (self.options.keys() & {"tools"})
-
-    def without(self, part: str) -> "Conversation":
-        """A role keeps its messages, and loses their content."""
-        messages = [
-            _omitting(message, part) | ({"content": ""} if message["role"] == part else {})
-            for message in self.messages
-        ]
-        return Conversation(messages, _omitting(self.options, part))
+    """What else a chat template is given, such as `tools`."""
+    is_wanted: bool = True
+    """False where the row itself says that it is not to be learnt."""
+    lost: tuple[str, ...] = ()
+    """The known columns of content that it has no place for."""
+    unused: tuple[str, ...] = ()
+    """The row's other columns."""
 
 
-def _omitting(fields: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if key != name}
+class _Reading:
+    """This takes a row's columns one by one, and knows which are left."""
 
+    def __init__(self, row: Row) -> None:
+        self.row, self.left = row, dict.fromkeys(row.fields)
 
-def messages_in(row: Row) -> list[Message] | None:
-    """None for a row that holds no list of messages."""
-    for name in _COLUMNS:
-        if row.fields.get(name) is not None:
-            return _messages(row, name)
-    if not any(_is_conversational(row.fields.get(name)) for name in ("prompt", "completion")):
+    def take(self, names: Iterable[str], even_if_empty: bool = False) -> str | None:
+        there = [name for name in names if name in self.left]
+        filled = list(filter(self.row.has, there))
+        for name in (filled or there * even_if_empty)[:1]:
+            del self.left[name]
+            return name
         return None
-    if "completion" not in row.fields:
-        raise row.lacks("a `completion` to follow the messages in `prompt`")
-    sides = {"prompt": "user", "completion": "assistant"}
-    asked, answered = (
-        [{"role": role, "content": text}]
-        if isinstance(text := row.fields.get(name), str) and not _is_conversational(text)
-        else _messages(row, name)
-        for name, role in sides.items()
-    )
+
+    def text(self, name: str) -> Any:
+        value = self.row.fields[name]
+        if value is None or isinstance(value, str):
+            return value or ""
+        if isinstance(value, list) and all(type(token) is int for token in value):
+            return value
+        raise self.row.error(f"{name!r} must be text, not {value!r:.60}")
+
+    def turns(self, name: str, role: str) -> list[Message]:
+        if is_conversational(self.row.fields[name]):
+            return messages_in(self.row, name)
+        return [{"role": role, "content": self.text(name)}]
+
+
+def conversation_in(row: Row, prompt_field: str | None, answer_field: str | None) -> Conversation:
+    reading, is_named = _Reading(row), bool(prompt_field or answer_field)
+    if name := None if is_named else reading.take(_MESSAGES):
+        messages = messages_in(row, name)
+    elif not is_named and row.fields.keys() & _MESSAGES and not row.fields.keys() & _ANSWERS:
+        messages = []
+    else:
+        messages = _exchange(reading, prompt_field, answer_field)
+    messages = _with_history(reading, messages)
+    if all(one["role"] != "system" for one in messages) and (name := reading.take(_SYSTEMS)):
+        messages.insert(0, {"role": "system", "content": reading.text(name)})
+    is_answer = messages and messages[-1]["role"] == "assistant"
+    if is_answer and not messages[-1].keys() & REASONING and (name := reading.take(_REASONING)):
+        messages[-1]["reasoning_content"] = reading.text(name)
+    options, is_wanted = _options(reading), _is_wanted(reading)
+
+    # Whoever names the columns has chosen among the usual ones.
+    known = _CONTENT if is_named else _CONTENT | set(LIKELY_COLUMNS)
+    left = list(filter(row.has, reading.left))
+    lost = [name for name in left if name in known and not _is_said(row.fields[name], messages)]
+    unused = [name for name in left if name not in lost]
+    return Conversation(messages, options, is_wanted, tuple(lost), tuple(unused))
+
+
+def _exchange(
+    reading: _Reading, prompt_field: str | None, answer_field: str | None
+) -> list[Message]:
+    """The messages of a row that has a prompt and an answer, as texts or as messages."""
+    row = reading.row
+    usual = ("output", *_ANSWERS) if "instruction" in row.fields else _ANSWERS
+    answers = reading.take([column(answer_field)] if answer_field else (), even_if_empty=True)
+    asks = reading.take([column(prompt_field)] if prompt_field else _PROMPTS, even_if_empty=True)
+    asks = asks or (None if prompt_field else reading.take(["input"], even_if_empty=True))
+    answers = answers or (None if answer_field else reading.take(usual, even_if_empty=True))
+    if not (asks and answers):
+        named = [repr(column(name)) for name in (prompt_field, answer_field) if name]
+        raise row.lacks(" and ".join([*named, "the other side"][:2]) if named else _EXPECTED)
+    asked, answered = reading.turns(asks, "user"), reading.turns(answers, "assistant")
+
+    question = next((one for one in reversed(asked) if one["role"] == "user"), None)
+    while question and isinstance(question["content"], str) and (name := reading.take(_CONTEXTS)):
+        if not isinstance(given := reading.text(name), str):
+            raise row.error(f"{name!r} must be text")
+        if name == "input" or given not in question["content"]:
+            question["content"] = "\n\n".join(filter(None, [question["content"], given]))
     if asked and answered and asked[-1]["role"] == answered[0]["role"] == "assistant":
-        answered[0]["content"] = asked.pop()["content"] + answered[0]["content"]  # Begun for it.
-    return asked + answered
+        begun = asked.pop()  # The answer goes on from it.
+        answered[0] |= {
+            "content": begun["content"] + answered[0]["content"],
+            "given": begun["content"],
+        }
+    return [one | {"weight": 0} if one["role"] == "assistant" else one for one in asked] + answered
 
 
-def _is_conversational(value: object) -> bool:
-    if isinstance(value, str):  # As a CSV cell holds it.
-        return value.replace(" ", "").startswith(('[{"role"', '[{"content"'))
-    return isinstance(value, list) and any(isinstance(item, Mapping) for item in value)
+def _with_history(reading: _Reading, messages: list[Message]) -> list[Message]:
+    """Alpaca's `history` has the earlier turns, in pairs."""
+    if not (name := reading.take(["history"])):
+        return messages
+    row, earlier = reading.row, reading.row.nested(name)
+    if is_conversational(earlier):
+        history = messages_in(row, name)
+    elif all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in earlier):
+        said = (zip(("user", "assistant"), pair, strict=True) for pair in earlier)
+        history = [{"role": role, "content": text} for pair in said for role, text in pair]
+    else:
+        raise row.error(f"`history` must be a list of [prompt, answer], not {earlier!r:.60}")
+    systems = [one for one in messages[:1] if one["role"] == "system"]
+    return systems + history + messages[len(systems) :]
 
 
-def _nested(row: Row, name: str, kind: type) -> Any:
-    """A column's list or object, which a table may hold as JSON text."""
-    value = row.fields.get(name) or kind()
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise row.error(f"`{name}` holds invalid JSON ({error})") from None
-    if not isinstance(value, kind):
-        wanted = "a list" if kind is list else "an object"
-        raise row.error(f"`{name}` must be {wanted}, not {value!r:.60}")
-    return value
-
-
-def _messages(row: Row, name: str) -> list[Message]:
-    return [_message(row, name, given) for given in _nested(row, name, list)]
-
-
-def _message(row: Row, name: str, given: Any) -> Message:
-    is_mapping = isinstance(given, Mapping)
-    has_words = is_mapping and given.keys() & {"content", "value", "tool_calls"}
-    if not has_words or not (given.get("role") or given.get("from")):
-        raise row.error(
-            f'`{name}` must be a list of {{"role": ..., "content": ...}}, or of '
-            f'{{"from": ..., "value": ...}}, and it holds {given!r:.60}'
-        )
-    # Parquet gives every message all the keys that any has.
-    message = {key: value for key, value in given.items() if value is not None}
-    speaker = str(message.pop("role", None) or message.pop("from")).strip().lower()
-    if speaker not in _ROLES:
-        raise row.error(f"the role {speaker!r} is none of system, user, tool and assistant")
-    content = message.pop("content") if "content" in message else message.pop("value", "")
-    return {"role": _ROLES[speaker], "content": _text(row, content), **message}
-
-
-def _text(row: Row, content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+def _options(reading: _Reading) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for key, names, kind in (
+        ("", ["chat_template_kwargs"], dict),
+        ("tools", _TOOLS, list),
+        ("documents", ["documents"], list),
     ):
-        return "".join(part["text"] for part in content)
-    raise row.error(f"a message must hold only text, not {content!r:.60}")
+        if name := reading.take(names):
+            if not isinstance(value := reading.row.nested(name), kind):
+                wanted = "a list" if kind is list else "an object"
+                raise reading.row.error(f"`{name}` must be {wanted}, not {value!r:.60}")
+            options |= {key: value} if key and value else dict(value)
+    return options
+
+
+def _is_wanted(reading: _Reading) -> bool:
+    """KTO's data marks bad answers. Any other `label` is the name of a class."""
+    fields = reading.row.fields
+    verdicts = ("true", "false", *(("0", "1") if "completion" in fields else ()))
+    is_verdict = str(fields.get("label")).strip().lower() in verdicts
+    names = ["weight", "kto_tag", *(["label"] if is_verdict else [])]
+    taken = [name for name in names if reading.take([name])]
+    return all([is_taught(reading.row, name, fields[name]) for name in taken])  # noqa: C419
+
+
+def _is_said(value: object, messages: list[Message]) -> bool:
+    """Whether a column only repeats what the messages hold, as a `prompt` beside them may."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = parse_nested(value) if parse_nested(value) is not None else value
+    if value in ([], {}):
+        return True
+    said, texts = strings_in(messages), strings_in(value).split(BETWEEN_STRINGS)
+    return any(texts) and all(text.strip() in said for text in texts)

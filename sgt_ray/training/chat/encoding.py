@@ -1,125 +1,184 @@
 """A conversation to the ids that its chat template gives, and which of them the assistant wrote."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import date
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training.chat.conversations import Conversation, Message
+from sgt_ray.training.chat import tool_calls
+from sgt_ray.training.chat.conversations import Conversation
+from sgt_ray.training.chat.framing import added_tokens, any_of, framing_tokens
 from sgt_ray.training.chat.markers import Markers
-from sgt_ray.training.library import explaining
-from sgt_ray.training.tokenizing import to_transformers
+from sgt_ray.training.chat.messages import Message
+from sgt_ray.training.chat.rendering import Located, Part, Renderer
+from sgt_ray.training.chat.turns import ANSWER, QUESTION, Turns, is_written_by
+from sgt_ray.training.tokenizing import chat_templates, to_transformers
 
-_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_PROBE = "probe\U0010fffdanswer"
-_QUESTION, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE}
+_SCHEMA = {"type": "object", "properties": {}, "required": []}
+_TOOL = {"type": "function", "function": {"name": "f", "description": "F", "parameters": _SCHEMA}}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+_CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+
+
+class Encoded(NamedTuple):
+    """This is a whole conversation as the model gets it."""
+
+    ids: np.ndarray
+    is_target: np.ndarray
+    left_out: list[str]
+    """What it has that the model does not get."""
 
 
 class Chat:
-    """The whole conversation is encoded at once, as `apply_chat_template` does it.
+    """A chat encodes a whole conversation at once, as `apply_chat_template` does.
 
-    Few templates mark the assistant's turns, so they are found by rendering variations.
+    Like that, it takes the template `tool_use`, if there is one, for a conversation with `tools`.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._theirs = to_transformers(tokenizer)
-        self._markers = Markers(tokenizer, self._theirs.backend_tokenizer)
-        self._template = tokenizer.config["chat_template"]
-        if today := tokenizer.config.get("today"):
-            written = date.fromisoformat(today).strftime
-            self._template = _NOW.sub(lambda call: repr(written(call[2])), self._template)
+    def __init__(self, tokenizer: Tokenizer, name: str = "default") -> None:
+        self._tokenizer, self._name = tokenizer, name
+        theirs, templates = to_transformers(tokenizer), chat_templates(tokenizer)
+        if name not in templates:
+            raise SgtError(f"none of the tokenizer's templates, {list(templates)}, is the default")
+        self._renderer = Renderer(theirs, templates[name], tokenizer.config.get("today"))
+        self._usual = {"tools": [_TOOL]} if name == "tool_use" else {}
+        self._added = added_tokens(tokenizer)
+        self._turns = Turns(
+            self._renderer, any_of(self._added), theirs.bos_token or "", self._usual
+        )
+        self.ending = self._turns.ending
+        """What closes an assistant's turn."""
+        self.end_id = self._last_id(self.ending)
+        """None if only ordinary text does, or nothing."""
+        self._markers = Markers(
+            tokenizer, theirs.backend_tokenizer, framing_tokens(tokenizer, self._written())
+        )
+        if self.end_id not in self._markers.encode(f"a {self.ending}")[0][-1:]:
+            self.end_id = None
+        self._forms: set[type] | None = None
 
-        _, is_written, after = self._render([_QUESTION, _ANSWER], {}).partition(_PROBE)
-        if not is_written:
-            raise SgtError("the chat template does not write the `content` of an assistant's turn")
-        special = self._markers.pattern.search(after)
-        self.ending = after[: special.end()] if special else after.rstrip()
-        """What closes an assistant's turn, up to and with its end token."""
-        self._trail = after.removeprefix(self.ending)
-        ids = self._markers.encode(f"a{self.ending}")[0]
-        self.end_id = ids[-1] if special and ids[-1] == self._markers.ids[special[0]] else None
-        """None if only ordinary text ends a turn."""
-        opened = self._render([_QUESTION], {}, add_generation_prompt=True)
-        self._opens_turns = opened != self._render([_QUESTION], {})
-        self._tried = {"assistant"}
+    def _last_id(self, closing: str) -> int | None:
+        return next((id for token, id in self._added.items() if closing.endswith(token)), None)
 
-    def encode(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and which belong to an assistant's turn that says anything."""
-        messages, options = self._markers.disguised([conversation.messages, conversation.options])
-        if not messages:
-            return np.empty(0, np.int32), np.empty(0, bool)
-        text = self._render(messages, options)
-        ids, offsets = self._markers.encode(text)
-        starts, stops = np.array(offsets, int).reshape(-1, 2).T
-        is_target = np.zeros(len(ids), bool)
-        for number, message in enumerate(messages):
-            says_anything = message["content"].strip() or message.get("tool_calls")
-            if message["role"] == "assistant" and says_anything and message.get("weight") != 0:
-                start, stop = self._turn(text, messages, options, number)
-                is_target |= (start < stops) & (starts < stop)
-        return np.array(ids, np.int32), is_target
+    def _written(self) -> str:
+        """All the framing that the templates have. They may piece a token together from a role."""
+        texts = [*chat_templates(self._tokenizer).values(), self.ending]
+        for role in ("user", "system", "tool"):
+            other = QUESTION | {"role": role}
+            messages = [other, QUESTION] if role == "system" else [QUESTION, ANSWER, other]
+            with suppress(SgtError):
+                texts.append(self._renderer.render(messages, self._usual, asks=True))
+        return "".join(texts)
 
-    def left_out(self, conversation: Conversation) -> Iterator[str]:
-        """Which of its roles, `tools` and `tool_calls` make no difference to the text.
+    @cached_property
+    def call_end_id(self) -> int | None:
+        """The token after which a tool's result is due, if the template writes calls."""
+        messages = [QUESTION, _CALLING]
+        with suppress(SgtError, KeyError):
+            whole = self._renderer.locate(messages, self._usual)
+            return self._last_id(
+                self._turns.closing(messages, self._usual, whole, Part(1, "tool_calls"))
+            )
+        return None
 
-        Each is tried only on the first conversation that has it.
-        """
-        messages, options = conversation.messages, conversation.options
-        for name in sorted(conversation.parts() - self._tried):
-            self._tried.add(name)
-            other = conversation.without(name)
-            with suppress(SgtError):  # A template that misses something does read it.
-                if self._render(other.messages, other.options) == self._render(messages, options):
-                    yield name
+    @cached_property
+    def _for_tools(self) -> "Chat":
+        has_own = self._name != "tool_use" and "tool_use" in chat_templates(self._tokenizer)
+        return Chat(self._tokenizer, "tool_use") if has_own else self
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The ids after which the assistant answers."""
-        return self._markers.encode(self._prompt(self._markers.disguised(messages), {}))[0]
+        return self._markers.encode(self._turns.prompt(self._markers.disguised(messages), {}).text)[
+            0
+        ]
 
-    def _prompt(self, messages: list[Message], options: dict[str, Any]) -> str:
-        if self._opens_turns and messages:
-            return self._render(messages, options, add_generation_prompt=True)
-        # A space belongs to the token that follows it.
-        return self._render([*messages, _ANSWER], options).partition(_PROBE)[0].rstrip(" ")
+    def encode(self, conversation: Conversation, with_closing: bool = True) -> Encoded:
+        if "tools" in conversation.options and self._for_tools is not self:
+            return self._for_tools.encode(conversation, with_closing)
+        if not all(isinstance(message["content"], str) for message in conversation.messages):
+            raise SgtError("a chat template needs text, and not ids")
+        given = self._with_fitting_calls(conversation)
+        messages, options = self._markers.disguised([given, conversation.options])
+        if not messages:
+            return Encoded(np.empty(0, np.int32), np.empty(0, bool), [])
+        whole = self._renderer.locate(messages, options)
+        if (text := self._renderer.render(messages, options)) != whole.text:
+            raise SgtError(
+                "the chat template rewrites the messages, so their turns cannot be found"
+            )
 
-    def _turn(
-        self, text: str, messages: list[Message], options: dict[str, Any], number: int
-    ) -> tuple[int, int]:
-        """Where in the text an assistant's turn starts and stops."""
-        before, after = messages[:number], messages[number + 1 :]
-        prompt = self._prompt(before, options)
-        so_far = self._render(messages[: number + 1], options) if after else text
-        so_far = so_far.removesuffix(self._trail)
-        if text.startswith(so_far) and so_far.startswith(prompt):
-            return len(prompt), len(so_far)
+        marked, spans = self._renderer.marked(messages, options), []
+        for number, message in enumerate(messages):
+            if message["role"] != "assistant" or message.get("weight") == 0:
+                continue
+            for start, end, closing in self._turns.stretches(messages, options, whole, number):
+                text += closing[len(text) - end :]  # The next role's token, after the last turn.
+                stop = end + len(closing)
+                spans += _taught(start, end, stop, marked) if with_closing else [(start, end)]
+            if given_part := message.get("given", "").strip():
+                spans = _without_start(spans, whole, number, text, given_part)
+        ids, offsets = self._markers.encode(text)
+        starts, stops = np.array(offsets, int).reshape(-1, 2).T
+        is_target = np.zeros(len(ids), bool)
+        for start, stop in spans:
+            is_target |= (start < stops) & (starts < stop)
+        left_out = list(self._left_out(messages, options, whole))
+        return Encoded(np.array(ids, np.int32), is_target, left_out)
 
-        # The template writes a turn in another way once more follow, as when it drops reasoning.
-        head, _, tail = self._render([*before, _ANSWER, *after], options).partition(_PROBE)
-        start = len(head.rstrip(" ")) if text.startswith(head) else _shared(head, text)
-        start = min(start, len(prompt)) if text.startswith(prompt) else start
-        closing = re.match(rf"\s*({self._markers.pattern.pattern})", tail)
-        rest = tail[closing.end() if closing else _shared(tail, self.ending) :]
-        if not text.endswith(rest):
-            raise SgtError(f"cannot tell where the chat template ends message {number + 1}")
-        return start, len(text) - len(rest)
+    def _with_fitting_calls(self, conversation: Conversation) -> list[Message]:
+        messages, options = conversation.messages, conversation.options
+        if not any("tool_calls" in message for message in messages):
+            return messages
+        if not self._forms:
+            self._forms = tool_calls.forms_taken(
+                messages, lambda some: self._renderer.render(some, options)
+            )
+        return tool_calls.in_form(messages, self._forms)
 
-    def _render(self, messages: list[Message], options: dict[str, Any], **more: Any) -> str:
-        given = options | {"add_generation_prompt": False, "tokenize": False} | more
-        given["chat_template"] = self._template
-        with explaining("the chat template fails"):
-            try:
-                return self._theirs.apply_chat_template(messages, **given)
-            except jinja2.TemplateSyntaxError as error:
-                raise SgtError(f"line {error.lineno} is no valid Jinja: {error.message}") from None
+    def _left_out(
+        self, messages: list[Message], options: dict[str, Any], whole: Located
+    ) -> Iterator[str]:
+        for part in whole.missing:
+            message = messages[part.message]
+            # Some templates drop a thought once more turns follow, as its model does in use.
+            is_thought = part.kind == "reasoning" or (
+                part.kind == "content" and "tool_calls" in message
+            )
+            if (
+                is_thought
+                and part in self._renderer.locate(messages[: part.message + 1], options).places
+            ):
+                continue
+            yield f"a {message['role']} turn" if part.kind == "content" else f"`{part.kind}`"
+        for name in options.keys() & {"tools", "documents"}:
+            others = {key: value for key, value in options.items() if key != name}
+            with suppress(SgtError):  # A template that misses them does read them.
+                if self._renderer.render(messages, others) == whole.text:
+                    yield f"`{name}`"
 
 
-def _shared(one: str, other: str) -> int:
-    """How many characters both start with."""
-    differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
+def _taught(
+    start: int, end: int, stop: int, marked: list[tuple[int, int]]
+) -> list[tuple[int, int]]:
+    """A template's own marks count where it has them. The closing is taught even so."""
+    own = [(first, last) for first, last in marked if first < stop and last > start]
+    return [*own, (end, stop)] if own else [(start, stop)]
+
+
+def _without_start(
+    spans: list[tuple[int, int]], whole: Located, number: int, text: str, given: str
+) -> list[tuple[int, int]]:
+    """Take out the start of an answer, which the prompt gave."""
+    first = next(
+        (place[0] for part, place in whole.places.items() if is_written_by(part, number)), 0
+    )
+    if (at := text.find(given, max(first - len(given), 0))) < 0:
+        return spans
+    return [
+        (start, stop) if stop <= at else (max(start, at + len(given)), stop)
+        for start, stop in spans
+    ]

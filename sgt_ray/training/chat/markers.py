@@ -1,4 +1,4 @@
-"""Telling the special tokens that a template writes from those that a user's text spells."""
+"""Telling the framing tokens that a template writes from those that a user's text spells."""
 
 import json
 import re
@@ -19,20 +19,18 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Markers:
     """A user's text is disguised before it goes into the template, and encoded as text afterwards.
 
-    A disguise replaces a special token's first character with a lone surrogate, which sound text
+    A disguise replaces a framing token's first character with a lone surrogate, which sound text
     never holds. So every character keeps its place.
     """
 
-    def __init__(self, tokenizer: Tokenizer, backend: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer, backend: Any, framing: Mapping[str, int]) -> None:
         """`backend` is the `tokenizers.Tokenizer` that transformers encodes with."""
         self._tokenizer, self._whole = tokenizer, backend
         added = backend.get_added_tokens_decoder()
-        self._special = {id: token for id, token in added.items() if token.special}
-        self.ids = {token.content: id for id, token in self._special.items()}
-        spellings = sorted(self.ids, key=len, reverse=True)
-        self.pattern = re.compile("|".join(map(re.escape, spellings)))
+        self._special = {id: token for id, token in added.items() if token.content in framing}
+        spellings = sorted(framing, key=len, reverse=True)
         self._starts = re.compile(
-            "|".join(f"{re.escape(s[0])}(?={re.escape(s[1:])})" for s in spellings)
+            "|".join(f"{re.escape(s[0])}(?={re.escape(s[1:])})" for s in spellings) or "(?!)"
         )
         firsts = sorted({spelling[0] for spelling in spellings})
         self._disguises = {first: chr(0xD800 + n) for n, first in enumerate(firsts)}
@@ -69,8 +67,11 @@ class Markers:
 
     @cached_property
     def _plain(self) -> tuple[Any, dict[Any, int]]:
-        """A tokenizer that knows only stand-ins for the special tokens, and whose id each is."""
-        spec = Encoder(replace(self._tokenizer, definition=self._whole.to_str().encode())).spec
+        """A tokenizer that knows only stand-ins for the framing tokens, and whose id each is."""
+        spec = json.loads(self._whole.to_str())
+        for token in spec["added_tokens"]:
+            token["special"] = token["id"] in self._special
+        spec = Encoder(replace(self._tokenizer, definition=json.dumps(spec).encode())).spec
         plain = tokenizers.Tokenizer.from_str(json.dumps(spec))
         plain.encode_special_tokens = True
         stand_ins = {

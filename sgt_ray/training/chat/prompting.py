@@ -1,50 +1,84 @@
-"""The two ways to prompt a model. Its objective says which is the one that it was trained in."""
+"""The ways to prompt a model. Its objective says which is the one that it was trained in."""
 
 from dataclasses import dataclass
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Encoder, Tokenizer
-from sgt_ray.training.chat.conversations import Conversation, Message
+from sgt_ray.training.chat.conversations import Conversation
 from sgt_ray.training.chat.encoding import Chat
+from sgt_ray.training.chat.messages import Message
+from sgt_ray.training.chat.prompts import Template
 
 
 @dataclass(frozen=True)
 class PlainPrompting:
-    """A prompt between some ids: none after it in pretraining, or a `Template`'s."""
+    """A pretrained model continues a prompt, which follows what a document followed."""
 
     encoder: Encoder
     before: list[int]
-    after: list[int]
-    is_tuned: bool
-    stop_text = ""
+
+    is_tuned, stop_text = False, ""
 
     @property
     def stop_ids(self) -> list[int]:
-        return [self.encoder.tokenizer.eos_id]
+        return self.encoder.tokenizer.stop_ids
 
     def prompt(self, text: str) -> list[int]:
-        ids = [*self.before, *self.encoder.ids(text), *self.after]
-        return ids or self.encoder.tokenizer.opening or self.stop_ids
+        ids = [*self.before, *self.encoder.ids(text)]
+        return ids or self.encoder.tokenizer.opening or self.stop_ids[:1]
 
     def exchange(self, question: str, answer: str) -> tuple[list[int], list[int]]:
-        """The ids of each."""
-        asked = self.prompt(question if self.is_tuned else f"{question}\n")
-        return asked, self.encoder.ids(answer) + self.stop_ids * self.is_tuned
+        """The ids of each, divided as lm-evaluation-harness divides them.
+
+        White space at the question's end counts as the answer's start.
+        """
+        asked, whole = self.encoder.ids(question.rstrip()), self.encoder.ids(question + answer)
+        if len(whole) <= len(asked):  # The answer has joined the question's last token.
+            asked = whole[:-1]
+        return [*self.before, *asked] or self.prompt(""), whole[len(asked) :]
+
+    def answer_in(self, text: str) -> str:
+        """What to show of a text that the model has written."""
+        return text
+
+
+@dataclass(frozen=True)
+class TemplatePrompting:
+    """A model that was tuned without a chat template gets a prompt in its `Template`."""
+
+    template: Template
+
+    is_tuned, stop_text = True, ""
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.template.encoder
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return self.encoder.tokenizer.stop_ids
+
+    def prompt(self, text: str) -> list[int]:
+        return self.template.prompt(text)
+
+    def exchange(self, question: str, answer: str) -> tuple[list[int], list[int]]:
+        return self.template.exchange(question.rstrip(), answer)
+
+    def answer_in(self, text: str) -> str:
+        return text.removeprefix(self.template.gap)
 
 
 class ChatPrompting:
-    """A prompt as the user's turn in a conversation."""
+    """A chat model gets a prompt as the user's turn in a conversation."""
 
     is_tuned = True
 
     def __init__(self, tokenizer: Tokenizer, system: str | None) -> None:
         self.encoder, self._chat = Encoder(tokenizer), Chat(tokenizer)
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        end_id = self._chat.end_id
-        self.stop_ids = [tokenizer.eos_id]
-        if end_id is not None and end_id != tokenizer.eos_id:
-            self.stop_ids.insert(0, end_id)
-        self.stop_text = self._chat.ending if end_id is None else ""
+        own = [id for id in (self._chat.end_id, self._chat.call_end_id) if id is not None]
+        self.stop_ids = list(dict.fromkeys([*own, *tokenizer.stop_ids]))
+        self.stop_text = self._chat.ending if self._chat.end_id is None else ""
 
     def _asking(self, text: str) -> list[Message]:
         return [*self._system, {"role": "user", "content": text}]
@@ -53,12 +87,20 @@ class ChatPrompting:
         return self._chat.prompt(self._asking(text))
 
     def exchange(self, question: str, answer: str) -> tuple[list[int], list[int]]:
-        messages = [*self._asking(question), {"role": "assistant", "content": answer}]
-        ids, is_target = self._chat.encode(Conversation(messages))
+        """The answer's ids are without those that close its turn."""
+        messages = [*self._asking(question.rstrip()), {"role": "assistant", "content": answer}]
+        ids, is_target, _ = self._chat.encode(Conversation(messages), with_closing=False)
         return ids[: is_target.argmax()].tolist(), ids[is_target].tolist()
 
+    def answer_in(self, text: str) -> str:
+        """A turn may close with more than the token at which generation stops."""
+        closing = self._chat.ending
+        if self._chat.end_id is not None:
+            closing = closing.removesuffix(self.encoder.tokenizer.spelling(self._chat.end_id))
+        return text.removesuffix(closing)
 
-Prompting = PlainPrompting | ChatPrompting
+
+Prompting = PlainPrompting | TemplatePrompting | ChatPrompting
 
 
 def plain_encoder(tokenizer: Tokenizer | None, system: str | None) -> Encoder:

@@ -79,7 +79,11 @@ class State(BaseModel):
     held_out: str | None = None
     """The id of a val split that neither this run nor one that it started from has trained on."""
     longest_seq_len: int = 0
-    """Among the runs that this one started from."""
+    """The most tokens at a time that the model has been trained on, in any run."""
+    left_open: list[str] = []
+    """The settings of fine-tuning that its config left to the defaults."""
+    template_in_pieces: bool = False
+    """Whether the sides of its `template` were encoded apart, as before version 3."""
     schedule: Schedule | None = None
     provenance: Provenance | None = None
     origin: str | None = None
@@ -95,11 +99,6 @@ class State(BaseModel):
     """How many workers wrote a share of the tensors."""
     checksums: dict[str, str] = {}
     """The SHA-256 of each other file. The first release recorded them only in S3."""
-
-    @property
-    def context(self) -> int:
-        """The most tokens at a time that the model has been trained on here."""
-        return max(self.longest_seq_len, self.config["seq_len"])
 
     @property
     def planned_steps(self) -> int | None:

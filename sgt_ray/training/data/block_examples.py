@@ -48,7 +48,7 @@ class BlockExamples:
         if not (pretrained and pretrained.config and pretrained.covers(own)):
             return own
         if pretrained.vocab_size == own.vocab_size:
-            return replace(own, config=pretrained.config)
+            return replace(own, config=pretrained.config, other_stop_ids=pretrained.other_stop_ids)
         return replace(pretrained, eos_id=own.eos_id, document_bos_id=own.document_bos_id)
 
     def of_step(self, step: int) -> list[Example]:

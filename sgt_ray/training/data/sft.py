@@ -2,45 +2,31 @@
 
 import logging
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from sgt_ray.allow import ForRuns, Refusal, refuse
 from sgt_ray.config import tokenizer_at
 from sgt_ray.errors import SgtError, without_secrets
+from sgt_ray.sources.tables import Row, Rows, column, read_rows
 from sgt_ray.tokenizer import Encoder, Tokenizer, fetch_tokenizer
+from sgt_ray.tokenizer.sameness import loss_of
 from sgt_ray.training import tokenizing
 from sgt_ray.training.chat.chat_template import with_template
-from sgt_ray.training.chat.encoding import Chat
-from sgt_ray.training.chat.pairs import conversation_in, turns_in
-from sgt_ray.training.chat.prompts import Template, share_room
-from sgt_ray.training.data.rows import Row, Rows, read_rows
+from sgt_ray.training.chat.conversations import LIKELY_COLUMNS, Conversation, conversation_in
+from sgt_ray.training.chat.encoding import Chat, Encoded
+from sgt_ray.training.chat.prompts import Template, encode_plainly
+from sgt_ray.training.data.row_counts import Counts, lost_rows
 
-_NO_CALLS = (
-    "the chat template does not write `tool_calls`, so the model would learn to make none. Use a "
-    "template that does, or put each call in its message's `content`"
-)
-
-
-@dataclass
-class Counts:
-    rows: int = 0
-    cut: int = 0
-    dropped: int = 0
-    """Rows without a target."""
-    out_of_reach: int = 0
-    """Those among them whose first answer starts past the end."""
-
-    def __str__(self) -> str:
-        late = f" ({self.out_of_reach:,} because it starts too late to fit)"
-        return (
-            f"{self.rows:,} rows: {self.cut:,} cut to fit, "
-            f"{self.dropped:,} dropped for having no answer{late * bool(self.out_of_reach)}"
-        )
+_CHECKED_ROWS = 1000
+_FOR_A_COLUMN = "Join it with the prompt or the answer, or remove it."
+_FOR_A_PART = "Use a `chat_template` that writes it, or put it in a message's `content`."
 
 
 class SFTDataset(Dataset):
@@ -71,112 +57,139 @@ class SFTDataset(Dataset):
         eos_id: int | None = None,
         pad_id: int | None = None,
         encoding: str = "utf-8",
+        quotes: bool | None = None,
+        columns: Sequence[str] | None = None,
+        allow: Collection[str] = (),
         quiet: bool = False,
     ) -> None:
+        chat_template = None if chat_template == "none" else chat_template
         tokenizer = _loaded(tokenizer, is_for_chat=bool(chat_template))
         self.max_length = max_length
         self.eos_id = tokenizer.eos_id if eos_id is None else eos_id
         self.pad_id = tokenizer.pad_id if pad_id is None else pad_id
-        self._fields, self._caps = (prompt_field, answer_field), (prompt_max_len, answer_max_len)
+        self._caps = prompt_max_len, answer_max_len
         self.counts = Counts()
         self.examples: list[tuple[np.ndarray, np.ndarray]] = []
         """Each row's ids without padding, and which of them are targets."""
-        self.warnings: list[str] = []
-        rows = read_rows(path_or_rows, encoding)
+        self.refusals: list[Refusal] = []
+        self._longest = 0
+        allowed = {allow} if isinstance(allow, str) else set(allow)
+        if unknown := allowed - set(get_args(ForRuns)):
+            raise SgtError(f"allow: no refusal is named {min(unknown)!r}.")
+        is_file = isinstance(path_or_rows, str | os.PathLike)
+        self._name = without_secrets(str(path_or_rows)) if is_file else "The data"
+
         if not chat_template:
-            self._read_pairs(rows, Encoder(tokenizer), template, bos_id)
+            encode = self._plain_encoding(Template(Encoder(tokenizer), template, bos_id))
         elif any(option is not None for option in (template, bos_id, eos_id, *self._caps)):
             raise SgtError("`chat_template` goes with no `template`, caps, `bos_id` or `eos_id`.")
         else:
-            self._read_chats(rows, with_template(tokenizer, os.fspath(chat_template)))
+            encode = self._chat_encoding(with_template(tokenizer, os.fspath(chat_template)))
+        likely = [*LIKELY_COLUMNS, *(column(name) for name in (prompt_field, answer_field) if name)]
+        rows = read_rows(path_or_rows, likely, encoding=encoding, quotes=quotes, columns=columns)
+        unused = self._read(rows, (prompt_field, answer_field), encode, Encoder(tokenizer))
+        self.refusals += lost_rows(self.counts, self._name, self._how_to_fit())
+
+        self.warnings = refuse(self.refusals, allowed)
+        self.notes = [f"{self._name}: the columns {unused} are not used."] if unused else []
         if not self.examples:
-            where = path_or_rows if isinstance(path_or_rows, str | os.PathLike) else "The data"
-            raise SgtError(
-                f"{without_secrets(str(where))} has no row with an answer ({self.counts})."
-            )
-        is_whole = not (self.counts.cut or self.counts.dropped)
-        for text in [] if quiet else self.warnings + [str(self.counts)] * (not is_whole):
+            advice = "".join(f" {one.mend}" for one in self.refusals if one.name == "lost_rows")
+            raise SgtError(f"{self._name} has no row with an answer ({self.counts}).{advice}")
+        counts = [str(self.counts)] if self.counts.cut or self.counts.dropped else []
+        for text in [] if quiet else self.warnings + self.notes + counts:
             logging.getLogger(__name__).warning("SFTDataset: %s", text)
 
-    def _read_chats(self, rows: Iterable[Row], tokenizer: Tokenizer) -> None:
+    def _read(
+        self,
+        rows: Iterable[Row],
+        fields: tuple[str | None, str | None],
+        encode: Callable[[Conversation], tuple[Encoded, bool]],
+        encoder: Encoder,
+    ) -> list[str]:
+        """Gives the columns that are not used, and that are not known to hold content."""
+        unused: dict[str, None] = {}
+        lost: dict[str, list[str]] = defaultdict(list)
+        texts: list[str] = []
+        for row in rows:
+            conversation = conversation_in(row, *fields)
+            unused |= dict.fromkeys(conversation.unused)
+            self.counts.rows += 1
+            taught = [one for one in conversation.messages if one["role"] == "assistant"]
+            if not conversation.is_wanted or (
+                taught and all(one.get("weight") == 0 for one in taught)
+            ):
+                self.counts.dropped += 1
+                self.counts.unwanted += 1
+                continue
+            try:
+                encoded, is_capped = encode(conversation)
+            except SgtError as error:
+                raise row.error(str(error).rstrip(".")) from None
+            columns = (f"the column {name!r}" for name in conversation.lost)
+            for part in {*encoded.left_out, *columns}:
+                lost[part].append(row.place)
+            if self.counts.rows <= _CHECKED_ROWS:
+                said = (one["content"] for one in conversation.messages)
+                texts += [text for text in said if isinstance(text, str)]
+            self._keep(encoded.ids, encoded.is_target, is_capped)
+        for part, places in sorted(lost.items()):
+            mend = _FOR_A_COLUMN if part.startswith("the column") else _FOR_A_PART
+            danger = (
+                f"In {len(places):,} row(s), such as {places[0]}, {part} would not reach the model."
+            )
+            self.refusals.append(Refusal("unused_content", danger, mend))
+        if loss := loss_of(encoder, texts):
+            danger = f"{self._name}: the model's tokenizer {loss}."
+            self.refusals.append(
+                Refusal("lossy_tokenizer", danger, "Tune a model that can read it.")
+            )
+        return list(unused)
+
+    def _chat_encoding(
+        self, tokenizer: Tokenizer
+    ) -> Callable[[Conversation], tuple[Encoded, bool]]:
         try:
             chat = Chat(tokenizer)
         except SgtError as error:
             raise SgtError(f"chat_template: {error}") from None
-        if not chat.ending:
-            self.warnings.append(
-                "The chat template writes nothing after an assistant's turn, so the model will not "
-                "learn to stop. End each with {{ eos_token }}."
-            )
-        elif chat.end_id is None:
-            self.warnings.append(
-                f"The chat template ends a turn with {chat.ending!r}, which is no special token "
-                "here. Other programs will not know where an answer stops."
-            )
-        for row in rows:
-            conversation = conversation_in(row, *self._fields)
-            try:
-                ids, is_target = chat.encode(conversation)
-            except SgtError as error:
-                raise row.error(str(error).rstrip(".")) from None
-            for part in chat.left_out(conversation):
-                if part == "tool_calls":
-                    raise row.error(_NO_CALLS)
-                self.warnings.append(
-                    f"The chat template leaves out `{part}`, as in {row.place}. The model will "
-                    "not see that."
+        if chat.end_id is None:
+            ending = f"{chat.ending!r}, which is no token here" if chat.ending else "no token"
+            self.refusals.append(
+                Refusal(
+                    "endless_turns",
+                    f"The chat template ends an assistant's turn with {ending}. So the model would "
+                    "not learn to stop, or no program would know that it has.",
+                    "End each with {{ eos_token }}, or add its token to the tokenizer.",
                 )
-            kept = is_target[: self.max_length]
-            self.counts.out_of_reach += bool(is_target.any() and not kept.any())
-            self._keep(ids[: self.max_length], kept, len(ids) > self.max_length)
-
-    def _read_pairs(
-        self, rows: Iterable[Row], encoder: Encoder, template: str | None, bos_id: int | None
-    ) -> None:
-        self._template, size = Template(encoder, template, bos_id), encoder.tokenizer.vocab_size
-        if self.max_length < len(self._template) + 2:
-            raise SgtError(
-                f"max_length is {self.max_length}, but the template alone takes "
-                f"{len(self._template)}."
             )
-        for row in rows:
-            turns = [
-                [encoder.ids(side) if isinstance(side, str) else side for side in turn]
-                for turn in turns_in(row, *self._fields)
-            ]
-            for side in (side for turn in turns for side in turn if side):
-                if min(side) < 0 or max(side) >= size:
-                    raise row.error(f"it has ids outside the vocabulary of {size:,}")
-            self._add([turn for turn in turns if turn[1]])
+        return lambda conversation: (chat.encode(conversation), False)
 
-    def _add(self, turns: list[list[list[int]]]) -> None:
-        ids: list[int] = []
-        is_target: list[bool] = []
-        is_cut = False
-        for prompt, answer in turns:
-            room = self.max_length - len(ids) - len(self._template)
-            if room < 2:
-                is_cut = True
-                break
-            # EOS counts as the answer's last token, so a cut answer loses it first.
-            is_capped = len(answer) > (self._caps[1] or len(answer))
-            ending = answer[: self._caps[1]] if is_capped else [*answer, self.eos_id]
-            asked, answered = share_room(len(prompt[: self._caps[0]]), len(ending), room)
-            context = self._template.around(prompt[:asked])
-            ids += context + ending[:answered]
-            is_target += [False] * len(context) + [True] * answered
-            is_cut |= asked < len(prompt) or answered <= len(answer)
-            if answered <= len(answer):
-                break
-        self._keep(np.array(ids, np.int32), np.array(is_target), is_cut)
+    def _plain_encoding(self, template: Template) -> Callable[[Conversation], tuple[Encoded, bool]]:
+        if self.max_length < template.length + 2:
+            raise SgtError(
+                f"max_length is {self.max_length}, but the template alone takes {template.length}."
+            )
+        return partial(encode_plainly, template, self.eos_id, self._caps)
 
-    def _keep(self, ids: np.ndarray, is_target: np.ndarray, is_cut: bool) -> None:
-        self.counts.rows += 1
-        if is_target[1:].any():
+    def _keep(self, ids: np.ndarray, is_target: np.ndarray, is_capped: bool) -> None:
+        """A row loses only its end, so no answer follows a question that was cut."""
+        length = int(np.flatnonzero(is_target).max(initial=-1)) + 1
+        self._longest = max(self._longest, length)
+        is_cut = is_capped or length > self.max_length
+        if is_target[1 : self.max_length].any():
             self.counts.cut += is_cut
-            self.examples.append((ids.copy(), is_target.copy()))
+            self.examples.append(
+                (ids[: self.max_length].copy(), is_target[: self.max_length].copy())
+            )
         else:
             self.counts.dropped += 1
+            self.counts.out_of_reach += is_cut
+
+    def _how_to_fit(self) -> str:
+        mends = ["Raise or remove `prompt_max_len` and `answer_max_len`."] * any(self._caps)
+        if (needed := self._longest) > self.max_length:
+            mends.append(f"`seq_len: {needed - 1}` holds them all, as does max_length={needed}.")
+        return " ".join(mends)
 
     def __len__(self) -> int:
         return len(self.examples)

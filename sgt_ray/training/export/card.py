@@ -12,11 +12,20 @@ _ASKING = """messages = [{"role": "user", "content": "Hello!"}]
 inputs = tokenizer.apply_chat_template(
     messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
 )"""
+_NOT_AUTO = """
+**Do not use `AutoTokenizer`.** For this architecture it splits text in its own way, which gives
+other ids than the model was trained on. So may a server that relies on it.
+"""
 _CONTINUING = 'inputs = tokenizer("Once upon a time", return_tensors="pt")'
 
 
 def write_card(
-    provenance: Provenance, kind: str, parameters: int, is_tuned: bool, stop_text: str
+    provenance: Provenance,
+    kind: str,
+    parameters: int,
+    is_tuned: bool,
+    stop_text: str,
+    tokenizer_class: str,
 ) -> str:
     languages = {one.language or "" for run in provenance.runs for one in run.mixture}
     header = {
@@ -43,12 +52,12 @@ It is a `{kind}` with {parameters:,} parameters.{start}
 No licence is chosen for the model itself. The sources' licences are as their recipe states them.
 {"".join(map(_run, provenance.runs))}
 ## How to load
-
+{"" if tokenizer_class == "AutoTokenizer" else _NOT_AUTO}
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, {tokenizer_class}
 
 place = "."  # This folder, or its id on the Hub.
-tokenizer = AutoTokenizer.from_pretrained(place)
+tokenizer = {tokenizer_class}.from_pretrained(place)
 model = AutoModelForCausalLM.from_pretrained(place)
 {_ASKING if is_tuned else _CONTINUING}
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50{stopping})[0]))

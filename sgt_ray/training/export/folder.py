@@ -21,16 +21,19 @@ from sgt_ray.training.checkpoints import choose
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS, Checkpoint
 from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.export.card import write_card
-from sgt_ray.training.export.tokenizer import exported_tokenizer, warnings_about
+from sgt_ray.training.export.tokenizer import class_to_load, exported_tokenizer
+from sgt_ray.training.export.version_4 import for_version_4
 from sgt_ray.training.library import explaining, transformers
 from sgt_ray.training.objectives import prompting_for
 from sgt_ray.training.run import lineage
+from sgt_ray.training.tokenizing import with_stop_ids
 
 _CONFIG = "config.json"
 # All that an export has, and what transformers would load along with it.
 _LOADED = re.compile(
     r"((generation_|tokenizer_|adapter_)?config|tokenizer|special_tokens_map|added_tokens)\.json"
-    r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja|README\.md"
+    r"|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|README\.md"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
 
 
@@ -66,6 +69,7 @@ def _replace(folder: str, files: Mapping[str, storage.File], earlier: Sequence[s
         ownership.record(f"{folder}/{name}", storage.sha256(file))
     for name in sorted(files, key=lambda name: name == _CONFIG):
         if storage.is_local(folder):
+            os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
             os.replace(files[name].url, f"{folder}/{name}")
         else:
             storage.copy(files[name], f"{folder}/{name}")
@@ -92,40 +96,43 @@ def _earlier_files(folder: str, overwrite: bool) -> list[str]:
 
 def _write(checkpoint: Checkpoint, folder: Path) -> list[str]:
     """Gives any warnings."""
-    model = checkpoint.model(torch.device("cpu")).to_transformers(checkpoint.state.context)
+    model = checkpoint.model(torch.device("cpu")).to_transformers(checkpoint.state.longest_seq_len)
     prompting = prompting_for(checkpoint)
     tokenizer = exported_tokenizer(prompting)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
 
-    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": prompting.stop_ids[0]}
-    model.config.update(ids)
-    ids |= {"eos_token_id": prompting.stop_ids, "pad_token_id": tokenizer.pad_token_id}
-    model.generation_config = transformers().GenerationConfig(**ids)
+    provenance, config = lineage.provenance(checkpoint), model.config.get_text_config()
+    bos_id, stop_ids = tokenizer.bos_token_id, prompting.stop_ids
+    if provenance.base_model:  # Its config has what it was published with.
+        bos_id = getattr(config, "bos_token_id", None) if bos_id is None else bos_id
+        declared = [getattr(config, "eos_token_id", None)]
+        stop_ids = list(
+            dict.fromkeys(stop_ids + with_stop_ids(prompting.encoder.tokenizer, declared).stop_ids)
+        )
+    had_several = isinstance(getattr(config, "eos_token_id", None), list)
+    config.update(
+        {"bos_token_id": bos_id, "eos_token_id": stop_ids if had_several else stop_ids[0]}
+    )
+    model.generation_config = transformers().GenerationConfig(
+        bos_token_id=bos_id, eos_token_id=stop_ids, pad_token_id=tokenizer.pad_token_id
+    )
     with explaining("Cannot write the export"):
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     for weights in folder.glob("*.safetensors"):  # Their library lets only the owner read them.
         with suppress(OSError):  # Some network disks have no modes.
             shutil.copymode(folder / _CONFIG, weights)
-    _add_to(folder / _CONFIG, _for_version_4(model.config))
+    _add_to(folder / _CONFIG, for_version_4(json.loads((folder / _CONFIG).read_bytes())))
     _add_to(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    loading = class_to_load(folder, tokenizer)
     facts = type(model).__name__, model.num_parameters(), prompting.is_tuned, prompting.stop_text
-    (folder / CARD).write_text(write_card(lineage.provenance(checkpoint), *facts), "utf-8")
-    return warnings_about(folder, tokenizer, model.config.model_type)
-
-
-def _for_version_4(config: Any) -> dict[str, Any]:
-    """Programs built on transformers 4 know only these keys, and would take their defaults."""
-    rope = dict(getattr(config, "rope_parameters", None) or {})
-    if "rope_theta" not in rope:
-        return {}
-    keys = {"rope_theta": rope["rope_theta"]}
-    if rope.get("rope_type", "default") != "default":
-        keys["rope_scaling"] = rope
-    if config.model_type == "gpt_neox":
-        keys |= {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope["partial_rotary_factor"]}
-    return keys
+    (folder / CARD).write_text(write_card(provenance, *facts, loading), "utf-8")
+    if loading == "AutoTokenizer":
+        return []
+    return [
+        f"Load its tokenizer with {loading}, as the card does: AutoTokenizer would give other ids."
+    ]
 
 
 def _add_to(file: Path, keys: dict[str, Any]) -> None:

@@ -7,44 +7,55 @@ from pathlib import Path
 from typing import Any
 
 from sgt_ray.errors import SgtError
-from sgt_ray.tokenizer.spec import putting_first
-from sgt_ray.training.chat.prompting import ChatPrompting, Prompting
+from sgt_ray.tokenizer.sameness import SAMPLE
+from sgt_ray.tokenizer.spec import for_pieces, putting_first
+from sgt_ray.training.chat.prompting import ChatPrompting, PlainPrompting, Prompting
+from sgt_ray.training.chat.prompts import Template, Text
 from sgt_ray.training.library import pinned, transformers
-from sgt_ray.training.tokenizing import to_transformers, with_own_config
-
-_SAMPLE = "It's 2,048 tokens.\n\n    def f(x): return 日本語のテキスト"
+from sgt_ray.training.tokenizing import to_transformers, with_own_config, without_chat_templates
 
 
 def exported_tokenizer(prompting: Prompting) -> Any:
-    encoder, tokenizer = prompting.encoder, prompting.encoder.tokenizer
-    if isinstance(prompting, ChatPrompting):
-        return to_transformers(tokenizer)
-    config = dict(tokenizer.config)
-    with suppress(SgtError):  # A model that was never tuned on its template can do without it.
-        config = dict(with_own_config(tokenizer).config)
-    spell = tokenizer.spelling
-    config |= {"eos_token": spell(tokenizer.eos_id)}
-    config.setdefault("pad_token", spell(tokenizer.pad_id))
-    config.setdefault("bos_token", spell(tokenizer.bos_id))
-    if prompting.is_tuned:
-        sides = prompting.before, prompting.after, prompting.stop_ids
-        config["chat_template"] = _as_chat_template(*map(encoder.decode, sides))
-    elif prompting.before:
-        [first] = prompting.before
-        config["bos_token"] = spell(first)
+    """Before raw text it puts any BOS of the documents, or what a base model is prompted with."""
+    tokenizer = prompting.encoder.tokenizer
+    config, spell = dict(tokenizer.config), tokenizer.spelling
+    if not isinstance(prompting, ChatPrompting):
+        if not config:  # The model has not learnt any chat template that its tokenizer came with.
+            with suppress(SgtError):
+                config = without_chat_templates(with_own_config(tokenizer).config)
+            config.setdefault("bos_token", spell(tokenizer.bos_id))
+        config |= {"eos_token": spell(tokenizer.eos_id)}
+        config.setdefault("pad_token", spell(tokenizer.pad_id))
+    if not isinstance(prompting, PlainPrompting | ChatPrompting):
+        config = without_chat_templates(config) | {
+            "chat_template": _as_chat_template(prompting.template)
+        }
+        definition = json.dumps(for_pieces(json.loads(tokenizer.definition))).encode()
+        tokenizer = replace(tokenizer, definition=definition)
+    for first in prompting.before if isinstance(prompting, PlainPrompting) else tokenizer.opening:
+        config |= {"bos_token": spell(first)}
         return to_transformers(
             replace(tokenizer, config=config), putting_first(spell(first), first)
         )
     return to_transformers(replace(tokenizer, config=config))
 
 
-def _as_chat_template(before: str, after: str, end: str) -> str:
+def _as_chat_template(template: Template) -> str:
     """What `SFTDataset` makes of messages without one."""
-    before, after, end = (json.dumps(text, ensure_ascii=False) for text in (before, after, end))
+    tokenizer = template.encoder.tokenizer
+
+    def written(pieces: list[Text]) -> str:
+        text = "".join(
+            one if isinstance(one, str) else tokenizer.spelling(one[0]) for one in pieces
+        )
+        return json.dumps(text, ensure_ascii=False)
+
+    before, after = written(template.before), written(template.after)
+    between, end = written([*template.after, template.gap]), written([[tokenizer.eos_id]])
     return (
         "{% for message in messages %}"
         "{% if message['role'] == 'assistant' %}"
-        f"{{{{ {after} + message['content'] + {end} }}}}"
+        f"{{{{ {between} + message['content'] + {end} }}}}"
         "{% elif loop.first or loop.previtem['role'] == 'assistant' %}"
         f"{{{{ {before} + message['content'] }}}}"
         "{% else %}{{ '\\n\\n' + message['content'] }}{% endif %}"
@@ -52,11 +63,8 @@ def _as_chat_template(before: str, after: str, end: str) -> str:
     )
 
 
-def warnings_about(folder: Path, written: Any, model_type: str) -> list[str]:
+def class_to_load(folder: Path, written: Any) -> str:
+    """For some kinds of model, such as qwen2, AutoTokenizer imposes that family's way with text."""
     loaded = transformers().AutoTokenizer.from_pretrained(**pinned(str(folder)))
-    if loaded(_SAMPLE).input_ids == written(_SAMPLE).input_ids:
-        return []
-    return [
-        f"Warning: for a {model_type}, AutoTokenizer takes its own {type(loaded).__name__}, which "
-        "gives other ids than the model was trained on. Load it with PreTrainedTokenizerFast."
-    ]
+    is_same = loaded(SAMPLE).input_ids == written(SAMPLE).input_ids
+    return "AutoTokenizer" if is_same else "PreTrainedTokenizerFast"

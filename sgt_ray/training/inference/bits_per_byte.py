@@ -11,6 +11,7 @@ from sgt_ray.blocks.reader import Blocks, Document
 from sgt_ray.errors import SgtError
 from sgt_ray.progress import Progress
 from sgt_ray.tokenizer import Encoder
+from sgt_ray.tokenizer.sameness import loss_of
 from sgt_ray.training.batch import shifted
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.objectives.next_token import by_document
@@ -61,7 +62,7 @@ def measure(
     model: TextModel, blocks: Blocks, seq_len: int | None, max_tokens: int, progress: Progress
 ) -> Measures:
     """The documents stand in one stream, which is read in windows, as validation reads it."""
-    seq_len = seq_len or model.state.config["seq_len"]
+    seq_len = seq_len or min(model.state.config["seq_len"], model.state.longest_seq_len)
     if seq_len > model.context:
         raise SgtError(f"--seq-len is {seq_len:,}, and the model's context {model.context:,}.")
     documents, remarks = _unseen(model, blocks, list(blocks.between(0, max_tokens)))
@@ -117,8 +118,9 @@ def _stream(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The documents in the model's ids, the source of each id, and each source's bytes."""
     theirs, tokenizer = Encoder(blocks.tokenizer()), ours.tokenizer
-    is_same = tokenizer.covers(theirs.tokenizer)
+    is_same = tokenizer.sha256 == theirs.tokenizer.sha256
     stored = blocks[: documents[-1].position + documents[-1].length]
+    texts: dict[str, list[tuple[str, np.ndarray]]] = {name: [] for name in names}
     pieces, sizes = [], np.zeros(len(names))
     for document in documents:
         start, stop = document.position, document.position + document.length
@@ -127,5 +129,17 @@ def _stream(
         sizes[names.index(document.source)] += len(text.encode())
         ids = ids if is_same else ours.ids(text)
         pieces.append(np.array([*tokenizer.opening, *ids, tokenizer.eos_id]))
+        texts[document.source].append((text, np.array(ids, int)))
+    for name, own in texts.items():
+        if own and (
+            loss := loss_of(
+                ours, [text for text, _ in own], np.concatenate([ids for _, ids in own])
+            )
+        ):
+            raise SgtError(
+                f"The model cannot read the text of {name!r}: its tokenizer {loss}. What is left "
+                "is easy to predict, so its bits per byte would be far too low. Give it a val "
+                "split without that source."
+            )
     numbers = np.array([names.index(document.source) for document in documents])
     return np.concatenate(pieces), numbers.repeat(list(map(len, pieces))), sizes

@@ -33,7 +33,9 @@ class TextModel:
             self.remarks.append(f"The run is unfinished. This is from {self.state.progress}.")
         self.prompting = prompting_for(checkpoint, system)
         self.encoder, self.is_tuned = self.prompting.encoder, self.prompting.is_tuned
-        self.context = max(checkpoint.shape.context or 0, self.state.context)
+        self.context = max(
+            checkpoint.shape.context or self.state.config["seq_len"], self.state.longest_seq_len
+        )
         """The most tokens that it reads at a time."""
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._model = checkpoint.model(torch.device("cpu")).eval()
@@ -55,11 +57,11 @@ class TextModel:
         stop = self.prompting.stop_text
         for token in islice(sampled, max_tokens):
             if token in self.prompting.stop_ids:
-                return self.encoder.decode(new), True
+                return self.prompting.answer_in(self.encoder.decode(new)), True
             new.append(token)
             if stop and stop in (text := self.encoder.decode(new)):
                 return text.partition(stop)[0], True
-        return self.encoder.decode(new), False
+        return self.prompting.answer_in(self.encoder.decode(new)), False
 
     @torch.no_grad()
     def _sample(self, ids: list[int], temperature: float, top_k: int, seed: int) -> Iterator[int]:

@@ -81,10 +81,14 @@ class AdapterShape(Shape):
             return self
         return self._with(output_router_logits=True)
 
-    def lengthened(self, context: int) -> Self:
-        """Where RoPE is scaled, the frequencies may follow from the context."""
+    @property
+    def has_free_context(self) -> bool:
+        """Whether no result depends on it. Where RoPE is scaled, the frequencies may."""
         is_scaled = re.search(r'"rope_type": "(?!default)', json.dumps(self.config))
-        if not self.has_rope or is_scaled or (self.context or context) >= context:
+        return bool(self.has_rope and self.context and not is_scaled)
+
+    def lengthened(self, context: int) -> Self:
+        if not self.has_free_context or (self.context or 0) >= context:
             return self
         return self._with(max_position_embeddings=context)
 
@@ -160,6 +164,8 @@ class AdapterShape(Shape):
 class Adapter(LanguageModel):
     """An adapter is a transformers model, which it keeps as `inner`."""
 
+    shape: AdapterShape
+
     def __init__(self, inner: Any) -> None:
         super().__init__()
         self.inner, self.shape = inner, AdapterShape.of(inner.config)
@@ -227,6 +233,8 @@ class Adapter(LanguageModel):
         config = self.inner.config.get_text_config()
         if getattr(config, "output_router_logits", False):  # `generate` fails on that loss.
             config.output_router_logits = False
+        if self.shape.has_free_context:
+            config.max_position_embeddings = context
         return self.inner
 
     def use_flex_attention(self) -> None:

@@ -67,7 +67,7 @@ def _unheeded_rope(
     if key not in known:
         yield _unknown(place, key, known, kind)
         return
-    by_layer = [one for one in made.values() if isinstance(one, dict)] or [made]
+    by_layer: list[Any] = [one for one in made.values() if isinstance(one, dict)] or [made]
     # Plain RoPE has no use for the keys that scale it.
     is_plain = key in ("rope_type", "rope_theta") or f'"{key}"' in code
     heeding = (one for one in by_layer if is_plain or one.get("rope_type") != "default")

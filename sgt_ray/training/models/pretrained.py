@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -76,7 +77,18 @@ class Pretrained:
         return not is_folder or any(Path(self.place, name).is_file() for name in _VOCABULARIES)
 
     def tokenizer(self) -> Tokenizer | None:
-        return tokenizing.load(self.place) if self.has_tokenizer else None
+        if not self.has_tokenizer:
+            return None
+        tokenizer, declared = tokenizing.load(self.place), [self.shape.config.get("eos_token_id")]
+        with suppress(OSError):  # It may have no generation_config.json.
+            where = pinned(self.place)
+            name, revision = where["pretrained_model_name_or_path"], where["revision"]
+            declared.append(
+                transformers()
+                .GenerationConfig.from_pretrained(name, revision=revision)
+                .eos_token_id
+            )
+        return tokenizing.with_stop_ids(tokenizer, declared)
 
     def digest(self) -> str:
         """Of its weights. A commit on the Hub stands for them."""

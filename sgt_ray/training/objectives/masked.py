@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from sgt_ray.errors import SgtError, without_secrets
+from sgt_ray.sources.tables import read_rows
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 from sgt_ray.training.batch import Batch, padded
 from sgt_ray.training.chat.prompting import Prompting
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.config import Mlm, TrainConfig
 from sgt_ray.training.data.block_examples import BlockExamples
-from sgt_ray.training.data.examples import Example, Examples
+from sgt_ray.training.data.examples import Example
 from sgt_ray.training.data.mlm import MLMCollator
 from sgt_ray.training.data.row_examples import RowExamples
-from sgt_ray.training.data.rows import read_rows
 from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.objectives.objective import Objective
 
@@ -39,18 +39,27 @@ class MaskedLM(Objective):
         world: int,
         gains: Sequence[tuple[int, int]],
     ) -> Self:
-        examples: Examples
         if config.reads_rows:
             tokenizer = fetch_tokenizer(config.tokenizer) if config.tokenizer else None
             collator, size, pad_id = _masking(config.mlm, tokenizer)
-            examples = RowExamples(
+            rows = RowExamples(
                 config, rank, world, lambda path: _read_ids(path, size, pad_id, config.seq_len)
             )
-        else:
-            examples = BlockExamples(config, rank, world, gains, shift=0)
-            tokenizer = examples.tokenizer(pretrained)
-            collator, size, _ = _masking(config.mlm, tokenizer)
-        return cls(config, rank, world, examples, tokenizer, size, collator)
+            return cls(
+                config,
+                rank,
+                world,
+                rows,
+                tokenizer,
+                size,
+                collator,
+                notes=rows.notes,
+                refusals=rows.refusals,
+            )
+        blocks = BlockExamples(config, rank, world, gains, shift=0)
+        tokenizer = blocks.tokenizer(pretrained)
+        collator, size, _ = _masking(config.mlm, tokenizer)
+        return cls(config, rank, world, blocks, tokenizer, size, collator)
 
     def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
         """The masks depend on the step and the row, and not on the number of ranks."""

@@ -57,7 +57,7 @@ class NextToken(Objective):
         is_published = provenance and provenance.base_model
         is_bare = is_published and not leading_token(json.loads(tokenizer.definition))
         before = tokenizer.opening or ([] if is_bare else [tokenizer.eos_id])
-        return PlainPrompting(encoder, before, after=[], is_tuned=False)
+        return PlainPrompting(encoder, before)
 
 
 def by_document(batch: Batch, tokenizer: Tokenizer) -> Batch:

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 import numpy as np
 import torch
 
+from sgt_ray.allow import Refusal
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.batch import Batch, padded
 from sgt_ray.training.chat.prompting import Prompting
@@ -33,6 +34,8 @@ class Objective(ABC):
     """How many ids its batches may hold."""
     notes: list[str] = field(default_factory=list, kw_only=True)
     """What to tell the user about the data."""
+    refusals: list[Refusal] = field(default_factory=list, kw_only=True)
+    """What is wrong with it."""
 
     causal: ClassVar[bool] = True
     """Whether its model sees only the tokens before the one to predict."""

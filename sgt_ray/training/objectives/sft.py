@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, get_args
 
+from sgt_ray.allow import ForRuns, Refusal
 from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.batch import Batch, shifted
 from sgt_ray.training.chat.chat_template import for_tuning
 from sgt_ray.training.chat.prompting import (
     ChatPrompting,
-    PlainPrompting,
     Prompting,
+    TemplatePrompting,
     plain_encoder,
 )
 from sgt_ray.training.chat.prompts import Template
@@ -43,25 +44,33 @@ class FineTuning(Objective):
         if pretrained is None:
             raise SgtError(f"{config.init_from} has no tokenizer, so it cannot be given text.")
         tokenizer, notes, options = pretrained, [], config.sft.model_dump()
-        if config.sft.chat_template:
-            size, tokenizer = tokenizer.vocab_size, for_tuning(tokenizer, config.sft.chat_template)
+        if config.sft.has_chat_template:
+            size, tokenizer = tokenizer.vocab_size, for_tuning(tokenizer, options["chat_template"])
             options["chat_template"] = "auto"
             if added := [token for token, id in tokenizer.special_ids.items() if id >= size]:
                 notes.append(f"The tokenizer and the model gain {' and '.join(added)}.")
-        elif "chat_template" in tokenizer.config:
-            notes.append(
-                "Warning: the model has a chat template, and this run teaches it another way of "
-                "being asked. To keep its own, set `sft: {chat_template: auto}`."
-            )
+        refusals: list[Refusal] = []
 
         def read(path: str) -> list[Example]:
-            dataset = SFTDataset(path, tokenizer, config.seq_len + 1, **options, quiet=True)
-            notes.extend(f"Warning: {text}" for text in dataset.warnings if path == config.data)
-            notes.append(f"{without_secrets(path)}: {dataset.counts}.")
+            # The run raises the refusals, with all its others.
+            dataset = SFTDataset(
+                path, tokenizer, config.seq_len + 1, **options, allow=get_args(ForRuns), quiet=True
+            )
+            refusals.extend(one for one in dataset.refusals if one not in refusals)
+            notes.extend([f"{without_secrets(path)}: {dataset.counts}.", *dataset.notes])
             return [Example(ids, is_target) for ids, is_target in dataset.examples]
 
         examples = RowExamples(config, rank, world, read)
-        return cls(config, rank, world, examples, tokenizer, tokenizer.vocab_size, notes=notes)
+        return cls(
+            config,
+            rank,
+            world,
+            examples,
+            tokenizer,
+            tokenizer.vocab_size,
+            notes=notes + examples.notes,
+            refusals=refusals + examples.refusals,
+        )
 
     def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
         ids, is_target, _ = zip(*examples, strict=True)
@@ -74,8 +83,7 @@ class FineTuning(Objective):
     @staticmethod
     def prompting(checkpoint: Checkpoint, system: str | None) -> Prompting:
         tokenizer, keys = checkpoint.tokenizer(), checkpoint.state.config["sft"]
-        if tokenizer and keys.get("chat_template"):
+        if tokenizer and keys.get("chat_template") not in (None, "none"):
             return ChatPrompting(tokenizer, system)
-        encoder = plain_encoder(tokenizer, system)
-        template = Template(encoder, keys["template"])
-        return PlainPrompting(encoder, template.before, template.after, is_tuned=True)
+        encoder, in_pieces = plain_encoder(tokenizer, system), checkpoint.state.template_in_pieces
+        return TemplatePrompting(Template(encoder, keys["template"], in_pieces=in_pieces))

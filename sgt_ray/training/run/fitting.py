@@ -7,6 +7,7 @@ from sgt_ray.allow import Refusal
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.marks import end_of_text
+from sgt_ray.tokenizer.sameness import difference
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.config import TrainConfig, TransformersModel
 from sgt_ray.training.models import Shape
@@ -120,6 +121,13 @@ def tokenizer_refusals(
                 "Save the model's tokenizer in its folder, and build the data with that.",
             )
         return
+    if cause := difference(theirs, ours):
+        yield Refusal(
+            None,
+            f"{weights.url} has another tokenizer than {config.data_name}: {cause}. So the same "
+            "text has other ids in the blocks than in the model's prompts.",
+            "Build the data with the model's tokenizer.",
+        )
     # A chat model declares the end of a turn, and its documents had the end of text.
     ends = {theirs.spelling(theirs.eos_id), end_of_text(theirs)}
     bos = [

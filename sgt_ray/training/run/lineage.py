@@ -68,6 +68,13 @@ def gains_after(
                 f"step {last + 1:,} on. Restore that data, or give a new `output` a "
                 f"`branch_from` of step {last:,} or earlier."
             )
+        if config.objective == "sft":
+            raise SgtError(
+                f"{start.url} was trained on other ids than {config.data_name} now gives. The file "
+                "has changed, or this release reads its rows more fully or encodes them otherwise, "
+                "as its changelog says. To go on from those weights, choose a new `output` with "
+                f"`init_from: {start.url}`."
+            )
         advice = (
             "use `init_from`"
             if is_branch
@@ -99,7 +106,7 @@ def changes(
     return [
         Change(step=state.step, key=key, old=old[key], new=new[key])
         for key in new
-        if old[key] != new[key] and key not in ("output", "branch_from")
+        if old[key] != new[key] and key not in ("output", "branch_from", "epochs")
     ]
 
 

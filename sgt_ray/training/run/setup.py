@@ -18,7 +18,7 @@ from sgt_ray.training.models import Shape
 from sgt_ray.training.models.configured import shape_of
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective, make_objective
-from sgt_ray.training.run import fitting, lineage, scheduling
+from sgt_ray.training.run import defaults, fitting, lineage, scheduling
 from sgt_ray.training.run.provenance import Provenance, Training
 from sgt_ray.training.run.seen import seen_documents
 from sgt_ray.training.run.start import Start, changed_origin
@@ -30,6 +30,8 @@ class Run:
     """A run is what a config comes to, once it has been checked against its data and its output."""
 
     config: TrainConfig
+    left_open: list[str]
+    """The settings that took their values from `defaults`."""
     start: Start
     objective: Objective
     shape: Shape
@@ -54,8 +56,9 @@ class Run:
         """
         start = Start.find(config, world, check_tensors)
         before = start.checkpoint
-        config = lineage.settled(config, before, start.is_branch) if before else config
         pretrained = start.weights.tokenizer() if start.weights else None
+        left_open, config = defaults.left_open(config), defaults.settled(config, start, pretrained)
+        config = lineage.settled(config, before, start.is_branch) if before else config
         objective, gains = _objective(config, pretrained, start, rank, world)
         shape = _shape(config, start, objective, pretrained)
         notes = start.notes + objective.notes
@@ -67,7 +70,9 @@ class Run:
             changes = lineage.changes(config, before, was, schedule, world * check_tensors)
             notes += lineage.what_is_new(before, objective, was, schedule, changes)
         endings = choose.endings(config.output)
-        run = cls(config, start, objective, shape, schedule, gains, changes, endings, notes)
+        run = cls(
+            config, left_open, start, objective, shape, schedule, gains, changes, endings, notes
+        )
 
         # Some checks read much, so one rank makes them all.
         refusals: list[Refusal] | SgtError = []
@@ -92,12 +97,13 @@ class Run:
         yield from self._schedule_refusals()
         if start.checkpoint:
             return
+        yield from objective.refusals
         yield from fitting.model_refusals(config, self.shape, objective)
         if isinstance(start.weights, Pretrained):
             yield from fitting.published_refusals(start.weights, check_tensors)
         if start.weights and objective.tokenizer and not config.reads_rows:
             yield from fitting.tokenizer_refusals(
-                config, start.weights, pretrained, objective.tokenizer
+                config, start.weights, pretrained, Blocks(config.data).tokenizer()
             )
         yield from self._seen_validation()
 
@@ -208,23 +214,29 @@ class Run:
         known = lineage.provenance(weights)
         return known.before_the_last_run() if self.start.checkpoint else known
 
+    @property
+    def _longest_seq_len(self) -> int:
+        weights, own = self.start.weights, self.objective.width
+        if isinstance(weights, Checkpoint):
+            return max(weights.state.longest_seq_len, own if self.steps else 0)
+        return max(weights.shape.context or 0, own) if weights else own
+
     def first_state(self) -> State:
         """What every checkpoint of the run records. It reads the base, which may go away later."""
         objective, tokenizer, start = self.objective, self.objective.tokenizer, self.start
         keys = ["name", "eos_id", "vocab_size"]
         keys += ["document_bos_id"] if tokenizer and tokenizer.opening else []
-        keys += ["config"] if tokenizer and tokenizer.config else []
+        keys += [key for key in ("config", "other_stop_ids") if getattr(tokenizer, key, None)]
         return State(
             step=start.step,
             shape=self.shape,
             config=self.config.public(),
             data_fingerprint=objective.fingerprint,
             stage_fingerprints=[stage.fingerprint for stage in objective.stages],
+            left_open=self.left_open,
             gains=self.gains,
             held_out=self.held_out,
-            longest_seq_len=start.weights.state.context
-            if isinstance(start.weights, Checkpoint)
-            else 0,
+            longest_seq_len=self._longest_seq_len,
             schedule=self.schedule,
             provenance=self._earlier,
             origin=None if objective.rank else start.origin(),  # Only rank 0 writes the state.

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from datetime import date
 
 import pyarrow as pa
@@ -10,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, normalizers, trainers
+from tokenizers import Tokenizer
 
 from sgt_ray import SgtError
 from sgt_ray.tokenizer import fetch_tokenizer
@@ -48,26 +47,6 @@ def said(*texts, system=None):
 
 
 @pytest.fixture(scope="module")
-def pieces(tmp_path_factory):
-    """A BPE as older conversions from SentencePiece give it, and the same as a Llama's folder."""
-    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
-    marking = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    tokenizer.normalizer = normalizers.Sequence(marking)
-    trainer = trainers.BpeTrainer(vocab_size=70, special_tokens=["<unk>", "<s>", "</s>"])
-    tokenizer.train_from_iterator([*WORDS, " a cat x t", *"()hmQ/|_ystendr"] * 3, trainer)
-    spec, folder = json.loads(tokenizer.to_str()), tmp_path_factory.mktemp("pieces")
-    for token in spec["added_tokens"]:
-        token["normalized"] = True
-    for path in (folder / "legacy/tokenizer.json", folder / "llama/tokenizer.json"):
-        path.parent.mkdir()
-        path.write_text(json.dumps(spec))
-    (folder / "llama/tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
-    for name, template in TEMPLATES.items():
-        (folder / f"{name}.jinja").write_text(template.replace("«", "").replace("»", ""))
-    return folder
-
-
-@pytest.fixture(scope="module")
 def instruct():
     return with_template(tokenizing.load(INSTRUCT), "auto")
 
@@ -86,6 +65,7 @@ def test_ids_and_targets_are_those_of_the_same_template_with_markers(pieces, kin
     from transformers import AutoTokenizer
 
     theirs = AutoTokenizer.from_pretrained(pieces / kind, bos_token="<s>", eos_token="</s>")
+    (pieces / f"{name}.jinja").write_text(TEMPLATES[name].replace("«", "").replace("»", ""))
     marked = TEMPLATES[name].replace("«", "{% generation %}").replace("»", "{% endgeneration %}")
 
     @settings(max_examples=8)
@@ -119,7 +99,7 @@ def test_a_tuned_tokenizer_starts_no_word_where_turns_meet(pieces):
     base = fetch_tokenizer(str(pieces / "legacy"))
     tuned = for_tuning(base, "chatml")
     assert tuned.covers(base) and tuned.vocab_size == base.vocab_size + 2
-    ids, is_target = Chat(tuned).encode(Conversation(said("cat", "猫", "a</s>", "cat")))
+    ids, is_target, _ = Chat(tuned).encode(Conversation(said("cat", "猫", "a</s>", "cat")))
     tokens = tokenizing.to_transformers(tuned).convert_ids_to_tokens(ids.tolist())
     assert "▁" not in "".join(tokens) and "</s>" not in tokens
     targets = (token for token, is_one in zip(tokens, is_target, strict=True) if is_one)
@@ -161,9 +141,12 @@ def test_every_layout_gives_the_same_row(instruct, tmp_path):
     with (tmp_path / "a.csv").open("w") as stream:
         csv.writer(stream).writerows([rows[3], map(json.dumps, rows[3].values())])
     whole = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in messages)
-    for data, count in ((rows, 8), (tmp_path / "a.parquet", 1), (tmp_path / "a.csv", 1)):
-        dataset = SFTDataset(data, instruct, chat_template="auto")
-        assert shown(dataset, instruct) == [(whole, "a<|im_end|>Ab<|im_end|>")] * count
+    found = shown(SFTDataset(rows, instruct, chat_template="auto"), instruct)
+    assert [text for text, _ in found] == [whole] * 8
+    both, last = "a<|im_end|>Ab<|im_end|>", "Ab<|im_end|>"  # What a prompt holds is not taught.
+    assert [targets for _, targets in found] == [*[both] * 3, last, both, last, both, both]
+    for data in (tmp_path / "a.parquet", tmp_path / "a.csv"):
+        assert shown(SFTDataset(data, instruct, chat_template="auto"), instruct) == [(whole, last)]
     pairs = [{"prompt": "q", "completion": "a"}, {"instruction": "q", "output": "a"}]
     dataset = SFTDataset([*pairs, {"messages": said("q", "a")}], instruct, chat_template="chatml")
     assert len(set(shown(dataset, instruct))) == 1
@@ -185,18 +168,6 @@ def test_tools_and_options_reach_the_template_and_a_call_is_a_target(instruct, t
     assert targets == '[{"f": "<|im_end|>"}]<|im_end|>seven<|im_end|>'
 
 
-def test_what_a_template_leaves_out_is_warned_of_once(instruct, tmp_path):
-    (file := tmp_path / "t.jinja").write_text(
-        "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
-    )
-    messages = said("q", "a", "7", "seven", system="s")
-    messages[3]["role"] = "tool"
-    rows = [{"messages": said("q", "a")}, *[{"messages": messages, "tools": [{"name": "f"}]}] * 2]
-    no_end, *others = SFTDataset(rows, instruct, chat_template=file).warnings
-    assert "will not learn to stop" in no_end
-    assert [re.search(r"`(.*)`, as in row 2", text)[1] for text in others] == ["tool", "tools"]
-
-
 def test_a_turn_of_weight_0_and_a_generation_prompt_are_no_targets(instruct):
     messages = said("q", "a", "Q", "A")
     messages[1]["weight"], messages[3]["weight"] = 0, 1
@@ -212,7 +183,7 @@ def test_parquet_adds_no_arguments_to_a_call(instruct, tmp_path):
     )
     rows = [{"messages": said("q", None)} for _ in range(2)]
     for row, arguments in zip(rows, [{"a": 1}, {"city": "X"}], strict=True):
-        row["messages"][1]["tool_calls"] = [{"arguments": arguments}]
+        row["messages"][1]["tool_calls"] = [{"name": "f", "arguments": arguments}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     stored, given = (
         shown(SFTDataset(data, instruct, chat_template=file), instruct)
@@ -224,7 +195,7 @@ def test_parquet_adds_no_arguments_to_a_call(instruct, tmp_path):
 def test_rows_that_are_cut_or_have_no_target_are_counted(instruct, caplog):
     conversations = [("q", "a"), ("q", "a " * 30), ("q " * 30, "a"), ("q",), ("q", " "), ()]
     rows = [{"messages": said(*texts)} for texts in conversations]
-    dataset = SFTDataset(rows, instruct, 20, chat_template="chatml")
+    dataset = SFTDataset(rows, instruct, 20, chat_template="chatml", allow="lost_rows")
     whole, cut = shown(dataset, instruct)
     assert (
         whole[1] == "a<|im_end|>"
@@ -234,18 +205,13 @@ def test_rows_that_are_cut_or_have_no_target_are_counted(instruct, caplog):
     assert "6 rows: 1 cut to fit, 4 dropped for having no answer (1 because" in caplog.text
 
 
-def test_an_end_that_is_only_text_is_learnt_and_warned_of(caplog):
-    dataset = SFTDataset([{"messages": said("q", "a")}], "gpt2", chat_template="chatml")
-    assert shown(dataset, fetch_tokenizer("gpt2"))[0][1] == "a<|im_end|>"
-    assert "which is no special token" in caplog.text
-
-
 def test_a_template_keeps_the_date_on_which_it_was_first_used(instruct, tmp_path):
     (file := tmp_path / "t.jinja").write_text("{{ strftime_now('%Y') }}{{ messages[-1].content }}")
+    allow = ["endless_turns", "unused_content"]
     first = with_template(instruct, str(file))
     assert first.config["today"] == date.today().isoformat()
     first.config["today"] = "1999-01-01"
-    dataset = SFTDataset([{"messages": said("q", "a")}], first, chat_template=file)
+    dataset = SFTDataset([{"messages": said("q", "a")}], first, chat_template=file, allow=allow)
     assert shown(dataset, instruct) == [("1999a", "a")]
 
 
@@ -256,15 +222,15 @@ def test_a_template_keeps_the_date_on_which_it_was_first_used(instruct, tmp_path
         ({"messages": [{"role": "bot", "content": "a"}]}, "chatml", "row 1: the role 'bot'"),
         ({"messages": said([{"type": "image"}])}, "chatml", "must hold only text"),
         ({"prompt": [1], "answer": [2]}, "chatml", "needs text, and not ids"),
-        ({"messages": said("q", "a"), "tools": "{"}, "chatml", "`tools` holds invalid JSON"),
+        ({"messages": said("q", "a"), "tools": "{"}, "chatml", "`tools` must be a JSON list"),
         ({}, "auto", "gpt2 has no chat template. Set `chat_template` to chatml"),
-        ({}, "llama", "must be auto, chatml or a .jinja file"),
+        ({}, "llama", "must be auto, chatml, none or a .jinja file"),
         ({}, "a\n{% for", "chat_template: line 2 is no valid Jinja"),
-        ({"prompt": said("q"), "chosen": "a"}, "chatml", "row 1: expected a `completion`"),
+        ({"prompt": said("q"), "chosen": "a"}, "chatml", "row 1: expected prompt with answer"),
         (
             {"messages": [*said("q"), {"role": "assistant", "tool_calls": [{"name": "f"}]}]},
             "chatml",
-            "row 1: the chat template does not write `tool_calls`",
+            "row 1, `tool_calls` would not reach the model",
         ),
         ({}, "{{ messages[0].content }}", "does not write the `content`"),
         (

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import itertools
 import json
@@ -12,13 +13,16 @@ from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training import SFTDataset, train
 from sgt_ray.training.objectives import make_objective
 from tests.helpers import EOS, byte_tokenizer, in_process, write_rows
+from tests.sources.test_columns import arrow
 
 BYTES = Tokenizer("bytes", json.dumps(byte_tokenizer()).encode(), EOS, 257)
 IDS = {"bos_id": 1, "eos_id": 2, "pad_id": 0}
 
 
 def item(prompt, answer, max_length, **options):
-    dataset = SFTDataset([{"prompt": prompt, "answer": answer}], BYTES, max_length, **options)
+    dataset = SFTDataset(
+        [{"prompt": prompt, "answer": answer}], BYTES, max_length, allow="lost_rows", **options
+    )
     return [tensor.tolist() for tensor in dataset[0]], dataset.counts
 
 
@@ -42,24 +46,25 @@ def test_the_mask_lines_up_with_y():
 @pytest.mark.parametrize("limit", [10, 11])
 def test_every_pair_of_lengths_around_the_limit(limit):
     for asked, answered in itertools.product(range(14), range(1, 14)):
+        if asked + 1 >= limit:  # The question does not fit, so it has no answer.
+            with pytest.raises(SgtError, match="no row with an answer"):
+                item([7] * asked, [8] * answered, limit, **IDS)
+            continue
         (x, y, mask), counts = item([7] * asked, [8] * answered, limit, **IDS)
         row = [x[0], *y]
         assert len(x) == len(y) == len(mask) == limit - 1 and x[1:] == y[:-1]
         assert mask == [int(token in (8, 2)) for token in y]
-
-        # The oracle takes a token from the longer side until the row fits.
-        prompt, answer = [7] * asked, [8] * answered + [2]
-        while len(prompt) + 1 + len(answer) > limit:
-            max(prompt, answer, key=len).pop()
-        assert row == [*prompt, 1, *answer, *[0] * limit][:limit]
+        assert row == [*[7] * asked, 1, *[8] * answered, 2, *[0] * limit][:limit]
         assert counts.cut == (asked + answered + 2 > limit)
 
 
 def test_a_long_answer_fills_the_row_and_caps_are_fixed():
     (_, y, mask), _ = item([7] * 5, [8] * 400, 256, **IDS)
     assert (y, sum(mask)) == ([7] * 4 + [1] + [8] * 250, 250)
-    (x, _, mask), counts = item([7] * 5, [8] * 9, 9, prompt_max_len=2, answer_max_len=3, **IDS)
-    assert (x, sum(mask), counts.cut) == ([7, 7, 1, 8, 8, 8, 0, 0], 3, 1)
+    (x, _, mask), counts = item([7] * 5, [8] * 9, 9, prompt_max_len=5, answer_max_len=3, **IDS)
+    assert (x, sum(mask), counts.cut) == ([7] * 5 + [1, 8, 8], 3, 1)
+    with pytest.raises(SgtError, match=r"no row with an answer.*Raise or remove `prompt_max_len`"):
+        item([7] * 5, [8], 99, prompt_max_len=4)
 
 
 def test_gpt2_where_bos_eos_and_padding_are_one_id():
@@ -115,24 +120,42 @@ FILES = {
     "typed.csv": 'prompt, answer\n"two\nlines, ""quoted""", NA\n番号, 007'.encode(),
     "a.tsv": as_csv(delimiter="\t").encode(),
     "a.parquet": as_parquet(),
+    "semicolons.csv": as_csv(delimiter=";").encode(),
+    "titled.csv": f"Our prompts\n\n{as_csv()}".encode(),
+    "joined.csv": as_csv().replace("番号", "prompt,answer\n番号").encode(),
+    "fenced.csv": f"```csv\n{as_csv()}```\n".encode(),
+    "one_line.json.gz": gzip.compress(json.dumps(ROWS).encode(), mtime=0),
+    "a.arrow": arrow(pa.Table.from_pylist(ROWS).to_pydict()),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_files_as_people_save_them(tmp_path, name):
-    (tmp_path / name).write_bytes(FILES[name])
+def test_files_as_people_save_them_serve_sources_too(project, inline, tmp_path, name):
+    project.add_file(name, FILES[name], text_field="prompt")
+    project.build()
+    assert sorted(project.texts()) == [row["prompt"] for row in ROWS]
     expected = [('two\nlines, "quoted"|NA|', "NA|"), ("番号|007|", "007|")]
     assert shown(SFTDataset(tmp_path / name, BYTES)) == expected
+
+
+def test_a_stray_quote_in_a_tsv_merges_no_rows_and_a_header_can_be_given(tmp_path):
+    lines = 'Say "a\t"a\nq\tb\nSay c"\tc"\n'
+    (tmp_path / "a.tsv").write_text(f"prompt\tanswer\n{lines}")
+    (tmp_path / "bare.tsv").write_text(lines)
+    expected = [('Say "a|"a|', '"a|'), ("q|b|", "b|"), ('Say c"|c"|', 'c"|')]
+    assert shown(SFTDataset(tmp_path / "a.tsv", BYTES)) == expected
+    assert shown(SFTDataset(tmp_path / "bare.tsv", BYTES, columns=["prompt", "answer"])) == expected
+    with pytest.raises(SgtError, match="no header, name its `columns`"):
+        SFTDataset(tmp_path / "bare.tsv", BYTES)
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.csv", b"q,a\n1,2", r"line 2: expected prompt .* found the columns \['q', 'a'\]"),
-        ("a.csv", b"prompt;answer\na;b", "separated by commas"),
         ("a.csv", b"prompt,answer\na,b,c", "line 2: 3 cell.* needs quotes"),
         ("a.csv", b'prompt,answer\na,"b\nc,d', "line 2: invalid CSV"),
-        ("a.csv", as_csv().encode("cp932"), "line 4: not utf-8"),
+        ("a.csv", as_csv().encode("cp932"), r"not utf-8 text \(line 4"),
         ("a.jsonl", b'{"prompt": "a", "answer": "b"}\n{', "line 2: invalid JSON"),
         ("a.jsonl", b'{"prompt": "a", "answer": 7}', "line 1: 'answer' must be text"),
         ("a.jsonl", b'{"messages": ["hello"]}', "must be a list of"),

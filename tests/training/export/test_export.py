@@ -1,8 +1,6 @@
 """Exports, judged by plain transformers."""
 
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +15,6 @@ from tests.helpers import (
     BOS,
     EOS,
     LLAMA,
-    byte_tokenizer,
     contents,
     in_process,
     with_bos,
@@ -111,7 +108,9 @@ def test_the_round_trip_ends_in_a_chat(project, inline, configure, capsys, model
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
         )
-        assert inputs["input_ids"][0, 0] == BOS and greedy(theirs, tokenizer, inputs, 9) == answer
+        gap = " " * sft.get("template", "").endswith(" ")  # It joins the answer's first word.
+        assert inputs["input_ids"][0, 0] == BOS
+        assert greedy(theirs, tokenizer, inputs, 9) == gap + answer
         assert inputs["input_ids"][0].tolist() == TextModel(tuned.output).prompting.prompt(question)
         ours = in_process(capsys, "generate", tuned.output, "--prompt", question)
         assert (ours["text"], ours["stopped_at_eos"]) == (answer, True)
@@ -145,19 +144,3 @@ def test_nothing_is_replaced_unasked_and_a_masked_lm_is_refused(configure, tmp_p
     assert contents(tmp_path / "hf", "**/*.*[!y]") == before
     export(config.output, f"s3://{bucket.name}", False, pytest.fail)
     assert {file.key for file in bucket.objects.all()} == before.keys() - {"notes.txt"}
-
-
-def test_a_tokenizer_that_transformers_would_replace_is_warned_of(
-    configure, project, inline, tmp_path
-):
-    spec = byte_tokenizer()  # Qwen's takes each digit apart.
-    spec["model"]["vocab"]["04"], spec["model"]["merges"] = 257, [["0", "4"]]
-    (project.folder / "bytes.json").write_text(json.dumps(spec))
-    project.add("a", 100)
-    project.build()
-    qwen = {"transformers": LLAMA["transformers"] | {"model_type": "qwen2"}}
-    train(config := configure(data=str(project.output), model=qwen, steps=0), quiet=True)
-    state = Path(config.output, "checkpoints/step_00000000/state.json")
-    assert json.loads(state.read_text())["format_version"] == 3
-    export(config.output, tmp_path / "hf", False, (notes := []).append)
-    assert len(notes) == 1 and "takes its own Qwen2Tokenizer" in notes[0]

@@ -85,19 +85,23 @@ def test_a_folder_that_lacks_something_says_so(configure, published):
         run(config)
 
 
-def test_tuning_warns_of_a_template_that_it_replaces_and_makes_room_for_ids(
-    configure, published, tmp_path
-):
+def test_tuning_makes_room_for_ids(configure, published, tmp_path):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(published)
     tokenizer.add_tokens([f"<{number}>" for number in range(45)])
     tokenizer.save_pretrained(published)
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "answer": "<44>"}])
-    config = configure(objective="sft", data=rows, model=None, init_from="published", steps=1)
+    config = configure(
+        objective="sft",
+        data=rows,
+        model=None,
+        init_from="published",
+        steps=1,
+        sft={"chat_template": "none"},
+    )
     notes = run(config)[1]
     assert "gains 2 id(s)" in notes and load_model(config.output).shape.vocab_size == 302
-    assert "the model has a chat template" in notes
 
 
 @pytest.mark.parametrize(
