@@ -21,6 +21,7 @@ ForRuns = Literal[
     "endless_turns",
     "incomplete_schedule",
     "learning_rate_jump",
+    "lists_as_text",
     "longer_context",
     "lossy_tokenizer",
     "lost_rows",

@@ -60,6 +60,9 @@ def _cells(
     wanted = filter(None, header.names) if every_column else (shard.text_field, *shard.columns)
     text_at = header.place_of(shard.text_field, shard)
     places = {name: header.place_of(name, shard) for name in wanted}
+    unnamed = [at for at, name in enumerate(header.names) if every_column and not name]
+    fold = str.lower if shard.header else str
+    folded = list(map(fold, header.names))
     if header.titles:
         tally.skipped["above_header"] += header.titles
 
@@ -78,11 +81,15 @@ def _cells(
             tally.bad_rows.append(bad)
             if bad.reason == INVALID_TEXT:
                 evidence.add(bad, "".join(cells).encode(errors="surrogateescape"))
-        elif len(cells[text_at]) < _NAME_CHARACTERS and list(map(plain, cells)) == header.names:
+        elif len(cells[text_at]) < _NAME_CHARACTERS and [fold(plain(c)) for c in cells] == folded:
             tally.skipped["repeated_header"] += 1  # Files that were joined end to end.
         else:
             evidence.valid_beyond_ascii += not cells[text_at].isascii()
-            yield row, {name: cells[at] for name, at in places.items()}
+            named = {name: cells[at] for name, at in places.items()}
+            for at in unnamed:
+                if at < len(cells) and cells[at].strip():
+                    named[f"unnamed: {at}"] = cells[at]
+            yield row, named
     if evidence.first and evidence.means_another_encoding(tally.rows):
         where = f"line {evidence.first.row}; {evidence.invalid:,} rows are invalid"
         raise SgtError(f"{wrong_encoding(shard.file.name, shard.encoding, where)} {IF_DAMAGED}")

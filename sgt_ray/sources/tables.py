@@ -28,7 +28,7 @@ _AS_PYTHON = {
     r"\barray\(": "(",
     r",\s*dtype=\w*": "",
     r"\bnan\b": "None",
-    r"(?<=[]}])\s+(?=[\[{])": ",",
+    r"(?<=[]})\d.])\s+(?=[\[{(\d-])": ",",
 }
 
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -42,19 +42,29 @@ class Row:
     fields: dict[str, Any]
     """By name, in lower case and without spaces around it."""
 
+    @property
+    def is_csv(self) -> bool:
+        return bool(re.search(r"(?i)\.[ct]sv\b", self.place))
+
     def error(self, problem: str) -> SgtError:
         return SgtError(f"{self.place}: {problem}.")
 
     def lacks(self, wanted: str) -> SgtError:
         found = [name[:60] for name in self.fields][:30]
-        is_csv = re.search(r"(?i)\.[ct]sv\b", self.place)
-        hint = _NO_HEADER if is_csv else ""
+        hint = _NO_HEADER if self.is_csv else ""
         return self.error(f"expected {wanted}, but found the columns {found}{hint}")
 
     def has(self, name: str) -> bool:
         """Whether the row has anything in that column."""
         value = self.fields.get(name)
         return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
+
+    def passages(self, name: str) -> list[str]:
+        """A column's list of texts, if it holds one."""
+        value = self.fields.get(name)
+        listed = parse_nested(value) if isinstance(value, str) and value[:1] == "[" else value
+        is_texts = isinstance(listed, list) and all(isinstance(one, str) for one in listed)
+        return listed if isinstance(listed, list) and is_texts else []
 
     def nested(self, name: str) -> Any:
         """A column's list or object, which a table holds as text."""

@@ -1,5 +1,6 @@
 """A row to one conversation, by the names of its columns."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +10,12 @@ from sgt_ray.sources.tables import Row, column, parse_nested
 from sgt_ray.training.chat.messages import (
     REASONING,
     Message,
+    as_parts,
     is_conversational,
     is_taught,
     messages_in,
+    said,
+    truth_of,
 )
 
 # The known columns of content. Of each group, the first that a row fills is read.
@@ -24,6 +28,7 @@ _TOOLS = ("tools", "functions")
 _CONTEXTS = ("input", "context", "passage")  # These are all read.
 _NEVER_READ = ("chosen", "rejected", "choices", "options", "image", "images", "audio", "video")
 _CONTENT = {*_SYSTEMS, *_REASONING, *_TOOLS, *_CONTEXTS, *_NEVER_READ, "history"}
+_UNNAMED = re.compile(r"unnamed: [1-9]\d*")  # The first column may be pandas' index.
 LIKELY_COLUMNS = (*_MESSAGES, *_PROMPTS, *_ANSWERS)
 _EXPECTED = (
     "prompt with answer, completion or response; instruction (and input) with output; messages; "
@@ -60,18 +65,25 @@ class _Reading:
             return name
         return None
 
-    def text(self, name: str) -> Any:
-        value = self.row.fields[name]
-        if value is None or isinstance(value, str):
-            return value or ""
-        if isinstance(value, list) and all(type(token) is int for token in value):
-            return value
-        raise self.row.error(f"{name!r} must be text, not {value!r:.60}")
+    def text(self, name: str) -> str:
+        """Passages that come as a list are joined."""
+        is_list = name != "input" or isinstance(self.row.fields[name], list)  # It may be a task's.
+        return (
+            "\n\n".join(self.row.passages(name) if is_list else []) or self._said(name)["content"]
+        )
 
     def turns(self, name: str, role: str) -> list[Message]:
-        if is_conversational(self.row.fields[name]):
+        value = self.row.fields[name]
+        if is_conversational(value, is_answer=role == "assistant"):
             return messages_in(self.row, name)
-        return [{"role": role, "content": self.text(name)}]
+        is_ids = isinstance(value, list) and all(type(token) is int for token in value)
+        return [{"role": role, **({"content": value} if is_ids else self._said(name))}]
+
+    def _said(self, name: str) -> Message:
+        value = self.row.fields[name]
+        if isinstance(value, list | dict) and not as_parts(value):
+            raise self.row.error(f"{name!r} must be text, not {value!r:.60}")
+        return said(self.row, value)
 
 
 def conversation_in(row: Row, prompt_field: str | None, answer_field: str | None) -> Conversation:
@@ -93,6 +105,7 @@ def conversation_in(row: Row, prompt_field: str | None, answer_field: str | None
     # Whoever names the columns has chosen among the usual ones.
     known = _CONTENT if is_named else _CONTENT | set(LIKELY_COLUMNS)
     left = list(filter(row.has, reading.left))
+    known = known | set(filter(_UNNAMED.fullmatch, left))
     lost = [name for name in left if name in known and not _is_said(row.fields[name], messages)]
     unused = [name for name in left if name not in lost]
     return Conversation(messages, options, is_wanted, tuple(lost), tuple(unused))
@@ -115,8 +128,7 @@ def _exchange(
 
     question = next((one for one in reversed(asked) if one["role"] == "user"), None)
     while question and isinstance(question["content"], str) and (name := reading.take(_CONTEXTS)):
-        if not isinstance(given := reading.text(name), str):
-            raise row.error(f"{name!r} must be text")
+        given = reading.text(name)
         if name == "input" or given not in question["content"]:
             question["content"] = "\n\n".join(filter(None, [question["content"], given]))
     if asked and answered and asked[-1]["role"] == answered[0]["role"] == "assistant":
@@ -162,8 +174,7 @@ def _options(reading: _Reading) -> dict[str, Any]:
 def _is_wanted(reading: _Reading) -> bool:
     """KTO's data marks bad answers. Any other `label` is the name of a class."""
     fields = reading.row.fields
-    verdicts = ("true", "false", *(("0", "1") if "completion" in fields else ()))
-    is_verdict = str(fields.get("label")).strip().lower() in verdicts
+    is_verdict = truth_of(fields.get("label"), with_numbers="completion" in fields) is not None
     names = ["weight", "kto_tag", *(["label"] if is_verdict else [])]
     taken = [name for name in names if reading.take([name])]
     return all([is_taught(reading.row, name, fields[name]) for name in taken])  # noqa: C419
@@ -175,5 +186,5 @@ def _is_said(value: object, messages: list[Message]) -> bool:
         value = parse_nested(value) if parse_nested(value) is not None else value
     if value in ([], {}):
         return True
-    said, texts = strings_in(messages), strings_in(value).split(BETWEEN_STRINGS)
-    return any(texts) and all(text.strip() in said for text in texts)
+    held, texts = strings_in(messages), strings_in(value).split(BETWEEN_STRINGS)
+    return any(texts) and all(text.strip() in held for text in texts)

@@ -13,15 +13,22 @@ from sgt_ray.training.chat import tool_calls
 from sgt_ray.training.chat.conversations import Conversation
 from sgt_ray.training.chat.framing import added_tokens, any_of, framing_tokens
 from sgt_ray.training.chat.markers import Markers
-from sgt_ray.training.chat.messages import Message
+from sgt_ray.training.chat.messages import OTHER_CONTENT, Message
 from sgt_ray.training.chat.rendering import Located, Part, Renderer
-from sgt_ray.training.chat.turns import ANSWER, QUESTION, Turns, is_written_by
+from sgt_ray.training.chat.turns import ANSWER, QUESTION, RESULT, Turns, is_written_by
 from sgt_ray.training.tokenizing import chat_templates, to_transformers
 
 _SCHEMA = {"type": "object", "properties": {}, "required": []}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "F", "parameters": _SCHEMA}}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
 _CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_TRIALS = [
+    [QUESTION | {"role": "system"}, QUESTION],
+    [QUESTION, ANSWER, QUESTION],
+    [QUESTION, ANSWER, RESULT],
+    [QUESTION, _CALLING, RESULT],
+]
+_PLACE = "qzqanswerqzq"
 
 
 class Encoded(NamedTuple):
@@ -65,13 +72,12 @@ class Chat:
         return next((id for token, id in self._added.items() if closing.endswith(token)), None)
 
     def _written(self) -> str:
-        """All the framing that the templates have. They may piece a token together from a role."""
-        texts = [*chat_templates(self._tokenizer).values(), self.ending]
-        for role in ("user", "system", "tool"):
-            other = QUESTION | {"role": role}
-            messages = [other, QUESTION] if role == "system" else [QUESTION, ANSWER, other]
-            with suppress(SgtError):
-                texts.append(self._renderer.render(messages, self._usual, asks=True))
+        """All the framing that the templates have. A token that they only look for is none."""
+        texts = [self.ending]
+        for messages in _TRIALS:
+            for options in (self._usual, {"tools": [_TOOL]}):
+                with suppress(SgtError):
+                    texts.append(self._renderer.render(messages, options, asks=True))
         return "".join(texts)
 
     @cached_property
@@ -92,13 +98,21 @@ class Chat:
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The ids after which the assistant answers."""
-        return self._markers.encode(self._turns.prompt(self._markers.disguised(messages), {}).text)[
-            0
-        ]
+        prompt = self._turns.prompt(self._markers.disguised(messages), {})
+        return self._markers.encode(prompt.text)[0]
 
-    def encode(self, conversation: Conversation, with_closing: bool = True) -> Encoded:
+    def exchange(self, messages: list[Message], answer: str) -> tuple[list[int], list[int]]:
+        """The ids up to an answer, with all that its turn starts with, and the answer's own."""
+        messages, answer = self._markers.disguised([messages, answer.strip()])
+        text = self._renderer.render([*messages, ANSWER | {"content": _PLACE}], {})
+        before = text.rpartition(_PLACE)[0]
+        ids, offsets = self._markers.encode(before + answer)
+        count = sum(stop <= len(before) for _, stop in offsets)
+        return ids[:count], ids[count:]
+
+    def encode(self, conversation: Conversation) -> Encoded:
         if "tools" in conversation.options and self._for_tools is not self:
-            return self._for_tools.encode(conversation, with_closing)
+            return self._for_tools.encode(conversation)
         if not all(isinstance(message["content"], str) for message in conversation.messages):
             raise SgtError("a chat template needs text, and not ids")
         given = self._with_fitting_calls(conversation)
@@ -118,7 +132,7 @@ class Chat:
             for start, end, closing in self._turns.stretches(messages, options, whole, number):
                 text += closing[len(text) - end :]  # The next role's token, after the last turn.
                 stop = end + len(closing)
-                spans += _taught(start, end, stop, marked) if with_closing else [(start, end)]
+                spans += _taught(start, end, stop, marked)
             if given_part := message.get("given", "").strip():
                 spans = _without_start(spans, whole, number, text, given_part)
         ids, offsets = self._markers.encode(text)
@@ -154,6 +168,11 @@ class Chat:
             ):
                 continue
             yield f"a {message['role']} turn" if part.kind == "content" else f"`{part.kind}`"
+        for key in {key for one in messages for key in OTHER_CONTENT if one.get(key)}:
+            bare = [{name: one[name] for name in one if name != key} for one in messages]
+            with suppress(SgtError):
+                if self._renderer.render(bare, options) == whole.text:
+                    yield f"a message's `{key}`"
         for name in options.keys() & {"tools", "documents"}:
             others = {key: value for key, value in options.items() if key != name}
             with suppress(SgtError):  # A template that misses them does read them.

@@ -8,9 +8,10 @@ from sgt_ray.tokenizer.marks import ENDS_OF_TEXT, ENDS_OF_TURN
 from sgt_ray.tokenizer.spec import unknown_id
 
 _OF_OTHER_FORMATS = re.compile(
-    r"(?i)\W*(system|developer|user|assistant|tool|observation|unk|pad|/?inst"
+    r"(?i)\W*(system|developer|user|assistant|observation|unk|pad|/?inst"
     r"|im_start|start_of_turn|(start|end)_header_id)\W*"
 )
+_CONTROL = re.compile(r"<[|\uff5c][^<>]+>")
 _WITHIN_A_TURN = re.compile(r"(?i)think|thought|reason|tool_call")
 
 
@@ -25,7 +26,8 @@ def added_tokens(tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def framing_tokens(tokenizer: Tokenizer, written: str) -> dict[str, int]:
-    """`written` has all that a template writes around the turns."""
+    """`written` has what a template writes around usual turns. Its text has the rarer tokens."""
+    written += "".join(_CONTROL.findall("".join(tokenizer.config.values())))
     ids = {tokenizer.eos_id, tokenizer.bos_id, tokenizer.pad_id}
     ids.add(unknown_id(json.loads(tokenizer.definition)) or tokenizer.eos_id)
     usual = {*ENDS_OF_TEXT, *ENDS_OF_TURN, *tokenizer.config.values()}

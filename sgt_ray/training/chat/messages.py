@@ -1,5 +1,6 @@
 """A column's list of messages, from the ways in which chat data writes them."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,31 +13,80 @@ Message = dict[str, Any]
 REASONING = ("reasoning_content", "thinking", "reasoning")
 """Templates look for a message's reasoning under any of these."""
 
+OTHER_CONTENT = ("context", "documents", "functions", "function_calls", "image", "images", "audio")
+"""The keys of a message that hold content, and that few templates write."""
+
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 _ROLES |= dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "function_call"], "assistant")
 _ROLES |= {"human": "user", "observation": "tool", "function_response": "tool", "function": "tool"}
 _WHETHER_TAUGHT = ("weight", "train", "training", "loss", "loss_mask")
 _WRITTEN_OUT = re.compile(r"""(?s)\s*(\[\s*)?\{.*?["'](role|from)["']\s*:\s*["'](?P<role>\w+)""")
+_PARTS = re.compile(r"""\s*\[\s*\{\s*["'](type|text|thinking)["']""")
+_THOUGHTS = ("thinking", "reasoning")
+# A spreadsheet writes them in its own language.
+_TRUE = ("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "prawda", "истина")
+_FALSE = ("false", "falsch", "faux", "falso", "onwaar", "fałsz", "ложь")
 
 
-def is_conversational(value: object) -> bool:
+def is_conversational(value: object, is_answer: bool = False) -> bool:
     """Whether it holds messages, and not a text. A table has them written out."""
     if not isinstance(value, str):
-        return any(
-            isinstance(one, Mapping) for one in (value if isinstance(value, list) else [value])
-        )
+        listed = value if isinstance(value, list) else [value]
+        return any(isinstance(one, Mapping) for one in listed) and not as_parts(value)
     written = _WRITTEN_OUT.match(value)
-    if not (written and written["role"].lower() in _ROLES):
+    if not (written and (role := _ROLES.get(written["role"].lower()))):
         return False
-    # An answer may be JSON of another kind. What cannot be parsed is a damaged list of messages.
-    parsed = parse_nested(value)
-    return parsed is None or all(map(_is_message, parsed if isinstance(parsed, list) else [parsed]))
+    if (parsed := parse_nested(value)) is None:  # Damaged messages, unless a text quotes them.
+        return bool(written[1]) and not re.search(r"""["']\s*\}\s*\]\s+\w""", value)
+    listed = parsed if isinstance(parsed, list) else [parsed]
+    # An answer may be JSON of another kind, or quote a user's message.
+    return all(map(_is_message, listed)) and not (
+        is_answer and role != "assistant" and not listed[1:]
+    )
+
+
+def as_parts(value: object) -> list[Mapping[str, Any]]:
+    """A content's parts, if it is a list of texts and thoughts. A table has them written out."""
+    if isinstance(value, str) and _PARTS.match(value):
+        value = parse_nested(value)
+        if not all(isinstance(one, Mapping) and "type" in one for one in value or []):
+            return []
+    is_parts = isinstance(value, list) and all(
+        isinstance(one, Mapping)
+        and not _is_message(one)
+        and isinstance(one.get("thinking") or one.get("text"), str)
+        for one in value
+    )
+    return value if isinstance(value, list) and is_parts else []
+
+
+def said(row: Row, content: object) -> Message:
+    """The `content` of a message, and its `reasoning_content` if a part holds a thought."""
+    if parts := as_parts(content):
+        texts = {True: "", False: ""}
+        for part in parts:
+            texts[part.get("type") in _THOUGHTS] += part.get("text") or part.get("thinking") or ""
+        return {"content": texts[False]} | (
+            {"reasoning_content": texts[True]} if texts[True] else {}
+        )
+    if isinstance(content, str | int | float):
+        return {"content": str(content)}
+    if content in (None, []):
+        return {"content": ""}
+    raise row.error(f"a message must hold only text, not {content!r:.60}")
 
 
 def _is_message(given: object) -> bool:
     if not isinstance(given, Mapping):
         return False
-    has_words = given.keys() & {"content", "value", "tool_calls", "function_call", *REASONING}
+    has_words = given.keys() & {
+        "content",
+        "value",
+        "tool_calls",
+        "function_call",
+        "refusal",
+        *REASONING,
+    }
     return bool(has_words and (given.get("role") or given.get("from")))
 
 
@@ -57,6 +107,20 @@ def _message(row: Row, name: str, given: Any) -> Message:
     if speaker not in _ROLES:
         raise row.error(f"the role {speaker!r} is none of system, user, tool and assistant")
     content = message.pop("content") if "content" in message else message.pop("value", "")
+    content = message.pop("refusal") if content == "" and "refusal" in message else content
+    if "thought" in message and not message.keys() & REASONING:
+        message["reasoning_content"] = message.pop("thought")
+    if speaker == "function_call":  # ShareGPT's is a call, or several, as JSON.
+        calls = Row(row.place, {speaker: content}).nested(speaker)
+        listed = calls if isinstance(calls, list) else [calls]
+        content, message["tool_calls"] = (
+            "",
+            [{"type": "function", "function": one} for one in listed],
+        )
+    elif _ROLES[speaker] in ("tool", "ipython") and not (
+        isinstance(content, str) or as_parts(content)
+    ):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if call := message.pop("function_call", None):  # OpenAI's older form.
         message.setdefault("tool_calls", [{"type": "function", "function": call}])
     if calls := message.pop("tool_calls", None):
@@ -64,23 +128,20 @@ def _message(row: Row, name: str, given: Any) -> Message:
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]
     weights = [is_taught(row, key, message.pop(key)) for key in _WHETHER_TAUGHT if key in message]
     message |= {} if all(weights) else {"weight": 0}
-    return {"role": _ROLES[speaker], "content": _text(row, content), **message}
+    return {"role": _ROLES[speaker], **said(row, content), **message}
+
+
+def truth_of(value: object, with_numbers: bool = True) -> bool | None:
+    """None if it is neither true nor false."""
+    written = str(value).strip().lower().removesuffix(".0")
+    if written in ("0", "1"):
+        return written == "1" if with_numbers else None
+    return True if written in _TRUE else False if written in _FALSE else None
 
 
 def is_taught(row: Row, name: str, value: object) -> bool:
-    written = str(value).strip().lower().removesuffix(".0")
-    if written not in ("0", "1", "false", "true"):
+    if (truth := truth_of(value)) is None:
         raise row.error(
             f"`{name}` must be 0 or 1, as all answers weigh the same, not {value!r:.60}"
         )
-    return written in ("1", "true")
-
-
-def _text(row: Row, content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "".join(part["text"] for part in content)
-    raise row.error(f"a message must hold only text, not {content!r:.60}")
+    return truth

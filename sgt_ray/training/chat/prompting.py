@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Encoder, Tokenizer
-from sgt_ray.training.chat.conversations import Conversation
 from sgt_ray.training.chat.encoding import Chat
 from sgt_ray.training.chat.messages import Message
 from sgt_ray.training.chat.prompts import Template
@@ -87,10 +86,7 @@ class ChatPrompting:
         return self._chat.prompt(self._asking(text))
 
     def exchange(self, question: str, answer: str) -> tuple[list[int], list[int]]:
-        """The answer's ids are without those that close its turn."""
-        messages = [*self._asking(question.rstrip()), {"role": "assistant", "content": answer}]
-        ids, is_target, _ = self._chat.encode(Conversation(messages), with_closing=False)
-        return ids[: is_target.argmax()].tolist(), ids[is_target].tolist()
+        return self._chat.exchange(self._asking(question.rstrip()), answer)
 
     def answer_in(self, text: str) -> str:
         """A turn may close with more than the token at which generation stops."""

@@ -11,7 +11,7 @@ from sgt_ray.tokenizer import Encoder
 from sgt_ray.training.chat.conversations import Conversation
 from sgt_ray.training.chat.encoding import Encoded
 from sgt_ray.training.chat.framing import any_of, framing_tokens
-from sgt_ray.training.chat.messages import REASONING, Message
+from sgt_ray.training.chat.messages import OTHER_CONTENT, REASONING, Message
 
 Text = str | list[int]
 """A text, or its ids."""
@@ -31,9 +31,7 @@ class Template:
         if text is not None and text.count("{prompt}") != 1:
             raise SgtError(f"The template {text!r} must hold {{prompt}} exactly once.")
         self._special = tokenizer.special_ids
-        framing = framing_tokens(
-            tokenizer, (text or "") + tokenizer.config.get("chat_template", "")
-        )
+        framing = framing_tokens(tokenizer, text or "")
         own = {token: id for token, id in self._special.items() if token not in framing}
         self._any, self._own, self._in_pieces = any_of(self._special), any_of(own), in_pieces
 
@@ -123,7 +121,7 @@ def _exchanges(conversation: Conversation) -> Iterator[tuple[Text, Message]]:
 def _left_out(conversation: Conversation) -> list[str]:
     """What only a chat template can write."""
     keys = {key for message in conversation.messages for key, value in message.items() if value}
-    parts = keys & {"tool_calls", "tool_responses"} | conversation.options.keys()
+    parts = keys & {"tool_calls", "tool_responses", *OTHER_CONTENT} | conversation.options.keys()
     return [
         f"`{part}`" for part in sorted(parts | ({"reasoning"} if keys & set(REASONING) else set()))
     ]

@@ -72,7 +72,10 @@ class Renderer:
         render = transformers().utils.chat_template_utils.render_jinja_template
         with explaining("the chat template fails"):
             return render(
-                [messages], chat_template=self.template, return_assistant_tokens_mask=True, **given
+                [messages],
+                chat_template=self.template,
+                return_assistant_tokens_mask=True,
+                **given,
             )[1][0]
 
     def locate(
@@ -88,10 +91,8 @@ class Renderer:
             part = parts[int(number)] if int(number) < len(parts) else None
             if part and side.lower() == "a":
                 starts[part] = len(text)
-            elif (
-                part and part in starts and part not in places
-            ):  # A result may repeat a call's name.
-                places[part] = starts[part], len(text)
+            elif part and part in starts:  # The first counts: a result may repeat a call's name.
+                places.setdefault(part, (starts[part], len(text)))
             text += following
         return Located(text, places, [part for part in parts if part not in places])
 
@@ -118,6 +119,8 @@ def _signed(message: Message, number: int, parts: list[Part]) -> Message:
     signed["content"] = (
         (sign(thought, "reasoning") if has_thought else thought) + end + sign(content, "content")
     )
+    if "function_calls" in message:  # OLMo's calls are one text.
+        signed["function_calls"] = sign(message["function_calls"], "tool_calls")
     for kind in ("tool_calls", "tool_responses"):
         if isinstance(message.get(kind), list):
             signed[kind] = [_with_name(one, lambda name: sign(name, kind)) for one in message[kind]]  # noqa: B023

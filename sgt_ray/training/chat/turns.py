@@ -17,7 +17,7 @@ from sgt_ray.training.chat.messages import Message
 from sgt_ray.training.chat.rendering import Located, Part, Renderer
 
 QUESTION, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
-_RESULT = {"role": "tool", "content": "1", "name": "f", "tool_call_id": "call00001"}
+RESULT = {"role": "tool", "content": "1", "name": "f", "tool_call_id": "call00001"}
 
 
 class Turns:
@@ -77,7 +77,7 @@ class Turns:
     ) -> str:
         """What follows a turn's last part and belongs to the turn. It may reach past the text."""
         here, is_last = whole.after(last), last.message == len(messages) - 1
-        following = _RESULT if last.kind == "tool_calls" else QUESTION
+        following = RESULT if last.kind == "tool_calls" else QUESTION
         other = [*messages, following] if is_last else messages[: last.message + 1]
         there = here
         with suppress(SgtError, KeyError):  # The template may not allow that conversation.
@@ -88,18 +88,20 @@ class Turns:
         stop = common[-1].end() if common else 0
         if common and (common[-1][0] in ENDS_OF_TURN or self._ending.endswith(common[-1][0])):
             return here[:stop]
-        if common and last.kind != "tool_calls":
+        if common and last.kind != "tool_calls" and not self._ending:
             return here[:stop]
         # Nothing that they share ends a turn. Then the next token does, be it the next role's.
         for text in (here, there) if is_last else (here,):
-            later = [token for token in self._closing_tokens(text, last.kind) if token.end() > stop]
+            later = self._closing_tokens(text, last.kind, stop)
             if later and not text[max(stop, shared) : later[0].start()].strip():
                 return text[: later[0].end()] if text.startswith(here) or text is here else here
         return here[:stop] if common else here[:shared].rstrip()
 
-    def _closing_tokens(self, text: str, kind: str = "tool_calls") -> list[re.Match[str]]:
+    def _closing_tokens(
+        self, text: str, kind: str = "tool_calls", start: int = 0
+    ) -> list[re.Match[str]]:
         """Those before the next turn's opener. After an answer, that may serve as the first."""
-        tokens = list(self._tokens.finditer(text))
+        tokens = list(self._tokens.finditer(text, start))
         opened = next((at for at, one in enumerate(tokens) if one[0] == self._opener), len(tokens))
         return tokens[: max(opened, kind != "tool_calls")]
 

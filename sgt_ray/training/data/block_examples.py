@@ -40,7 +40,7 @@ class BlockExamples:
         )
         self.manifest: Manifest | None = self._blocks.manifest
         self.sources = list(self._blocks.manifest.validation_sources)
-        self.longest = config.seq_len + shift
+        self.longest = self.longest_trained = config.seq_len + shift
 
     def tokenizer(self, pretrained: Tokenizer | None) -> Tokenizer:
         """The blocks' tokenizer, with any chat template and special tokens that the model's has."""

@@ -38,6 +38,8 @@ class Examples(Protocol):
     """The names of the val split's sources."""
     longest: int
     """The most ids in an example."""
+    longest_trained: int
+    """The same, without those that are held out."""
 
     def of_step(self, step: int) -> list[Example]:
         """This rank's examples. There is always one, though it may be empty."""

@@ -38,6 +38,7 @@ class RowExamples:
         self.manifest: Manifest | None = None
         self.sources: list[str] = []
         self.longest = max(len(example.ids) for example in self._examples + self.held_out)
+        self.longest_trained = int(self._lengths.max())
 
     def _unseen(self, examples: list[Example]) -> list[Example]:
         """Those to validate on. Which they are does not depend on their order in the file."""

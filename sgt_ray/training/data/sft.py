@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, get_args
@@ -16,17 +15,13 @@ from sgt_ray.config import tokenizer_at
 from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.sources.tables import Row, Rows, column, read_rows
 from sgt_ray.tokenizer import Encoder, Tokenizer, fetch_tokenizer
-from sgt_ray.tokenizer.sameness import loss_of
 from sgt_ray.training import tokenizing
 from sgt_ray.training.chat.chat_template import with_template
 from sgt_ray.training.chat.conversations import LIKELY_COLUMNS, Conversation, conversation_in
 from sgt_ray.training.chat.encoding import Chat, Encoded
 from sgt_ray.training.chat.prompts import Template, encode_plainly
 from sgt_ray.training.data.row_counts import Counts, lost_rows
-
-_CHECKED_ROWS = 1000
-_FOR_A_COLUMN = "Join it with the prompt or the answer, or remove it."
-_FOR_A_PART = "Use a `chat_template` that writes it, or put it in a message's `content`."
+from sgt_ray.training.data.row_doubts import Doubts
 
 
 class SFTDataset(Dataset):
@@ -108,8 +103,7 @@ class SFTDataset(Dataset):
     ) -> list[str]:
         """Gives the columns that are not used, and that are not known to hold content."""
         unused: dict[str, None] = {}
-        lost: dict[str, list[str]] = defaultdict(list)
-        texts: list[str] = []
+        doubts = Doubts(self._name)
         for row in rows:
             conversation = conversation_in(row, *fields)
             unused |= dict.fromkeys(conversation.unused)
@@ -125,24 +119,9 @@ class SFTDataset(Dataset):
                 encoded, is_capped = encode(conversation)
             except SgtError as error:
                 raise row.error(str(error).rstrip(".")) from None
-            columns = (f"the column {name!r}" for name in conversation.lost)
-            for part in {*encoded.left_out, *columns}:
-                lost[part].append(row.place)
-            if self.counts.rows <= _CHECKED_ROWS:
-                said = (one["content"] for one in conversation.messages)
-                texts += [text for text in said if isinstance(text, str)]
+            doubts.add(row, conversation, encoded.left_out)
             self._keep(encoded.ids, encoded.is_target, is_capped)
-        for part, places in sorted(lost.items()):
-            mend = _FOR_A_COLUMN if part.startswith("the column") else _FOR_A_PART
-            danger = (
-                f"In {len(places):,} row(s), such as {places[0]}, {part} would not reach the model."
-            )
-            self.refusals.append(Refusal("unused_content", danger, mend))
-        if loss := loss_of(encoder, texts):
-            danger = f"{self._name}: the model's tokenizer {loss}."
-            self.refusals.append(
-                Refusal("lossy_tokenizer", danger, "Tune a model that can read it.")
-            )
+        self.refusals += doubts.refusals(encoder)
         return list(unused)
 
     def _chat_encoding(

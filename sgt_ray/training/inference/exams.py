@@ -12,13 +12,15 @@ from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.sources.tables import Row, Rows, column, parse_nested, read_rows
 
 _QUESTIONS = ("question", "question_stem", "ctx", "質問", "問題", "問題文")
-_CONTEXTS = ("context", "passage", "paragraph", "article")
+_CONTEXTS = ("context", "passage", "paragraph", "article", "ctx")
 _LISTS = ("choices", "options", "endings")
 _ANSWERS = ("answer", "answerkey", "correct", "label", "正解", "解答")
 _CHOICE_PREFIXES = [
     word + gap for word in ("choice", "option", "選択肢") for gap in ("", "_", " ")
 ] + [""]
 _CHOICE_SERIES: list[Sequence[object]] = [ascii_lowercase, range(26), range(1, 27)]
+_NAME = re.compile(r"\{(\w+)\}")
+_LABELLED = re.compile(r"""\{\s*["'](label|text)["']""")
 _USUAL_PROMPT, _TO_BE_CONTINUED = "{question}\n", "{question} "
 
 
@@ -99,27 +101,33 @@ def _item(row: Row, prompt: str | None) -> _Item:
     if len(choices) < 2 or not all(map(str.strip, choices)) or not _text(row, question).strip():
         raise row.error("a question needs its text and two or more choices, with no gap among them")
 
-    contexts = list(filter(row.has, _CONTEXTS))
-    text = "\n".join([*(_text(row, row.fields[name]) for name in contexts), _text(row, question)])
+    named = set(map(column, _NAME.findall(prompt or "")))
+    contexts = [name for name in _CONTEXTS if row.has(name) and name not in {asks, *named}]
+    text = "\n".join([*(_context(row, name) for name in contexts), _text(row, question)])
     used = [asks, answers, *columns, *_CONTEXTS]
-    if lists == "endings":
-        text, choices = _hellaswag(row, text), list(map(_without_markup, choices))
+    if lists == "endings" and row.fields.keys() & {"activity_label", "ctx_a", "ctx"}:
+        text = _hellaswag(row, text, has_context=bool(contexts))
+        choices = list(map(_without_markup, choices))
         used += ["activity_label", "ctx_a", "ctx_b"]
 
     def filled(name: re.Match[str]) -> str:
         used.append(key := column(name[1]))
         if key != "question" and key not in row.fields:
             raise row.lacks(f"{key!r}, which --prompt names")
-        return text if key == "question" else _text(row, row.fields[key])
+        return text if key == "question" else _context(row, key)
 
     usual = _TO_BE_CONTINUED if lists == "endings" else _USUAL_PROMPT
-    text = re.sub(r"\{(\w+)\}", filled, usual if prompt is None else prompt)
+    text = _NAME.sub(filled, usual if prompt is None else prompt)
     return _Item(row, text, choices, labels, row.fields[answers], used)
 
 
 def _choices(row: Row, given: Any) -> tuple[list[str], list[str]]:
     """Their texts, and their labels if they have any."""
     labels: list[Any] = []
+    if not isinstance(given, list | dict):
+        raise row.error(f"the choices must be a list, not {given!r:.60}")
+    if isinstance(given, list):  # A table's cells have them written out.
+        given = [(_LABELLED.match(str(one)) and parse_nested(str(one))) or one for one in given]
     if isinstance(given, dict) and isinstance(given.get("text"), list):
         labels, given = given.get("label") or [], given["text"]
     elif isinstance(given, dict):
@@ -141,9 +149,14 @@ def _text(row: Row, value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _hellaswag(row: Row, start: str) -> str:
+def _context(row: Row, name: str) -> str:
+    """Passages that come as a list each get a line."""
+    return "\n".join(row.passages(name) or [_text(row, row.fields[name])])
+
+
+def _hellaswag(row: Row, start: str, has_context: bool) -> str:
     """A text that the choices continue, put together as lm-evaluation-harness does it."""
-    if row.has("ctx_a") and not any(map(row.has, _CONTEXTS)):
+    if row.has("ctx_a") and not has_context:
         start = f"{row.fields['ctx_a']} {_text(row, row.fields.get('ctx_b')).capitalize()}"
     activity = f"{row.fields['activity_label']}: " if row.has("activity_label") else ""
     return _without_markup(activity + start)
@@ -167,7 +180,9 @@ def _rights(items: Sequence[_Item], answers: str | None) -> list[int]:
             rights.append(names.index(name) if name in names else None)
         return rights
 
-    for notation in () if answers else ("label", *(["from0"] if _counts_from_0(items[0]) else [])):
+    may_be_texts = isinstance(items[0].mark, str) and None not in read("text")
+    own = ["label", "from0"] if _counts_from_0(items[0]) and not may_be_texts else ["label"]
+    for notation in () if answers else own:
         if None not in (rights := read(notation)):
             return [right for right in rights if right is not None]
     readings = {notation: read(notation) for notation in ([answers] if answers else _NOTATIONS)}

@@ -106,6 +106,11 @@ class Objective(ABC):
         return self.examples.longest - 1 if self.causal else self.examples.longest
 
     @property
+    def trained_width(self) -> int:
+        """The same, without validation."""
+        return self.width - (self.examples.longest - self.examples.longest_trained)
+
+    @property
     def stages(self) -> list[StageSteps]:
         return self.examples.stages
 

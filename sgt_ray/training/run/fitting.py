@@ -67,6 +67,15 @@ def _too_long(config: TrainConfig, shape: Shape) -> str:
     return f"seq_len is {config.seq_len:,}, and the model was made for {shape.context:,} tokens."
 
 
+def within_context(refusal: Refusal, shape: Shape) -> Refusal:
+    """Rows that do not fit are told a `seq_len`, which the model may not allow."""
+    limit = shape.context
+    if not (limit and "`seq_len" in refusal.mend and shape.lengthened(limit + 1).context == limit):
+        return refusal
+    advice = f"The model reads at most {limit:,} tokens: shorten or remove longer rows."
+    return refusal._replace(mend=f"{refusal.mend} {advice}")
+
+
 def model_refusals(config: TrainConfig, shape: Shape, objective: Objective) -> Iterator[Refusal]:
     """Those of a new run's model, wherever its weights come from."""
     if isinstance(config.model, TransformersModel) and isinstance(shape, AdapterShape):

@@ -97,7 +97,7 @@ class Run:
         yield from self._schedule_refusals()
         if start.checkpoint:
             return
-        yield from objective.refusals
+        yield from (fitting.within_context(one, self.shape) for one in objective.refusals)
         yield from fitting.model_refusals(config, self.shape, objective)
         if isinstance(start.weights, Pretrained):
             yield from fitting.published_refusals(start.weights, check_tensors)
@@ -216,10 +216,12 @@ class Run:
 
     @property
     def _longest_seq_len(self) -> int:
-        weights, own = self.start.weights, self.objective.width
+        weights, own = self.start.weights, self.objective.trained_width
         if isinstance(weights, Checkpoint):
-            return max(weights.state.longest_seq_len, own if self.steps else 0)
-        return max(weights.shape.context or 0, own) if weights else own
+            before = weights.state.longest_seq_len
+        else:
+            before = (weights.shape.context or 0) if weights else 0
+        return max(before, own) if self.steps or not before else before
 
     def first_state(self) -> State:
         """What every checkpoint of the run records. It reads the base, which may go away later."""

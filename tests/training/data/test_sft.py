@@ -157,7 +157,7 @@ def test_a_stray_quote_in_a_tsv_merges_no_rows_and_a_header_can_be_given(tmp_pat
         ("a.csv", b'prompt,answer\na,"b\nc,d', "line 2: invalid CSV"),
         ("a.csv", as_csv().encode("cp932"), r"not utf-8 text \(line 4"),
         ("a.jsonl", b'{"prompt": "a", "answer": "b"}\n{', "line 2: invalid JSON"),
-        ("a.jsonl", b'{"prompt": "a", "answer": 7}', "line 1: 'answer' must be text"),
+        ("a.jsonl", b'{"prompt": "a", "answer": ["b"]}', "line 1: 'answer' must be text"),
         ("a.jsonl", b'{"messages": ["hello"]}', "must be a list of"),
         ("a.jsonl", b"", "no row with an answer"),
     ],

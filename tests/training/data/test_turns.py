@@ -93,6 +93,12 @@ THINKING = each(
     "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<end>",
     ASKING,
 )
+PARTS = [{"type": "thinking", "thinking": "t"}, {"type": "text", "text": "a"}]
+SHAREGPT = [
+    {"from": "human", "value": "q"},
+    {"from": "function_call", "value": '{"name": "f", "arguments": {"x": 1}}'},
+    {"from": "observation", "value": {"y": 2}},
+]
 MARKED = each(
     "<go>{{ m.role }}:{% if m.role == 'assistant' %}(note){% generation %}{{ m.content }}"
     "{% endgeneration %}{% else %}{{ m.content }}{% endif %}<end>",
@@ -110,6 +116,31 @@ MARKED = each(
             "<go>user:q<end><go>assistant:«a<said><end>»<go>user:r<end><go>assistant:«b<said><end>»",
         ),
         (NEXT_ROLE, TALK, "<U>q<A>«a<U>»r<A>«b<U>»"),
+        (
+            NEXT_ROLE,
+            [user("q"), assistant("<think>t</think>")] * 2,
+            "<U>q<A>«<think>t</think><U>»q<A>«<think>t</think><U>»",
+        ),
+        (
+            HARMONY,
+            [user("q"), assistant("a</think>")],
+            "<go>user:q<end><go>assistant« final:a</think><ret>»",
+        ),
+        (
+            PLAIN,
+            {"conversations": SHAREGPT},
+            '<go>user:q<end><go>assistant:«f{"x": 1}<end>»<go>tool:{"y": 2}<end>',
+        ),
+        (
+            THINKING,
+            [user("q"), assistant(PARTS)],
+            "<go>user:q<end><go>assistant:«<think>t</think>a<end>»",
+        ),
+        (
+            THINKING,
+            [user("q"), assistant(None, thought="t", refusal="no")],
+            "<go>user:q<end><go>assistant:«<think>t</think>no<end>»",
+        ),
         (NEXT_ROLE, CALLING, '<U>q<A>«f{"x": 1}<O>»42<A>«a<U>»'),
         (NEXT_ROLE, CALLING[:2], '<U>q<A>«f{"x": 1}<O>»'),
         (RESULT_WITHIN, CALLING, '<go>user:q<end><go>assistant:«f{"x": 1}<call><r>»42</r>«a<end>»'),
@@ -141,7 +172,7 @@ MARKED = each(
             "<go>user:q<end><go>assistant:«a<end>»<go>assistant:",
         ),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 def test_what_is_taught(template, messages, expected, is_special):
     assert taught(tokenizer_with(template, is_special), messages) == expected
@@ -185,7 +216,7 @@ def test_arguments_are_written_once_whichever_form_the_template_wants(arguments,
 @pytest.mark.parametrize("is_special", [True, False])
 @pytest.mark.parametrize("options", [{}, {"chat_template": None, "template": "<go>{prompt}<end>"}])
 def test_a_users_own_tokens_come_from_the_data_and_framing_does_not(is_special, options):
-    tokenizer = tokenizer_with(THINKING, is_special)
+    tokenizer = tokenizer_with(THINKING + "{% if '<plan>' in messages %}{% endif %}", is_special)
     row = {"prompt": "<plan>", "answer": "<think>t</think>a<end><go><|endoftext|>"}
     [(ids, _)] = SFTDataset([row], tokenizer, **{"chat_template": "auto"} | options).examples
     tokens = [tokenizer.spelling(id) for id in ids if id >= EOS]
@@ -213,10 +244,12 @@ def test_a_users_own_tokens_come_from_the_data_and_framing_does_not(is_special, 
         (PLAIN, {"messages": TALK, "tools": [{"name": "f"}]}, "`tools`"),
         (PLAIN, {"messages": TALK, "context": "c"}, "the column 'context'"),
         (PLAIN, {"prompt": "q", "answer": "a", "response": "other"}, "the column 'response'"),
+        (PLAIN, [user("q") | {"context": "c"}, assistant("a")], "a message's `context`"),
+        (None, [user("q") | {"images": ["i.png"]}, assistant("a")], "`images`"),
         (None, [*CALLING], "`tool_calls`"),
         (None, {"prompt": "q", "answer": "a", "thinking": "t"}, "`reasoning`"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_content_that_would_vanish_is_refused_in_any_row(template, row, part):
     rows = [{"messages": TALK}] * 3 + [{"messages": row} if isinstance(row, list) else row]
@@ -243,8 +276,19 @@ def test_content_that_would_vanish_is_refused_in_any_row(template, row, part):
         ({"messages": str(TALK).replace("}, {", "}\n {"), "prompt": "q"}, "q>«a|»r>«b|»"),
         ({"messages": [TALK[0], TALK[1] | {"weight": "0"}, *TALK[2:]]}, "q>a|r>«b|»"),
         ({"prompt": "q", "answer": '[{"role": "admin"}]'}, 'q>«[{"role": "admin"}]|»'),
+        ({"prompt": "q", "context": "['c', 'd']", "answer": 4}, "q\n\nc\n\nd>«4|»"),
+        ({"prompt": "q", "answer": str(PARTS[1:])}, "q>«a|»"),
+        (
+            {
+                "prompt": "r",
+                "answer": "b",
+                "history": "[array(['p', 'z'], dtype=object)\n array(['q', 'a'], dtype=object)]",
+            },
+            "p>«z|»q>«a|»r>«b|»",
+        ),
+        ({"prompt": f"{TALK[:1]} is?", "answer": str(TALK[0])}, f"{TALK[:1]} is?>«{TALK[0]}|»"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_every_part_of_a_row_is_used_without_a_chat_template(row, expected):
     tokenizer = replace(tokenizer_with(""), config={})
@@ -253,7 +297,8 @@ def test_every_part_of_a_row_is_used_without_a_chat_template(row, expected):
 
 
 @pytest.mark.parametrize(
-    "mark", [{"label": False}, {"label": "FALSE"}, {"label": 0}, {"weight": 0}]
+    "mark",
+    [{"label": False}, {"label": "FALSE"}, {"label": "FALSCH"}, {"label": 0.0}, {"weight": 0}],
 )
 @pytest.mark.parametrize("chat_template", [None, "auto"])
 def test_a_row_that_is_marked_as_bad_is_not_taught(mark, chat_template):
@@ -263,3 +308,28 @@ def test_a_row_that_is_marked_as_bad_is_not_taught(mark, chat_template):
     ]
     dataset = SFTDataset(rows, tokenizer_with(PLAIN), chat_template=chat_template)
     assert (len(dataset), dataset.counts.unwanted) == (1, 1) and "['id']" in dataset.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prompt,response,label\nq,a,1\nr,b,0", r"`label` is 0 or 1.*\[unused_content\]"),
+        ("prompt,answer,,\nq,a,,\nr,b, but c,", r"line 3, the column 'unnamed: 2'"),
+        ("prompt,answer\nq,\"['a', 'b']\"", r"line 2.*brackets.*\[lists_as_text\]"),
+    ],
+)
+def test_a_table_that_may_mean_something_else_is_refused(tmp_path, text, message):
+    (path := tmp_path / "rows.csv").write_text(text)
+    with pytest.raises(SgtError, match=message):
+        SFTDataset(path, tokenizer_with(PLAIN))
+
+
+def test_a_header_in_another_case_than_columns_is_no_example(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("Prompt,Answer\nq,a")
+    assert len(SFTDataset(path, tokenizer_with(PLAIN), columns=["prompt", "answer"])) == 1
+
+
+def test_a_choice_is_scored_without_what_every_turn_starts_with():
+    tokenizer = tokenizer_with(HARMONY)
+    sides = map(Encoder(tokenizer).decode, ChatPrompting(tokenizer, None).exchange("q\n", "end"))
+    assert list(sides) == ["<go>user:q<end><go>assistant final:", "end"]

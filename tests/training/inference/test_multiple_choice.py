@@ -52,6 +52,7 @@ LAYOUTS = {
     "arc's own": {"question": {"stem": "q", "choices": LABELLED}, "answerKey": "2"},
     "labelled": {"question": "q", "choices": LABELLED, "answer": "2"},
     "by letter": {"question": "q", "options": dict(zip("ABC", TEXTS, strict=True)), "answer": "b"},
+    "in cells": {"question": "q", **dict(zip("ABC", LABELLED, strict=True)), "answer": "2"},
     "mmlu": {"question": "q", "subject": "s", "choices": TEXTS, "answer": 1},
     "jcqa": {"question": "q", **{f"choice{i}": text for i, text in enumerate(TEXTS)}, "label": 1},
 }
@@ -77,6 +78,19 @@ def test_a_context_comes_first_and_hellaswag_is_continued():
     row = {"activity_label": "Tea", "ctx": "Boil. he", "ctx_a": "Boil.", "ctx_b": "he"}
     [question] = read_exam([row | {"endings": ["pours [title] Sip", "b"], "label": "1"}]).questions
     assert question == Question("row 1", "Tea: Boil. He ", ["pours. Sip", "b"], 1)
+
+
+def test_each_part_of_a_question_is_read_once_and_as_it_is():
+    def first(prompt=None, **row):
+        return read_exam([{"question": "q", "answer": "B"} | row], prompt=prompt).questions[0]
+
+    assert first("{context}|{question}", context="c", choices=TEXTS).text == "c|q"
+    assert first(ctx="['c', 'd']", choices="[1 2 3]") == Question("row 1", "c\nd\nq\n", [*"123"], 1)
+    assert first(endings=["a[0]", "a[1]"]).choices == ["a[0]", "a[1]"]
+    with pytest.raises(SgtError, match="row 1: the choices must be a list"):
+        first(choices=4)
+    with pytest.raises(SgtError, match="more than one way"):
+        first(subject="s", choices=["1", "2", "3"], answer="2")
 
 
 def test_a_csv_without_a_header_serves_eval_and_decontaminate(project, inline, configure, capsys):

@@ -116,6 +116,18 @@ def test_over_a_twentieth_of_the_rows_may_not_be_lost(base, tuning, long):
     assert "0 cut to fit, 0 dropped" in run(tuning(rows=rows, seq_len=63, steps=1))[1]
 
 
+def test_no_seq_len_is_advised_that_the_model_cannot_take(publish, tuning):
+    publish(model_type="gpt2", max_position_embeddings=32)
+    with pytest.raises(SgtError, match=r"`seq_len: 62`.*reads at most 32 tokens"):
+        Run.prepare(
+            tuning(
+                rows=[{"prompt": "q", "answer": "a" * 60}, *ROWS[:3]],
+                init_from="published",
+                sft={"chat_template": "none"},
+            )
+        )
+
+
 def test_validation_does_not_depend_on_order_and_leaves_out_what_is_trained_on(
     base, tuning, tmp_path
 ):
@@ -214,7 +226,8 @@ def test_a_qwen2_loads_with_the_tokenizer_that_it_was_trained_with(project, inli
 @pytest.mark.parametrize("keys", [{}, {"model": like_llama(max_position_embeddings=999)}])
 def test_the_context_is_the_longest_that_was_trained_on(configure, tuning, tmp_path, keys):
     run(configure("base", steps=1, **keys))
-    run(config := tuning(steps=1))
+    val = write_rows(tmp_path / "val.jsonl", [{"prompt": "q", "answer": "a" * 70}])
+    run(config := tuning(steps=1, validation_data=val))
     assert exported(config, tmp_path / "short")[0].config.max_position_embeddings == 32
     run(config := tuning("long", [{"prompt": "q", "answer": "a" * 50}], steps=1))
     assert exported(config, tmp_path / "hf")[0].config.max_position_embeddings == 52

@@ -1,0 +1,66 @@
+"""What only a whole file of rows shows: content that is left out, or that may mean two things."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from sgt_ray.allow import Refusal
+from sgt_ray.sources.tables import Row, parse_nested
+from sgt_ray.tokenizer import Encoder
+from sgt_ray.tokenizer.sameness import loss_of
+from sgt_ray.training.chat.conversations import Conversation
+from sgt_ray.training.chat.messages import truth_of
+
+_CHECKED_ROWS = 1000
+_FOR_A_COLUMN = "Join it with the prompt or the answer, or remove it."
+_FOR_A_PART = "Use a `chat_template` that writes it, or put it in a message's `content`."
+_PYTHON_NOTATION = re.compile(r"[\[{]+'")
+
+
+class Doubts:
+    """Doubts are gathered from the rows that are taught, and end as refusals."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._rows = name, 0
+        self._lost: dict[str, list[str]] = defaultdict(list)
+        self._texts: list[str] = []
+        self._labels: set[bool | None] = set()
+        self._with_lists: list[str] = []
+
+    def add(self, row: Row, conversation: Conversation, left_out: list[str]) -> None:
+        self._rows += 1
+        for part in {*left_out, *(f"the column {name!r}" for name in conversation.lost)}:
+            self._lost[part].append(row.place)
+        if "label" in conversation.unused:
+            self._labels.add(truth_of(row.fields["label"]))
+        texts = [one["content"] for one in conversation.messages if isinstance(one["content"], str)]
+        if self._rows <= _CHECKED_ROWS:
+            self._texts += texts
+        if row.is_csv and any(_PYTHON_NOTATION.match(one) and parse_nested(one) for one in texts):
+            self._with_lists.append(row.place)
+
+    def refusals(self, encoder: Encoder) -> Iterator[Refusal]:
+        for part, places in sorted(self._lost.items()):
+            yield Refusal(
+                "unused_content",
+                f"In {len(places):,} row(s), such as {places[0]}, {part} would not reach "
+                "the model.",
+                _FOR_A_COLUMN if part.startswith("the column") else _FOR_A_PART,
+            )
+        if False in self._labels and None not in self._labels:
+            yield Refusal(
+                "unused_content",
+                f"{self._name}: `label` is 0 or 1. If 0 marks a bad answer, it would be taught.",
+                "Write false and true to leave those out, or rename the column.",
+            )
+        if len(self._with_lists) > self._rows / 2:
+            yield Refusal(
+                "lists_as_text",
+                f"In {len(self._with_lists):,} row(s), such as {self._with_lists[0]}, a prompt or "
+                "an answer is a list or an object as pandas writes one. It would be learnt with "
+                "its brackets and quotes.",
+                "Save the column as text.",
+            )
+        if loss := loss_of(encoder, self._texts):
+            danger = f"{self._name}: the model's tokenizer {loss}."
+            yield Refusal("lossy_tokenizer", danger, "Tune a model that can read it.")
