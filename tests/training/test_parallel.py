@@ -40,6 +40,9 @@ def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, mon
     rows = write_rows(
         tmp_path / "rows.jsonl", [{"prompt": "q", "answer": "a" * n} for n in range(1, 10)]
     )
+    others = write_rows(
+        tmp_path / "val.jsonl", [{"prompt": "v", "answer": "a" * n} for n in range(1, 10)]
+    )
     tuning = {"objective": "sft", "model": None, "init_from": "sgt", "data": rows}
     tied = {"transformers": LLAMA["transformers"] | {"tie_word_embeddings": True}}
     new_keys = {"optimizer": "muon", "z_loss": 0.01, "document_mask": True}
@@ -51,7 +54,7 @@ def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, mon
         "muon": new_keys | {"model": SGT_MODEL | {"layers": 3}},
         "experts": new_keys | {"model": None, "init_from": "published", "micro_batch": "auto"},
         # Its ranks have different numbers of rows.
-        "tuned": tuning | {"validation_data": rows, "sft": {"chat_template": "chatml"}},
+        "tuned": tuning | {"validation_data": others, "sft": {"chat_template": "chatml"}},
     }
 
     def path(name, kind="sgt", **changes):

@@ -26,6 +26,7 @@ class Doubts:
         self._texts: list[str] = []
         self._labels: set[bool | None] = set()
         self._with_lists: list[str] = []
+        self._without_prompt = 0
 
     def add(self, row: Row, conversation: Conversation, left_out: list[str]) -> None:
         self._rows += 1
@@ -34,6 +35,8 @@ class Doubts:
         if "label" in conversation.unused:
             self._labels.add(truth_of(row.fields["label"]))
         texts = [one["content"] for one in conversation.messages if isinstance(one["content"], str)]
+        asked = (one["content"] for one in conversation.messages if one["role"] != "assistant")
+        self._without_prompt += not any(asked) and "messages" not in row.fields
         if self._rows <= _CHECKED_ROWS:
             self._texts += texts
         if row.is_csv and any(_PYTHON_NOTATION.match(one) and parse_nested(one) for one in texts):
@@ -61,6 +64,11 @@ class Doubts:
                 "its brackets and quotes.",
                 "Save the column as text.",
             )
+        if self._without_prompt > self._rows / 2:
+            danger = (
+                f"{self._name}: {self._without_prompt:,} of {self._rows:,} rows have no prompt."
+            )
+            yield Refusal("lost_rows", danger, "Check `prompt_field`.")
         if loss := loss_of(encoder, self._texts):
             danger = f"{self._name}: the model's tokenizer {loss}."
             yield Refusal("lossy_tokenizer", danger, "Tune a model that can read it.")

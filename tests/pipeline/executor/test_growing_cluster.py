@@ -103,6 +103,7 @@ def test_the_2_6b_config_starts_one_gpu_node_and_nothing_else(project, cluster):
         project.build(block_tokens="1M")
     command = [*SGT, "train", ROOT / "recipes/train-2.6b.yaml", "--address", cluster.address]
     command += ["--set", f"data={project.output}", "--set", f"output={project.folder}/run"]
+    command += ["--set", "warmup_steps=0"]
     driver = subprocess.Popen(
         command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     )

@@ -314,6 +314,7 @@ def test_a_row_that_is_marked_as_bad_is_not_taught(mark, chat_template):
     ("text", "message"),
     [
         ("prompt,response,label\nq,a,1\nr,b,0", r"`label` is 0 or 1.*\[unused_content\]"),
+        ("prompt,answer\n,a\n,b", r"2 of 2 rows have no prompt.*\[lost_rows\]"),
         ("prompt,answer,,\nq,a,,\nr,b, but c,", r"line 3, the column 'unnamed: 2'"),
         ("prompt,answer\nq,\"['a', 'b']\"", r"line 2.*brackets.*\[lists_as_text\]"),
     ],
