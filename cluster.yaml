@@ -3,7 +3,7 @@
 
 cluster_name: sgt-ray
 auth_mode: token
-max_workers: 24
+max_workers: 25
 upscaling_speed: 4
 idle_timeout_minutes: 5
 
@@ -44,17 +44,31 @@ available_node_types:
       # It reaches only your bucket. The head has Ray's role, which can also start machines.
       IamInstanceProfile: &role {Name: sgt-ray-worker}
 
-  gpu:
+  # For `score.gpus`: one L4 each. With no CPUs for Ray, it gets no other work.
+  score:
     min_workers: 0
     max_workers: 8
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: g6.2xlarge
+      SecurityGroupIds: *group
+      # Ubuntu 24.04 with an NVIDIA driver of 580 or later, which the torch in jobs/train.yaml needs.
+      ImageId: &nvidia resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      BlockDeviceMappings: *disk
+      IamInstanceProfile: *role
+
+  gpu:
+    min_workers: 0
+    # One node has eight H100s. Several need EFA in one zone, which this file does not set up.
+    # Without it they would exchange gradients over TCP, and mostly wait.
+    max_workers: 1
     resources: {}
     # `sgt build` never runs on a node with this label, and so never starts one.
     labels: {sgt-ray/training-only: "true"}
     node_config:
       InstanceType: p5.48xlarge
       SecurityGroupIds: *group
-      # Ubuntu 24.04 with an NVIDIA driver of 580 or later, which the torch in jobs/train.yaml needs.
-      ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: *nvidia
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3}}
       IamInstanceProfile: *role

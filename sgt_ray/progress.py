@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from rich.console import Console, RenderableType
@@ -63,8 +63,10 @@ class Progress:
         self._quiet = quiet
 
     def note(self, text: str) -> None:
-        if not self._quiet:
-            print(terminal.printable(text), file=sys.stderr, flush=True)
+        # A run must still save after Ctrl-C, which also ends a `tee`, and may cut into a print.
+        with suppress(BrokenPipeError, RuntimeError):
+            if not self._quiet:
+                print(terminal.printable(text), file=sys.stderr, flush=True)
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:

@@ -54,7 +54,7 @@ def test_every_node_type_names_a_current_image():
     types = yaml.safe_load((ROOT / "cluster.yaml").read_text())["available_node_types"]
     images = {name: one["node_config"].get("ImageId", "") for name, one in types.items()}
     assert all(re.fullmatch(r"resolve:ssm:/aws/service/.*24\.04/.*", i) for i in images.values())
-    assert [name for name, image in images.items() if "nvidia-driver" in image] == ["gpu"]
+    assert [name for name, image in images.items() if "nvidia-driver" in image] == ["score", "gpu"]
 
 
 def test_jobs_and_clusters_get_the_versions_that_are_tested():
@@ -115,14 +115,15 @@ def test_ray_opens_no_port_to_the_world_with_or_without_the_users_group(aws, cap
         bootstrap(shipped)
     assert "Failed to detect a security group" in capsys.readouterr().err
     types = bootstrap(shipped.replace("sg-YOUR-GROUP", own))["available_node_types"]
-    assert [one["node_config"]["SecurityGroupIds"] for one in types.values()] == [[own]] * 3
+    assert [one["node_config"]["SecurityGroupIds"] for one in types.values()] == [[own]] * 4
     assert rules() == before and "0.0.0.0/0" not in json.dumps(before)
     assert re.findall(r"--cidr (\S+)", commands_for_aws()) == ["YOUR-IP/32"]
 
 
 def test_workers_have_a_role_of_their_own_that_reaches_one_bucket():
     types = yaml.safe_load((ROOT / "cluster.yaml").read_text())["available_node_types"]
-    [role] = {types[name]["node_config"]["IamInstanceProfile"]["Name"] for name in ("cpu", "gpu")}
+    workers = types.keys() - {"head"}
+    [role] = {types[name]["node_config"]["IamInstanceProfile"]["Name"] for name in workers}
     assert not role.startswith("ray-autoscaler")
     assert f"create-instance-profile --instance-profile-name {role}" in commands_for_aws()
     head, worker = (

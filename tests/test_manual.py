@@ -18,7 +18,15 @@ from sgt_ray.allow import ForBuilds, ForRuns
 from sgt_ray.cli import app
 from sgt_ray.config import Settings, _parse_yaml
 from sgt_ray.recipe import Exam, Filters, Recipe, Score, Source, Stage
-from sgt_ray.training.config import Mlm, Model, Optimizer, Sft, TrainConfig, TransformersModel
+from sgt_ray.training.config import (
+    Mlm,
+    Model,
+    Optimizer,
+    Sft,
+    TrainConfig,
+    TransformersModel,
+    Wandb,
+)
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,6 +43,7 @@ GROUPS = {
     Optimizer: ("config", "optimizer"),
     Mlm: ("config", "mlm"),
     Sft: ("config", "sft"),
+    Wandb: ("config", "wandb"),
 }
 
 

@@ -10,6 +10,8 @@ import numpy as np
 from sgt_ray.errors import SgtError
 
 _WINDOWS_IN_A_STRETCH = 8
+NEVER = 1 << 62
+"""The step at which a stage starts that a run is not to see."""
 
 
 def permutation(count: int, *entropy: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer.encode import mend_surrogates
 from sgt_ray.tokenizer.load import hub_file
 
+GPU_PRECISION = "bfloat16"
 _CONFIG = "config.json"
 _MOST_TOKENS = 8192
 _CHARACTERS_PER_TOKEN = 16  # Far above any real rate. What lies beyond is not even tokenized.
@@ -34,7 +35,10 @@ class Classifier:
     def find(cls, model: str, label: str | None) -> Self:
         """Reads only the model's config, so that a mistake shows before any weights are fetched."""
         if not (find_spec("transformers") and find_spec("torch")):
-            raise SgtError('score.model needs an extra. In a clone: pip install ".[transformers]"')
+            raise SgtError(
+                'score.model needs an extra. In a clone: pip install ".[transformers]". For a job, '
+                "pass --runtime-env jobs/train.yaml."
+            )
         is_folder = os.path.isabs(model)
         name = model if is_folder else model.partition("@")[0]
         config = Path(model, _CONFIG) if is_folder else hub_file(model, _CONFIG, "model")
@@ -51,11 +55,13 @@ class Classifier:
         """What a worker fetches, and so may need the token for. Nothing, for a folder."""
         return [] if os.path.isabs(self.name) else [f"hf://{self.name}"]
 
-    def load(self, device: str) -> Callable[[Sequence[str]], list[float]]:
+    def load(
+        self, device: str, precision: str = "float32"
+    ) -> Callable[[Sequence[str]], list[float]]:
         """A function that scores as much of each text's start as the model can read."""
         import torch
 
-        tokenizer, model = _load(self.name, self.version, device)
+        tokenizer, model = _load(self.name, self.version, device, precision)
         positions = getattr(model.config, "max_position_embeddings", _MOST_TOKENS)
         most = min(tokenizer.model_max_length, positions, _MOST_TOKENS)
         options = {"padding": True, "truncation": True, "max_length": most, "return_tensors": "pt"}
@@ -64,7 +70,7 @@ class Classifier:
         @torch.inference_mode()
         def scores(texts: Sequence[str]) -> list[float]:
             heads = [mend_surrogates(text[: most * _CHARACTERS_PER_TOKEN]) for text in texts]
-            outputs = model(**tokenizer(heads, **options).to(device)).logits
+            outputs = model(**tokenizer(heads, **options).to(device)).logits.float()
             if self.label is not None:
                 outputs = outputs.sigmoid() if are_independent else outputs.softmax(1)
             return outputs[:, self.label or 0].tolist()
@@ -98,7 +104,7 @@ def _digest(folder: str) -> str:
 
 
 @lru_cache(4)
-def _load(name: str, version: str, device: str) -> tuple[Any, Any]:
+def _load(name: str, version: str, device: str, precision: str) -> tuple[Any, Any]:
     """Once in a process, however many sources use the model."""
     import transformers
 
@@ -108,7 +114,7 @@ def _load(name: str, version: str, device: str) -> tuple[Any, Any]:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **pin)
         classifiers = transformers.AutoModelForSequenceClassification
-        model = classifiers.from_pretrained(name, dtype="float32", **pin).to(device)
+        model = classifiers.from_pretrained(name, dtype=precision, **pin).to(device)
     except Exception as error:
         raise SgtError(f"score.model: cannot load {name}: {error}") from None
     return tokenizer, model.eval()

@@ -11,7 +11,7 @@ import xxhash
 
 from sgt_ray.cleaning import language, pii
 from sgt_ray.cleaning.blocklist import read_words
-from sgt_ray.cleaning.classifier import Classifier
+from sgt_ray.cleaning.classifier import GPU_PRECISION, Classifier
 from sgt_ray.cleaning.rules import CHANGING, Drop, Rule, rules_of
 from sgt_ray.cleaning.user_code import Modules, UserFunction
 from sgt_ray.errors import without_secrets
@@ -94,6 +94,8 @@ class Cleaner:
         for group in (settings, settings.get("score", {})):
             for key in group.keys() & {"blocklist", "transform", "function", "model"}:
                 group[key] = spell(key, group[key])
+        if self.classifier and self.gpus:
+            settings["score"]["precision"] = GPU_PRECISION
         return settings
 
     @cached_property

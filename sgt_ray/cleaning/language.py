@@ -2,9 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
-
-import pycld2
+from collections.abc import Collection, Iterable
+from importlib.util import find_spec
 
 from sgt_ray.errors import SgtError
 
@@ -16,8 +15,15 @@ _NONCHARACTERS = "".join(chr(plane << 16 | end) for plane in range(17) for end i
 _REFUSED = re.compile(f"[\0-\x08\x0b\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef{_NONCHARACTERS}]")
 
 
+def can_detect() -> bool:
+    """A plain install leaves pycld2 out where it would have to be compiled."""
+    return find_spec("pycld2") is not None
+
+
 def language_of(text: str) -> str:
     """A code such as `ja` or `zh-hant`, or `un` if there is nothing to go by."""
+    import pycld2
+
     if len(text) > 3 * _STRETCH:  # A page's head and foot are often in another language.
         middles = (len(text) * sixths // 6 for sixths in (1, 3, 5))
         text = "\n".join(text[at - _STRETCH // 2 : at + _STRETCH // 2] for at in middles)
@@ -34,7 +40,16 @@ def is_in(text: str, languages: Iterable[str]) -> bool:
     return found in languages or found.partition("-")[0] in languages
 
 
-def refuse_unknown(languages: Iterable[str]) -> None:
+def refuse_unknown(languages: Collection[str]) -> None:
+    if not languages:
+        return
+    if not can_detect():
+        raise SgtError(
+            "filters.language needs pycld2, which has no wheel for platforms such as Arm Linux "
+            'and Python 3.14. With a C++ compiler, run in a clone: pip install ".[language]"'
+        )
+    import pycld2
+
     detected = set(pycld2.DETECTED_LANGUAGES)
     by_name = {name.lower(): _current(code) for name, code in pycld2.LANGUAGES if name in detected}
     known = sorted(set(by_name.values()))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sgt_ray.cleaning import language, pii, where
 from sgt_ray.cleaning.blocklist import Blocklist
-from sgt_ray.cleaning.classifier import Classifier
+from sgt_ray.cleaning.classifier import GPU_PRECISION, Classifier
 from sgt_ray.cleaning.quality import broken_rules
 from sgt_ray.cleaning.sentences import sentence_share
 from sgt_ray.cleaning.user_code import Failed, Modules, UserFunction, failure, guarded
@@ -58,8 +58,8 @@ def rules_of(
     if filters.function:
         yield "function", _function(functions["function"], modules)
     if filters.score and classifier:
-        device = "cuda" if filters.score.gpus else "cpu"
-        yield "score", _score(filters.score, guarded(classifier.load(device)))
+        place = ("cuda", GPU_PRECISION) if filters.score.gpus else ("cpu",)
+        yield "score", _score(filters.score, guarded(classifier.load(*place)))
     elif filters.score:
         yield "score", _score(filters.score, functions["score"].load(modules))
 

@@ -45,11 +45,15 @@ def train(
 
     from sgt_ray.training.ray_job import train_on_ray
 
-    last, remarks = train_on_ray(loaded, Connection(address, cpus, dashboard, verbose))
+    last, (remarks, stopped_by) = train_on_ray(
+        loaded, Connection(address, cpus, dashboard, verbose)
+    )
     metrics = last.state.metrics | {"step": last.state.step}
     losses = [f"{name} {value:.4f}" for name, value in metrics.items() if "loss" in name]
     text = ", ".join([f"Step {last.state.step:,}", *losses]) + f"\nCheckpoint: {last.url}"
-    _print_about(last, as_json, metrics, text, remarks)
+    stopped = {"stopped_by": stopped_by.name.lower() if stopped_by else None}
+    _print_about(last, as_json, metrics | stopped, text, remarks)
+    raise typer.Exit(stopped_by.exit_status if stopped_by else 0)
 
 
 def _print_about(

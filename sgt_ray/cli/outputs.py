@@ -48,12 +48,14 @@ def show(
     from sgt_ray.report.show import at_step, at_token
     from sgt_ray.training.checkpoints import history
     from sgt_ray.training.config import TrainConfig
+    from sgt_ray.training.run.record import Record
 
     if output and token is not None and step is None:
         passages = at_token(Blocks(output, split), token)
     elif config and step is not None and token is None:
         run = TrainConfig.load(config, overrides or ())
-        blocks, gains = Blocks(output or run.data), history.gains(run.output)
+        blocks, record = Blocks(output or run.data), Record.read(run.output)
+        gains = record.gains if record else history.gains(run.output)
         passages = at_step(blocks, step, run.seq_len, run.global_batch, run.seed, gains)
     else:
         raise SgtError("Give OUTPUT --token N, or --step K --config CONFIG.")
@@ -61,14 +63,28 @@ def show(
 
 
 def report(
-    output: OutputFolder,
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A build's output, or a run's.")],
     to: Annotated[str | None, typer.Option(metavar="FILE", help="Write it here instead.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write OUTPUT/report.html. It shows the mixture, shuffle, drops, samples and licences."""
+    """Write OUTPUT/report.html. It shows a build's mixture and drops, or a run's loss and speed."""
+    from sgt_ray.blocks.reader import as_url
     from sgt_ray.report.page import write_report
+    from sgt_ray.report.run_page import write_run_report
+    from sgt_ray.training.checkpoints import history
+    from sgt_ray.training.run.record import Record, read_metrics
 
-    page = write_report(output, to)
+    url = as_url(output)
+    may_be_a_run = url.startswith("s3://") or "://" not in url
+    if record := may_be_a_run and Record.read(url):
+        stages = dict(zip(record.stages, record.stage_starts, strict=False))
+        page = write_run_report(url, to, read_metrics(url), record.steps, stages, record.restarts)
+    elif may_be_a_run and history.entries(url):
+        raise SgtError(
+            f"The run {url} is from before metrics.jsonl. Its curves are in {url}/tensorboard."
+        )
+    else:
+        page = write_report(output, to)
     print_result(as_json, {"report": page}, page)
 
 

@@ -29,6 +29,8 @@ def offline_environment() -> Iterator[dict[str, str]]:
     """Unless this file is in its home, a Ray head asks cloud metadata addresses where it runs."""
     with tempfile.TemporaryDirectory(prefix="sgt-ray-home-", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        # botocore notes where SSO's tokens are as it is imported, when this may still be the home.
+        Path(home, ".aws").symlink_to(Path("~/.aws").expanduser())
         yield LOOPBACK | _PRELOAD | {"HOME": home, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 

@@ -81,7 +81,7 @@ class Score(Settings):
     batch_size: ForNeither[int] = Field(default=16, gt=0)
     """Texts in each call."""
     gpus: ForNeither[int] = Field(default=0, ge=0)
-    """How many GPUs to score on. Each gets an actor of its own."""
+    """How many GPUs to score on. Each gets an actor of its own, and runs `model` in bf16."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -3,7 +3,8 @@
 import base64
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import matplotlib
 import numpy as np
@@ -24,36 +25,42 @@ _STYLE = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
-_COUNTS = FuncFormatter(lambda value, _: terminal.count(value))
+COUNTS = FuncFormatter(lambda value, _: terminal.count(value))
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph")
+        yield
 
 
 def draw(manifest: Manifest, surveys: Mapping[str, SourceSurvey]) -> dict[str, str]:
     names = [terminal.printable(name)[:30] for name in surveys]
     sources, tokens = list(surveys.values()), manifest.splits["train"].tokens
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph")
+    with styled():
         figures = {
             "mixture": _mixture(names, manifest, tokens),
             "along": _along(names, sources, tokens, manifest.stages),
             "shuffle": _shuffle(names, sources),
             "lengths": _lengths(names, sources),
         }
-        return {name: _data_url(figure) for name, figure in figures.items()}
+        return {name: data_url(figure) for name, figure in figures.items()}
 
 
-def _figure(height: float) -> tuple[Figure, Axes]:
+def new_figure(height: float) -> tuple[Figure, Axes]:
     figure = Figure((9, height), layout="constrained")
     return figure, figure.subplots()
 
 
-def _data_url(figure: Figure) -> str:
+def data_url(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg", dpi=150, metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
 
 
 def _mixture(names: list[str], manifest: Manifest, tokens: int) -> Figure:
-    figure, axes = _figure(0.7 + 0.4 * len(names))
+    figure, axes = new_figure(0.7 + 0.4 * len(names))
     places, sources = np.arange(len(names)), manifest.sources.values()
     real = axes.barh(
         places, [s.used.tokens / tokens for s in sources], 0.6, color=[f"C{i}" for i in places]
@@ -69,7 +76,7 @@ def _mixture(names: list[str], manifest: Manifest, tokens: int) -> Figure:
 def _along(
     names: list[str], sources: list[SourceSurvey], tokens: int, stages: list[StageCounts]
 ) -> Figure:
-    figure, axes = _figure(2.6)
+    figure, axes = new_figure(2.6)
     amounts = np.array([np.append(source.along, source.along[-1]) for source in sources])
     positions = np.linspace(0, tokens, amounts.shape[1])
     layers = axes.stackplot(positions, amounts / amounts.sum(0), step="post")
@@ -79,7 +86,7 @@ def _along(
         axes.axvline(start, color="black", linewidth=1)
         axes.text(start, 1.02, terminal.printable(stage.name)[:30])
         start += stage.tokens
-    axes.xaxis.set_major_formatter(_COUNTS)
+    axes.xaxis.set_major_formatter(COUNTS)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(layers, names, loc="outside right upper")
     return figure
@@ -100,7 +107,7 @@ def _shuffle(names: list[str], sources: list[SourceSurvey]) -> Figure:
 
 
 def _lengths(names: list[str], sources: list[SourceSurvey]) -> Figure:
-    figure, axes = _figure(2.6)
+    figure, axes = new_figure(2.6)
     lines = [
         axes.stairs(
             source.lengths / max(source.lengths.sum(), 1),
@@ -113,7 +120,7 @@ def _lengths(names: list[str], sources: list[SourceSurvey]) -> Figure:
     used = np.flatnonzero(sum(source.lengths for source in sources))
     axes.set(xscale="log", xlim=LENGTH_EDGES[[used[0], used[-1] + 1]])
     axes.set(xlabel="tokens in a document", ylabel="share of its documents")
-    axes.xaxis.set_major_formatter(_COUNTS)
+    axes.xaxis.set_major_formatter(COUNTS)
     axes.xaxis.set_minor_formatter("")
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     figure.legend(lines, names, loc="outside right upper")

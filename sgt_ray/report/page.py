@@ -1,18 +1,16 @@
-"""The report: one HTML page that needs no network and runs no script."""
+"""The report on a build."""
 
 import json
 import os
 from collections import Counter
 from contextlib import suppress
 
-import jinja2
-
 from sgt_ray import storage, terminal
-from sgt_ray.blocks import ownership
-from sgt_ray.blocks.manifest import BORROWED, DROPPED, REPORT
+from sgt_ray.blocks.manifest import BORROWED, DROPPED
 from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.reader import as_url, split_of
 from sgt_ray.report import charts
+from sgt_ray.report.html import place_of_page, write_page
 from sgt_ray.report.matches import read_matches
 from sgt_ray.report.show import passage
 from sgt_ray.report.survey import survey
@@ -25,9 +23,7 @@ def write_report(output: str | os.PathLike[str], to: str | None = None) -> str:
     """Returns where the page is: OUTPUT/report.html, unless `to` says otherwise."""
     build = OpenedBuild(as_url(output))
     blocks = split_of(build, "train")
-    url = as_url(to) if to else f"{blocks.output}/{REPORT}"
-    if ownership.exists(url) and not ownership.is_our_report(url):
-        raise ownership.not_ours(url, "name another file with --to")
+    url = place_of_page(blocks.output, to)
     manifest, surveys, encoder = blocks.manifest, survey(blocks), Encoder(blocks.tokenizer())
     labels = manifest.recipe["sources"]
     languages: Counter[str] = Counter()
@@ -37,14 +33,10 @@ def write_report(output: str | os.PathLike[str], to: str | None = None) -> str:
     with suppress(FileNotFoundError):
         dropped = list(map(json.loads, storage.read(f"{blocks.output}/{DROPPED}").splitlines()))
 
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("sgt_ray.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: terminal.printable(value) if type(value) is str else value,
-    )
-    pages.filters.update(number="{:,}".format, percent="{:.2%}".format, amount=terminal.count)
-    page = pages.get_template("page.html").render(
+    write_page(
+        url,
+        "page.html",
+        title=f"{terminal.count(len(blocks))} tokens",
         output=blocks.output,
         manifest=manifest,
         train=manifest.splits["train"],
@@ -62,5 +54,4 @@ def write_report(output: str | os.PathLike[str], to: str | None = None) -> str:
             for document in source.samples
         ],
     )
-    storage.write(url, page.encode())
     return url

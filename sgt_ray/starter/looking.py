@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from sgt_ray import storage, terminal
-from sgt_ray.cleaning.language import language_of
+from sgt_ray.cleaning.language import can_detect, language_of
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Source
 from sgt_ray.sources.choosing import describe_left_out, written_by_builds
@@ -170,6 +170,9 @@ def _add_language(found: Found, texts: list[str]) -> None:
     if 2 * sum("</html>" in text.lower() for text in texts) > len(texts):
         found.remarks.append("This is HTML. Take the text out of it with `filters.transform`.")
         texts = [_TAG.sub(" ", text) for text in texts]
+    if not can_detect():
+        found.remarks.append("pycld2 is not installed, so `language` is left for you to fill in.")
+        return
     languages = Counter(map(language_of, texts)).most_common(3)
     if 2 * languages[0][1] > len(texts) and languages[0][0] != "un":
         found.settings["language"] = languages[0][0]

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from importlib import import_module
 from multiprocessing.pool import ThreadPool
 from types import ModuleType
@@ -11,12 +11,14 @@ from typing import Any, BinaryIO, TypeVar
 
 from sgt_ray.storage import retry, servers
 from sgt_ray.storage.file import File
+from sgt_ray.storage.parallel import CONNECTIONS, in_order
 from sgt_ray.storage.retry import retrying
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _MODULES = {"s3": "s3", "hf": "hub", "http": "web", "https": "web"}
+_LEAST_RANGE_BYTES, _MOST_RANGE_BYTES = 1 << 20, 16 << 20
 
 
 def is_local(url: str) -> bool:
@@ -79,15 +81,21 @@ def pinned(url: str) -> str:
 
 
 def create(
-    url: str, *, staging: str | None = None, durable: bool = False, size: int = 0
+    url: str,
+    *,
+    staging: str | None = None,
+    durable: bool = False,
+    size: int = 0,
+    connections: int = 1,
 ) -> AbstractContextManager[BinaryIO]:
     """Write a file that appears whole or not at all.
 
     On a disk it grows in `staging` (by default its own folder), and `durable` makes it outlast
-    a power cut. In S3, a file of over 167 GB needs its `size`, or a bound on it.
+    a power cut. In S3, a file of over 167 GB needs its `size`, or a bound on it, and its parts
+    go over so many `connections`.
     """
     if url.startswith("s3://"):
-        return _storage(url).create(url, size)
+        return _storage(url).create(url, size, connections)
     return _storage(url).create(url, staging, durable)
 
 
@@ -122,6 +130,24 @@ def lock(url: str) -> AbstractContextManager[bool]:
 
 def chunks(stream: BinaryIO, size: int = 1 << 20) -> Iterator[bytes]:
     return iter(lambda: stream.read(size), b"")
+
+
+def download(file: File) -> Iterator[bytes | bytearray]:
+    """A whole file in pieces, as fast as its storage gives it. From S3 they take up to 256 MiB."""
+    if not file.url.startswith("s3://"):
+        with open_file(file) as stream:
+            yield from chunks(stream)
+        return
+    size = min(max(-(-file.size // CONNECTIONS), _LEAST_RANGE_BYTES), _MOST_RANGE_BYTES)
+
+    def piece(offset: int) -> bytearray:
+        content = bytearray(min(size, file.size - offset))
+        with suppress(FileExistsError):
+            if read_version_into(file.url, file.stamp, offset, memoryview(content)) == len(content):
+                return content
+        raise file.changed()
+
+    yield from in_order(piece, range(0, file.size, size))
 
 
 @retrying
@@ -175,5 +201,5 @@ def each(url: str, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return future
 
     # Unlike an executor, this pool lets Ctrl-C leave behind threads that wait out an outage.
-    with ThreadPool(16) as threads:
+    with ThreadPool(CONNECTIONS) as threads:
         return [future.result() for future in threads.imap(outcome, items)]

@@ -11,9 +11,8 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.storage.local import PARTIAL
 
-_COPIES = (
-    "[0-9a-f]" * 64 + ".copy"
-)  # Named by their SHA-256. The folder may hold a user's files too.
+# Named by their SHA-256. The folder may hold a user's files too.
+_COPIES = "[0-9a-f]" * 64 + ".copy"
 
 
 def node_folder(use: str) -> Path:
@@ -70,8 +69,8 @@ class NodeCache:
             self._make_room(file.size)
         for _ in range(2):
             digest = hashlib.sha256()
-            with storage.open_file(file) as stream, open(partial, "wb") as copy:
-                for chunk in storage.chunks(stream):
+            with open(partial, "wb") as copy:
+                for chunk in storage.download(file):
                     digest.update(chunk)
                     copy.write(chunk)
                 copy.flush()

@@ -17,6 +17,7 @@ from requests.structures import CaseInsensitiveDict
 from sgt_ray.errors import SgtError
 from sgt_ray.storage import lease, remote, servers
 from sgt_ray.storage.file import File
+from sgt_ray.storage.parallel import CONNECTIONS
 from sgt_ray.storage.retry import NoKeys, retrying
 from sgt_ray.storage.s3_upload import Upload
 from sgt_ray.storage.web import byte_range, passing_error
@@ -57,7 +58,7 @@ class _Unsupported(SgtError):
 def _connect(*environment: str | None) -> tuple[Any, Any]:
     session = boto3.Session(botocore_session=botocore.session.Session(_ROLE_DEFAULTS))
     settings = config.Config(
-        max_pool_connections=16,
+        max_pool_connections=2 * CONNECTIONS,
         connect_timeout=10,
         retries={"mode": "standard", "total_max_attempts": 1},  # `retrying` does that.
         # Several stores refuse boto3's newer checksums. All know Content-MD5.
@@ -269,8 +270,8 @@ def read_into(url: str, offset: int, buffer: memoryview, **condition: str) -> in
 
 
 @contextmanager
-def create(url: str, size: int) -> Iterator[BinaryIO]:
-    upload = Upload(url, size, partial(retrying(_call), url=url))
+def create(url: str, size: int, connections: int) -> Iterator[BinaryIO]:
+    upload = Upload(url, size, partial(retrying(_call), url=url), connections)
     try:
         yield cast(BinaryIO, upload)
         upload.complete()

@@ -1,14 +1,19 @@
 """Writing a file to S3 as it is made."""
 
 import uuid
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from sgt_ray.errors import SgtError
+from sgt_ray.storage.parallel import started
 from sgt_ray.storage.retry import briefly
 
 _PART_BYTES = 16 << 20
+_LEAST_PART_BYTES = 5 << 20  # S3 takes no smaller.
 _MAX_PARTS = 10_000
 
 
@@ -16,34 +21,47 @@ class Upload:
     """One request for a small file, and a multipart upload for a large one.
 
     Cloudflare R2 needs all parts but the last to be of one size, so it is chosen at the start:
-    16 MiB, which holds a file of 167 GB, or more if `size` needs it.
+    16 MiB, which holds a file of 167 GB, or more if `size` needs it. It is less where that keeps
+    more of the `connections` busy. Each of those holds one part in memory.
     """
 
-    def __init__(self, url: str, size: int, call: Callable[..., Any]) -> None:
-        self._url, self._call = url, call
-        self._part_bytes = max(_PART_BYTES, -(-size // _MAX_PARTS))
+    def __init__(self, url: str, size: int, call: Callable[..., Any], connections: int) -> None:
+        self._url, self._call, self._connections = url, call, connections
+        spread = max(-(-size // connections), _LEAST_PART_BYTES) if connections > 1 else _PART_BYTES
+        self._part_bytes = max(min(spread, _PART_BYTES), -(-size // _MAX_PARTS))
         self._buffer = bytearray()
         self._id: str | None = None
         self._mark = uuid.uuid4().hex  # Tells our file from an older one at the same URL.
         self._parts: list[dict[str, Any]] = []
+        self._under_way: deque[Future[Any]] = deque()
 
     def write(self, content: bytes) -> None:
         self._buffer += memoryview(content)
         while len(self._buffer) > self._part_bytes:  # What stays is never an empty last part.
             self._send_part()
+            self._wait(but_for=self._connections - 1)
+
+    def _wait(self, but_for: int = 0) -> None:
+        while len(self._under_way) > but_for:
+            sent = self._under_way.popleft().result()
+            self._parts.append({"PartNumber": len(self._parts) + 1, "ETag": sent["ETag"]})
 
     def _send_part(self) -> None:
-        number, body = len(self._parts) + 1, self._buffer[: self._part_bytes]
+        number = len(self._parts) + len(self._under_way) + 1
         if number > _MAX_PARTS:
             raise SgtError(
                 f"{self._url} is over {_MAX_PARTS * self._part_bytes:,} bytes, the most that an "
                 f"upload of {_MAX_PARTS:,} parts holds here. Write it to a disk and copy it over."
             )
         if self._id is None:
-            started = self._call("create_multipart_upload", Metadata={"sgt-upload": self._mark})
-            self._id = started["UploadId"]
-        sent = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=body)
-        self._parts.append({"PartNumber": number, "ETag": sent["ETag"]})
+            begun = self._call("create_multipart_upload", Metadata={"sgt-upload": self._mark})
+            self._id = begun["UploadId"]
+        part = {
+            "UploadId": self._id,
+            "PartNumber": number,
+            "Body": self._buffer[: self._part_bytes],
+        }
+        self._under_way.append(started(partial(self._call, "upload_part", **part)))
         del self._buffer[: self._part_bytes]
 
     def complete(self) -> None:
@@ -51,6 +69,7 @@ class Upload:
             self._call("put_object", Body=self._buffer)
             return
         self._send_part()
+        self._wait()
         parts = {"Parts": self._parts}
         try:
             self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload=parts)

@@ -15,8 +15,9 @@ from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import rank_and_world
 from sgt_ray.training.hardware import device_for
-from sgt_ray.training.metrics import Metrics
 from sgt_ray.training.models import LanguageModel
+from sgt_ray.training.run.record import Metrics
+from sgt_ray.training.stopping import Stop
 
 
 def train(
@@ -30,6 +31,9 @@ def train(
 
     In a `torch.distributed` process group, every rank calls it with its own `device`. `report`
     hears the metrics of each step that is logged.
+
+    At `time_limit` it saves and returns. After Ctrl-C or SIGTERM it saves, and then raises
+    `KeyboardInterrupt` or `SystemExit`.
     """
     config = config if isinstance(config, TrainConfig) else TrainConfig.load(config)
     (rank, world), note = rank_and_world(), Progress(quiet).note
@@ -39,13 +43,16 @@ def train(
             "Remove the key, or use `sgt train`, which starts the workers."
         )
     lock = storage.lock(f"{config.output}/.sgt-lock") if rank == 0 else nullcontext(True)
-    with explaining_os_errors(), lock as held:
+    stop = Stop(config.deadline())
+    with stop.on_signals(note), explaining_os_errors(), lock as held:
         if not held:
             raise SgtError(f"Another run is writing {config.output}.")
-        device = torch.device(device or device_for(config))
-        remarks = loop.run_on_this_rank(config, device, report or (lambda metrics: None), note)
+        device, report = torch.device(device or device_for(config)), report or (lambda _: None)
+        remarks, stopped_by = loop.run_on_this_rank(config, device, report, note, stop)
     for text in remarks if rank == 0 else ():
         note(text)
+    if reason := stop.asked or stopped_by:
+        reason.pass_on()
 
 
 def load_model(

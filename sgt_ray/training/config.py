@@ -1,8 +1,10 @@
 """The training config. It imports no torch, so that its errors come at once."""
 
 import json
+import math
 import os
 import re
+import time
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -28,6 +30,9 @@ from sgt_ray.config import (
     path_as_text,
 )
 from sgt_ray.errors import without_secrets
+
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)([dhms])")
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 class Model(Settings):
@@ -156,6 +161,29 @@ class Sft(Settings):
         return self
 
 
+class Wandb(Settings):
+    """These keys say where in Weights & Biases the metrics go."""
+
+    project: str = Field(min_length=1)
+    """The project's name. `WANDB_ENTITY` chooses its team."""
+
+
+def _seconds(duration: str) -> float:
+    written = duration.lower().replace(" ", "")
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", written):  # As Slurm has it.
+        written = "{}d{}h{}m{}s".format(*clock.groups("0"))
+    parts = _DURATION.findall(written)
+    seconds = sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in parts)
+    if "".join(map("".join, parts)) != written or not seconds:
+        raise ValueError(f"must be a time with its unit, such as 23h or 1h30m, not {duration!r}")
+    return seconds
+
+
+def _a_duration(written: Any) -> str:
+    _seconds(str(written))
+    return str(written)
+
+
 def is_template_file(chat_template: str) -> bool:
     if chat_template in ("auto", "chatml", "none"):
         return False
@@ -241,6 +269,10 @@ class TrainConfig(Settings):
     """Steps between checkpoints."""
     keep_checkpoints: int = Field(default=3, gt=0)
     """How many of the newest checkpoints stay."""
+    time_limit: Annotated[str, BeforeValidator(_a_duration)] | None = None
+    """So long after the command starts, the run saves and stops. Such as 23h or 1h30m."""
+    wandb: Wandb | None = None
+    """Also send the metrics to Weights & Biases."""
 
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """On a cluster that must first grow, set this and `workers`."""
@@ -320,6 +352,10 @@ class TrainConfig(Settings):
     @property
     def reads_rows(self) -> bool:
         return self.objective == "sft" or (self.objective == "mlm" and is_named_as_rows(self.data))
+
+    def deadline(self) -> float:
+        """When a command that starts now is to stop, by `time.time`."""
+        return time.time() + _seconds(self.time_limit) if self.time_limit else math.inf
 
     @property
     def data_name(self) -> str:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -15,16 +15,21 @@ from sgt_ray.training.checkpoints.saving import Saver
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import prefetched
 from sgt_ray.training.distributed.ranks import (
+    highest_of_ranks,
     own_rows,
     rank_and_world,
     sum_over_ranks,
+    wait_for_all,
 )
+from sgt_ray.training.logs import Logs, open_logs
 from sgt_ray.training.memory import fit_to_memory
-from sgt_ray.training.metrics import Meter, Metrics, TensorBoardLog, describe
+from sgt_ray.training.metrics import Meter, describe
 from sgt_ray.training.objectives import Objective
 from sgt_ray.training.prepare_model import prepare_model
+from sgt_ray.training.run.record import Metrics
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.step import Stepper
+from sgt_ray.training.stopping import Outcome, Reason, Stop
 from sgt_ray.training.validation import validate
 
 
@@ -33,30 +38,37 @@ def run_on_this_rank(
     device: torch.device,
     report: Callable[[Metrics], None],
     note: Callable[[str], None],
-) -> list[str]:
-    """Take a run to its end, from the output's newest sound checkpoint if it has any.
+    stop: Stop | None = None,
+    stages: int | None = None,
+) -> Outcome:
+    """Take a run to its end or to a stop, from the output's newest sound checkpoint if it has any.
 
     The caller holds the output's lock. Every rank calls `report`, and only rank 0 `note`.
-    It gives the remarks for a summary.
+    `Run.prepare` explains `stages`.
     """
     rank, world = rank_and_world()
     note = note if rank == 0 else lambda text: None
     # NCCL and FSDP take the current device.
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        run = Run.prepare(config, rank, world)
+        run = Run.prepare(config, rank, world, stages=stages)
         if rank == 0:
             run.start.choice.record()
         for text in run.notes if run.start.choice.faults or not run.is_finished else ():
             note(text)
         if run.is_finished:
             note(run.why_finished)
-            return run.remarks
-        with (
-            _explaining_memory(),
-            closing(Saver(config, run.objective.tokenizer, run.kept_steps)) as saver,
-        ):
-            _take_steps(run, _stepper(run, device, note), saver, report, note)
-        return run.remarks
+            return Outcome(run.remarks)
+        with _explaining_memory(), ExitStack() as stack:
+            logs = stack.enter_context(open_logs(run, note)) if rank == 0 else None
+            stepper = _stepper(run, device, note)
+            secure = logs.secure if logs else lambda: None
+            saver = Saver(config, run.objective.tokenizer, run.kept_steps, secure)
+            stack.callback(saver.wait)
+            stop = stop or Stop(config.deadline())
+            done, reason = _take_steps(run, stepper, saver, logs, stop, report, note)
+        if reason:
+            return Outcome([reason.how_to_go_on(done, run.steps)], reason)
+        return Outcome(run.remarks)
 
 
 @contextmanager
@@ -91,14 +103,18 @@ def _take_steps(
     run: Run,
     stepper: Stepper,
     saver: Saver,
+    logs: Logs | None,
+    stop: Stop,
     report: Callable[[Metrics], None],
     note: Callable[[str], None],
-) -> None:
+) -> tuple[int, Reason | None]:
+    """Give the number of steps that are done, and the reason if that is not all."""
     config, objective, weights = run.config, run.objective, stepper.weights
     device = weights.device
     peak = hardware.peak_flops(device, config.peak_tflops)
     meter, rank = Meter(run, peak, device), rank_and_world()[0]
     first_state = run.first_state()
+    wait_for_all()
 
     def save(done: int, metrics: Metrics) -> None:
         faults = [~own_rows(weight).isfinite().all() for weight in weights.master.values()]
@@ -109,50 +125,58 @@ def _take_steps(
             run.state(first_state, done, weights.model.shape, metrics), weights.state(), moments
         )
 
+    def agree_to_stop() -> Reason | None:
+        reason, has_failed = highest_of_ranks([stop.reason() or 0, saver.has_failed], device)
+        if has_failed:
+            saver.wait()
+        return Reason(reason) if reason else None
+
+    stop.begin_training()
     if not run.steps:
         save(0, {})
     steps = range(run.start.step, run.steps)
-    batches = prefetched(partial(objective.batch, multiple=hardware.width_multiple(device)), steps)
-    with (
-        closing(TensorBoardLog(config.output, run.start.step))
-        if rank == 0
-        else nullcontext() as board
-    ):
-        for step in steps:
-            started = time.perf_counter()
-            batch = next(batches)
-            arrived = time.perf_counter()
-            # So that a resumed run draws the same dropout.
-            torch.manual_seed(xxhash.xxh64_intdigest(f"{step} {rank}".encode(), config.seed))
-            rate = run.schedule.rate(step)
-            loss, norm = stepper(batch, rate)
-            done = step + 1
-            if not math.isfinite(loss + norm):
-                what = "the gradient" if math.isfinite(loss) else "the loss"
-                raise _not_finite(what, done, objective)
-            meter.add(batch.inputs.numel(), arrived - started, time.perf_counter() - started)
+    multiple = hardware.width_multiple(device)
+    batches = prefetched(partial(objective.batch_and_lengths, multiple=multiple), steps)
+    for step in steps:
+        started = time.perf_counter()
+        batch, lengths = next(batches)
+        arrived = time.perf_counter()
+        # So that a resumed run draws the same dropout.
+        torch.manual_seed(xxhash.xxh64_intdigest(f"{step} {rank}".encode(), config.seed))
+        rate = run.schedule.rate(step)
+        loss, norm = stepper(batch, rate)
+        done = step + 1
+        if not math.isfinite(loss + norm):
+            what = "the gradient" if math.isfinite(loss) else "the loss"
+            raise _not_finite(what, done, objective)
+        reason = agree_to_stop() if done < run.steps else None
+        meter.add(lengths, arrived - started, time.perf_counter() - started)
 
-            logs, validates, saves = (
-                done % every == 0 or done == run.steps
-                for every in (config.log_every, config.validate_every, config.checkpoint_every)
-            )
-            saves = saves or done in run.forks
-            metrics = {"step": done, "loss": loss, "gradient_norm": norm}
-            if not (logs or validates or saves or step == run.start.step):
-                if board:  # Every step, so that no spike hides between two log lines.
-                    board.add(metrics, upload=False)
-                continue
-            metrics |= {"learning_rate": rate, **meter.read(done)}
-            if validates:
+        is_due, validates, saves = (
+            done % every == 0 or done == run.steps
+            for every in (config.log_every, config.validate_every, config.checkpoint_every)
+        )
+        saves = saves or done in run.forks or bool(reason)
+        is_logged = is_due or validates or saves or step == run.start.step
+        metrics = {"step": done, "loss": loss, "gradient_norm": norm}
+        if validates:
+            with meter.pause("validation"):
                 metrics |= validate(weights, objective, stepper.micro_batch)
-                if not math.isfinite(metrics.get("val_loss", 0)):
-                    raise _not_finite("the validation loss", done, objective)
-            if board:
-                board.add(metrics, upload=saves)
-            if saves:
+            if not math.isfinite(metrics.get("val_loss", 0)):
+                raise _not_finite("the validation loss", done, objective)
+        if is_logged:
+            metrics |= {"learning_rate": rate, **meter.read(done)}
+        if logs:
+            logs.add(metrics, is_logged)
+        if saves:
+            with meter.pause("checkpoint"):
                 save(done, metrics)
+        if is_logged:
             note(describe(metrics, run.steps))
             report(metrics)
+        if reason:
+            return done, reason
+    return run.steps, None
 
 
 def _not_finite(what: str, step: int, objective: Objective) -> SgtError:

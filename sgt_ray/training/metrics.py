@@ -1,41 +1,66 @@
-"""A run's speed, and its metrics as a line of text and for TensorBoard."""
+"""A run's speed, and its metrics as a line of text."""
 
-import shutil
-import tempfile
-from collections.abc import Mapping
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import fmean
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
-from sgt_ray import storage, terminal
+from sgt_ray import terminal
 from sgt_ray.training.distributed.ranks import rank_and_world, sum_over_ranks
+from sgt_ray.training.run.record import Metrics
 from sgt_ray.training.run.setup import Run
-
-Metrics = dict[str, float]
 
 
 class Meter:
-    """Speed over the steps since the last reading. Validation and checkpoints do not count."""
+    """A meter gives the speed of the steps since its last reading, and the time that is left.
+
+    Padding does not count for the speed. Validation and checkpoints count only for the time left.
+    """
 
     def __init__(self, run: Run, peak_flops: float | None, device: torch.device) -> None:
         self._run, self._peak_flops, self._device = run, peak_flops, device
-        self._flops_per_token = run.shape.flops_per_token(run.config.seq_len) if peak_flops else 0
-        self._totals = torch.zeros(4, dtype=torch.float64)
+        self._totals = torch.zeros(5, dtype=torch.float64)
+        self._pauses: dict[str, list[float]] = defaultdict(list)
 
-    def add(self, tokens: int, waited: float, seconds: float) -> None:
-        self._totals += torch.tensor([1, tokens, waited, seconds], dtype=torch.float64)
+    def add(self, lengths: Sequence[int], waited: float, seconds: float) -> None:
+        """`lengths` has the tokens in each of this rank's rows."""
+        step = [1, sum(lengths), sum(length**2 for length in lengths), waited, seconds]
+        self._totals += torch.tensor(step, dtype=torch.float64)
+
+    @contextmanager
+    def pause(self, kind: str) -> Iterator[None]:
+        """Time a `validation` or a `checkpoint`."""
+        started = time.perf_counter()
+        yield
+        self._pauses[kind].append(time.perf_counter() - started)
 
     def read(self, done: int) -> Metrics:
-        steps, tokens, waited, seconds = sum_over_ranks(self._totals.to(self._device)).tolist()
+        totals = sum_over_ranks(self._totals.to(self._device)).tolist()
+        steps, tokens, squares, waited, seconds = totals
         self._totals.zero_()
         metrics = {
             "tokens_per_second": tokens / seconds * rank_and_world()[1],
             "data_wait": waited / seconds,
-            "seconds_left": (self._run.steps - done) * seconds / steps,
+            "seconds_left": (self._run.steps - done) * seconds / steps + self._pauses_left(done),
         }
         if self._peak_flops:
-            metrics["mfu"] = tokens / seconds * self._flops_per_token / self._peak_flops
+            # Attention's cost follows the length of the row in which the average token stands.
+            flops = self._run.shape.flops_per_token(round(squares / max(tokens, 1)))
+            metrics["mfu"] = tokens / seconds * flops / self._peak_flops
         return metrics
+
+    def _pauses_left(self, done: int) -> float:
+        """Each kind counts from the first time that it has been timed."""
+        config, steps = self._run.config, self._run.steps
+        periods = {"validation": config.validate_every, "checkpoint": config.checkpoint_every}
+        return sum(
+            fmean(times) * (-(-steps // periods[kind]) - done // periods[kind])
+            for kind, times in self._pauses.items()
+            if done < steps
+        )
 
 
 def describe(metrics: Mapping[str, float], steps: int) -> str:
@@ -49,27 +74,3 @@ def describe(metrics: Mapping[str, float], steps: int) -> str:
         return line
     by_source = [f"{n.partition('/')[2]} {v:.4f}" for n, v in metrics.items() if "/" in n]
     return f"{line}\n  validation loss " + ", ".join([f"{metrics['val_loss']:.4f}", *by_source])
-
-
-class TensorBoardLog:
-    """Writes metrics to OUTPUT/tensorboard. For S3 it collects them in a temporary folder."""
-
-    def __init__(self, output: str, first_step: int) -> None:
-        self._url = f"{output}/tensorboard"
-        self._folder = self._url if storage.is_local(output) else tempfile.mkdtemp()
-        # What a crashed run logged after its last checkpoint is about to be done again.
-        self._writer = SummaryWriter(self._folder, purge_step=first_step + 1, flush_secs=10)
-
-    def add(self, metrics: dict[str, float], upload: bool) -> None:
-        for name, value in metrics.items():
-            if name != "step":
-                self._writer.add_scalar(name, value, metrics["step"])
-        if upload and self._folder != self._url:
-            self._writer.flush()
-            for name, file in storage.walk(self._folder).items():
-                storage.copy(file, f"{self._url}/{name}")
-
-    def close(self) -> None:
-        self._writer.close()
-        if self._folder != self._url:
-            shutil.rmtree(self._folder)

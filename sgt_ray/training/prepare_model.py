@@ -10,7 +10,7 @@ from sgt_ray.training import hardware
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.compiling import compile_layers, require_compiler
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.distributed.ranks import fill, rank_and_world
+from sgt_ray.training.distributed.ranks import fill, rank_and_world, wait_for_all
 from sgt_ray.training.distributed.replicated import Replicated
 from sgt_ray.training.distributed.sharded import Sharded
 from sgt_ray.training.distributed.weights import Weights
@@ -55,6 +55,7 @@ def prepare_model(
     _load(weights, tensors, stored.vocab_size)
     if resumed:
         optimizer.load(resumed.moments())
+        wait_for_all()
 
     model.eval().try_out(config.document_mask)
     model.train()
@@ -83,4 +84,5 @@ def _load(weights: Weights, tensors: Iterable[tuple[str, Tensor]], known_ids: in
         unset.discard(name)
     if unset:
         raise SgtError(f"The model lacks {len(unset)} weight(s), such as {min(unset)}.")
+    wait_for_all()
     weights.finish_loading()

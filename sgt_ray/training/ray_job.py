@@ -1,17 +1,22 @@
 """The loop as a Ray Train job. No other training module imports Ray."""
 
 import os
-import threading
+import signal
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from sgt_ray import storage
-from sgt_ray.cluster import Connection, Note, refuse_job_folder
+from sgt_ray.cluster import Connection, Link, Note, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.storage import retry
+from sgt_ray.storage.parallel import started
+from sgt_ray.training import wandb_log
 from sgt_ray.training.checkpoints import history
 from sgt_ray.training.checkpoints.checkpoint import FOR_RESUMING, Checkpoint
 from sgt_ray.training.checkpoints.state import Damaged
@@ -19,9 +24,17 @@ from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.run.setup import Run
+from sgt_ray.training.stopping import Outcome, Reason, Stop
 
-# A worker's report waits until the controller has polled for the one before, by default for 2 s.
-_PROMPT_POLLING = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25"}
+Event = str | bool | Outcome
+"""What the command hears from Ray: a note, whether steps are being taken, or the end."""
+
+_RAY_TRAIN_SETTINGS = {
+    # A worker's report waits until the controller has polled for the last, by default for 2 s.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    # Waiting for nodes is no failure.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "1000000",
+}
 # glibc hands large tensors back to the kernel at once. On a CPU, faulting them in again takes half
 # of a small model's step.
 _KEEP_MEMORY = {
@@ -29,14 +42,30 @@ _KEEP_MEMORY = {
 }
 
 
-def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoint, list[str]]:
-    """Train to the end, starting again from the last checkpoint when a worker dies.
+@dataclass(frozen=True)
+class _Job:
+    """A job is what the command settles once, and every start of the workers keeps to."""
 
-    It gives the last checkpoint, and the remarks for a summary.
+    config: TrainConfig
+    steps: int
+    stages: int
+    global_batch: int
+    deadline: float
+    cpus: int | None
+    is_private: bool
+    environment: Mapping[str, str] = field(repr=False)
+    stop_key: str = field(default_factory=lambda: f"sgt-stop-{uuid.uuid4().hex}")
+    """Where in Ray's key-value store the workers find a reason to stop."""
+
+
+def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoint, Outcome]:
+    """Train to the end or to a stop, starting again from the last checkpoint when a worker dies.
+
+    It gives the last checkpoint, and how the run ended.
     """
-    progress = Progress()
+    progress, stop = Progress(), Stop(config.deadline())
     refuse_job_folder(output=config.output)
-    with explaining_os_errors():
+    with stop.on_signals(progress.note), explaining_os_errors():
         # The driver may be a small head. The workers, which load the tensors, check them.
         run = Run.prepare(config, check_tensors=False)
         rank_rows(run.config.global_batch, 0, config.workers or 1)
@@ -50,99 +79,174 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
                 for fault in start.choice.faults.values():
                     progress.note(fault)
                 progress.note(run.why_finished)
-                return start.resumed, run.remarks
+                return start.resumed, Outcome(run.remarks)
         with storage.lock(f"{config.output}/.sgt-lock") as held:
             if not held:
                 raise SgtError(f"Another run is writing {config.output}.")
             history.mark(faults)
-            urls = [config.data, config.output, config.init_from, config.branch_from]
-            urls.append(config.validation_data)
-            if isinstance(start.weights, Pretrained) and not os.path.isabs(start.weights.place):
-                urls.append(f"hf://{start.weights.place}")
-            # So that a restart does not run on into a stage that was added meanwhile.
-            ending = {} if config.reads_rows else {"steps": run.steps, "epochs": None}
-            settled, size = config.model_copy(update=ending), (run.steps, run.config.global_batch)
-            with connection.open(progress.note) as link:
-                environment = {**storage.worker_environment(filter(None, urls)), **link.environment}
-                cluster = connection.cpus, link.is_private, environment
-                list(link.stream(_fit_with_restarts, settled, *size, *cluster))
-        return Checkpoint.open(config.output), run.remarks
+            with _opened(connection, progress.note) as link:
+                # A restart must not run on into a stage that was added meanwhile.
+                ending = {} if config.reads_rows else {"steps": run.steps, "epochs": None}
+                job = _Job(
+                    config.model_copy(update=ending),
+                    run.steps,
+                    len(run.objective.stages),
+                    run.config.global_batch,
+                    stop.deadline,
+                    connection.cpus,
+                    link.is_private,
+                    {**_worker_environment(run), **link.environment},
+                )
+                stop.forward = partial(link.tell, _ask_to_stop, job.stop_key)
+                outcome = Outcome(run.remarks)
+                for event in link.stream(_fit_with_restarts, job):
+                    if isinstance(event, str):
+                        progress.note(event)
+                    elif isinstance(event, bool):
+                        stop.is_training = event
+                    elif event.stopped_by:
+                        outcome = event
+        return Checkpoint.open(config.output), outcome
 
 
-def _fit_with_restarts(
-    note: Note,
-    config: TrainConfig,
-    steps: int,
-    global_batch: int,
-    cpus: int | None,
-    is_private: bool,
-    environment: Mapping[str, str],
-) -> Iterator[None]:
-    """Ray's own restarts would also repeat a user's mistake or a non-finite loss."""
-    from ray.train import RunConfig, TrainingFailedError
-    from ray.train.torch import TorchTrainer
+@contextmanager
+def _opened(connection: Connection, note: Note) -> Iterator[Link]:
+    """Slurm and `ray job stop` send SIGTERM to all our processes, which must live on to save.
 
-    os.environ.update(_PROMPT_POLLING | dict(environment))
+    So those that start here inherit it blocked. They end when this one does.
+    """
+    with ExitStack() as stack:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        try:
+            link = stack.enter_context(connection.open(note))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        yield link
+
+
+def _worker_environment(run: Run) -> dict[str, str]:
+    """The settings and keys for all that a worker may read or write."""
+    config, weights = run.config, run.start.weights
+    urls = [config.data, config.output, config.init_from, config.branch_from]
+    urls += [config.validation_data, config.sft.chat_template]
+    is_published = isinstance(weights, Pretrained) and not os.path.isabs(weights.place)
+    # A tokenizer's own chat template is read from where the tokenizer came from.
+    if is_published or config.tokenizer or config.sft.has_chat_template:
+        urls += ["hf://", config.tokenizer]
+    environment = storage.worker_environment(filter(None, urls))
+    return environment | (wandb_log.worker_environment() if config.wandb else {})
+
+
+def _ask_to_stop(key: str, reason: Reason) -> None:
+    from sgt_ray.cluster import ray_internals
+
+    ray_internals.put(key, bytes([reason]))
+
+
+def _fit_with_restarts(note: Note, job: _Job) -> Iterator[Event]:
+    """Ray Train runs in a thread, where it cannot take over Ctrl-C."""
+    from ray.util.queue import Queue
+
+    os.environ.update(_RAY_TRAIN_SETTINGS | dict(job.environment))
     retry.send_notes_to(note)
-    scaling = _scaling(config, cpus, is_private, note)
-    rank_rows(global_batch, 0, scaling.num_workers)
+    scaling = _scaling(job.config, job.cpus, job.is_private, note)
+    rank_rows(job.global_batch, 0, scaling.num_workers)
     note(
-        f"Training for {steps:,} steps on {scaling.num_workers} "
+        f"Training for {job.steps:,} steps on {scaling.num_workers} "
         f"{'GPU' if scaling.use_gpu else 'CPU'} worker(s)."
     )
+    events = Queue(actor_options={"num_cpus": 0, "label_selector": _this_node()})
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        # Ray Train keeps its own notes there, and checks that all the nodes share it.
+        notes = scratch if job.is_private else f"{job.config.output}/ray"
+        fitting = started(partial(_fit, job, scaling, notes, events.put))
+        fitting.add_done_callback(lambda _: events.put(None))
+        yield from iter(events.get, None)
+    fitting.result()
 
-    # Ray Train keeps its own notes there, and checks that all the nodes share it.
-    path, files = storage.for_pyarrow(f"{config.output}/ray", environment)
+
+def _fit(job: _Job, scaling: Any, notes: str, tell: Callable[[Event], None]) -> None:
+    """Ray's own restarts would repeat a user's mistake, and a death at the start for ever."""
+    from ray.train import FailureConfig, RunConfig, TrainingFailedError
+    from ray.train.torch import TorchTrainer
+
+    from sgt_ray.cluster import ray_internals
+
+    def work() -> None:  # A closure, because Ray shows `train_loop_config` in its dashboard.
+        _work(job, scaling.resources_per_worker["CPU"], tell)
+
+    config, (path, files) = job.config, storage.for_pyarrow(notes, job.environment)
     options = {"storage_path": path, "storage_filesystem": files}
+    no_retries: dict[str, Any] = {"controller_failure_limit": 0}
+    options["failure_config"] = FailureConfig(**no_retries)
     options["worker_runtime_env"] = {} if scaling.use_gpu else _KEEP_MEMORY
     failures, last = 0, history.usable(config.output)[:1]
-    with _relay(note) as workers_note:
-
-        def work() -> None:  # A closure, because Ray shows `train_loop_config` in its dashboard.
-            _work(config, environment, scaling.resources_per_worker["CPU"], workers_note)
-
-        while True:
-            run_config = RunConfig(name=f"sgt-{uuid.uuid4().hex[:8]}", **options)
-            try:
-                TorchTrainer(work, scaling_config=scaling, run_config=run_config).fit()
-                break
-            except SystemExit:  # Ray Train answers Ctrl-C by exiting as if all were well.
-                raise KeyboardInterrupt from None
-            except TrainingFailedError as error:
-                for failure in getattr(error, "worker_failures", {}).values():
-                    if isinstance(failure, SgtError):
-                        raise failure from None
-                before, last = last, history.usable(config.output)[:1]
-                failures = failures + 1 if last == before else 1
-                if failures > config.max_restarts:
-                    raise SgtError(
-                        f"Training failed {failures} time(s) in a row:\n{error}"
-                    ) from None
-                start = "the newest sound checkpoint" if last else config.branch_from or "step 0"
-                note(f"A worker failed. Restarting from {start}.")
-    yield
+    while True:
+        run_config = RunConfig(name=f"sgt-{uuid.uuid4().hex[:8]}", **options)
+        try:
+            TorchTrainer(work, scaling_config=scaling, run_config=run_config).fit()
+            return
+        except TrainingFailedError as error:
+            for failure in getattr(error, "worker_failures", {}).values():
+                if isinstance(failure, SgtError):
+                    raise failure from None
+            before, last = last, history.usable(config.output)[:1]
+            failures = failures + 1 if last == before else 1
+            start = "the newest sound checkpoint" if last else config.branch_from or "step 0"
+            if ray_internals.get(job.stop_key):
+                raise SgtError(
+                    f"A worker failed as the run stopped. The same command goes on from {start}."
+                ) from None
+            if failures > config.max_restarts:
+                raise SgtError(f"Training failed {failures} time(s) in a row:\n{error}") from None
+            tell(False)
+            when = "" if hasattr(error, "worker_failures") else " as it started"
+            tell(f"A worker failed{when}. Restarting from {start}.")
 
 
-def _work(
-    config: TrainConfig, environment: Mapping[str, str], threads: int, note: Callable[[str], None]
-) -> None:
+class _StopOnRay(Stop):
+    """This is rank 0's stop, which hears of the signals that the command gets."""
+
+    def __init__(self, job: _Job, tell: Callable[[Event], None]) -> None:
+        super().__init__(job.deadline)
+        self._key, self._tell = job.stop_key, tell
+
+    def begin_training(self) -> None:
+        self._tell(True)
+
+    def reason(self) -> Reason | None:
+        from sgt_ray.cluster import ray_internals
+
+        asked = ray_internals.get(self._key)
+        return Reason(asked[0]) if asked else super().reason()
+
+
+def _work(job: _Job, threads: int, tell: Callable[[Event], None]) -> None:
+    os.environ.update(job.environment)
+
     import ray.train.torch
     import torch
 
     from sgt_ray.training.loop import run_on_this_rank
 
-    os.environ.update(environment)
-    retry.send_notes_to(note)
+    retry.send_notes_to(tell)
     torch.set_num_threads(threads)
+    is_first = ray.train.get_context().get_world_rank() == 0
+    stop = _StopOnRay(job, tell) if is_first else Stop(job.deadline)
     with explaining_os_errors():
-        run_on_this_rank(config, ray.train.torch.get_device(), ray.train.report, note)
+        device = ray.train.torch.get_device()
+        outcome = run_on_this_rank(job.config, device, ray.train.report, tell, stop, job.stages)
+    if is_first:
+        tell(outcome)
 
 
 def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, note: Note) -> Any:
     import ray.train
 
-    gpus = int(ray.cluster_resources().get("GPU", 0))
-    sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    sizes = [int(node.get("CPU", 0)) for node in nodes]
+    # A worker needs a CPU too, which keeps it off the nodes that are for scoring.
+    gpus = sum(int(node.get("GPU", 0)) for node in nodes if node.get("CPU"))
     use_gpu = config.device == "gpu" or (config.device == "auto" and gpus > 0)
     kind, have = ("GPU", gpus) if use_gpu else ("CPU", sum(sizes))
     workers = config.workers or (max(gpus, 1) if use_gpu else 1)
@@ -158,26 +262,6 @@ def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, note: Note
     return ray.train.ScalingConfig(
         num_workers=workers, use_gpu=use_gpu, resources_per_worker=resources
     )
-
-
-@contextmanager
-def _relay(note: Note) -> Iterator[Callable[[str], None]]:
-    """Gives a function with which a worker writes to our terminal."""
-    from ray.util.queue import Queue
-
-    queue = Queue(actor_options={"num_cpus": 0, "label_selector": _this_node()})
-
-    def show() -> None:
-        for text in iter(queue.get, None):
-            note(text)
-
-    printer = threading.Thread(target=show, daemon=True)
-    printer.start()
-    try:
-        yield queue.put
-    finally:
-        queue.put(None)
-        printer.join()
 
 
 def _this_node() -> dict[str, str]:

@@ -98,7 +98,7 @@ def test_a_model_counts_by_its_content_and_not_by_how_it_is_run(project):
     project.add("a", 9)
     save_classifier(project.folder / "model", ["value"])
     shutil.copytree(project.folder / "model", project.folder / "moved")
-    assert [tokenized(model="model"), tokenized(model="moved", batch_size=2, gpus=1)] == [2, 0]
+    assert [tokenized(model="model"), tokenized(model="moved", batch_size=2)] == [2, 0]
     assert tokenized(model="model", max=99) == 2
     save_classifier(project.folder / "model", ["value"], seed=1)
     assert tokenized(model="model") == 2

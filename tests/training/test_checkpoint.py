@@ -240,11 +240,11 @@ def test_weights_are_hashed_once_and_need_no_optimizer(short, use, hashed):
 def drive(monkeypatch, hashed):
     """`sgt train`'s driver, with its worker in this process. Gives what the driver hashed."""
 
-    def fit(note, config, *cluster):
+    def fit(note, job):
         own = list(hashed)
-        run_on_this_rank(config, torch.device("cpu"), lambda metrics: None, note)
+        outcome = run_on_this_rank(job.config, torch.device("cpu"), lambda metrics: None, note)
         hashed[:] = own
-        yield
+        yield outcome
 
     def drive(config):
         hashed.clear()

@@ -72,22 +72,21 @@ def test_checkpoints_in_s3(configure, bucket, monkeypatch, tmp_path):
     run(remote, stop_at=20)
     run(remote)
     torch.testing.assert_close(weights(remote), weights(local), atol=0, rtol=0)
-    assert {file.key.split("/")[2][:13] for file in bucket.objects.all()} == {
-        "step_00000030",
-        "events.out.tf",
-    }
+    names = {"/".join(part[:13] for part in o.key.split("/")[1:3]) for o in bucket.objects.all()}
+    logs = {"tensorboard/events.out.tf", "metrics.jsonl", "sgt-run.json"}
+    assert names == {"checkpoints/step_00000030", *logs}
 
 
 def test_a_crash_while_saving_leaves_the_checkpoint_before(configure, monkeypatch):
     config = configure()
     run(config, stop_at=10)
-    save_file = saving.save_file
+    write_file = saving._write_file
 
-    def dying(tensors, path):
-        save_file(tensors, path)
+    def dying(url, pieces):
+        write_file(url, pieces)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(saving, "save_file", dying)
+    monkeypatch.setattr(saving, "_write_file", dying)
     run(config, stop_at=99)
     assert Checkpoint.open(config.output).state.step == 10
 

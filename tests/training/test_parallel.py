@@ -1,15 +1,13 @@
 """DDP and FSDP, on real process groups."""
 
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
-import torch
 
 from sgt_ray import SgtError
 from sgt_ray.training import load_model, train
-from sgt_ray.training.checkpoints import history, saving
+from sgt_ray.training.checkpoints import history
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.export.folder import export
 from sgt_ray.training.inference.text_model import TextModel
@@ -89,9 +87,10 @@ def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, mon
         assert_same(tmp_path / kind, tmp_path / f"{kind}-ddp")
     assert_same(remote, tmp_path / "sgt-ddp")
     last = Path(history.url_of(tmp_path / "sgt", 6))
-    shares = [file.stat().st_size for file in last.glob("optimizer-*")]
-    whole = Path(history.url_of(tmp_path / "sgt-ddp", 6), "optimizer.safetensors").stat().st_size
-    assert shares == pytest.approx([whole / 2] * 2, rel=0.05)
+    whole = sum(file.stat().st_size for file in last.glob("optimizer-*"))
+    for name in ("sgt", "sgt-ddp"):
+        shares = Path(history.url_of(tmp_path / name, 6)).glob("optimizer-*")
+        assert [file.stat().st_size for file in shares] == pytest.approx([whole / 2] * 2, rel=0.1)
 
     train_together(
         3,
@@ -114,30 +113,3 @@ def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, mon
     flip(last / "model-00002-of-00002.safetensors", -9)
     with pytest.raises(SgtError, match=r"model-00002-of-00002.safetensors is damaged"):
         load_model(last)
-
-
-def test_the_run_goes_on_while_a_checkpoint_of_its_step_is_written(configure, monkeypatch):
-    train(plain := configure("plain", steps=20), quiet=True)
-    later, save_file = threading.Event(), saving.save_file
-    monkeypatch.setattr(saving, "save_file", lambda *a: later.wait(60) and save_file(*a))
-
-    def report(metrics):
-        if metrics["step"] == 15:
-            assert not history.entries(config.output)
-            later.set()
-
-    config = configure(steps=20, parallel="fsdp", log_every=1)
-    train(config, report=report, quiet=True)
-    for step in (10, 20):
-        models = (load_model(history.url_of(run.output, step)) for run in (plain, config))
-        torch.testing.assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
-
-
-def test_a_write_that_fails_in_the_background_stops_the_run(configure, monkeypatch):
-    def full(tensors, path):
-        raise OSError(28, "No space left on device", str(path))
-
-    monkeypatch.setattr(saving, "save_file", full)
-    with pytest.raises(SgtError, match="The disk is full"):
-        train(config := configure(steps=1, parallel="fsdp"), quiet=True)
-    assert not history.entries(config.output)

@@ -47,7 +47,7 @@ def mapped(
         compute = _actor_pool(min(len(rows), cpus or len(rows)), rows_per_actor or 1)
     needs = {"num_cpus": 1, "batch_size": None}
     if gpus:  # They ask for no CPU, as the build's warm actors may hold them all.
-        dataset.context.execution_options.label_selector = None
+        dataset.context.execution_options.label_selector = nodes.gpu_label_selector()
         size, needs = min(gpus, len(rows)), {"num_cpus": 0, "num_gpus": 1, "batch_size": 1}
         compute = ray.data.ActorPoolStrategy(size=size, max_tasks_in_flight_per_actor=1)
     dataset = dataset.map_batches(function, compute=compute, batch_format="pyarrow", **needs)

@@ -65,6 +65,11 @@ def label_selector() -> dict[str, str]:
     return selector
 
 
+def gpu_label_selector() -> dict[str, str] | None:
+    """Scoring rents no node that is for training. In a fixed cluster, any GPU is paid for."""
+    return {_TRAINING_LABEL: "!true"} if cluster_grows() else None
+
+
 def cluster_grows() -> bool:
     """A head without CPUs is the mark of a cluster whose workers come and go with the work."""
     return any(_HEAD in node["Resources"] and "CPU" not in node["Resources"] for node in _living())

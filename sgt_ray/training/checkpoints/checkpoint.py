@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -114,7 +115,7 @@ class Checkpoint:
     def digest(self) -> str:
         """Of its weights."""
         hashes = [
-            self.state.checksums.get(name) or storage.sha256(storage.stat(f"{self.url}/{name}"))
+            self.state.checksums.get(name) or _sha256(f"{self.url}/{name}")
             for name in self._names([MODEL])
         ]
         return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
@@ -167,12 +168,18 @@ class Checkpoint:
                     yield str(path)
         self.checked.add(name)
 
+    @cached_property
+    def _cache(self) -> NodeCache:
+        """It holds the whole checkpoint, so that no file goes between its check and its use."""
+        size = sum(file.size for file in storage.walk(self.url).values())
+        return NodeCache(node_folder("checkpoints"), max(size, _CACHE_BYTES))
+
     @contextmanager
     def _fetched(self, name: str) -> Iterator[Path]:
-        url, cache = f"{self.url}/{name}", NodeCache(node_folder("checkpoints"), _CACHE_BYTES)
-        sha256 = self.state.checksums.get(name) or storage.sha256(storage.stat(url))
+        url = f"{self.url}/{name}"
+        sha256 = self.state.checksums.get(name) or _sha256(url)
         try:
-            with cache.fetched(url, sha256, is_checked=name in self.checked) as path:
+            with self._cache.fetched(url, sha256, is_checked=name in self.checked) as path:
                 yield path
         except SgtError:
             self._compare(name)  # Tells damage from a failed connection, which condemns nothing.
@@ -181,11 +188,20 @@ class Checkpoint:
     def _compare(self, name: str) -> None:
         url = f"{self.url}/{name}"
         with _reading(url):
-            self._expect(name, storage.sha256(storage.stat(url)))
+            self._expect(name, _sha256(url))
 
     def _expect(self, name: str, sha256: str) -> None:
         if self.state.checksums.get(name, sha256) != sha256:
             raise Damaged(f"{self.url}/{name}", "it fails its checksum")
+
+
+def _sha256(url: str) -> str:
+    if storage.is_local(url):
+        return storage.sha256(storage.stat(url))
+    digest = hashlib.sha256()
+    for piece in storage.download(storage.stat(url)):
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 @contextmanager

@@ -1,68 +1,71 @@
-"""Writing a checkpoint, so that it appears whole or not at all."""
+"""Writing a checkpoint in the background, so that it appears whole or not at all."""
 
-import os
+import hashlib
 import shutil
-from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import quote
 
 import torch
-import torch.distributed as dist
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from sgt_ray import storage
 from sgt_ray.blocks.manifest import TOKENIZER
-from sgt_ray.errors import SgtError, explaining_os_errors
-from sgt_ray.storage.node_cache import node_folder
+from sgt_ray.errors import explaining_os_errors
+from sgt_ray.storage.parallel import CONNECTIONS, started
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.checkpoints import history
 from sgt_ray.training.checkpoints.checkpoint import MODEL, OPTIMIZER, shard_names
 from sgt_ray.training.checkpoints.history import LIST, STATE
 from sgt_ray.training.checkpoints.state import State
+from sgt_ray.training.checkpoints.tensor_file import pieces_of
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.distributed.ranks import from_each_rank, is_sharded, own_rows, rank_and_world
+from sgt_ray.training.distributed.ranks import from_each_rank, rank_and_world, share_of
 
 T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
+Pieces = Sequence[bytes | memoryview]
 
 
 class Saver:
-    """Under ddp, rank 0 writes while the run waits.
+    """A saver copies this rank's share of a checkpoint to host memory, and a thread writes it.
 
-    Under fsdp, each rank copies its share to the CPU, and a thread writes it while the run goes on.
+    On a disk the files grow in a staging folder, which is renamed. To S3 they go straight from
+    memory, and state.json last.
     """
 
     def __init__(
-        self, config: TrainConfig, tokenizer: Tokenizer | None, spared: Collection[int]
+        self,
+        config: TrainConfig,
+        tokenizer: Tokenizer | None,
+        spared: Collection[int],
+        before_commit: Callable[[], None],
     ) -> None:
+        """Rank 0's thread calls `before_commit`, to store what must be there with a checkpoint."""
         self._config, self._tokenizer, self._spared = config, tokenizer, spared
-        self._rank, world = rank_and_world()
-        self._in_background = config.parallel == "fsdp"
-        self._shards = world if self._in_background else 1
-        # The threads need a group of their own, or their messages would mix with the gradients.
-        self._group = dist.new_group(backend="gloo") if self._shards > 1 else None
-        self._thread = ThreadPoolExecutor(1)
+        self._before_commit = before_commit
+        self._rank, self._world = rank_and_world()
         self._pending: Future[None] | None = None
         self._is_local = storage.is_local(config.output)
         # Always the same folder, so that the next save clears what a killed one left.
         self._staging = Path(config.output, ".sgt-partial")
-        if not self._is_local:
-            self._staging = node_folder(quote(config.output, safe="")) / f".partial-{self._rank}"
 
     def save(self, state: State, weights: Tensors, moments: Tensors) -> None:
-        """Every rank calls it."""
+        """Every rank calls it. It waits for the checkpoint before, if that is still under way."""
         self.wait()
-        if self._rank >= self._shards:
-            return
-        files = {MODEL: self._share(weights), OPTIMIZER: self._share(moments)}
-        if self._in_background:
-            self._pending = self._thread.submit(self._write, state, files)
-        else:
-            self._write(state, files)
+        files: dict[str, Pieces] = {}
+        for name, tensors in {MODEL: weights, OPTIMIZER: moments}.items():
+            shares = {key: share_of(tensor) for key, tensor in tensors.items()}
+            copies = {key: _on_host(rows) for key, rows in shares.items() if rows is not None}
+            files[shard_names(name, self._world)[self._rank]] = pieces_of(copies)
+        if self._tokenizer and not self._rank:
+            files[TOKENIZER] = [self._tokenizer.definition]
+        self._pending = started(partial(self._write, state, files))
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._pending and self._pending.done() and self._pending.exception())
 
     def wait(self) -> None:
         """Until the last checkpoint is written. Raises what kept it from that."""
@@ -70,31 +73,22 @@ class Saver:
         if pending:
             pending.result()
 
-    def close(self) -> None:
-        self._thread.shutdown()
-        self.wait()
-
-    def _share(self, tensors: Tensors) -> Tensors:
-        own = {k: own_rows(t) for k, t in tensors.items() if is_sharded(t) or not self._rank}
-        if self._in_background:
-            own = {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
-        return {key: tensor.contiguous() for key, tensor in own.items()}
-
-    def _write(self, state: State, files: dict[str, Tensors]) -> None:
+    def _write(self, state: State, files: dict[str, Pieces]) -> None:
         url = history.url_of(self._config.output, state.step)
-        owns_staging = not (self._rank and self._is_local)
+        folder = str(self._staging) if self._is_local else url
         try:
-            self._together(lambda: self._begin(state.step) if owns_staging else None)
-            written = self._together(lambda: self._write_share(url, files))
+            self._together(lambda: None if self._rank else self._begin(folder, state.step))
+            written = self._together(lambda: _write_files(folder, files))
             checksums = {name: sha256 for some in written for name, sha256 in some.items()}
-            state = state.model_copy(update={"checksums": checksums, "shards": self._shards})
-            self._together(lambda: None if self._rank else self._commit(state))
+            state = state.model_copy(update={"checksums": checksums, "shards": self._world})
+            self._together(lambda: None if self._rank else self._commit(folder, state))
         finally:
-            if owns_staging:
+            files.clear()
+            if self._is_local and not self._rank:
                 shutil.rmtree(self._staging, ignore_errors=True)
 
     def _together(self, action: Callable[[], T]) -> list[T]:
-        """Each writer's result. If one fails, all raise its error, and none is left waiting."""
+        """Each rank's result. If one fails, all raise its error, and none is left waiting."""
         outcome: T | Exception
         try:
             with explaining_os_errors():
@@ -102,64 +96,33 @@ class Saver:
         except Exception as error:
             outcome = error
         results = []
-        for one in from_each_rank(outcome, self._shards, self._group):
+        for one in from_each_rank(outcome, self._world, in_background=True):
             if isinstance(one, Exception):
                 raise one
             results.append(one)
         return results
 
-    def _begin(self, step: int) -> None:
-        shutil.rmtree(self._staging, ignore_errors=True)
-        self._staging.mkdir(parents=True)
-        if self._rank:
-            return
-        if not self._is_local:
+    def _begin(self, folder: str, step: int) -> None:
+        if self._is_local:
+            shutil.rmtree(self._staging, ignore_errors=True)
+        else:
             self._make_room(step)
         files = [MODEL, OPTIMIZER, *([TOKENIZER] if self._tokenizer else [])]
-        names = [name for file in files for name in shard_names(file, self._shards)]
-        (self._staging / LIST).write_text("".join(f"{name}\n" for name in [*names, STATE]))
-        self._secure(self._staging / LIST, history.url_of(self._config.output, step))
+        names = [name for file in files for name in shard_names(file, self._world)]
+        listed = "".join(f"{name}\n" for name in [*names, STATE])
+        storage.write(f"{folder}/{LIST}", listed.encode(), durable=True)
 
     def _make_room(self, step: int) -> None:
         """There may be a damaged or unfinished checkpoint of the same step."""
         history.refuse_others_files(self._config.output, range(step, step + 1))
         history.remove(self._config.output, step)
 
-    def _write_share(self, url: str, files: dict[str, Tensors]) -> dict[str, str]:
-        """Gives the files' checksums."""
-        paths = []
-        for name, tensors in files.items():
-            paths.append(self._staging / shard_names(name, self._shards)[self._rank])
-            try:
-                save_file(tensors, paths[-1])
-            except SafetensorError as error:
-                raise SgtError(
-                    f"Cannot write {url}: {error}. Earlier checkpoints are whole."
-                ) from None
-            # Their library lets only the owner read the file. The folder has the umask's mode.
-            with suppress(OSError):  # Some network disks have no modes.
-                paths[-1].chmod(self._staging.stat().st_mode & 0o666)
-        if self._tokenizer and not self._rank:
-            paths.append(self._staging / TOKENIZER)
-            paths[-1].write_bytes(self._tokenizer.definition)
-        for path in paths:
-            self._secure(path, url)
-        return {path.name: storage.sha256(storage.stat(str(path))) for path in paths}
-
-    def _secure(self, path: Path, url: str) -> None:
-        if self._is_local:
-            with path.open("rb") as stream:
-                os.fsync(stream)
-        else:
-            storage.copy(storage.stat(str(path)), f"{url}/{path.name}")
-
-    def _commit(self, state: State) -> None:
-        url = history.url_of(self._config.output, state.step)
-        (self._staging / STATE).write_bytes(state.to_bytes())
-        self._secure(self._staging / STATE, url)
+    def _commit(self, folder: str, state: State) -> None:
+        self._before_commit()
+        storage.write(f"{folder}/{STATE}", state.to_bytes(), durable=True)
         if self._is_local:
             self._make_room(state.step)
-            self._move_to(Path(url))
+            self._move_to(Path(history.url_of(self._config.output, state.step)))
         history.prune(self._config.output, self._config.keep_checkpoints, self._spared)
 
     def _move_to(self, folder: Path) -> None:
@@ -172,3 +135,25 @@ class Saver:
             self._staging.iterdir(), key=lambda p: (p.name != LIST, p.name == STATE)
         ):
             shutil.move(path, folder / path.name)
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _write_files(folder: str, files: dict[str, Pieces]) -> dict[str, str]:
+    """Write them side by side, and give their checksums."""
+    writes = {
+        name: started(partial(_write_file, f"{folder}/{name}", files[name])) for name in files
+    }
+    wait(writes.values())  # After a failure too, or one would write into a folder that is cleared.
+    return {name: write.result() for name, write in writes.items()}
+
+
+def _write_file(url: str, pieces: Pieces) -> str:
+    digest, size = hashlib.sha256(), sum(map(len, pieces))
+    with storage.create(url, durable=True, size=size, connections=CONNECTIONS) as stream:
+        for piece in pieces:
+            digest.update(piece)
+            stream.write(piece)
+    return digest.hexdigest()

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from sgt_ray.blocks.manifest import Manifest
+from sgt_ray.blocks.order import NEVER
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.config import TrainConfig
@@ -35,9 +36,8 @@ class BlockExamples:
         )
         self._loader.set_gains(gains)
         names = [stage.name for stage in self._blocks.stages]
-        self.stages = list(
-            map(StageSteps, names, self._loader.fingerprints, self._loader.order.steps)
-        )
+        stages = map(StageSteps, names, self._loader.fingerprints, self._loader.order.steps)
+        self.stages = [stage for stage in stages if stage.steps.start < NEVER]
         self.manifest: Manifest | None = self._blocks.manifest
         self.sources = list(self._blocks.manifest.validation_sources)
         self.longest = self.longest_trained = config.seq_len + shift

@@ -2,8 +2,11 @@
 
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from sgt_ray.training.distributed.groups import patient_groups
 
 T = TypeVar("T")
 
@@ -18,11 +21,25 @@ def sum_over_ranks(values: Tensor) -> Tensor:
     return values
 
 
-def from_each_rank(value: T, world: int, group: Any = None) -> list[T]:
+def highest_of_ranks(numbers: list[int], device: torch.device) -> list[int]:
+    if rank_and_world()[1] == 1:
+        return numbers
+    values = torch.tensor(numbers, dtype=torch.int32, device=device)
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return values.tolist()
+
+
+def from_each_rank(value: T, world: int, in_background: bool = False) -> list[T]:
+    """No timeout ends this wait, so a rank may first take hours over a download."""
     values: list[Any] = [value] * world
     if world > 1:
-        dist.all_gather_object(values, value, group)
+        dist.all_gather_object(values, value, patient_groups(dist.group.WORLD)[in_background])
     return values
+
+
+def wait_for_all() -> None:
+    """Call it after work of unknown length, so that no collective of the model times out."""
+    from_each_rank(None, rank_and_world()[1])
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -31,6 +48,16 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def own_rows(tensor: Any) -> Tensor:
     return (tensor.to_local() if is_sharded(tensor) else tensor).detach()
+
+
+def share_of(tensor: Tensor) -> Tensor | None:
+    """The rows that this rank saves. Rank 0 saves all of a small tensor that every rank has."""
+    rank, world = rank_and_world()
+    if is_sharded(tensor):
+        return own_rows(tensor)
+    if tensor.dim() < 2:
+        return None if rank else own_rows(tensor)
+    return own_rows(tensor).tensor_split(world)[rank]
 
 
 def fill(tensor: Tensor, whole: Tensor) -> None:

@@ -70,8 +70,14 @@ class Objective(ABC):
 
     def batch(self, step: int, multiple: int = 1) -> Batch:
         """This rank's rows of a step, padded to a `multiple` of tokens that `seq_len` allows."""
+        return self.batch_and_lengths(step, multiple)[0]
+
+    def batch_and_lengths(self, step: int, multiple: int) -> tuple[Batch, list[int]]:
+        """The same, with the number of tokens that each row has without its padding."""
         first_row = rank_rows(self.config.global_batch, self.rank, self.world).start
-        return self._batch_of(self.examples.of_step(step), multiple, step, first_row)
+        examples = self.examples.of_step(step)
+        lengths = [max(len(example.ids) - self.causal, 0) for example in examples]
+        return self._batch_of(examples, multiple, step, first_row), lengths
 
     def validation(self, rows: int, multiple: int = 1) -> Iterator[tuple[Batch, torch.Tensor]]:
         """This rank's held-out batches, each with the number of the source behind every label."""

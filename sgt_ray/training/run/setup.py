@@ -1,14 +1,18 @@
 """What a config comes to: its batches, its model's shape, and where it starts from."""
 
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 from sgt_ray.allow import Refusal, refuse
+from sgt_ray.blocks import ownership
+from sgt_ray.blocks.order import NEVER
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.training import wandb_log
 from sgt_ray.training.checkpoints import choose, history
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.checkpoints.state import Change, Served, State
@@ -20,6 +24,7 @@ from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective, make_objective
 from sgt_ray.training.run import defaults, fitting, lineage, scheduling
 from sgt_ray.training.run.provenance import Provenance, Training
+from sgt_ray.training.run.record import METRICS, Record
 from sgt_ray.training.run.seen import seen_documents
 from sgt_ray.training.run.start import Start, changed_origin
 from sgt_ray.training.schedule import Schedule
@@ -48,18 +53,24 @@ class Run:
 
     @classmethod
     def prepare(
-        cls, config: TrainConfig, rank: int = 0, world: int = 1, check_tensors: bool = True
+        cls,
+        config: TrainConfig,
+        rank: int = 0,
+        world: int = 1,
+        check_tensors: bool = True,
+        stages: int | None = None,
     ) -> Self:
         """Refuses whatever does not fit together. It writes nothing.
 
         Without `check_tensors` it reads only small files, so it may choose too new a checkpoint.
+        `stages` is how many the data had when the command began. It does not see later ones.
         """
         start = Start.find(config, world, check_tensors)
         before = start.checkpoint
         pretrained = start.weights.tokenizer() if start.weights else None
         left_open, config = defaults.left_open(config), defaults.settled(config, start, pretrained)
         config = lineage.settled(config, before, start.is_branch) if before else config
-        objective, gains = _objective(config, pretrained, start, rank, world)
+        objective, gains = _objective(config, pretrained, start, rank, world, stages)
         shape = _shape(config, start, objective, pretrained)
         notes = start.notes + objective.notes
         notes += fitting.check_shape(config, shape, objective, pretrained)
@@ -94,6 +105,9 @@ class Run:
         history.refuse_others_files(
             config.output, range(min(start.step + 1, self.steps), self.steps + 1)
         )
+        if not Record.read(config.output) and ownership.exists(url := f"{config.output}/{METRICS}"):
+            raise ownership.not_ours(url, "choose another `output`")
+        yield from wandb_log.refusals() if config.wandb else ()
         yield from self._schedule_refusals()
         if start.checkpoint:
             return
@@ -223,6 +237,21 @@ class Run:
             before = (weights.shape.context or 0) if weights else 0
         return max(before, own) if self.steps or not before else before
 
+    def record(self) -> Record:
+        stages, done = self.objective.stages, self.start.step
+        before = Record.read(self.config.output) if self.start.resumed else None
+        restarts = [step for step in before.restarts if step < done] if before else []
+        return Record(
+            id=before.id if before else uuid.uuid4().hex[:16],
+            steps=self.steps,
+            stages=[stage.name for stage in stages],
+            stage_starts=[
+                *(one.steps.start for one in stages),
+                max(stages[-1].steps.stop, self.steps),
+            ],
+            restarts=[*restarts, done] if self.start.resumed else [],
+        )
+
     def first_state(self) -> State:
         """What every checkpoint of the run records. It reads the base, which may go away later."""
         objective, tokenizer, start = self.objective, self.objective.tokenizer, self.start
@@ -263,15 +292,20 @@ class Run:
 
 
 def _objective(
-    config: TrainConfig, pretrained: Tokenizer | None, start: Start, rank: int, world: int
+    config: TrainConfig,
+    pretrained: Tokenizer | None,
+    start: Start,
+    rank: int,
+    world: int,
+    stages: int | None,
 ) -> tuple[Objective, list[tuple[int, int]]]:
     """Open the data, and list the stages that the run has gained, with the step of each."""
     before = start.checkpoint
-    known = before.state.gains if before else []
-    objective = make_objective(config, pretrained, rank, world, known)
+    known, unseen = before.state.gains if before else [], [(stages, NEVER)] if stages else []
+    objective = make_objective(config, pretrained, rank, world, known + unseen)
     gains = lineage.gains_after(config, before, objective, start.is_branch) if before else known
     if gains != known:  # A new one changes the order.
-        objective = make_objective(config, pretrained, rank, world, gains)
+        objective = make_objective(config, pretrained, rank, world, gains + unseen)
     if len(set(from_each_rank(objective.fingerprint, world))) > 1:
         raise SgtError(
             f"The workers see different data at {config.data_name}. If it was being built again, "

@@ -1,0 +1,61 @@
+"""What a run says of itself while it goes on: OUTPUT/sgt-run.json and OUTPUT/metrics.jsonl.
+
+Reading them needs no torch.
+"""
+
+import json
+from contextlib import suppress
+from typing import Self
+
+from pydantic import BaseModel
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError
+
+RECORD, METRICS = "sgt-run.json", "metrics.jsonl"
+
+Metrics = dict[str, float]
+
+
+class Record(BaseModel):
+    """A record is written each time that a run starts, before its first step."""
+
+    id: str
+    """It stays the same when the run resumes."""
+    steps: int
+    stages: list[str]
+    stage_starts: list[int]
+    """How many steps come before each stage, and last, before one that the data may gain."""
+    restarts: list[int]
+    """How many steps were done each time that the run resumed."""
+
+    @property
+    def gains(self) -> list[tuple[int, int]]:
+        """For `StagedOrder`."""
+        return list(enumerate(self.stage_starts))[1:]
+
+    @classmethod
+    def read(cls, output: str) -> Self | None:
+        try:
+            return cls.model_validate_json(storage.read(f"{output}/{RECORD}"))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ValueError:
+            raise SgtError(
+                f"{output}/{RECORD} is damaged. Remove it, and move {METRICS} away. The "
+                "checkpoints need neither."
+            ) from None
+
+    def write(self, output: str) -> None:
+        storage.write(f"{output}/{RECORD}", self.model_dump_json(indent=1).encode(), durable=True)
+
+
+def read_metrics(output: str) -> list[Metrics]:
+    """The lines that are whole. The last may be under way, or cut by a crash."""
+    lines = []
+    with suppress(FileNotFoundError):
+        for line in storage.read(f"{output}/{METRICS}").splitlines():
+            with suppress(ValueError, KeyError, TypeError):
+                metrics = json.loads(line)
+                lines.append(metrics | {"step": int(metrics["step"])})
+    return lines
