@@ -1,7 +1,9 @@
 """The files that put sgt-ray on a cluster."""
 
+import inspect
 import json
 import re
+import sys
 import tomllib
 from importlib import resources
 from importlib.metadata import version
@@ -13,8 +15,8 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from sgt_ray import Recipe
-from tests.helpers import ROOT, contents, submit
+from sgt_ray import Recipe, SgtError
+from tests.helpers import ROOT, contents, submit, succeed
 
 
 def test_the_cluster_file_fits_rays_schema_and_is_safe():
@@ -68,6 +70,67 @@ def test_jobs_and_clusters_get_the_versions_that_are_tested():
     major, minor, *_ = Version(version("ray")).release
     assert [f"{major}.{minor + step}" in allowed for step in (-1, 0, 1)] == [False, True, False]
     assert re.search(r"ray\[.*\]==([\d.]+)", (ROOT / "cluster.yaml").read_text())[1] in allowed
+
+
+def extras_for(settings):
+    """By what a file says, whatever is installed here."""
+    text, is_recipe = json.dumps(settings), "sources" in settings
+    filters = [source.get("filters", {}) for source in settings.get("sources", {}).values()]
+    needs = {
+        "s3": "s3://" in text,
+        "train": not is_recipe,
+        "wandb": "wandb" in settings,
+        "transformers": '"transformers"' in text
+        or "chat_template" in text
+        or any("model" in one.get("score", {}) for one in filters),
+    }
+    return {extra for extra, is_needed in needs.items() if is_needed}
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted([*ROOT.glob("recipes/*.yaml"), *ROOT.glob("sgt_ray/demo/*.yaml")]),
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
+def test_every_shipped_file_has_what_it_needs_in_its_jobs_environment(path):
+    settings = yaml.safe_load(path.read_text())
+    job = "build" if "sources" in settings else "train"
+    package = yaml.safe_load((ROOT / f"jobs/{job}.yaml").read_text())["pip"][0]
+    installed = set(re.fullmatch(r".*\[(.*)\]", package)[1].split(","))
+    offered = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert extras_for(settings) <= installed <= offered["optional-dependencies"].keys()
+
+
+def test_a_training_job_has_time_to_save_and_one_node_to_itself():
+    from ray.dashboard.modules.job.job_supervisor import JobSupervisor
+
+    [(name, seconds)] = yaml.safe_load((ROOT / "jobs/train.yaml").read_text())["env_vars"].items()
+    assert name in inspect.getsource(JobSupervisor) and int(seconds) >= 600
+    types = yaml.safe_load((ROOT / "cluster.yaml").read_text())["available_node_types"]
+    assert types["gpu"]["max_workers"] == 1
+
+
+@pytest.mark.parametrize(
+    ("machine", "python", "has_wheel"),
+    [("x86_64", "3.13", True), ("aarch64", "3.12", False), ("x86_64", "3.14", False)],
+)
+def test_a_plain_install_compiles_nothing(machine, python, has_wheel):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    [marker] = [r.marker for r in map(Requirement, project["dependencies"]) if r.name == "pycld2"]
+    platform = {"sys_platform": "linux", "platform_machine": machine, "python_version": python}
+    assert marker and marker.evaluate(platform) == has_wheel
+
+
+def test_without_pycld2_only_the_language_filter_is_refused(project, inline, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "pycld2", None)
+    project.add("a", 20, filters={"language": "ja"})
+    with pytest.raises(SgtError, match=r'needs pycld2.*pip install "\.\[language\]"'):
+        project.build()
+    assert not inline["tokenize"]
+    project.add("a", 20, language="ja", filters={"min_characters": 1})
+    assert project.build().shards_tokenized == 2
+    succeed("init", project.folder / "a", "--to", project.folder / "first.yaml")
+    assert "pycld2 is not installed" in (project.folder / "first.yaml").read_text()
 
 
 def test_one_module_holds_what_is_private_to_ray():

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from sgt_ray import Recipe, SgtError
+from sgt_ray.cleaning.classifier import Classifier
 from sgt_ray.pipeline.estimate import estimate
 from sgt_ray.progress import Progress
 from tests.helpers import byte_tokenizer, kept, texts_of
@@ -124,3 +125,24 @@ def test_a_mistake_is_named_before_any_work(project, inline, score, message):
     with pytest.raises(SgtError, match=message):
         kept(project, ["a"], score=score)
     assert not inline["tokenize"]
+
+
+@pytest.mark.transformers
+def test_on_gpus_a_classifier_runs_in_bf16_and_is_another_filter(project, monkeypatch):
+    import torch
+
+    def tokenized(gpus):
+        project.settings["sources"]["a"]["filters"] = {"score": score | {"gpus": gpus}}
+        return project.build(overwrite=True).shards_tokenized
+
+    project.add("a", 9)
+    save_classifier(project.folder / "model", ["value"])
+    score, dtypes, linear = {"model": "model", "min": -99}, set(), torch.nn.Linear.forward
+    monkeypatch.setattr(
+        torch.nn.Linear, "forward", lambda m, x: dtypes.add(x.dtype) or linear(m, x)
+    )
+    assert tokenized(0) == 2 and dtypes == {torch.float32}
+    dtypes.clear()
+    load = Classifier.load
+    monkeypatch.setattr(Classifier, "load", lambda self, device, *rest: load(self, "cpu", *rest))
+    assert [tokenized(1), tokenized(4), tokenized(0)] == [2, 0, 0] and dtypes == {torch.bfloat16}

@@ -1,6 +1,7 @@
 """Tiny models, runs of the documented `train`, and comparing what they leave."""
 
 import io
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from contextlib import nullcontext, redirect_stderr
 import pytest
 import torch
 
+from sgt_ray import storage
 from sgt_ray.training import TrainConfig, hardware, load_model, train
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.loss import CrossEntropy
@@ -28,7 +30,7 @@ GPT2 = {"transformers": {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_he
 
 
 def run(config, stop_at=None):
-    """Gives the reports, and all that was said besides them. Ctrl-C may stop it at a step."""
+    """Gives the reports, and all that was said besides them. It may crash after a step."""
     reports, said = [], io.StringIO()
 
     def report(metrics):
@@ -40,6 +42,10 @@ def run(config, stop_at=None):
         train(config, report=report)
     lines = said.getvalue().splitlines()
     return reports, "\n".join(line for line in lines if not line.startswith(("step ", "  valid")))
+
+
+def logged(config):
+    return list(map(json.loads, storage.read(f"{config.output}/metrics.jsonl").splitlines()))
 
 
 def assert_same_weights(one, other, atol=0):

@@ -67,6 +67,7 @@ def worker(monkeypatch):
     monkeypatch.setattr(AdapterShape, "first_weights", unset_weights)
     # What depends on values.
     monkeypatch.setattr(FakeTensor, "tolist", lambda tensor: [1] * len(tensor))
+    monkeypatch.setattr("sgt_ray.training.prepare_model.wait_for_all", lambda: None)
     monkeypatch.setattr(Sharded, "in_lockstep", lambda self, batches, filler: batches)
     monkeypatch.setattr(
         Adapter, "try_out", lambda self, _: setattr(self, "_head", Head(VOCAB_SIZE))

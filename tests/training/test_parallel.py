@@ -1,7 +1,10 @@
 """DDP and FSDP, on real process groups."""
 
+import os
 import shutil
+import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -113,3 +116,30 @@ def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, mon
     flip(last / "model-00002-of-00002.safetensors", -9)
     with pytest.raises(SgtError, match=r"model-00002-of-00002.safetensors is damaged"):
         load_model(last)
+
+
+@pytest.mark.parametrize(
+    ("master", "route", "local_world", "interface"),
+    [
+        ("first", "10.0.0.7", "8", "ens5"),
+        ("first", "127.0.0.1", "16", "lo"),
+        ("this-node-by-its-name", "127.0.0.1", "8", "docker0"),
+        (None, None, "8", None),
+    ],
+)
+def test_gloo_goes_by_the_route_to_the_first_rank(
+    monkeypatch, master, route, local_world, interface
+):
+    from sgt_ray.training.distributed import groups
+
+    addresses = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "ens5": "10.0.0.7"}
+    own = {n: [SimpleNamespace(family=socket.AF_INET, address=a)] for n, a in addresses.items()}
+    settings = {"WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": local_world, "MASTER_ADDR": master}
+    monkeypatch.setattr(os, "environ", {name: one for name, one in settings.items() if one})
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: own)
+    monkeypatch.setattr(groups, "_own_address", lambda master: route)
+    monkeypatch.setattr(groups.dist, "new_group", lambda **_: os.environ.get("GLOO_SOCKET_IFNAME"))
+    assert groups.patient_groups(object()) == [interface] * 2
+    assert "GLOO_SOCKET_IFNAME" not in os.environ
+    os.environ["GLOO_SOCKET_IFNAME"] = "ib0"
+    assert groups.patient_groups(object()) == ["ib0"] * 2

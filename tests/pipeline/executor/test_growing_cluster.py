@@ -1,5 +1,6 @@
 """A cluster whose workers come and go: real demands, put to Ray's real scheduler offline."""
 
+import os
 import signal
 import subprocess
 from collections import Counter
@@ -16,6 +17,7 @@ SMALL = {"object_store_memory": 100 << 20, "include_dashboard": False}
 INSTANCES = {
     "r6i.large": {"CPU": 2},
     "m6i.4xlarge": {"CPU": 16, "memory": 44 << 30},
+    "g6.2xlarge": {"CPU": 8, "GPU": 1, "memory": 22 << 30},
     "p5.48xlarge": {"CPU": 192, "GPU": 8, "memory": 1433 << 30},
 }
 
@@ -94,6 +96,27 @@ def test_a_build_starts_every_cpu_node_and_no_gpu_node(project, cluster):
     project.recipe(sources={"a": {"path": "a"}})
     assert launched_by(start_build(project, cluster.address), cluster) == {"cpu": 16}
     wait_for(lambda: not demands(cluster).pending_resource_requests)
+
+
+def test_scoring_on_eight_gpus_starts_eight_small_nodes(project, cluster):
+    (project.folder / "f.py").write_text("f = lambda texts: [1] * len(texts)")
+    score = {"function": "f.py:f", "min": 0, "gpus": 8}
+    project.add("a", 90, shards=9, filters={"score": score})
+    for number, shard in enumerate((project.folder / "a").iterdir()):
+        os.truncate(shard, (5 << 20) + number)
+    project.recipe()
+    cluster.add_node(num_cpus=1, **SMALL)
+    driver = start_build(project, cluster.address)
+    try:
+        nodes = wait_for(
+            lambda: (some := launched(demands(cluster))).keys() - {"cpu"} and some, driver, 0.5
+        )
+        assert "gpu" not in nodes
+        wait_for(lambda: launched(demands(cluster))["score"] == 8, driver, 0.5)
+        assert "gpu" not in launched(demands(cluster))
+    finally:
+        driver.send_signal(signal.SIGINT)
+        driver.communicate()
 
 
 def test_the_2_6b_config_starts_one_gpu_node_and_nothing_else(project, cluster):
