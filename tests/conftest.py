@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import secrets
@@ -24,6 +25,8 @@ from tests.s3 import Store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# With torch and transformers loaded, each search for cycles takes long.
+gc.set_threshold(100_000, 20, 100)
 
 
 def pytest_configure(config):

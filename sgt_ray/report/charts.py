@@ -48,8 +48,8 @@ def draw(manifest: Manifest, surveys: Mapping[str, SourceSurvey]) -> dict[str, s
         return {name: data_url(figure) for name, figure in figures.items()}
 
 
-def new_figure(height: float) -> tuple[Figure, Axes]:
-    figure = Figure((9, height), layout="constrained")
+def new_figure(height: float, fits_margins: bool = True) -> tuple[Figure, Axes]:
+    figure = Figure((9, height), layout="constrained" if fits_margins else None)
     return figure, figure.subplots()
 
 

@@ -61,7 +61,7 @@ def _chart(
     lines: Lines, labels: Mapping[str, str], stages: Mapping[str, int], restarts: Sequence[int]
 ) -> str:
     """`labels` has the metrics to draw, each with its name in the legend."""
-    figure, axes = charts.new_figure(2.6)
+    figure, axes = charts.new_figure(2.6, fits_margins=False)  # So that the steps line up.
     legend = []
     for name, label in labels.items():
         if points := [(line["step"], line[name]) for line in lines if name in line]:
@@ -82,6 +82,5 @@ def _chart(
         axes.yaxis.set_major_formatter(charts.COUNTS)
     if legend:
         axes.legend(*zip(*legend, strict=True), loc="upper left", bbox_to_anchor=(1, 1))
-    figure.set_layout_engine("none")  # The same margins in each, so that their steps line up.
     figure.subplots_adjust(left=0.09, right=0.8, bottom=0.18, top=0.9)
     return charts.data_url(figure)

@@ -161,7 +161,10 @@ def _fit_with_restarts(note: Note, job: _Job) -> Iterator[Event]:
         notes = scratch if job.is_private else f"{job.config.output}/ray"
         fitting = started(partial(_fit, job, scaling, notes, events.put))
         fitting.add_done_callback(lambda _: events.put(None))
-        yield from iter(events.get, None)
+        for event in iter(events.get, None):
+            yield event
+            if job.is_private and isinstance(event, Outcome):
+                return  # Ray Train would ask a dashboard that is not there, for 12 seconds.
     fitting.result()
 
 

@@ -70,6 +70,7 @@ def charts(monkeypatch):
     return drawn
 
 
+@pytest.mark.filterwarnings("error::UserWarning:sgt_ray.report")
 def test_the_report_draws_a_run_that_is_going_on(staged, charts):
     staged.build(stages=[MAIN, ANNEAL], overwrite=True)
     config = staged.config("<b>run", validate_every=5)
