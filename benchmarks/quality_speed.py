@@ -14,7 +14,7 @@ from peers import shards_of
 
 from sgt_ray.cleaning.language import language_of
 from sgt_ray.cleaning.quality import broken_rules
-from sgt_ray.sources import batches
+from sgt_ray.documents import batches
 
 
 def texts_in(folder: Path) -> list[str]:
@@ -22,7 +22,7 @@ def texts_in(folder: Path) -> list[str]:
 
 
 def verdicts(texts: list[str], preset: str) -> list[str | None]:
-    some = (batch for _, batch in batches(enumerate(texts)))
+    some = batches(texts, text_of=str)
     return [rule for batch in some for rule in broken_rules(batch, {"preset": preset})]
 
 

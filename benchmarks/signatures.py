@@ -66,9 +66,7 @@ def fill(corpus: Corpus, cache: Cache) -> None:
 def search(documents: int, work: str) -> None:
     corpus, progress = corpus_of(documents), Progress(quiet=True)
     with closing(Executor(Connection(None, None, False, False), progress)) as executor:
-        searching = Search(
-            0.8, _NO_TOKENS, Cache(work, "", 2), f"{work}/scratch", executor, progress
-        )
+        searching = Search(0.8, _NO_TOKENS, Cache(work, "", 2), f"{work}/scratch", executor)
         found = searching(corpus, np.ones(documents, bool), print)
     steps = ", ".join(f"{name} {seconds:.0f}" for name, seconds in progress.seconds.items())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -8,10 +8,11 @@ from sgt_ray.errors import SgtError
 if TYPE_CHECKING:
     from sgt_ray.blocks.reader import Blocks
     from sgt_ray.blocks.verify import verify
+    from sgt_ray.curation.step import curate
     from sgt_ray.pipeline.build import build
     from sgt_ray.recipe import Recipe, Source, Stage
 
-__all__ = ["Blocks", "Recipe", "SgtError", "Source", "Stage", "build", "verify"]
+__all__ = ["Blocks", "Recipe", "SgtError", "Source", "Stage", "build", "curate", "verify"]
 
 # Loaded on first use, so that `sgt --help` and readers of blocks pay only for what they need.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Source": "recipe",
     "Stage": "recipe",
     "build": "pipeline.build",
+    "curate": "curation.step",
     "verify": "blocks.verify",
 }
 

@@ -35,6 +35,13 @@ def size(amount: float) -> str:
     return _scaled(amount, (" bytes", " kB", " MB", " GB", " TB"))
 
 
+def value(measured: float | str) -> str:
+    """What a rule has measured or found."""
+    if isinstance(measured, str):
+        return measured
+    return f"{measured:,.0f}" if abs(measured) >= 1000 else f"{measured:.4g}"
+
+
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

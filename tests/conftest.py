@@ -1,4 +1,3 @@
-import gc
 import logging
 import os
 import secrets
@@ -19,14 +18,14 @@ from sgt_ray import storage
 from sgt_ray.blocks.cached import fetches
 from sgt_ray.cluster import LOOPBACK
 from sgt_ray.storage import retry, s3, servers
+from tests import shortcuts
 from tests.helpers import Project, run_inline, wait_for
 from tests.hub import TOKEN, Hub
 from tests.s3 import Store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# With torch and transformers loaded, each search for cycles takes long.
-gc.set_threshold(100_000, 20, 100)
+shortcuts.take()
 
 
 def pytest_configure(config):

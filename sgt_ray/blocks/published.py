@@ -83,7 +83,7 @@ def public_recipe(recipe: Mapping[str, Any], url: str) -> dict[str, Any]:
     for name, source in public["sources"].items():
         source["path"] = [f"{LOCAL}{name}" if os.path.isabs(p) else p for p in source["path"]]
         filters = source["filters"] or {}
-        _shorten(filters, "transform", "function", "blocklist")
+        _shorten(filters, "transform", "function", "blocklist", "url_blocklist")
         _shorten(filters.get("score") or {}, "function", "model")
         if filters.get("where"):
             filters["where"] = dict.fromkeys(filters["where"], _WITHHELD)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from sgt_ray import sources, storage
+from sgt_ray import storage
 from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.blocks.published import LOCAL, paths_in, public_name
 from sgt_ray.blocks.reader import Blocks, Document
+from sgt_ray.cleaning import stream
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Filters, Recipe, Source
@@ -49,9 +50,11 @@ def check_sample(
     )
     changers = {name: _changer(splits[0], name, recipe) for name in {name for name, _ in wanted}}
     for (source, name), rows in wanted.items():
-        found = _read_rows(shards[source, name], set(rows), reading)
-        if changer := changers[source]:
-            found = dict(changer.clean(found.items(), Part(shards[source, name]), Tally()))
+        changer = changers[source]
+        read = _read_rows(shards[source, name], set(rows), reading, changer)
+        found = {
+            one.row: one.text for one in stream.clean(read, Tally(), getattr(changer, "rules", {}))
+        }
         after = ", after its transform as that is now" if changer and changer.functions else ""
         for row, documents in rows.items():
             content = found.get(row, [])
@@ -135,7 +138,7 @@ def _shards(
                 f"--sample reads the sources again, and cannot reach {error.filename}. "
                 "The other checks passed."
             ) from None
-        for some in [files] if source.format != "text" else [[file] for file in files]:
+        for some in [[file] for file in files] if source.has_a_file_each else [files]:
             shards |= {(name, s.file.name): s for s in as_shards(name, source, some, reading)}
     return shards
 
@@ -155,7 +158,7 @@ def _shards_of_published(
         source = Source.model_validate(own | {"filters": None})
         commits = hub_commits(hub_repos([source]), manifest.commits)
         files = find_files({name: source}, commits, repeats_links=True)[name].files
-        for some in [files] if source.format != "text" else [[file] for file in files]:
+        for some in [[file] for file in files] if source.has_a_file_each else [files]:
             for shard in as_shards(name, source, some, reading):
                 shards[name, public_name(name, shard.file.name, paths_in(settings))] = shard
     for _, shard_name in sorted(wanted - shards.keys()):
@@ -166,11 +169,12 @@ def _shards_of_published(
     return shards
 
 
-def _read_rows(shard: Shard, rows: set[int], reading: Reading) -> dict[int, Any]:
-    found, last = {}, max(rows)
-    for row, content in sources.documents(Part(shard), reading, Tally()):
-        if row in rows:
-            found[row] = content
-        if row >= last:
+def _read_rows(
+    shard: Shard, rows: set[int], reading: Reading, changer: Cleaner | None
+) -> Iterator[Any]:
+    last = max(rows)
+    for document in stream.read(Part(shard), reading, Tally(), changer):
+        if document.row in rows:
+            yield document
+        if document.row >= last:
             break
-    return found

@@ -25,7 +25,7 @@ class Blocklist:
         self._words = sorted(set(map(_folded, words)) - {""})
         self._matcher = BytesAhoCorasick([word.encode() for word in self._words])
 
-    def is_in(self, text: str) -> bool:
+    def first_in(self, text: str) -> str | None:
         """So that "ass" is not found in "class", while 広告 is found in 動画広告費."""
         content = _folded(text).encode(errors="replace")
         for number, start, end in self._matcher.find_matches_as_indexes(content, overlapping=True):
@@ -33,8 +33,8 @@ class Blocklist:
             before = content[max(start - 4, 0) : start].decode(errors="ignore")[-1:]
             after = content[end : end + 4].decode(errors="ignore")[:1]
             if not (_JOINED.match(before + word[0]) or _JOINED.match(word[-1] + after)):
-                return True
-        return False
+                return word
+        return None
 
 
 def _folded(text: str) -> str:

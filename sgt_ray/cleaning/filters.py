@@ -1,26 +1,27 @@
-"""A source's filters with all that they need: what identifies them, and applying them."""
+"""A source's filters with all that they need: what identifies them, and their rules."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import xxhash
 
-from sgt_ray.cleaning import language, pii
+from sgt_ray.cleaning import language
 from sgt_ray.cleaning.blocklist import read_words
 from sgt_ray.cleaning.classifier import GPU_PRECISION, Classifier
-from sgt_ray.cleaning.rules import CHANGING, Drop, Rule, rules_of
-from sgt_ray.cleaning.user_code import Modules, UserFunction
+from sgt_ray.cleaning.domains import Domains
+from sgt_ray.cleaning.rules import CHANGING, Rule, rules_of
+from sgt_ray.cleaning.scores import Scorer, score_rule, scorer
+from sgt_ray.cleaning.user_code import Loaded, Modules, UserFunction, guarded
+from sgt_ray.documents import Document
 from sgt_ray.errors import without_secrets
 from sgt_ray.recipe import Decides, Filters, deciding
-from sgt_ray.sources import batches
-from sgt_ray.sources.shard import Example, Part, Tally
+from sgt_ray.sources.shard import Reading
 
-EXAMPLES = 3
-_EXAMPLE_CHARACTERS = 300
+_LISTS = ("blocklist", "url_blocklist")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Cleaner:
     functions: Mapping[str, UserFunction] = field(default_factory=dict)
     """By the key that names them."""
     classifier: Classifier | None = None
+    domains: Domains | None = None
     modules: Modules | None = field(default=None, compare=False)
     """Those that it shares with other sources' cleaners in this process."""
 
@@ -46,7 +48,8 @@ class Cleaner:
             if key != "score" or not (score and score.gpus):  # The driver may have no GPU.
                 function.load(modules)
         classifier = Classifier.find(score.model, score.label) if score and score.model else None
-        return cls(settings, words, functions, classifier)
+        domains = Domains.read(settings.url_blocklist) if settings.url_blocklist else None
+        return cls(settings, words, functions, classifier, domains)
 
     @property
     def gpus(self) -> int:
@@ -78,7 +81,7 @@ class Cleaner:
         """The settings that are in use, with nothing about where their files lie."""
 
         def unplaced(key: str, place: str) -> object:
-            if key == "blocklist" or (key == "model" and os.path.isabs(place)):
+            if key in _LISTS or (key == "model" and os.path.isabs(place)):
                 return True
             return re.sub(r"(?s).*\.py:", ".py:", place)
 
@@ -92,7 +95,7 @@ class Cleaner:
     def _with_places(self, spell: Callable[[str, str], object]) -> dict[str, Any]:
         settings = deciding(self.settings, Decides.TOKENS)
         for group in (settings, settings.get("score", {})):
-            for key in group.keys() & {"blocklist", "transform", "function", "model"}:
+            for key in group.keys() & {*_LISTS, "transform", "function", "model"}:
                 group[key] = spell(key, group[key])
         if self.classifier and self.gpus:
             settings["score"]["precision"] = GPU_PRECISION
@@ -114,18 +117,27 @@ class Cleaner:
             file, name = earlier.rpartition(":")[0], settings["function"].rpartition(":")[2]
             if file.endswith(".py") and ".py:" in settings["function"]:
                 settings["function"] = f"{file}:{name}"
+        if self.classifier and self.gpus:  # That release scored in fp32, so nothing of it fits.
+            settings["score"]["precision"] = GPU_PRECISION
         return settings, self._digest(settings)
 
     def _digest(self, settings: Mapping[str, Any]) -> str:
-        rules = {key: value for key, value in settings.items() if key != "blocklist"}
+        rules = {key: value for key, value in settings.items() if key not in _LISTS}
         code = {key: function.code for key, function in self.functions.items()}
         covered = (rules, self.words, code.pop("function", b""), *code.values())
         model = (self.classifier.version,) if self.classifier else ()
-        return xxhash.xxh3_128_hexdigest(repr(covered + model).encode())
+        domains = (self.domains.digest,) if self.domains else ()
+        return xxhash.xxh3_128_hexdigest(repr(covered + model + domains).encode())
 
     def only(self, *keys: str) -> "Cleaner":
         settings = Filters.model_construct(**{key: getattr(self.settings, key) for key in keys})
-        return replace(self, settings=settings, words=self.words if settings.blocklist else ())
+        words, domains = self.words if settings.blocklist else (), self.domains
+        return replace(
+            self,
+            settings=settings,
+            words=words,
+            domains=domains if settings.url_blocklist else None,
+        )
 
     def without(self, *keys: str) -> "Cleaner":
         return self.only(*(key for key in Filters.model_fields if key not in keys))
@@ -139,42 +151,36 @@ class Cleaner:
         return self.without("transform", "function", "score")
 
     @cached_property
-    def _rules(self) -> list[tuple[str, Rule]]:
+    def _loaded(self) -> dict[str, Loaded]:
         modules = self.modules or Modules()
-        return list(rules_of(self.settings, self.words, self.functions, self.classifier, modules))
+        return {key: self.functions[key].load(modules) for key in self.settings.functions}
 
-    def clean(
-        self,
-        documents: Iterable[tuple[int, str]],
-        part: Part,
-        tally: Tally,
-        originals: dict[int, str] | None = None,
-    ) -> Iterator[tuple[int, str]]:
-        """The documents that stay, as they are to be tokenized.
+    def reading(self, reading: Reading) -> Reading:
+        """With the columns that the filters need."""
+        if any(function.takes_columns for function in self._loaded.values()):
+            return replace(reading, columns="all")
+        return replace(reading, columns="url") if self.domains else reading
 
-        `originals` gets the text that each had before, by its row, where that was another.
-        """
-        for rows, texts in batches(documents):
-            dropped, before = [], dict(zip(rows, texts, strict=True))
-            for name, rule in self._rules:
-                outcomes = rule(texts, lambda i: part.place(rows[i]))  # noqa: B023
-                judged = list(zip(rows, texts, outcomes, strict=True))
-                dropped += [(row, old, new) for row, old, new in judged if isinstance(new, Drop)]
-                kept = [(row, old, new) for row, old, new in judged if not isinstance(new, Drop)]
-                if name in CHANGING and (changed := sum(old != new for _, old, new in kept)):
-                    tally.changed[name] += changed
-                rows, texts = [row for row, _, _ in kept], [text for _, _, text in kept]
-            for row, text, drop in sorted(dropped):
-                self._count(row, text, drop.reason, tally)
-            for row, text in zip(rows, texts, strict=True):
-                if originals is not None and text != before[row]:
-                    originals[row] = before[row]
-                yield row, text
+    @cached_property
+    def rules(self) -> dict[str, Rule]:
+        """In the order in which they apply."""
+        rules = dict(rules_of(self.settings, self.words, self.domains, self._loaded))
+        score = self.settings.score
+        return rules | ({"score": score_rule(score, self.give_scores)} if score else {})
 
-    def _count(self, row: int, text: str, reason: str, tally: Tally) -> None:
-        tally.skipped[reason] += 1
-        if tally.skipped[reason] <= EXAMPLES:
-            start = text[: 2 * _EXAMPLE_CHARACTERS]
-            if self.settings.mask_pii:
-                [start] = pii.masked([start], self.settings.pii_kinds)
-            tally.examples.append(Example.of(row, reason, start[:_EXAMPLE_CHARACTERS]))
+    def give_scores(self, documents: Sequence[Document]) -> None:
+        """A model is loaded only once there is something to score."""
+        if documents:
+            self._scorer(documents)
+
+    @property
+    def scores_by_columns(self) -> bool:
+        return "score" in self._loaded and self._loaded["score"].takes_columns
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        assert self.settings.score
+        if not self.classifier:
+            return scorer(self.settings.score, self._loaded["score"])
+        model = guarded(self.classifier.load(*(("cuda", GPU_PRECISION) if self.gpus else ("cpu",))))
+        return scorer(self.settings.score, lambda texts, columns: model(texts))

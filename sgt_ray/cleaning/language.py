@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from importlib.util import find_spec
 
 from sgt_ray.errors import SgtError
@@ -34,10 +34,11 @@ def language_of(text: str) -> str:
     return _current(found[0][1])
 
 
-def is_in(text: str, languages: Iterable[str]) -> bool:
+def other_than(languages: Collection[str], text: str) -> str | None:
+    """The text's language, unless it is one of these."""
     """`zh` takes in `zh-hant`."""
     found = language_of(text)
-    return found in languages or found.partition("-")[0] in languages
+    return None if found in languages or found.partition("-")[0] in languages else found
 
 
 def refuse_unknown(languages: Collection[str]) -> None:

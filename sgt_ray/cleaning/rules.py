@@ -1,115 +1,151 @@
-"""A source's filters as a series of rules, each of which takes a batch of texts."""
+"""A source's filters as a series of rules, each of which takes a batch of documents."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from sgt_ray.cleaning import language, pii, where
 from sgt_ray.cleaning.blocklist import Blocklist
-from sgt_ray.cleaning.classifier import GPU_PRECISION, Classifier
-from sgt_ray.cleaning.quality import broken_rules
+from sgt_ray.cleaning.domains import Domains
+from sgt_ray.cleaning.quality import measured
 from sgt_ray.cleaning.sentences import sentence_share
-from sgt_ray.cleaning.user_code import Failed, Modules, UserFunction, failure, guarded
+from sgt_ray.cleaning.user_code import Failed, Loaded, failure
+from sgt_ray.documents import ABSENT, URL_COLUMNS, Document, Drop
 from sgt_ray.errors import SgtError
-from sgt_ray.recipe import Filters, Score
+from sgt_ray.recipe import Filters
 from sgt_ray.recipe.conditions import Condition
 from sgt_ray.recipe.quality import Quality
+from sgt_ray.sources.shard import Limit, Tally
 
 CHANGING = ("transform", "mask_pii")
+PREPARING = ("where", "url_blocklist", *CHANGING)
+"""These come first, so that the others judge only text that may be used, as it will be used."""
 
-
-class Drop(NamedTuple):
-    reason: str
-
-
-Place = Callable[[int], str]
-"""The file and row of a text in the batch."""
-Rule = Callable[[Sequence[Any], Place], Sequence[str | Drop]]
-"""Gives each text back, changed or not, or else why it is dropped."""
+Rule = Callable[[Sequence[Document], Tally], None]
+"""It changes the documents' texts, or gives a `drop` to those that do not stay."""
 
 
 def rules_of(
-    filters: Filters,
-    words: Sequence[str],
-    functions: Mapping[str, UserFunction],
-    classifier: Classifier | None,
-    modules: Modules,
+    filters: Filters, words: Sequence[str], domains: Domains | None, functions: Mapping[str, Loaded]
 ) -> Iterator[tuple[str, Rule]]:
-    """In the order in which they apply. Texts change first, so that the rest judge what stays."""
+    """In the order in which they apply. The score comes after them."""
     if filters.where:
         yield "where", _where(filters.where)
+    if domains:
+        yield _finding("url_blocklist", lambda document: domains.covering(_url(document)))
     if filters.transform:
-        yield "transform", _transform(functions["transform"], modules)
+        yield "transform", _transform(functions["transform"])
     if filters.mask_pii:
-        yield "mask_pii", lambda texts, _: pii.masked(texts, filters.pii_kinds)
+        yield "mask_pii", _mask(filters.pii_kinds)
     if least := filters.min_characters:
-        yield _dropping("too_short", lambda text: len(text) < least)
+        yield _measuring(Limit("too_short", low=least), len)
     if most := filters.max_characters:
-        yield _dropping("too_long", lambda text: len(text) > most)
+        yield _measuring(Limit("too_long", high=most), len)
     if share := filters.min_sentence_share:
-        yield _dropping("few_sentences", lambda text: sentence_share(text) < share)
+        yield _measuring(Limit("few_sentences", low=share), sentence_share)
     if words:
-        yield _dropping("blocklist", Blocklist(words).is_in)
+        blocklist = Blocklist(words)
+        yield _finding("blocklist", lambda document: blocklist.first_in(document.text))
     if languages := filters.language:
-        yield _dropping("language", lambda text: not language.is_in(text, languages))
+        yield _finding("language", lambda document: language.other_than(languages, document.text))
     if filters.quality:
         yield "quality", _quality(filters.quality)
     if filters.function:
-        yield "function", _function(functions["function"], modules)
-    if filters.score and classifier:
-        place = ("cuda", GPU_PRECISION) if filters.score.gpus else ("cpu",)
-        yield "score", _score(filters.score, guarded(classifier.load(*place)))
-    elif filters.score:
-        yield "score", _score(filters.score, functions["score"].load(modules))
+        yield "function", _function(functions["function"])
 
 
-def _dropping(reason: str, drops: Callable[[str], bool]) -> tuple[str, Rule]:
-    return reason, lambda texts, _: [Drop(reason) if drops(text) else text for text in texts]
+def hold_to(
+    limit: Limit, documents: Sequence[Document], values: Sequence[float], tally: Tally
+) -> None:
+    reason, low, high = limit
+    for document, value in zip(documents, values, strict=True):
+        if value < low or value > high:
+            document.drop = Drop(reason, float(value), low if value < low else high)
+    tally.measure(limit, documents, values)
+
+
+def rewrite(document: Document, rule: str, text: str, tally: Tally) -> None:
+    if text != document.text:
+        tally.change(document, rule, text)
+        document.original, document.text = document.original or document.text, text
+
+
+def _measuring(limit: Limit, measure: Callable[[str], float]) -> tuple[str, Rule]:
+    def rule(documents: Sequence[Document], tally: Tally) -> None:
+        hold_to(limit, documents, [measure(one.text) for one in documents], tally)
+
+    return limit.reason, rule
+
+
+def _finding(reason: str, find: Callable[[Document], str | None]) -> tuple[str, Rule]:
+    """A rule that drops the documents in which it finds something."""
+
+    def rule(documents: Sequence[Document], tally: Tally) -> None:
+        for document in documents:
+            if found := find(document):
+                document.drop = Drop(reason, detail=found)
+
+    return reason, rule
+
+
+def _url(document: Document) -> str:
+    if all(document.value(column) is ABSENT for column in URL_COLUMNS):
+        raise SgtError(f"{document.place}: `url_blocklist` needs one of {list(URL_COLUMNS)}.")
+    return document.url or ""
 
 
 def _where(conditions: Mapping[str, Condition]) -> Rule:
     tests = {column: where.Test(condition) for column, condition in conditions.items()}
 
-    def judge(record: Any, place: Callable[[], str]) -> str | Drop:
-        for (column, test), cell in zip(tests.items(), record.values, strict=True):
+    def failed_column(document: Document) -> str | None:
+        for column, test in tests.items():
             try:
-                if not test.passes(cell):
-                    return Drop("where")
+                if not test.passes(document.value(column)):
+                    return column
             except where.Incomparable as problem:
-                raise SgtError(f"{place()}: for `where`, {column!r} {problem}.") from None
-        return str(record)
+                raise SgtError(f"{document.place}: for `where`, {column!r} {problem}.") from None
+        return None
 
-    return lambda records, place: [judge(one, partial(place, i)) for i, one in enumerate(records)]
+    return _finding("where", failed_column)[1]
+
+
+def _mask(kinds: Sequence[str]) -> Rule:
+    def rule(documents: Sequence[Document], tally: Tally) -> None:
+        texts = pii.masked([one.text for one in documents], kinds)
+        for document, text in zip(documents, texts, strict=True):
+            rewrite(document, "mask_pii", text, tally)
+
+    return rule
 
 
 def _quality(quality: Quality) -> Rule:
-    return lambda texts, _: [
-        Drop(f"quality:{rule}") if rule else text
-        for text, rule in zip(texts, broken_rules(texts, quality), strict=True)
-    ]
+    def rule(documents: Sequence[Document], tally: Tally) -> None:
+        for name, bound, places, values in measured([one.text for one in documents], quality):
+            low, high = (bound, math.inf) if name.startswith("min") else (-math.inf, bound)
+            some = [documents[place] for place in places.tolist()]
+            hold_to(Limit(f"quality:{name}", low, high), some, values.tolist(), tally)
+
+    return rule
 
 
-def _transform(user: UserFunction, modules: Modules) -> Rule:
-    function = user.load(modules)
-
-    def change(text: str) -> str | Drop:
-        if not isinstance(changed := function(text), str | None):
+def _transform(function: Loaded) -> Rule:
+    def change(document: Document, tally: Tally) -> None:
+        if not isinstance(changed := function(document.text, document.columns), str | None):
             raise Failed(f"gave {changed!r:.60}, not a text or None")
-        return str.__str__(changed) if changed else Drop("transform")
+        if changed:
+            rewrite(document, "transform", str.__str__(changed), tally)
+        else:
+            document.drop = Drop("transform")
 
-    return _each(change, f"the transform {user.name}", "a text or None")
+    return _each(change, f"the transform {function.name}", "a text or None")
 
 
-def _function(user: UserFunction, modules: Modules) -> Rule:
-    function = user.load(modules)
-
-    def judge(text: str) -> str | Drop:
-        if not _is_true_or_false(verdict := function(text)):
+def _function(function: Loaded) -> Rule:
+    def judge(document: Document, tally: Tally) -> None:
+        if not _is_true_or_false(verdict := function(document.text, document.columns)):
             raise Failed(f"gave {verdict!r:.60}, not True or False")
-        return text if verdict else Drop("function")
+        document.drop = None if verdict else Drop("function")
 
-    return _each(judge, f"the filter {user.name}", "True or False")
+    return _each(judge, f"the filter {function.name}", "True or False")
 
 
 def _is_true_or_false(verdict: object) -> bool:
@@ -119,58 +155,12 @@ def _is_true_or_false(verdict: object) -> bool:
         return False
 
 
-def _each(judge: Callable[[str], str | Drop], what: str, duty: str) -> Rule:
-    def rule(texts: Sequence[str], place: Place) -> list[str | Drop]:
-        outcomes: list[str | Drop] = []
-        try:
-            for text in texts:
-                outcomes.append(judge(text))
-        except Failed as failed:
-            raise failure(place(len(outcomes)), what, failed, duty) from None
-        return outcomes
+def _each(judge: Callable[[Document, Tally], None], what: str, duty: str) -> Rule:
+    def rule(documents: Sequence[Document], tally: Tally) -> None:
+        for document in documents:
+            try:
+                judge(document, tally)
+            except Failed as failed:
+                raise failure(document.place, what, failed, duty) from None
 
     return rule
-
-
-def _score(score: Score, function: Callable[[list[str]], Any]) -> Rule:
-    low = -math.inf if score.min is None else score.min
-    high = math.inf if score.max is None else score.max
-
-    def scores(texts: list[str], places: list[str]) -> list[float]:
-        try:
-            return _numbers(function(texts), len(texts))
-        except Failed as failed:
-            batch = places[0]
-            if len(texts) > 1:
-                for text, place in zip(texts, places, strict=True):
-                    scores([text], [place])  # To name the one that is at fault, if one is.
-                batch += f", in a batch of {len(texts)}"
-            what = f"the score {score.function or score.model}"
-            raise failure(batch, what, failed, "a number for each text") from None
-
-    def rule(texts: Sequence[str], place: Place) -> list[str | Drop]:
-        outcomes: list[str | Drop] = list(texts)
-        by_length = sorted(range(len(texts)), key=lambda i: len(texts[i]))  # For less padding.
-        for first in range(0, len(texts), score.batch_size):
-            some = by_length[first : first + score.batch_size]
-            numbers = scores([texts[i] for i in some], list(map(place, some)))
-            for i, number in zip(some, numbers, strict=True):
-                outcomes[i] = texts[i] if low <= number <= high else Drop("score")
-        return outcomes
-
-    return rule
-
-
-def _numbers(result: Any, count: int) -> list[float]:
-    if isinstance(result, Iterator):  # A generator runs the user's code only now.
-        result = guarded(list)(result)
-    # Iterating over a dict or a table gives its keys, and over a set or a text no scores in order.
-    if isinstance(result, Mapping | Set | str | bytes) or hasattr(result, "columns"):
-        raise Failed(f"gave a {type(result).__name__}, {result!r:.60}, and not a list")
-    try:
-        numbers = [float(number) for number in result]
-    except (TypeError, ValueError, RuntimeError):
-        numbers = []
-    if len(numbers) != count or any(map(math.isnan, numbers)):
-        raise Failed(f"gave {result!r:.60} for {count} text(s)")
-    return numbers

@@ -3,10 +3,11 @@
 import os
 import sys
 from collections.abc import Callable, Generator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -27,6 +28,18 @@ class Modules:
 
 class Failed(Exception):
     """What a user's function did wrong, in words that follow its name."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """This is a user's function, ready to be called with a text and its columns, or with lists."""
+
+    name: str
+    call: Callable[[Any, Any], Any]
+    takes_columns: bool
+
+    def __call__(self, text: Any, columns: Any) -> Any:
+        return self.call(text, columns)
 
 
 @dataclass(frozen=True)
@@ -56,7 +69,7 @@ class UserFunction:
         """The folder of its file. Empty for a module that is imported by name."""
         return os.path.dirname(self.place)
 
-    def load(self, modules: Modules) -> Callable[[Any], Any]:
+    def load(self, modules: Modules) -> Loaded:
         place, watch = self.place, modules.watch or nullcontext()
         try:
             if modules.watch and self.home and place not in modules.loaded:
@@ -71,12 +84,14 @@ class UserFunction:
         except (Exception, SystemExit) as error:
             raise _unloadable(self.name, error) from None
 
-        def watched(argument: Any) -> Any:
+        takes_columns = _takes_columns(function)
+
+        def watched(text: Any, columns: Any) -> Any:
             with watch:
-                result = function(argument)
+                result = function(text, _plain(columns)) if takes_columns else function(text)
                 return list(result) if isinstance(result, Generator) else result
 
-        return guarded(watched)
+        return Loaded(self.name, guarded(watched), takes_columns)
 
     def _run(self, path: str) -> ModuleType:
         """The file itself may not be on this node."""
@@ -86,12 +101,24 @@ class UserFunction:
         return module
 
 
-def guarded(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _takes_columns(function: Any) -> bool:
+    with suppress(TypeError, ValueError):  # Compiled functions have no signature.
+        _, second, *_ = signature(function).parameters.values()
+        return second.name == "columns" and second.kind is not second.KEYWORD_ONLY
+    return False
+
+
+def _plain(columns: Any) -> Any:
+    """A copy, so that the function cannot change what later rules see."""
+    return list(map(_plain, columns)) if isinstance(columns, list) else dict(columns or {})
+
+
+def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same function, but it raises nothing other than `Failed`."""
 
-    def call(argument: Any) -> Any:
+    def call(*arguments: Any) -> Any:
         try:
-            return function(argument)
+            return function(*arguments)
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # Also sys.exit, and the panics of libraries in Rust.

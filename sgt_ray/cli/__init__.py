@@ -29,7 +29,8 @@ def _group(help: str, *commands: Callable[..., None], is_top: bool = False) -> t
 
 app = _group(
     "Tokenize, mix and globally shuffle pretraining data on Ray, then train on it.",
-    *(starting.init, starting.schema, building.demo, building.plan, building.build, building.cache),
+    *(starting.init, starting.schema, building.demo, building.plan),
+    *(building.curate, building.build, building.cache),
     *(outputs.verify, outputs.show, outputs.report, outputs.export, outputs.publish),
     *(models.train, models.generate),
     is_top=True,

@@ -1,8 +1,8 @@
-"""The commands that take a recipe to blocks."""
+"""The commands that take a recipe to blocks, or to text."""
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -86,6 +86,41 @@ def build(
     print_result(as_json, fields | counts, summarize(built))
 
 
+def curate(
+    recipe: RecipeFile,
+    to: Annotated[str, typer.Option(metavar="DIR", help="A folder or an s3:// URL.")],
+    format: Annotated[Literal["parquet", "jsonl"], typer.Option()] = "parquet",
+    overrides: Overrides = None,
+    address: Address = None,
+    cpus: Cpus = None,
+    overwrite: Overwrite = False,
+    dashboard: Dashboard = False,
+    verbose: Verbose = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a recipe's documents as clean text, and list all that was dropped."""
+    from sgt_ray.recipe import Recipe
+
+    loaded = Recipe.load(recipe, overrides or ())
+
+    from sgt_ray.curation.describe import summary
+    from sgt_ray.curation.step import curate
+
+    curated = curate(
+        loaded,
+        to,
+        format=format,
+        address=address,
+        cpus=cpus,
+        overwrite=overwrite,
+        dashboard=dashboard,
+        verbose=verbose,
+    )
+    fields = {name: value for name, value in vars(curated).items() if name != "record"}
+    lines = [summary(curated.record, curated.output), *map("warning: {}".format, curated.warnings)]
+    print_result(as_json, fields | curated.record.model_dump(include={"sources"}), "\n".join(lines))
+
+
 def cache(
     recipe: RecipeFile,
     overrides: Overrides = None,
@@ -99,11 +134,15 @@ def cache(
 
     loaded = Recipe.load(recipe, overrides or ())
 
+    from sgt_ray.curation.step import cache_keys
+    from sgt_ray.pipeline.inputs import list_inputs
     from sgt_ray.pipeline.pruning import survey_cache
     from sgt_ray.progress import Progress
     from sgt_ray.report.cache_use import cache_outcome, cache_table
 
     note = Progress().note
-    use = survey_cache(loaded, note, (lambda use: note(cache_table(use))) if prune else None)
+    inputs = list_inputs(loaded, note)
+    own = inputs.cache_keys | cache_keys(inputs)
+    use = survey_cache(loaded, own, (lambda use: note(cache_table(use))) if prune else None)
     table = "" if prune else f"{cache_table(use)}\n"
     print_result(as_json, asdict(use), table + cache_outcome(use))

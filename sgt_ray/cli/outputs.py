@@ -80,9 +80,7 @@ def report(
         stages = dict(zip(record.stages, record.stage_starts, strict=False))
         page = write_run_report(url, to, read_metrics(url), record.steps, stages, record.restarts)
     elif may_be_a_run and history.entries(url):
-        raise SgtError(
-            f"The run {url} is from before metrics.jsonl. Its curves are in {url}/tensorboard."
-        )
+        raise SgtError(f"The run {url} has no sgt-run.json. Its curves are in {url}/tensorboard.")
     else:
         page = write_report(output, to)
     print_result(as_json, {"report": page}, page)
@@ -121,7 +119,7 @@ def publish(
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Upload an output to the Hugging Face Hub. Its dataset repo is private, and has a card."""
+    """Upload blocks or curated text to the Hugging Face Hub, as a private dataset with a card."""
     from sgt_ray.publish.upload import publish
 
     published = publish(output, repo, public=public, overwrite=overwrite)

@@ -32,7 +32,7 @@ from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.pipeline.plan.step import Plan
 from sgt_ray.pipeline.plan.windows import windows
-from sgt_ray.pipeline.review import review, review_output, review_stage
+from sgt_ray.pipeline.review import only_for_curate, review, review_output, review_stage
 from sgt_ray.pipeline.shuffle.scratch import scratch_folder
 from sgt_ray.pipeline.shuffle.step import Room, shuffle
 from sgt_ray.pipeline.tokenize.step import Supply
@@ -75,6 +75,7 @@ def build(
     if not isinstance(recipe, Recipe):
         recipe = Recipe.load(recipe)
     refuse_job_folder(output=recipe.output, cache=recipe.cache)
+    refuse(only_for_curate(recipe), ())
     connection, progress = Connection(address, cpus, dashboard, verbose), Progress(quiet)
     with explaining_os_errors(), closing(Executor(connection, progress)) as executor:
         return _build(recipe, overwrite, executor, progress)
@@ -175,11 +176,7 @@ def _supply(inputs: Inputs, scratch: str, executor: Executor, progress: Progress
     cache, similarity = inputs.cache, inputs.recipe.near_duplicates
     exams, least = inputs.exams.finder, min_shards(inputs.recipe, inputs.defaults)
     worker = Tokenize(inputs.tokenizer, inputs.reading, inputs.cleaners, cache, scratch, exams)
-    search = (
-        Search(similarity, inputs.tokenizer, cache, scratch, executor, progress)
-        if similarity
-        else None
-    )
+    search = Search(similarity, inputs.tokenizer, cache, scratch, executor) if similarity else None
     return Supply(inputs.shards, inputs.borrowed, worker, executor, progress, search, least)
 
 

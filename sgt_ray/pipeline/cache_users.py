@@ -9,7 +9,7 @@ from sgt_ray import storage
 from sgt_ray.blocks.manifest import MANIFEST
 from sgt_ray.blocks.ownership import exists
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.choosing import CLAIM
+from sgt_ray.sources.choosing import CLAIM, CURATED
 from sgt_ray.storage.retry import briefly
 
 _RECORD = "token-shards.json"
@@ -31,7 +31,7 @@ def record_use(
 def keys_of_outputs(cache: str, own_state: str, for_pruning: bool) -> set[str]:
     """The token shards of the outputs that are still where they were built."""
     files, keys = storage.walk(f"{cache}/builds"), set()
-    receipts = (re.match(r"([0-9a-f]{32})/[0-9a-f]{32}/", name) for name in files)
+    receipts = (re.match(rf"([0-9a-f]{{32}})/([0-9a-f]{{32}}/|{_RECORD})", name) for name in files)
     for folder in sorted({found[1] for found in receipts if found}):
         state = f"{cache}/builds/{folder}"
         if f"{folder}/{_RECORD}" in files:
@@ -49,5 +49,5 @@ def keys_of_outputs(cache: str, own_state: str, for_pruning: bool) -> set[str]:
 def _is_there(output: str) -> bool:
     """One that cannot be reached just now may well be."""
     with suppress(SgtError, OSError), briefly():
-        return any(exists(f"{output}/{name}") for name in (MANIFEST, CLAIM))
+        return any(exists(f"{output}/{name}") for name in (MANIFEST, CLAIM, CURATED))
     return True

@@ -27,9 +27,9 @@ def unmatched_conditions(
     if not named:
         return
     spread = shards[:: -(-len(shards) // _SHARDS)]
-    for place, column in enumerate(where):
+    for column in where:
         samples = {
-            shard: _first_cells(shard, place, reading) for shard in spread if column in named
+            shard: _first_cells(shard, column, reading) for shard in spread if column in named
         }
         for kind, has_schema in _kinds(samples):
             # Where no schema rules it out, a later row may well say NA.
@@ -58,11 +58,11 @@ def _kinds(samples: Mapping[Shard, list[object]]) -> Iterator[tuple[str, bool]]:
             yield kinds.pop(), has_schema
 
 
-def _first_cells(shard: Shard, place: int, reading: Reading) -> list[object]:
+def _first_cells(shard: Shard, column: str, reading: Reading) -> list[object]:
     cells: list[object] = []
     documents: Any = sources.documents(Part(shard), reading, Tally())
     with suppress(SgtError), closing(documents):  # Tokenizing names the fault.
-        values = (record.values[place] for _, record in islice(documents, _MOST_ROWS))
+        values = (document.value(column) for document in islice(documents, _MOST_ROWS))
         each = (one for value in values for one in (value if isinstance(value, list) else [value]))
         cells.extend(islice((one for one in each if one not in (None, "")), _CELLS))
     return cells

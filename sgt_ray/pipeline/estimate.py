@@ -20,7 +20,7 @@ from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.plan.shares import Mixture, natural_shares, quotas, validation_quotas
 from sgt_ray.pipeline.review import review, review_output, review_stage
 from sgt_ray.pipeline.shuffle.route import Load, choose_route
-from sgt_ray.pipeline.survey import Dropped, Survey, survey
+from sgt_ray.pipeline.survey import Change, Dropped, Survey, survey
 from sgt_ray.pipeline.vocabulary.checks import fit_hints
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
@@ -49,6 +49,10 @@ class SourceEstimate:
     changed: dict[str, float] = field(default_factory=dict)
     """By filter: the share of the documents whose text it changes."""
     shards_to_read: int = 0
+    changes: dict[str, list[Change]] = field(default_factory=dict)
+    """By filter: some of those."""
+    stays: float = 1
+    """The share of the documents that all the filters leave."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,8 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
             characters_per_token=whole.characters / max(whole.tokens, 1),
             dropped=surveys[i].dropped,
             changed=surveys[i].changed,
+            changes=surveys[i].changes,
+            stays=max(1 - sum(one.share for one in surveys[i].dropped.values()), 0),
             shards_to_read=round(files * _share_read(inputs, name, used[i] / left[name])),
         )
         languages[source.language or "not stated"] += used[i]
@@ -216,6 +222,8 @@ def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int
     for name, source in sources.items():
         limit = recipe.sources[name].max_epochs
         yield from _drop_warnings(name, source.dropped)
+        for key in getattr(recipe.sources[name].filters, "only_for_curate", ()):
+            yield f"{name}: `{key}` is not estimated. Only `sgt curate` takes it."
         if not source.tokens:
             yield f"{name}: the sample holds no document. Check `text_field` and the filters."
         elif source.epochs > limit:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.cache_users import keys_of_outputs
-from sgt_ray.pipeline.inputs import list_inputs, state_folder
+from sgt_ray.pipeline.inputs import state_folder
 from sgt_ray.pipeline.shuffle.scratch import keys_in_use, pruning_lock
 from sgt_ray.recipe import Recipe
 
-_OURS = re.compile(r"([0-9a-f]{32})\.(tokens|index|\d+\.minhash)")
+_OURS = re.compile(r"([0-9a-f]{32})\.(tokens|index|\d+\.minhash|pages|scores)")
 
 
 @dataclass
@@ -35,10 +35,9 @@ class CacheUse:
 
 
 def survey_cache(
-    recipe: Recipe, note: Callable[[str], None], prune: Callable[[CacheUse], None] | None = None
+    recipe: Recipe, own: set[str], prune: Callable[[CacheUse], None] | None = None
 ) -> CacheUse:
-    """`prune` hears what is about to be removed. Without it, the token shards all stay."""
-    own = list_inputs(recipe, note).cache_keys
+    """`own` has the recipe's keys. Nothing goes without `prune`, which is told of it first."""
     state = state_folder(recipe.cache, recipe.output)
     if not prune:
         return _survey(recipe.cache, own, state, for_pruning=False)[0]
@@ -61,7 +60,7 @@ def _survey(cache: str, own: set[str], state: str, for_pruning: bool) -> tuple[C
         (keys_in_use(cache, for_pruning=for_pruning), use.running_builds),
         (keys_of_outputs(cache, state, for_pruning), use.other_outputs),
     ]
-    for name, file in storage.walk(f"{cache}/tokens").items():
+    for name, file in (storage.walk(f"{cache}/tokens") | storage.walk(f"{cache}/text")).items():
         if not (ours := _OURS.fullmatch(name)):
             continue
         key, suffix = ours.groups()

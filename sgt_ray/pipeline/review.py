@@ -21,18 +21,35 @@ _NOTABLE_SHARE = 0.05
 def review(inputs: Inputs, note: Callable[[str], None]) -> tuple[list[Refusal], list[str]]:
     """Give the refusals and the warnings that need no tokenizing."""
     recipe = inputs.recipe
-    refusals = list(_forgotten_weights(recipe))
     used = [name for name in recipe.sources if name not in recipe.idle_sources]
-    refusals += [refusal for name in used for refusal in _unread(name, inputs)]
-    for name in used:
+    refusals = [*_forgotten_weights(recipe), *review_sources(inputs, used)]
+    of_tokenizer, warnings = check_tokenizer(inputs, used, note)
+    return refusals + of_tokenizer, warnings
+
+
+def review_sources(inputs: Inputs, names: Sequence[str]) -> Iterator[Refusal]:
+    """Whether the right rows would be read, and each once."""
+    recipe = inputs.recipe
+    for name in names:
+        yield from _unread(name, inputs)
+    for name in names:
         if (filters := recipe.sources[name].filters) and filters.where:
-            refusals += unmatched_conditions(
+            yield from unmatched_conditions(
                 name, filters.where, inputs.shards[name], inputs.reading
             )
     if not recipe.drops_copies:
-        refusals += read_twice({name: inputs.shards[name] for name in used}, inputs.reading)
-    of_tokenizer, warnings = check_tokenizer(inputs, used, note)
-    return refusals + of_tokenizer, warnings
+        yield from read_twice({name: inputs.shards[name] for name in names}, inputs.reading)
+
+
+def only_for_curate(recipe: Recipe) -> Iterator[Refusal]:
+    for name, source in recipe.sources.items():
+        for key in source.filters.only_for_curate if source.filters else ():
+            yield Refusal(
+                None,
+                f"sources.{name}.filters.{key} judges each document by all the others, and a "
+                "build reads only the shards that it needs.",
+                "Run `sgt curate RECIPE --to DIR`, and build DIR/recipe.yaml.",
+            )
 
 
 def review_output(inputs: Inputs, sink: Sink) -> list[Refusal]:

@@ -3,16 +3,18 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from sgt_ray import storage
 from sgt_ray.allow import refuse
-from sgt_ray.blocks.manifest import CARD, MANIFEST, Block, Manifest, fingerprint, index_name
+from sgt_ray.blocks.manifest import CARD, MANIFEST, Block, fingerprint, index_name
 from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.published import paths_in, public_manifest
 from sgt_ray.blocks.reader import as_url
+from sgt_ray.curation.record import Record
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.pipeline.defaults import may_redistribute
 from sgt_ray.pipeline.identity import Ids
@@ -21,6 +23,7 @@ from sgt_ray.pipeline.output.heritage import by_checksums
 from sgt_ray.pipeline.output.sink import HubSink, not_for_the_public, refuse_too_many_blocks
 from sgt_ray.progress import Progress
 from sgt_ray.publish.card import CARD_MARK, write_card
+from sgt_ray.publish.text import upload_text
 from sgt_ray.recipe import Source
 from sgt_ray.storage import File, hub_upload
 
@@ -31,10 +34,13 @@ class Published:
     public: bool
     blocks_uploaded: int
     blocks_skipped: int
+    unit: str = "Blocks"
+    """For curated text, those numbers are of files."""
 
     def __str__(self) -> str:
         return (
-            f"Blocks: {self.blocks_uploaded:,} uploaded, {self.blocks_skipped:,} already there.\n"
+            f"{self.unit}: {self.blocks_uploaded:,} uploaded, "
+            f"{self.blocks_skipped:,} already there.\n"
             f"Published ({'public' if self.public else 'private'}): {self.url}"
         )
 
@@ -49,13 +55,29 @@ def publish(
 ) -> Published:
     """Upload what is missing from `repo`, which is OWNER/REPO[/FOLDER]. The manifest goes last."""
     source, url = as_url(output), "hf://datasets/" + repo.removeprefix("hf://datasets/").strip("/")
-    build, progress = OpenedBuild(source), Progress(quiet)
+    progress = Progress(quiet)
+    with explaining_os_errors():
+        if not source.startswith("hf://") and (record := Record.read(source)):
+            if not record.is_finished:
+                raise SgtError(f"{source} is unfinished. Run the same `sgt curate` again.")
+            used = {
+                name: own for name, own in record.labels.items() if record.sources[name].documents
+            }
+            labels = {name: own.model_dump() for name, own in used.items()}
+            is_public = _open_repo(HubSink(url, {}), labels, [], public, progress)
+            counts = upload_text(source, record, url, overwrite, progress)
+            return Published(url, is_public, *counts, unit="Files")
+
+    build = OpenedBuild(source)
     sink = HubSink(url, paths_in(build.manifest.recipe))
     stages = [stage.tokens for stage in build.manifest.stages_of("train")]
     refuse_too_many_blocks(sink, stages, build.manifest.block_tokens)
-    is_public = _open_repo(sink, build.manifest, public)
-    if public and not is_public:
-        progress.note(f"{repo} exists and is private, and stays so. Change that in its settings.")
+    sources = build.manifest.recipe["sources"]
+    labels = {
+        name: own for name, own in sources.items() if build.manifest.sources[name].shards_read
+    }
+    borrowed = build.manifest.unshareable_in_validation if build.manifest.validation_from else []
+    is_public = _open_repo(sink, labels, borrowed, public, progress)
 
     with explaining_os_errors():
         manifest = public_manifest(build.manifest, url)
@@ -89,23 +111,31 @@ def publish(
     return Published(url, is_public, len(missing), len(manifest.blocks) - len(missing))
 
 
-def _open_repo(sink: HubSink, manifest: Manifest, public: bool) -> bool:
+def _open_repo(
+    sink: HubSink,
+    sources: Mapping[str, Any],
+    borrowed: Sequence[str],
+    public: bool,
+    progress: Progress,
+) -> bool:
     """Create the repo if there is none and nothing forbids it. Returns whether it is public."""
     is_public = public if (found := sink.is_public) is None else found
     if is_public or public:
         unshareable = [
             name
-            for name, own in manifest.recipe["sources"].items()
-            if manifest.sources[name].shards_read
-            and not may_redistribute(Source(path=own["path"], redistribute=own["redistribute"]))
+            for name, own in sources.items()
+            if not may_redistribute(Source(path=own["path"], redistribute=own["redistribute"]))
         ]
-        borrowed = manifest.unshareable_in_validation if manifest.validation_from else []
         refuse(not_for_the_public(sink.url, unshareable, borrowed), ())
     if is_public and not public:
         raise SgtError(
             f"{sink.url} is public. Pass --public to publish there, or choose another repo."
         )
     hub_upload.open_repo(sink.url, public)
+    if public and not is_public:
+        progress.note(
+            f"{sink.url} exists and is private, and stays so. Change that in its settings."
+        )
     return is_public
 
 

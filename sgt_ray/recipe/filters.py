@@ -75,9 +75,11 @@ class Score(Settings):
     function: ForTokens[Function | None] = None
     """It takes a list of texts, and returns a number for each."""
     min: ForTokens[float | None] = None
-    """The lowest score that stays. Give this, `max` or both."""
+    """The lowest score that stays. Give this, `max` or `top`."""
     max: ForTokens[float | None] = None
     """The highest score that stays."""
+    top: ForTokens[float | None] = Field(default=None, gt=0, le=1)
+    """For `sgt curate`: the share of the documents that stays, from the highest score down."""
     batch_size: ForNeither[int] = Field(default=16, gt=0)
     """Texts in each call."""
     gpus: ForNeither[int] = Field(default=0, ge=0)
@@ -89,8 +91,10 @@ class Score(Settings):
             raise ValueError("give either `model` or `function`")
         if self.label and not self.model:
             raise ValueError("`label` goes with `model`")
-        if self.min is None and self.max is None:
-            raise ValueError("give `min`, `max` or both")
+        if self.top and (self.min is not None or self.max is not None):
+            raise ValueError("give `top` or limits, and not both")
+        if self.min is None and self.max is None and not self.top:
+            raise ValueError("give `min`, `max` or both, or `top`")
         if self.min is not None and self.max is not None and self.min > self.max:
             raise ValueError("min is above max, so no document could pass")
         return self
@@ -103,10 +107,14 @@ class Filters(Settings):
         Annotated[dict[str, Condition] | None, BeforeValidator(read_conditions, dict | None)]
     ] = None
     """Conditions on the row's other columns."""
+    url_blocklist: ForTokens[Location | None] = None
+    """A file with a domain on each line. It covers their subdomains."""
     transform: ForTokens[Function | None] = None
     """It takes the text, and returns another, or None to drop it."""
     mask_pii: ForTokens[PiiKinds] = False
     """Replace e-mail addresses, phone numbers and public IP addresses, or the kinds listed."""
+    repeated_lines: ForTokens[int | None] = Field(default=None, gt=0)
+    """For `sgt curate`: remove the lines that more than so many documents have."""
     min_characters: ForTokens[Count] = 0
     """Drop shorter texts."""
     max_characters: ForTokens[Count | None] = Field(default=None, gt=0)
@@ -129,6 +137,12 @@ class Filters(Settings):
     @property
     def pii_kinds(self) -> Sequence[str]:
         return PII_KINDS if self.mask_pii is True else self.mask_pii or ()
+
+    @property
+    def only_for_curate(self) -> list[str]:
+        """The keys in use that judge a document by all the others."""
+        keys = {"repeated_lines": self.repeated_lines, "score.top": self.score and self.score.top}
+        return [key for key, value in keys.items() if value]
 
     @property
     def functions(self) -> dict[str, str]:

@@ -191,7 +191,7 @@ class Recipe(Settings):
     @property
     def cache_folders(self) -> tuple[str, ...]:
         """All that a build writes in the cache starts with one of these."""
-        return tuple(f"{self.cache}/{name}/" for name in ("tokens", "builds", "scratch"))
+        return tuple(f"{self.cache}/{name}/" for name in ("tokens", "text", "builds", "scratch"))
 
     @property
     def unshareable(self) -> list[str]:
@@ -202,8 +202,9 @@ class Recipe(Settings):
         settings = self.model_dump(mode="json")
         for source in settings["sources"].values():
             source["path"] = [without_secrets(path) for path in source["path"]]
-            if source["filters"] and source["filters"]["blocklist"]:
-                source["filters"]["blocklist"] = without_secrets(source["filters"]["blocklist"])
+            for key in ("blocklist", "url_blocklist"):
+                if source["filters"] and source["filters"][key]:
+                    source["filters"][key] = without_secrets(source["filters"][key])
         for exam in settings["decontaminate"]:
             exam["path"] = without_secrets(exam["path"])
         return settings

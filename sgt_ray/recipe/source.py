@@ -9,7 +9,7 @@ from sgt_ray.config import Columns, Encoding, Location, Settings, as_list
 from sgt_ray.recipe.decides import ForBlocks, ForNeither, ForTokens
 from sgt_ray.recipe.filters import Filters
 
-Format = Literal["jsonl", "parquet", "arrow", "csv", "text", "tokens"]
+Format = Literal["jsonl", "parquet", "arrow", "csv", "text", "tokens", "warc", "html"]
 MinShards = PositiveInt | Literal["all"] | None
 
 
@@ -38,6 +38,8 @@ class Source(Settings):
     """For CSV and TSV. False where quotes are only text, and enclose no cell."""
     columns: ForTokens[Columns | None] = None
     """For a CSV or TSV that has no header: the names of its columns."""
+    extractor: ForTokens[Literal["resiliparse", "trafilatura"]] = "resiliparse"
+    """For web pages: what takes the main text out of them."""
     filters: ForTokens[Filters | None] = None
     """Rules that drop or change documents."""
     language: ForNeither[str | None] = None
@@ -51,9 +53,23 @@ class Source(Settings):
     def _fits_format(self) -> Self:
         if self.dtype and self.format not in (None, "tokens"):
             raise ValueError(f"`dtype` is for token files, and the format is {self.format}")
-        if self.format == "text" and self.filters and self.filters.where:
-            raise ValueError("`filters.where` needs columns, and text files have none")
+        for key in ("where", "url_blocklist") if self.has_a_file_each else ():
+            if getattr(self.filters, key, None):
+                raise ValueError(
+                    f"`filters.{key}` needs columns, and {self.format} files have none"
+                )
+        if self.format == "text" and self.extractor != "resiliparse":
+            raise ValueError("`extractor` goes with `format: html`")
+        filters = self.filters or Filters()
+        is_code = "code" in (self.language, (filters.quality or {}).get("preset"))
+        if filters.repeated_lines and is_code:
+            raise ValueError("`filters.repeated_lines` would ruin code, whose lines repeat")
         return self
+
+    @property
+    def has_a_file_each(self) -> bool:
+        """Whether each document is a file."""
+        return self.format in ("text", "html")
 
     @property
     def epoch_limit(self) -> Fraction:

@@ -76,17 +76,28 @@ def _cleaning(estimate: "Estimate") -> list[str]:
         mark = "" if source.exact else "~"
         for key, share in source.changed.items():
             lines.append(f"{name}: {key} changes {mark}{share:.1%} of the documents")
+            for change in source.changes.get(key, [])[:_EXAMPLES]:
+                lines.append(f"    {_place(change.shard, change.row)}")
+                lines.append(f"      before: {change.before[:_EXAMPLE_CHARACTERS]!r}")
+                lines.append(f"      after:  {change.after[:_EXAMPLE_CHARACTERS]!r}")
         rare = []
         for number, (reason, dropped) in enumerate(source.dropped.items()):
             if number >= _ALWAYS_SHOWN and dropped.share < _RARE:
                 rare.append(f"{reason} {mark}{dropped.share:.1%}")
                 continue
             lines.append(f"{name}: {reason} drops {mark}{dropped.share:.1%}, such as")
-            for shard, row, text in dropped.examples[:_EXAMPLES]:
-                place = f"{shard.rpartition('/')[2]}, row {row}"
-                lines.append(
-                    f"    {place}: {text[:_EXAMPLE_CHARACTERS]!r}" if text else f"    {place}"
-                )
+            for (shard, row, text), value in zip(
+                dropped.examples[:_EXAMPLES], dropped.values, strict=False
+            ):
+                measured = "" if value is None else f" ({terminal.value(value)})"
+                start = f": {text[:_EXAMPLE_CHARACTERS]!r}" if text else ""
+                lines.append(f"    {_place(shard, row)}{measured}{start}")
         if rare:
             lines.append(f"{name}: also drops {', '.join(rare)}. --json has examples.")
+        if source.dropped:
+            lines.append(f"{name}: in all, {mark}{source.stays:.1%} of the documents stay")
     return [*lines, ""] if lines else []
+
+
+def _place(shard: str, row: int) -> str:
+    return f"{shard.rpartition('/')[2]}, row {row}"

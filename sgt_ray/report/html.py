@@ -26,5 +26,5 @@ def write_page(url: str, template: str, **values: Any) -> None:
         finalize=lambda value: terminal.printable(value) if type(value) is str else value,
     )
     pages.filters.update(number="{:,}".format, percent="{:.2%}".format)
-    pages.filters.update(amount=terminal.count, duration=terminal.duration)
+    pages.filters.update(amount=terminal.count, duration=terminal.duration, value=terminal.value)
     storage.write(url, pages.get_template(template).render(**values).encode())

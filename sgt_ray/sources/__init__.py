@@ -1,26 +1,20 @@
 """Shards to documents. Each format is a module with a `documents` function."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
-from typing import Any, TypeVar
 
 from sgt_ray import storage
+from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
-from sgt_ray.sources import text
 from sgt_ray.sources.bad_rows import refuse_lfs_pointer
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.sources.version import refuse_if_changed
 
-T = TypeVar("T")
 
-_BATCH_CHARACTERS = 1 << 18
-
-
-def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int, Any]]:
-    """Each document's row in the part, with its text or, from token files, its ids."""
+def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     if part.shard.bundled:
-        yield from text.documents(part, reading, tally)
+        yield from reader_of(part.shard).documents(part, reading, tally)
         return
     refuse_lfs_pointer(part.shard.file)
     with storage.open_file(part.shard.file) as stream:
@@ -35,21 +29,6 @@ def column_names(shard: Shard, reading: Reading) -> list[str]:
     refuse_lfs_pointer(shard.file)
     with storage.open_file(shard.file) as stream:
         return reader.column_names(stream, shard, reading)
-
-
-def batches(
-    documents: Iterable[tuple[T, Any]], characters: int | None = None
-) -> Iterator[tuple[list[T], list[Any]]]:
-    rows, contents, size, characters = [], [], 0, characters or _BATCH_CHARACTERS
-    for row, content in documents:
-        rows.append(row)
-        contents.append(content)
-        size += len(content)
-        if size >= characters:
-            yield rows, contents
-            rows, contents, size = [], [], 0
-    if rows:
-        yield rows, contents
 
 
 def reader_of(shard: Shard) -> ModuleType:

@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from sgt_ray.documents import Document
 from sgt_ray.sources import columns
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 
@@ -14,11 +15,9 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _BATCH_ROWS = 1024
 
 
-def documents(
-    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
-) -> Iterator[tuple[int, str]]:
+def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     with _opened(stream, part.shard) as (schema, batches):
-        yield from columns.documents(schema, batches, 0, part.shard, reading, tally)
+        yield from columns.documents(schema, batches, 0, part, reading, tally)
 
 
 def rows(

@@ -19,6 +19,8 @@ from sgt_ray.storage import File
 
 CLAIM = ".sgt-build.json"
 """The file that marks a folder as a build's output."""
+CURATED = ".sgt-curated.json"
+"""The same for `sgt curate`."""
 REASONS = {
     "evaluation_split": "named like a test or validation split. To read them, name them in `path`",
     "maybe_split": "that may be a test or validation split. To read them, name them in `path`",
@@ -35,8 +37,13 @@ _OF_AN_OUTPUT = re.compile(
     r"|(manifest|tokenizer)\.json|report\.html)"
 )
 _OF_A_CACHE = re.compile(
-    r"(.*)/(builds/[0-9a-f]{32}/.*|tokens/[0-9a-f]{32}\.(tokens|index|\d+\.minhash))"
+    r"(.*)/(builds/[0-9a-f]{32}/.*|tokens/[0-9a-f]{32}\.(tokens|index|\d+\.minhash)"
+    r"|text/[0-9a-f]{32}\.(pages|scores))"
 )
+_OF_A_CURATION = re.compile(
+    r"(.*)/(data/[^/]+/part-\d+\.[\w.]+|dropped/[^/]+\.parquet|recipe\.yaml|README\.md|report\.html)"
+)
+_MARKS = {_OF_AN_OUTPUT: CLAIM, _OF_A_CURATION: CURATED, _OF_A_CACHE: None}
 _PACKED = re.compile(
     r"\.((jsonl|ndjson|parquet|[ct]sv)\.(?!crc|idx|index|md5|sha|lock|json|meta)\w+"
     r"|zip|tar|tgz|7z|rar|lz4|xlsx?)(\.\w+)?$"
@@ -82,7 +89,7 @@ def choose(matches: Sequence[File], path: str, source: Source, is_exam: bool = F
         listing.left_out["hidden"] = hidden
     listing.leave_out("earlier_output", written_by_builds(listing.files, path))
     if not is_exam:
-        splits, doubtful = evaluation_files(listing.files, path, source.format == "text")
+        splits, doubtful = evaluation_files(listing.files, path, source.has_a_file_each)
         listing.leave_out("evaluation_split", splits)
         listing.leave_out(
             "maybe_split", doubtful.intersection(shards_among(listing.files, stated_format(source)))
@@ -92,6 +99,11 @@ def choose(matches: Sequence[File], path: str, source: Source, is_exam: bool = F
     if is_exam or stated_format(source) or not likeliest or format_of(likeliest[0]) == "tokens":
         listing.leave_out("no_data", others)
         return listing
+    if format_of(likeliest[0]) == "warc":
+        stems = {file.name.rpartition("/")[2].partition(".warc")[0] for file in likeliest}
+        derived = {f for f in others if f.name.rpartition("/")[2].partition(".warc")[0] in stems}
+        listing.leave_out("no_data", derived)  # Such as a WET file, which has the same pages.
+        others = list(set(others) - derived)
     verdicts = storage.each(path, lambda file: _has_the_text(file, source), others)
     others = [file for file, has_text in zip(others, verdicts, strict=True) if not has_text]
     listing.leave_out("unread", _may_hold_data(others, likeliest))
@@ -100,16 +112,16 @@ def choose(matches: Sequence[File], path: str, source: Source, is_exam: bool = F
 
 
 def written_by_builds(files: Iterable[File], path: str) -> list[File]:
-    """Those of any output or cache, unless the path leads into it."""
+    """Those of any output, curation or cache, unless the path leads into it."""
     by_folder = defaultdict(list)
     for file in files:
-        found = _OF_AN_OUTPUT.fullmatch(file.url) or _OF_A_CACHE.fullmatch(file.url)
-        if found and not f"{path}/".startswith(f"{found[1]}/"):
-            by_folder[found[1], found.re is _OF_A_CACHE].append(file)
+        for pattern, mark in _MARKS.items():
+            if (found := pattern.fullmatch(file.url)) and not f"{path}/".startswith(f"{found[1]}/"):
+                by_folder[found[1], mark].append(file)
     written = []
-    for (folder, is_cache), some in by_folder.items():
+    for (folder, mark), some in by_folder.items():
         with suppress(FileNotFoundError):
-            written += some if is_cache or storage.stat(f"{folder}/{CLAIM}") else []
+            written += some if not mark or storage.stat(f"{folder}/{mark}") else []
     return written
 
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sgt_ray.documents import URL_COLUMNS, Document
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
-from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Reading, Record, Shard, Tally, strings_in
+from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally, strings_in
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -31,20 +33,22 @@ def documents(
     schema: pa.Schema,
     batches: Iterable[pa.RecordBatch],
     rows_before: int,
-    shard: Shard,
+    part: Part,
     reading: Reading,
     tally: Tally,
-) -> Iterator[tuple[int, str]]:
+) -> Iterator[Document]:
     """`batches` is not started until the schema is seen to have the columns."""
+    shard = part.shard
     encoding = shard.encoding if _holds_bytes(schema, shard) else "utf-8"
-    evidence = EncodingEvidence(reading.max_bad_share)
+    evidence, names = EncodingEvidence(reading.max_bad_share), wanted(schema, shard, reading)
+    paths = [[name] if name in schema.names else name.split(".") for name in names]
     for batch in batches:
         cells = _cells(_column(batch, shard.text_field))
-        others = [_values(_column(batch, name)) for name in shard.columns]
+        others = [_values(_column(batch, name)) for name in names]
         for cell, *values in zip(cells, *others, strict=True):
             tally.rows += 1
             if not cell:
-                tally.skipped["empty"] += 1
+                tally.skip(tally.rows, "empty")
                 continue
             try:
                 text = cell.decode(encoding)
@@ -56,13 +60,27 @@ def documents(
                 evidence.add(bad, cell)
             else:
                 evidence.valid_beyond_ascii += len(text) < len(cell)
-                yield tally.rows, Record.of(text, values) if values else text
+                yield Document(part, tally.rows, text, _nested(paths, values))
     if evidence.means_another_encoding(tally.rows):
         raise SgtError(
             f"{shard.file.name}: the column {shard.text_field!r} is not {encoding.upper()} in "
             f"{evidence.invalid:,} of {tally.rows:,} rows. Write it again as UTF-8 or, for a "
             f"column of bytes, set `encoding`. {IF_DAMAGED}"
         )
+
+
+def wanted(schema: pa.Schema, shard: Shard, reading: Reading) -> list[str]:
+    """The columns that the documents get."""
+    there = [name for name in names_in(schema) if name != shard.text_field]
+    more = {"where": [], "url": [name for name in there if name in URL_COLUMNS], "all": there}
+    return list(dict.fromkeys([*shard.columns, *more[reading.columns]]))
+
+
+def _nested(paths: Iterable[list[str]], values: Iterable[Any]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for (*outer, last), value in zip(paths, values, strict=True):
+        reduce(lambda inner, key: inner.setdefault(key, {}), outer, row)[last] = value
+    return row
 
 
 def rows(
@@ -149,9 +167,11 @@ def _values(column: pa.Array) -> list[Any]:
         return [(cell or b"").decode(errors="replace") for cell in column.to_pylist()]
     if pa.types.is_floating(kind):
         column = pc.if_else(pc.is_nan(column), None, column)
-    # As text, a float32 that was written as 0.9 is 0.9, and not 0.89999998.
-    if pa.types.is_floating(kind) or pa.types.is_temporal(kind):
-        column = pc.cast(column, pa.large_string())
+    # By way of text, a float32 that was written as 0.9 is 0.9, and not 0.89999998.
+    if pa.types.is_floating(kind):
+        column = column.cast(pa.large_string()).cast(pa.float64())
     elif pa.types.is_list(kind) and pa.types.is_floating(kind.value_type):
-        column = pc.cast(column, pa.list_(pa.large_string()))
+        column = column.cast(pa.list_(pa.large_string())).cast(pa.list_(pa.float64()))
+    elif pa.types.is_temporal(kind):
+        column = column.cast(pa.large_string())
     return column.to_pylist()

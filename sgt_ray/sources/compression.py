@@ -45,21 +45,27 @@ def inflate(chunks: Iterable[bytes], compression: str, name: str) -> Iterator[by
     `bz2.open` and `lzma.open` would take a damaged member after the first for the file's end.
     """
     member: Any = None
+    offset = taken = 0  # Where the member starts, and how much has been taken from the chunks.
     for data in chunks:
+        taken += len(data)
         while data or not (member.eof or member.needs_input):
             if member is None or member.eof:
                 # Tapes and some tools pad a member with zeros.
                 if member and not (data := data.lstrip(b"\0")):
                     break
-                member = DECOMPRESSORS[compression]()
+                member, offset = DECOMPRESSORS[compression](), taken - len(data)
             try:
                 plain = member.decompress(data, _CHUNK_BYTES)
             except _ERRORS as error:
                 raise SgtError(
                     f"{name}: corrupt, or not the {compression} archive that its name says "
-                    f"({error}). Download it again, or rename it."
+                    f"({error}), in what starts at offset {offset}. Download it again, or "
+                    "rename it."
                 ) from None
             data = member.unused_data if member.eof else b""
             yield plain
     if member is None or not member.eof:
-        raise SgtError(f"{name}: the {compression} archive is truncated. Download it again.")
+        raise SgtError(
+            f"{name}: the {compression} archive is truncated, in what starts at offset {offset}. "
+            "Download it again."
+        )

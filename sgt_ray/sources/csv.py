@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import BinaryIO
 
 from sgt_ray import storage
+from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import plain_chunks
@@ -21,23 +22,18 @@ from sgt_ray.sources.decoding import (
     without_fence,
     wrong_encoding,
 )
-from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Record, Shard, Tally
+from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally
 
 _CHUNK_BYTES = 1 << 18
 _NAME_CHARACTERS = 99  # A row with this much text is no header, and so need not be compared.
 
 
-def documents(
-    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
-) -> Iterator[tuple[int, str]]:
+def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     for row, cells in _cells(stream, part, reading, tally, every_column=False):
-        text = cells[part.shard.text_field]
-        if not text:
-            tally.skipped["empty"] += 1
-        elif columns := part.shard.columns:
-            yield row, Record.of(text, [cells[name] for name in columns])
+        if text := cells[part.shard.text_field]:
+            yield Document(part, row, text, cells)
         else:
-            yield row, text
+            tally.skip(row, "empty")
 
 
 def rows(
@@ -60,11 +56,13 @@ def _cells(
     wanted = filter(None, header.names) if every_column else (shard.text_field, *shard.columns)
     text_at = header.place_of(shard.text_field, shard)
     places = {name: header.place_of(name, shard) for name in wanted}
+    if reading.columns != "where":
+        places = {name: at for at, name in enumerate(header.names) if name} | places
     unnamed = [at for at, name in enumerate(header.names) if every_column and not name]
     fold = str.lower if shard.header else str
     folded = list(map(fold, header.names))
-    if header.titles:
-        tally.skipped["above_header"] += header.titles
+    for row in range(1, header.titles + 1):
+        tally.skip(row, "above_header")
 
     @contextmanager
     def read_again() -> Iterator[Iterable[str]]:
@@ -82,7 +80,7 @@ def _cells(
             if bad.reason == INVALID_TEXT:
                 evidence.add(bad, "".join(cells).encode(errors="surrogateescape"))
         elif len(cells[text_at]) < _NAME_CHARACTERS and [fold(plain(c)) for c in cells] == folded:
-            tally.skipped["repeated_header"] += 1  # Files that were joined end to end.
+            tally.skip(row, "repeated_header")  # Files that were joined end to end.
         else:
             evidence.valid_beyond_ascii += not cells[text_at].isascii()
             named = {name: cells[at] for name, at in places.items()}

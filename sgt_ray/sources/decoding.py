@@ -43,6 +43,8 @@ def refuse_other_than_text(head: bytes, name: str, encoding: str) -> None:
             f"{name}: holds compressed data where text should be. "
             "Its name must end in .gz, .zst, .bz2 or .xz, and it must be compressed only once."
         )
+    if head.startswith(b"WARC/"):
+        raise SgtError(f"{name} is a crawl's archive. Set `format: warc`.")
     if has_foreign_bom(head, encoding):
         raise wrong_encoding(name, encoding, "it starts with UTF-8's BOM")
     if head[:4].count(0) in (1, 2, 3):

@@ -6,16 +6,18 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from typing import Any, BinaryIO, TypeVar
 
 from sgt_ray import storage
+from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
 from sgt_ray.sources import json_array
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import compression_of, plain_chunks
 from sgt_ray.sources.decoding import is_utf8, on_error, refuse_other_than_text, wrong_encoding
-from sgt_ray.sources.jsonl_row import fields_of, names_in, text_of
+from sgt_ray.sources.jsonl_row import document_of, fields_of, names_in
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally
 
 _CHUNK_BYTES = 1 << 18
@@ -28,16 +30,15 @@ class _LineTooLong(Exception):
     pass
 
 
-def documents(
-    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
-) -> Iterator[tuple[int, str]]:
-    return _parsed(stream, part, reading, tally, text_of)
+def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
+    parse = partial(document_of, part, reading.columns != "where")
+    return (document for _, document in _parsed(stream, part, reading, tally, parse))
 
 
 def rows(
     stream: BinaryIO, part: Part, reading: Reading, tally: Tally
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    return _parsed(stream, part, reading, tally, lambda line, _, row: fields_of(line, row))
+    return _parsed(stream, part, reading, tally, fields_of)
 
 
 def _parsed(
@@ -45,7 +46,7 @@ def _parsed(
     part: Part,
     reading: Reading,
     tally: Tally,
-    parse: Callable[[str, Shard, int], T | BadRow | None],
+    parse: Callable[[str, int], T | BadRow | None],
 ) -> Iterator[tuple[int, T]]:
     shard = part.shard
     start, end = (_next_line(stream, offset) for offset in part.stretch(shard.file.size))
@@ -87,7 +88,7 @@ def _parsed(
                 text: T | BadRow | None = bad
             else:
                 evidence.valid_beyond_ascii += was_utf8 and len(decoded) < len(line)
-                text = parse(decoded, shard, row)
+                text = parse(decoded, row)
             if isinstance(text, BadRow):
                 if not reading.skip_bad_rows:
                     raise text._replace(row=line_in_file(row)).error(shard, unit)
@@ -95,7 +96,7 @@ def _parsed(
             elif text:
                 yield row, text
             else:
-                tally.skipped["empty"] += 1
+                tally.skip(row, "empty")
         refuse_another_encoding(at_end=True)
     except UnicodeError as error:
         raise _wrong_encoding(

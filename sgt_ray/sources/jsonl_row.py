@@ -1,25 +1,33 @@
 """One line of JSON to its text and columns, or to what is wrong with it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from sgt_ray.sources.shard import BadRow, Record, Shard, strings_in
+from sgt_ray.documents import ABSENT, Document
+from sgt_ray.sources.shard import BadRow, Part, Shard, strings_in
 
 _parse = json.JSONDecoder().decode
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a boolean"}
-_ABSENT = object()
 
 
-def text_of(line: str, shard: Shard, row: int) -> str | BadRow | None:
-    """None for a blank line, and for a text that is null."""
+def document_of(part: Part, keeps_columns: bool, line: str, row: int) -> Document | BadRow | None:
+    """None for a blank line, and for a text that is empty or null."""
     if not isinstance(fields := fields_of(line, row), dict):
         return fields
+    shard = part.shard
     if type(text := fields.get(shard.text_field)) is not str:
         text = _nested_text(fields, shard, row)
-    return _record(text, fields, shard.columns, row) if shard.columns and text else text
+    if not text or isinstance(text, BadRow):
+        return text or None
+    document = Document(part, row, text, fields if keeps_columns or shard.columns else None)
+    for column in shard.columns:
+        if document.value(column) is ABSENT:
+            names = list(islice(_names(fields), 30))
+            return BadRow(row, "missing_column", f"no column {column!r} for `where`, in {names}")
+    return document
 
 
 def fields_of(line: str, row: int) -> dict[str, Any] | BadRow | None:
@@ -70,27 +78,6 @@ def _nested_text(fields: dict[str, Any], shard: Shard, row: int) -> str | BadRow
         return strings_in(value)
     detail = f"the field {field!r} is {_json_type(value)}, not a string, {_list_fields(fields)}"
     return BadRow(row, "text_not_a_string", detail)
-
-
-def _record(
-    text: str | BadRow, fields: dict[str, Any], columns: Sequence[str], row: int
-) -> Record | BadRow:
-    if isinstance(text, BadRow):
-        return text
-    values = [_value(fields, column) for column in columns]
-    if _ABSENT in values:
-        column, names = columns[values.index(_ABSENT)], list(islice(_names(fields), 30))
-        return BadRow(row, "missing_column", f"no column {column!r} for `where`, in {names}")
-    return Record.of(text, values)
-
-
-def _value(fields: dict[str, Any], column: str) -> object:
-    """As in Parquet, what lies within a null is null."""
-    value: Any = fields
-    for key in (column,) if column in fields else column.split("."):
-        if value is not None:
-            value = value.get(key, _ABSENT) if isinstance(value, dict) else _ABSENT
-    return value
 
 
 def _names(fields: dict[str, Any], prefix: str = "") -> Iterator[str]:

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
 
 import xxhash
 
@@ -94,8 +96,8 @@ def _listing(
         raise SgtError(f"{where}: {without_secrets(path)} has only files {REASONS[reason]}.")
     raise SgtError(
         f"{where}: nothing at {without_secrets(path)} is named like a shard (.jsonl, "
-        ".jsonl.gz, .parquet, .arrow, .csv, .npy and so on). To read it anyway, set `format`. "
-        "With `format: text`, each file is a document."
+        ".jsonl.gz, .parquet, .csv, .warc.gz, .npy and so on). To read it anyway, set `format`. "
+        "With `format: text`, each file is a document, and with `format: html` a web page."
     )
 
 
@@ -117,7 +119,12 @@ def _named_apart(files: Iterable[File]) -> Iterator[File]:
 
 
 def as_shards(name: str, source: Source, files: list[File], reading: Reading) -> list[Shard]:
-    if source.format == "text":
+    for file in files if source.format not in (None, "warc") else ():
+        if format_of(file) == "warc":
+            raise SgtError(f"{file.name} is a crawl's archive. Remove `format` from {name!r}.")
+    if source.extractor == "trafilatura" and not find_spec("trafilatura"):
+        raise SgtError('That `extractor` is an extra. In a clone: pip install ".[trafilatura]"')
+    if source.has_a_file_each:
         return _bundles(name, source, files)
     shards = [_shard(file, source) for file in files]
     token_files = [shard for shard in shards if shard.format == "tokens"]
@@ -144,6 +151,10 @@ def _shard(file: File, source: Source) -> Shard:
     plain_lines = not compression_of(file.name) and is_utf8(source.encoding)
     if source.columns and format != "csv":
         raise SgtError(f"`columns` is for a CSV or TSV without a header, and {file.name} is none.")
+    if source.extractor != "resiliparse" and format != "warc":
+        raise SgtError(f"`extractor` is for WARC files and `format: html`, not for {file.name}.")
+    if source.text_field != "text" and format == "warc":
+        raise SgtError(f"`text_field` names a column, and {file.name} holds web pages. Remove it.")
     if file.size > PART_BYTES and file.name.lower().endswith(".json"):
         with storage.open_file(file) as stream:
             plain_lines &= not json_array.is_array(stream.read(4096))
@@ -156,6 +167,7 @@ def _shard(file: File, source: Source) -> Shard:
         splittable=file.has_ranges and (format == "parquet" or (format == "jsonl" and plain_lines)),
         dtype=source.dtype,
         quotes=source.quotes,
+        extractor=source.extractor,
         header=tuple(source.columns or ()),
         columns=tuple(source.filters.where or ()) if source.filters else (),
     )
@@ -164,7 +176,7 @@ def _shard(file: File, source: Source) -> Shard:
 def _bundles(name: str, source: Source, files: list[File]) -> list[Shard]:
     if len(files) > text.MOST_FILES:
         raise SgtError(
-            f"sources.{name} has {len(files):,} text files, and a source can have "
+            f"sources.{name} has {len(files):,} {source.format} files, and a source can have "
             f"{text.MOST_FILES:,}. Pack them into JSONL or Parquet, or divide the source."
         )
     shards = []
@@ -172,5 +184,6 @@ def _bundles(name: str, source: Source, files: list[File]) -> list[Shard]:
         versions = [(without_commit(file.name), version_of(file)) for file in bundle]
         version = xxhash.xxh3_128_hexdigest(ascii(versions).encode())
         whole = replace(bundle[0], size=sum(file.size for file in bundle))
-        shards.append(Shard(whole, version, "text", encoding=source.encoding, bundled=bundle))
+        how: Any = source.model_dump(include={"format", "encoding", "extractor"})
+        shards.append(Shard(whole, version, bundled=bundle, **how))
     return shards

@@ -18,9 +18,16 @@ _FORMATS: dict[str, Format] = {
     ".feather": "arrow",
     ".csv": "csv",
     ".tsv": "csv",
+    ".warc": "warc",
+    ".wet": "warc",
 }
 _METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
-_SURELY_DATA, _BARE_JSON, _ARROW, _CSV, _SURELY_METADATA = range(5)
+_SURELY_DATA, _WARC, _WET, _BARE_JSON, _ARROW, _CSV, _SURELY_METADATA = range(7)
+PAGE = re.compile(r"(?i)\.[sx]?html?(\.(gz|zstd?|bz2|xz))?$")
+_BESIDE_PAGES = re.compile(
+    r"(?i)\.(css|m?js|json|map|txt|md|pdf|zip|png|jpe?g|gif|svg|ico|webp|avif|woff2?|[ot]tf|eot"
+    r"|mp[34]|webm|mov|wav|ogg)$"
+)
 CODE = re.compile(r"(?i)\.(py|[jt]sx?|java|go|rs|c|cc|cpp|cs|h|hpp|rb|php|kt|swift|scala|sh|sql)\b")
 _NOTES = re.compile(r"\.(md|txt|ya?ml|log|json|csv(\.gz)?)$|/(readme|licen[cs]e)$", re.IGNORECASE)
 
@@ -29,7 +36,7 @@ def format_of(file: File) -> Format | None:
     stem, suffix = os.path.splitext(file.name.lower())
     if compression_of(suffix):
         inner = _FORMATS.get(os.path.splitext(stem)[1])
-        return inner if inner in ("jsonl", "csv") else None
+        return inner if inner in ("jsonl", "csv", "warc") else None
     return _FORMATS.get(suffix)
 
 
@@ -43,6 +50,8 @@ def is_metadata(file: File) -> bool:
 
 def shards_among(files: Sequence[File], format: Format | None) -> list[File]:
     """Those that are named like shards: of this format, or else of the likeliest kind there."""
+    if format == "html":
+        return [file for file in files if not (_BESIDE_PAGES.search(file.name) or format_of(file))]
     named = [file for file in files if (own := format_of(file)) and format in (None, own)]
     if format == "tokens" and not named:
         return [file for file in files if not _NOTES.search(file.name)]
@@ -60,4 +69,6 @@ def _rank(file: File) -> int:
         return _SURELY_METADATA
     if name.endswith(".json"):
         return _BARE_JSON
+    if format_of(file) == "warc":  # A WET file has the text of the WARC file beside it.
+        return _WET if ".wet" in name else _WARC
     return {"arrow": _ARROW, "csv": _CSV}.get(str(format_of(file)), _SURELY_DATA)

@@ -59,7 +59,7 @@ def in_two_forms(shards: Sequence[Shard], reading: Reading) -> Iterator[tuple[Sh
     """Such as a.jsonl and parquet/a.parquet: one name with two endings, and one first text."""
     by_stem: dict[str, dict[str, list[Shard]]] = defaultdict(lambda: defaultdict(list))
     for shard in shards:
-        if shard.format not in ("text", "tokens"):
+        if not shard.bundled and shard.format != "tokens":
             name = shard.file.name.rpartition("/")[2]
             by_stem[_ENDING.sub("", name)][name].append(shard)
     alike = (forms for forms in by_stem.values() if len(forms) > 1)
@@ -72,6 +72,6 @@ def in_two_forms(shards: Sequence[Shard], reading: Reading) -> Iterator[tuple[Sh
 
 def _first_text(shard: Shard, reading: Reading) -> str:
     with suppress(SgtError):  # The build reports a faulty shard, if it needs that one.
-        for _, text in documents(Part(shard), reading, Tally()):
-            return text.strip()
+        for document in documents(Part(shard), reading, Tally()):
+            return document.text.strip()
     return ""

@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sgt_ray.documents import Document
 from sgt_ray.sources import columns
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 
@@ -13,17 +14,17 @@ _BATCH_BYTES = 4 << 20
 _BUFFER_BYTES = 1 << 20
 
 
-def documents(
-    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
-) -> Iterator[tuple[int, str]]:
+def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     shard = part.shard
     with columns.naming_damage(shard, "Parquet"):
         file = _opened(stream)
         first, last = part.stretch(file.num_row_groups)
         before = sum(file.metadata.row_group(group).num_rows for group in range(first))
-        names = list(dict.fromkeys([shard.text_field, *shard.columns]))
+        names = list(
+            dict.fromkeys([shard.text_field, *columns.wanted(file.schema_arrow, shard, reading)])
+        )
         batches = (one for group in range(first, last) for one in _batches(file, group, names))
-        yield from columns.documents(file.schema_arrow, batches, before, shard, reading, tally)
+        yield from columns.documents(file.schema_arrow, batches, before, part, reading, tally)
 
 
 def rows(

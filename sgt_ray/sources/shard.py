@@ -9,36 +9,26 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
-from typing import Any, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
+from sgt_ray.documents import Document, Drop
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Format
 from sgt_ray.sources.decoding import wrong_encoding
 from sgt_ray.storage import File
 
 PART_BYTES = 64 << 20
+EXAMPLES, EXAMPLE_CHARACTERS = 3, 300
 _UNPACKED_ROWS = 4096
 INVALID_TEXT = "invalid_encoding"
 BETWEEN_STRINGS = "\0"
-WITHHELD = ("where", "transform")
+WITHHELD = ("where", "url_blocklist", "transform")
 """These filters hold back what may not be used, or is not yet scrubbed. Its text is never shown."""
 
 
 def without_commit(name: str) -> str:
     """So that a file on the Hub keeps its tokens through other commits."""
     return re.sub(r"^(hf://[^@]*)@[^/]*", r"\1", name)
-
-
-class Record(str):
-    """A document's text, with its row's values in the shard's `columns`."""
-
-    values: Sequence[Any]
-
-    @classmethod
-    def of(cls, text: str, values: Sequence[Any]) -> Self:
-        record = cls(text)
-        record.values = values
-        return record
 
 
 @dataclass(frozen=True)
@@ -75,9 +65,11 @@ class Shard:
     is_held_out: bool = False
     """A block of another output's val split, which is read only so as to be kept out."""
     columns: tuple[str, ...] = ()
-    """The other columns that its filters need. If there are any, each document is a Record."""
+    """The other columns that `where` needs."""
+    extractor: str = "resiliparse"
+    """Web pages: what takes the main text out of them."""
     bundled: tuple[File, ...] = field(default=(), compare=False)
-    """Text files: one for each row. `file` has the name of the first and the size of all."""
+    """Text or HTML files, a row each. `file` has the name of the first and the size of all."""
 
     @property
     def identity(self) -> str:
@@ -194,10 +186,20 @@ class Example(NamedTuple):
     row: int
     reason: str
     text: str
+    value: float | str | None = None
+    """What its rule measured or found."""
 
     @classmethod
-    def of(cls, row: int, reason: str, text: str) -> Self:
-        return cls(row, reason, "" if reason in WITHHELD else text)
+    def of(cls, row: int, reason: str, text: str, value: float | str | None = None) -> Self:
+        return cls(row, reason, "" if reason in WITHHELD else text, value)
+
+
+class Limit(NamedTuple):
+    """A limit is the range in which a rule wants what it measures."""
+
+    reason: str
+    low: float = -math.inf
+    high: float = math.inf
 
 
 class Match(NamedTuple):
@@ -210,7 +212,10 @@ class Match(NamedTuple):
 
 @dataclass
 class Tally:
-    """What reading a part met, besides its documents."""
+    """A tally is what reading and cleaning a part met, besides the documents that stay.
+
+    It keeps counts and a few examples. Those who want more override the methods that tell it.
+    """
 
     rows: int = 0
     characters: int = 0
@@ -224,6 +229,25 @@ class Tally:
     matches: list[Match] = field(default_factory=list)
     unterminated: bool = False
     """Token files: the stream's last document had no EOS, and was given one."""
+
+    def skip(self, row: int, reason: str) -> None:
+        """A row has given no document."""
+        self.skipped[reason] += 1
+
+    def drop(self, document: Document, why: Drop, shown_text: str | None = None) -> None:
+        """`shown_text` is the stretch that tells the most, if that is not its start."""
+        self.skipped[why.reason] += 1
+        if self.skipped[why.reason] <= EXAMPLES:
+            text = document.text[:EXAMPLE_CHARACTERS] if shown_text is None else shown_text
+            value = why.detail or None if why.value is None else why.value
+            self.examples.append(Example.of(document.row, why.reason, text, value))
+
+    def change(self, document: Document, rule: str, text: str) -> None:
+        """A rule is about to give a document another text."""
+        self.changed[rule] += 1
+
+    def measure(self, limit: Limit, documents: Sequence[Document], values: Sequence[float]) -> None:
+        """A rule has held the documents against a limit, and given a `drop` to those beyond it."""
 
     def extend(self, later: "Tally") -> None:
         """Add the tally of the part that follows, numbering its rows on from these.
@@ -263,3 +287,5 @@ class Reading:
     vocab_size: int
     max_bad_share: float = 1
     bos_id: int | None = None
+    columns: Literal["where", "url", "all"] = "where"
+    """Which columns the documents need: those that `where` names, also the URL, or all."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from sgt_ray import storage
+from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence, refuse_lfs_content
 from sgt_ray.sources.compression import compression_of, inflate
@@ -34,11 +35,13 @@ def bundles(files: Sequence[File]) -> Iterator[tuple[File, ...]]:
             first, filled = end, 0
 
 
-def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
+def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     """A document's row is its file's number in the bundle."""
     shard, evidence = part.shard, EncodingEvidence(reading.max_bad_share)
-    for row, content in enumerate(_contents(shard.files, reading.max_line_bytes), 1):
+    for row, content in enumerate(contents(shard.files, reading.max_line_bytes), 1):
         tally.rows = row
+        if content.startswith(b"WARC/1."):
+            raise SgtError(f"{part.place(row)} is a crawl's archive. Set `format: warc`.")
         text = _text(content, shard.encoding, row)
         if isinstance(text, BadRow):
             if not reading.skip_bad_rows:
@@ -48,9 +51,9 @@ def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[tuple[int,
                 evidence.add(text, content)
         elif text:
             evidence.valid_beyond_ascii += not text.isascii()
-            yield row, text
+            yield Document(part, row, text)
         else:
-            tally.skipped["empty"] += 1
+            tally.skip(row, "empty")
     if evidence.first and evidence.means_another_encoding(tally.rows):
         counts = f"{evidence.invalid:,} of {tally.rows:,} files from here on are invalid"
         place = part.place(evidence.first.row)
@@ -73,7 +76,7 @@ def _text(content: bytes, encoding: str, row: int) -> str | BadRow:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _contents(files: Sequence[File], limit: int) -> Iterator[bytes]:
+def contents(files: Sequence[File], limit: int) -> Iterator[bytes]:
     @storage.retrying
     def fetch(file: File) -> bytes:
         if file.size > limit:
@@ -101,6 +104,6 @@ def _inflated(content: bytes, file: File, limit: int) -> bytes:
 
 def _too_long(file: File, limit: int) -> SgtError:
     return SgtError(
-        f"{file.name}: longer than {limit:,} bytes, and with `format: text` a file is one "
+        f"{file.name}: longer than {limit:,} bytes, and in this format a file is one "
         "document. If it really is one, raise `max_line_bytes`."
     )

@@ -8,6 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from sgt_ray import storage
+from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.storage import File
@@ -45,17 +46,15 @@ def link(shards: Sequence[Shard], reading: Reading) -> list[Shard]:
     return linked
 
 
-def documents(
-    stream: BinaryIO, part: Part, reading: Reading, tally: Tally
-) -> Iterator[tuple[int, np.ndarray]]:
+def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     """Each comes without its EOS, and without the BOS that the build will put before it."""
     for ids in _between_ends(stream, part.shard, reading, tally):
         tally.rows += 1
         document = ids[1:] if len(ids) and ids[0] == reading.bos_id else ids
         if len(document):
-            yield tally.rows, document
+            yield Document(part, tally.rows, document)
         else:
-            tally.skipped["empty"] += 1
+            tally.skip(tally.rows, "empty")
 
 
 def _between_ends(

@@ -21,7 +21,7 @@ _CONVERSATIONS = ("messages", "conversations")
 def first_texts(shard: Shard) -> Iterator[str]:
     documents: Any = sources.documents(Part(shard), READING, Tally())
     with closing(documents):
-        yield from (text for _, text in islice(documents, DOCUMENTS))
+        yield from (document.text for document in islice(documents, DOCUMENTS))
 
 
 def text_field(shard: Shard) -> tuple[str, list[str]]:

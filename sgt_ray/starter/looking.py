@@ -17,7 +17,7 @@ from sgt_ray.recipe import Source
 from sgt_ray.sources.choosing import describe_left_out, written_by_builds
 from sgt_ray.sources.compression import compression_of
 from sgt_ray.sources.listing import as_shards, find_files
-from sgt_ray.sources.naming import CODE, format_of, shards_among
+from sgt_ray.sources.naming import CODE, PAGE, format_of, shards_among
 from sgt_ray.sources.overlap import in_two_forms, links_among
 from sgt_ray.sources.splits import split_folders
 from sgt_ray.starter.fields import DOCUMENTS, READING, first_texts, text_field
@@ -39,6 +39,13 @@ class Found:
     remarks: list[str] = field(default_factory=list)
     problem: str | None = None
     """Why it cannot be read as it is."""
+
+    @property
+    def text_at(self) -> str:
+        """Where its text is, for people."""
+        format = self.settings.get("format") or next(map(format_of, self.files), None)
+        words = {"text": "whole files", "html": "web pages", "warc": "web pages"}
+        return self.settings.get("text_field") or words.get(str(format), "text")
 
     @property
     def size(self) -> int:
@@ -88,7 +95,14 @@ def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Fo
         if not format_of(file) and (CODE.match(end := _ending(file)) or _PROSE.match(end)):
             texts[end].append(file)
     kinds = [
-        Found(name, {"path": f"{folder}{depth}/*{ending}", "format": "text"}, some)
+        Found(
+            name,
+            {
+                "path": f"{folder}{depth}/*{ending}",
+                "format": "html" if PAGE.match(ending) else "text",
+            },
+            some,
+        )
         for ending, some in texts.items()
     ]
     if shards:
@@ -147,12 +161,12 @@ def _sample(found: Found) -> None:
     files = [file for file in found.files if file.size] or found.files
     spread = files[:: -(-len(files) // (DOCUMENTS if is_text else _FILES))]
     shards = as_shards(found.name, Source(**found.settings), list(spread), READING)
-    if is_text and found.size > _LONG_DOCUMENT_BYTES * len(files):
+    if found.settings.get("format") == "text" and found.size > _LONG_DOCUMENT_BYTES * len(files):
         found.remarks.append(
             "Each file is one document, which is shuffled and held out only as a whole. If it "
             "holds many, write them as the rows of a JSONL file."
         )
-    if not is_text:
+    if not is_text and shards[0].format != "warc":
         name, doubts = text_field(shards[0])
         found.settings |= {"text_field": name} if name != "text" else {}
         found.remarks += doubts

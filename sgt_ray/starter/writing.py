@@ -89,7 +89,7 @@ def summary(found: Sequence[Found], file: Path) -> str:
         (
             one.name,
             one.settings.get("language", "?"),
-            one.settings.get("text_field", "whole files" if "format" in one.settings else "text"),
+            one.text_at,
             f"{len(one.files):,}",
             terminal.size(one.size),
         )

@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.storage.retry import briefly
-from sgt_ray.training.run.record import METRICS, Metrics, read_metrics
+from sgt_ray.training.run.record import METRICS, Metrics, Record, metrics_up_to, read_metrics
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.wandb_log import wandb_log
 
@@ -28,8 +28,7 @@ class Logs:
     ) -> None:
         self._output, self._folder, self._send = output, folder, send
         # What a crashed run logged after its last checkpoint is about to be done again.
-        kept = b"".join(_line(one) for one in read_metrics(output) if one["step"] <= done)
-        storage.write(f"{folder}/{METRICS}", kept, durable=True)
+        storage.write(f"{folder}/{METRICS}", metrics_up_to(output, done), durable=True)
         self._lines = open(f"{folder}/{METRICS}", "ab", buffering=0)  # noqa: SIM115
         self._board = SummaryWriter(f"{folder}/{_BOARD}", purge_step=done + 1, flush_secs=10)
         self._uploading, self._is_closed = threading.Lock(), threading.Event()
@@ -82,6 +81,10 @@ def _line(metrics: Metrics) -> bytes:
 def open_logs(run: Run, note: Callable[[str], None]) -> Iterator[Logs]:
     """The record is written first. It shows that the metrics are ours."""
     output, record = run.config.output, run.record()
+    before = None if run.start.resumed else Record.read(output)
+    # A finished run's checkpoints were deleted. Its curves stay.
+    if before and any(line["step"] == before.steps for line in read_metrics(output)):
+        storage.copy(storage.stat(f"{output}/{METRICS}"), f"{output}/metrics-{before.id}.jsonl")
     record.write(output)
     with ExitStack() as stack:
         is_local = storage.is_local(output)

@@ -170,6 +170,7 @@ def _fit_with_restarts(note: Note, job: _Job) -> Iterator[Event]:
 
 def _fit(job: _Job, scaling: Any, notes: str, tell: Callable[[Event], None]) -> None:
     """Ray's own restarts would repeat a user's mistake, and a death at the start for ever."""
+    from ray.exceptions import RayActorError
     from ray.train import FailureConfig, RunConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
 
@@ -189,6 +190,11 @@ def _fit(job: _Job, scaling: Any, notes: str, tell: Callable[[Event], None]) -> 
         try:
             TorchTrainer(work, scaling_config=scaling, run_config=run_config).fit()
             return
+        except RayActorError:
+            raise SgtError(
+                "Ray Train's controller died. The usual cause is a lack of memory on this node. "
+                "The same command goes on from the newest checkpoint."
+            ) from None
         except TrainingFailedError as error:
             for failure in getattr(error, "worker_failures", {}).values():
                 if isinstance(failure, SgtError):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 
 from requests.utils import get_netrc_auth
@@ -47,6 +47,9 @@ def wandb_log(
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
+    def give_up(error: Exception) -> None:
+        note(f"Only metrics.jsonl gets the metrics. Weights & Biases says: {redact(str(error))}")
+
     folder = config.output if storage.is_local(config.output) else str(node_folder("wandb"))
     try:
         theirs = wandb.init(
@@ -59,8 +62,28 @@ def wandb_log(
             settings=wandb.Settings(silent=True, **_ONLY_METRICS),
         )
     except wandb.Error as error:
-        note(f"Only metrics.jsonl gets the metrics. Weights & Biases says: {redact(str(error))}")
+        give_up(error)
         yield lambda metrics: None
         return
-    with theirs:  # It passes over the steps that it has already.
-        yield lambda metrics: theirs.log(metrics, step=int(metrics["step"]), commit=True)
+    is_alive = True
+
+    def send(metrics: Metrics) -> None:
+        """It passes over the steps that it has already. Its process may die, as of a SIGTERM."""
+        nonlocal is_alive
+        try:
+            if is_alive:
+                theirs.log(metrics, step=int(metrics["step"]), commit=True)
+        except Exception as error:
+            is_alive = False
+            give_up(error)
+
+    exit_code = 1
+    try:
+        yield send
+        exit_code = 0
+    finally:
+        with suppress(Exception):
+            theirs.finish(exit_code)
+        with suppress(Exception):
+            if not is_alive:
+                wandb.teardown()

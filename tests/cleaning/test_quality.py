@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgt_ray import SgtError
-from sgt_ray.cleaning.language import is_in
+from sgt_ray.cleaning.language import other_than
 from sgt_ray.cleaning.quality import MEASURES, broken_rules
 from sgt_ray.recipe.quality import PRESETS
 from tests.cleaning import plain_quality
@@ -149,6 +149,6 @@ def test_language_keeps_one_or_several(project, inline):
 
 def test_language_goes_by_the_body_and_stands_any_character():
     body = (ROOT / "sgt_ray/demo/japanese.txt").read_text("utf-8")
-    assert len(body) > 3000 and is_in(f"{PROSE['en']}\n{body}\n{PROSE['en']}", ["ja"])
+    assert len(body) > 3000 and not other_than(["ja"], f"{PROSE['en']}\n{body}\n{PROSE['en']}")
     odd = [*range(0xA1), *range(0xD7F0, 0xE010), *range(0xFDC0, 0x10010), 0x1FFFE, 0x10FFFF]
-    assert all(is_in(SENTENCES["ja"] + chr(point), ["ja"]) for point in odd)
+    assert not any(other_than(["ja"], SENTENCES["ja"] + chr(point)) for point in odd)

@@ -128,7 +128,8 @@ def test_a_mistake_is_named_before_any_work(project, inline, score, message):
 
 
 @pytest.mark.transformers
-def test_on_gpus_a_classifier_runs_in_bf16_and_is_another_filter(project, monkeypatch):
+@pytest.mark.parametrize("model", ["model", "team/on-the-hub"])
+def test_on_gpus_a_classifier_runs_in_bf16_and_is_another_filter(project, monkeypatch, model):
     import torch
 
     def tokenized(gpus):
@@ -137,7 +138,9 @@ def test_on_gpus_a_classifier_runs_in_bf16_and_is_another_filter(project, monkey
 
     project.add("a", 9)
     save_classifier(project.folder / "model", ["value"])
-    score, dtypes, linear = {"model": "model", "min": -99}, set(), torch.nn.Linear.forward
+    found = Classifier.find(str(project.folder / "model"), None)
+    monkeypatch.setattr(Classifier, "find", lambda model, label: found)
+    score, dtypes, linear = {"model": model, "min": -99}, set(), torch.nn.Linear.forward
     monkeypatch.setattr(
         torch.nn.Linear, "forward", lambda m, x: dtypes.add(x.dtype) or linear(m, x)
     )

@@ -93,7 +93,7 @@ def test_any_text_comes_back(texts, delimiter):
     content = saved(texts, delimiter=delimiter).encode()
     part = Part(Shard(File("/a.csv", 0, ""), "", "csv", quotes=True))
     read = reader.documents(io.BytesIO(content), part, Reading(False, 999, 0, 0), Tally())
-    assert [text for _, text in read] == texts
+    assert [one.text for one in read] == texts
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_faults_that_are_never_skipped(project, content, cause):
 def read(content, name="/a.tsv", quotes=None):
     part = Part(Shard(File(name, 0, ""), "", "csv", quotes=quotes))
     stream = io.BytesIO(content.encode()) if isinstance(content, str) else content
-    return (text for _, text in reader.documents(stream, part, Reading(True, 10**6, 0, 0), Tally()))
+    return (one.text for one in reader.documents(stream, part, Reading(True, 10**6, 0, 0), Tally()))
 
 
 LAYOUTS = {"text": "{}", "id\ttext": "1\t{}", "text\tid": "{}\t1", "a\ttext\tb": "1\t{}\t2"}

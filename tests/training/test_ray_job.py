@@ -155,6 +155,7 @@ def test_a_restart_in_the_second_epoch_does_not_enter_a_stage_that_came_meanwhil
 
 
 def test_a_worker_that_dies_as_it_starts_is_told_of_and_counted(configure, drive, capsys):
+    from ray.exceptions import ActorDiedError
     from ray.train import ControllerError
     from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
     from ray.train.v2._internal.execution.failure_handling import DefaultFailurePolicy
@@ -169,6 +170,9 @@ def test_a_worker_that_dies_as_it_starts_is_told_of_and_counted(configure, drive
     assert DefaultFailurePolicy(config.failure_config).make_decision(death).name == "RAISE"
     with pytest.raises(SgtError, match=r"(?s)failed 3 time.*The actor died"):
         drive(configure("never", max_restarts=2), *[die] * 9)
+    death = ActorDiedError()
+    with pytest.raises(SgtError, match="controller died"):
+        drive(configure("headless"), die)
 
 
 def test_workers_get_the_hubs_token_for_a_gated_template(configure, drive, hub, tmp_path):

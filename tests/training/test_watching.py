@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from sgt_ray import SgtError, storage
@@ -27,6 +28,19 @@ def test_every_logged_step_has_one_line_however_often_it_was_taken(configure, ou
     assert names <= after[-1].keys()
     run(config)
     assert logged(config) == before[:-3] + after
+
+
+def test_a_users_lines_and_a_finished_runs_curves_are_not_lost(configure):
+    run(config := configure(steps=12), stop_at=10)
+    path, own = Path(config.output, "metrics.jsonl"), '{"step": 99, "exam": 0.3}\nto do\n'
+    path.write_text(path.read_text() + own)
+    succeed("report", config.output)
+    run(config)
+    finished = path.read_text()
+    assert own in finished
+    shutil.rmtree(Path(config.output, "checkpoints"))
+    run(config)
+    assert [one.read_text() for one in Path(config.output).glob("metrics-*.jsonl")] == [finished]
 
 
 def test_metrics_reach_s3_between_checkpoints(configure, bucket, monkeypatch):
@@ -97,7 +111,7 @@ def test_a_run_from_before_metrics_jsonl_is_told_apart_from_a_build(configure):
     run(config := configure(steps=1))
     for name in ("sgt-run.json", "metrics.jsonl"):
         Path(config.output, name).unlink()
-    with pytest.raises(SgtError, match=r"from before metrics\.jsonl.*tensorboard"):
+    with pytest.raises(SgtError, match=r"has no sgt-run\.json.*tensorboard"):
         succeed("report", config.output)
 
 
@@ -119,7 +133,9 @@ def test_show_knows_of_a_new_stage_before_the_next_checkpoint(staged, capsys):
 
 
 @pytest.mark.process
-def test_wandb_gets_the_same_metrics_under_one_id_and_no_secret(configure, monkeypatch, tmp_path):
+def test_wandb_gets_the_same_metrics_under_one_id_and_stops_no_run(
+    configure, monkeypatch, tmp_path, capsys
+):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -131,6 +147,11 @@ def test_wandb_gets_the_same_metrics_under_one_id_and_no_secret(configure, monke
             yield Record.FromString(content[at + 7 : at + 7 + size])
             at += 7 + size
 
+    def kill_its_process(metrics):
+        for process in set(psutil.Process().children()) - set(others):
+            if metrics["step"] == 2:
+                process.kill()
+
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
@@ -139,8 +160,13 @@ def test_wandb_gets_the_same_metrics_under_one_id_and_no_secret(configure, monke
         run(config, stop_at=10)
         shutil.move(Path(config.output, "wandb"), tmp_path / "first")
         run(config)
+        wandb.teardown()
+        others = psutil.Process().children()
+        train(configure("cut", wandb={"project": "tiny"}, log_every=1), report=kill_its_process)
     finally:
         wandb.teardown()
+    assert capsys.readouterr().err.count("Only metrics.jsonl gets the metrics") == 1
+    assert history.entries(str(tmp_path / "cut"))[0].step == 30
     files = [*tmp_path.glob("first/offline-*/*.wandb"), *tmp_path.glob("run/*/offline-*/*.wandb")]
     found = [record for file in files for record in records(file)]
     [(_, project)] = {(one.run.run_id, one.run.project) for one in found if one.HasField("run")}

@@ -1,21 +1,19 @@
 """Finding exams' wordings in documents. Hashes pick the likely pairs, and the bytes decide."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sgt_ray.cleaning.exams.folding import PIECE, fold, piece_hashes, place_in, unescaped
 from sgt_ray.cleaning.exams.wording import Wording
-from sgt_ray.cleaning.filters import EXAMPLES
-from sgt_ray.sources import batches
-from sgt_ray.sources.shard import Example, Match, Tally
-
-T = TypeVar("T")
+from sgt_ray.documents import Document, Drop, batches
+from sgt_ray.sources.shard import Match, Tally
 
 _SHOWN_BEFORE, _SHOWN_CHARACTERS = 60, 400
 _WINDOW, _OVERLAP = 1 << 19, 1 << 16  # In characters, for a long document.
@@ -87,28 +85,24 @@ class Finder:
         return _Index(self.wordings)
 
     def without_items(
-        self,
-        documents: Iterable[tuple[int, T]],
-        as_text: Callable[[T], str],
-        tally: Tally,
-        originals: Mapping[int, str],
-    ) -> Iterator[tuple[int, T]]:
-        """`originals` has by row the texts that a filter has changed, which are searched too."""
-        for rows, contents in batches(documents):
-            texts = [unescaped(as_text(content)) for content in contents]
-            changed = [i for i, row in enumerate(rows) if row in originals]
-            before = self.find([unescaped(originals[rows[i]]) for i in changed])
-            found = {changed[i]: some for i, some in before.items()} | self.find(texts)
-            for i, row in enumerate(rows):
+        self, documents: Iterable[Document], as_text: Callable[[Any], str], tally: Tally
+    ) -> Iterator[Document]:
+        """A text that a filter has changed is also searched as it was."""
+        for batch in batches(documents):
+            texts = [unescaped(as_text(document.text)) for document in batch]
+            changed = {i: one.original for i, one in enumerate(batch) if one.original}
+            places, before = list(changed), self.find(list(map(unescaped, changed.values())))
+            found = {places[i]: some for i, some in before.items()} | self.find(texts)
+            for i, document in enumerate(batch):
                 if i not in found:
-                    yield row, contents[i]
+                    yield document
                     continue
-                tally.matches += [Match(row, one.wording, one.share) for one in found[i]]
-                tally.skipped["contaminated"] += 1
-                if tally.skipped["contaminated"] <= EXAMPLES:
-                    start = max(found[i][0].place - _SHOWN_BEFORE, 0)
-                    shown = texts[i][start : start + _SHOWN_CHARACTERS]
-                    tally.examples.append(Example(row, "contaminated", shown))
+                tally.matches += [Match(document.row, one.wording, one.share) for one in found[i]]
+                first, wording = found[i][0], self.wordings[found[i][0].wording]
+                pieces = len(_pieces(wording))
+                why = Drop("contaminated", first.share, wording.needed(pieces) / pieces)
+                start = max(first.place - _SHOWN_BEFORE, 0)
+                tally.drop(document, why, texts[i][start : start + _SHOWN_CHARACTERS])
 
     def find(self, texts: Sequence[str]) -> dict[int, list[Found]]:
         """By the texts' places, for those that hold any wording."""
@@ -118,7 +112,8 @@ class Finder:
             for start in range(0, len(text), _WINDOW)
         )
         found: dict[int, dict[int, Found]] = defaultdict(dict)
-        for places, some in batches(windows, _BATCH_CHARACTERS):
+        for batch in batches(windows, _BATCH_CHARACTERS, itemgetter(1)):
+            places, some = zip(*batch, strict=True)
             folded = fold(some)
             for i, wording in self._index.candidates(folded):
                 number, start = places[i]
@@ -129,9 +124,13 @@ class Finder:
         return {number: list(some.values()) for number, some in found.items()}
 
 
+def _pieces(wording: Wording) -> set[bytes]:
+    return set(wording.stretches if wording.is_whole else wording.pieces)
+
+
 def _covered(wording: Wording, text: bytes) -> tuple[float, int] | None:
     """The share of its pieces that stand close together in the text, and where, if it is enough."""
-    pieces = set(wording.stretches if wording.is_whole else wording.pieces)
+    pieces = _pieces(wording)
     hits = sorted(
         (place, piece)
         for piece in pieces

@@ -88,7 +88,7 @@ class Table:
         lenient, tally = replace(self._reading, skip_bad_rows=True), Tally()
         for document in sources.documents(part, lenient, tally):
             filled += 1
-            yield document
+            yield document.row, document.text
         self._rows[shard] = filled + tally.skipped["empty"] + len(tally.bad_rows)
         if bad := [one for one in tally.bad_rows if one.reason != "missing_text"]:
             raise SgtError(  # Also with `on_bad_row: skip`, or those questions could be trained on.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sgt_ray.cleaning.quality.measures import Measure, Measures
-from sgt_ray.sources import batches
+from sgt_ray.documents import batches
 
 TOP_SIZES, REPEATED_SIZES = range(2, 5), range(5, 11)
 _JUDGED_CHARACTERS = 1_000_000
@@ -20,8 +20,8 @@ def on_heads(measure: Measure) -> Measure:
 
     @wraps(measure)
     def of_all(texts: Sequence[str]) -> Measures:
-        heads = enumerate(text[:_JUDGED_CHARACTERS] for text in texts)
-        parts = [measure(some) for _, some in batches(heads, _BATCH_CHARACTERS)]
+        heads = (text[:_JUDGED_CHARACTERS] for text in texts)
+        parts = list(map(measure, batches(heads, _BATCH_CHARACTERS, text_of=str)))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     return of_all

@@ -86,6 +86,17 @@ class Executor:
                 raise result
             yield jobs[number], result
 
+    def results(self, name: str, work: Callable[[J], R], jobs: Sequence[J]) -> list[R]:
+        """Run a step with a progress bar, and give its results in the order of the jobs."""
+        results: dict[int, R] = {}
+        if jobs:
+            self.connect()
+            with self._progress.step(name, len(jobs)) as step:
+                for job, result in self.run(name, work, [[job] for job in jobs]):
+                    results[id(job)] = result
+                    step.advance(1, 0)
+        return [results[id(job)] for job in jobs]
+
     def count(self, source: str, **amounts: int) -> None:
         """Add to the build's metrics."""
         self._link.tell(metrics.add, source, amounts)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,11 +17,8 @@ from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.divide import NEAR_DUPLICATE
 from sgt_ray.pipeline.shuffle.runs import Stretch, read_scratch, write_run
 from sgt_ray.pipeline.tokenize.cache import Cache
-from sgt_ray.progress import Progress
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.spacing import Spellings
-
-R = TypeVar("R")
 
 _BUCKETS_IN_A_PARTITION = 4_000_000
 _DOCUMENTS_IN_A_JOB = 250_000
@@ -36,7 +32,6 @@ class Search:
     cache: Cache
     scratch: str
     executor: Executor
-    progress: Progress
 
     def __call__(
         self, corpus: Corpus, wanted: np.ndarray, mend: Callable[[Collection[str]], None]
@@ -46,7 +41,7 @@ class Search:
         bands, batches = Bands.for_similarity(self.similarity), _batches(list(sheets_of(corpus)))
         signed = self._sign(batches, wanted, bands, mend)
         links = [written.pop(LINKS) for written in signed]
-        joined = self._run("link", workers.link, self._jobs_on_results("link", signed))
+        joined = self.executor.results("link", workers.link, self._jobs_on_results("link", signed))
         links += [written[LINKS] for written in joined]
 
         groups = Groups(len(wanted))
@@ -56,7 +51,9 @@ class Search:
         collected = self._collect(batches, *groups.divided())
         del groups
 
-        judged = self._run("judge", workers.Judge(bands), self._jobs_on_results("judge", collected))
+        judged = self.executor.results(
+            "judge", workers.Judge(bands), self._jobs_on_results("judge", collected)
+        )
         verdicts = [written[0] for written in judged if written[0].size]
         found = (read_scratch(verdicts) if verdicts else np.empty(0, "u1")).view(NEAR_DUPLICATE)
         storage.remove_folder(self._folder)
@@ -80,7 +77,7 @@ class Search:
         inputs = (np.packbits(wanted[slice(*_bounds(sheets))]) for sheets in batches)
         left, signed = self._jobs_on_sheets("minhash", batches, inputs), []
         while left:
-            results = self._run("minhash", sign, left)
+            results = self.executor.results("minhash", sign, left)
             signed += [result for result in results if isinstance(result, dict)]
             left = [job for job, one in zip(left, results, strict=True) if isinstance(one, str)]
             if left:
@@ -97,7 +94,7 @@ class Search:
             "collect", batches, (assigned[slice(*own)] for own in bounds)
         )
         busy = [job for job in collecting if job.inputs[0].size]
-        return self._run("collect", workers.Collect(self.cache), busy)
+        return self.executor.results("collect", workers.Collect(self.cache), busy)
 
     def _jobs_on_sheets(
         self, step: str, batches: Sequence[list[Sheet]], inputs: Iterable[np.ndarray]
@@ -119,16 +116,6 @@ class Search:
             Job(f"part {number + 1} of `{step}`", f"{self._folder}/{step}_{number}", some, [])
             for number, some in inputs.items()
         ]
-
-    def _run(self, name: str, work: Callable[[Job], R], jobs: Sequence[Job]) -> list[R]:
-        """The results in the order of the jobs."""
-        results = {}
-        if jobs:
-            with self.progress.step(name, len(jobs)) as step:
-                for job, result in self.executor.run(name, work, [[job] for job in jobs]):
-                    results[job.url] = result
-                    step.advance(1, 0)
-        return [results[job.url] for job in jobs]
 
 
 def _bounds(sheets: Sequence[Sheet]) -> tuple[int, int]:

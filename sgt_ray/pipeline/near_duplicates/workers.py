@@ -1,8 +1,6 @@
 """The four kinds of job. Each reads from storage, and writes its result to a scratch file."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -10,7 +8,7 @@ from sgt_ray.pipeline.near_duplicates.bands import Bands, linked, originals
 from sgt_ray.pipeline.near_duplicates.minhash import SIZE
 from sgt_ray.pipeline.near_duplicates.sheets import Sheet
 from sgt_ray.pipeline.plan.divide import NEAR_DUPLICATE
-from sgt_ray.pipeline.shuffle.runs import Stretch, lost, read_scratch, write_run
+from sgt_ray.pipeline.shuffle.runs import Stretch, by_number, lost, read_scratch, write_run
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.tokenizer.spacing import Spellings
 
@@ -64,7 +62,7 @@ class Sign:
         records = np.empty(len(buckets), _BUCKET)
         records["bucket"], records["first"] = buckets, firsts
         partitions = (buckets >> 32) * self.partitions >> 32
-        return write_run(job.url, [(LINKS, [links.tobytes()]), *_by_number(records, partitions)])
+        return write_run(job.url, [(LINKS, [links.tobytes()]), *by_number(records, partitions)])
 
 
 def link(job: Job) -> Written:
@@ -90,7 +88,7 @@ class Collect:
                     raise lost(self.cache.signatures_url(sheet.key, sheet.number))
                 records["signature"][own] = signatures[documents[own] - sheet.first]
         order = np.argsort(assigned["job"], kind="stable")
-        return write_run(job.url, _by_number(records[order], assigned["job"][order]))
+        return write_run(job.url, by_number(records[order], assigned["job"][order]))
 
 
 @dataclass(frozen=True)
@@ -110,10 +108,3 @@ class Judge:
         verdicts["document"], verdicts["original"] = documents[copies], documents[found[copies]]
         verdicts["similarity"] = agreements[copies] / SIZE
         return write_run(job.url, [(0, [verdicts.tobytes()])])
-
-
-def _by_number(records: np.ndarray, numbers: np.ndarray) -> Iterator[tuple[int, list[memoryview]]]:
-    """The numbers are in order."""
-    edges = np.flatnonzero(np.diff(numbers.astype(np.int64), prepend=-1, append=-1)).tolist()
-    for first, last in pairwise(edges):
-        yield int(numbers[first]), [records[first:last].view(np.uint8).data]

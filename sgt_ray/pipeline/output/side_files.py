@@ -11,13 +11,12 @@ import numpy as np
 
 from sgt_ray import storage
 from sgt_ray.blocks import manifest as form
-from sgt_ray.cleaning.filters import EXAMPLES
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.output import evidence
 from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
 from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.tokenize.cache import Cache
-from sgt_ray.sources.shard import WITHHELD, BadRow, Example
+from sgt_ray.sources.shard import EXAMPLES, WITHHELD, BadRow, Example
 from sgt_ray.tokenizer import Encoder
 
 Pieces = Callable[[], Iterable[bytes]]
@@ -80,9 +79,9 @@ def write_side_file(url: str, pieces: Pieces) -> str:
 def _placed(row: BadRow | Example, read: ReadShard) -> dict[str, object]:
     shard, number = read.shard.origin(row.row)
     placed = {"source": read.source, "shard": shard, **row._asdict(), "row": number}
-    return {
-        key: value for key, value in placed.items() if key != "text" or row.reason not in WITHHELD
-    }
+    # Cached tokens may lack an example's value, and the output must not depend on the cache.
+    left_out = ("value", "text") if row.reason in WITHHELD else ("value",)
+    return {key: value for key, value in placed.items() if key not in left_out}
 
 
 def _json_lines(rows: Sequence[Mapping[str, object]]) -> bytes:

@@ -10,6 +10,7 @@ near-duplicates.
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -72,6 +73,13 @@ def write_run(
             stretches[number] = Stretch(url, offset, [(size, checksum.intdigest())])
             offset += size
     return stretches
+
+
+def by_number(records: np.ndarray, numbers: np.ndarray) -> Iterator[tuple[int, list[memoryview]]]:
+    """Groups for `write_run`. The numbers are in order."""
+    edges = np.flatnonzero(np.diff(numbers.astype(np.int64), prepend=-1, append=-1)).tolist()
+    for first, last in pairwise(edges):
+        yield int(numbers[first]), [records[first:last].view(np.uint8).data]
 
 
 def read_stretches(stretches: Sequence[Stretch]) -> tuple[np.ndarray, list[str]]:

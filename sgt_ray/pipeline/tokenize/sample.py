@@ -5,13 +5,14 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
-from sgt_ray import storage
+from sgt_ray import sources, storage
 from sgt_ray.cleaning.filters import Cleaner
-from sgt_ray.sources import batches, reader_of, text
+from sgt_ray.cleaning.stream import clean
+from sgt_ray.documents import Document, batches
+from sgt_ray.sources import reader_of
 from sgt_ray.sources.bad_rows import refuse_lfs_pointer
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.tokenizer import Encoder
@@ -45,7 +46,7 @@ def sample(
     encoder: Encoder | None,
     cleaners: Mapping[str, Cleaner],
     tally: Tally | None = None,
-    kept: list[tuple[int, str]] | None = None,
+    kept: list[Document] | None = None,
 ) -> Sample:
     """Read about `budget` bytes from the start of a part, and count what they hold.
 
@@ -53,10 +54,12 @@ def sample(
     and `kept` gets the documents that they left.
     """
     marks, seen = 1 + (reading.bos_id is not None), Sample()
-    documents = _first_documents(part, budget, reading, seen)
-    if part.shard.cleaner:
-        documents = cleaners[part.shard.cleaner].clean(documents, part, tally or Tally())
-    for rows, contents in batches(documents):
+    cleaner = cleaners.get(part.shard.cleaner)
+    documents = _first_documents(
+        part, budget, cleaner.reading(reading) if cleaner else reading, seen
+    )
+    for batch in batches(clean(documents, tally or Tally(), cleaner.rules if cleaner else {})):
+        contents = [document.text for document in batch]
         characters = sum(map(len, contents))
         if part.shard.format == "tokens":
             tokens, characters = characters, 0
@@ -64,7 +67,7 @@ def sample(
             tokens = len(encoder.encode(contents)[0]) if encoder else utf8_size(contents)
         seen.add(Sample(0, len(contents), tokens + marks * len(contents), characters))
         if kept is not None:
-            kept += zip(rows, contents, strict=True)
+            kept += batch
     return seen
 
 
@@ -88,37 +91,33 @@ def _part_of(shard: Shard, share: float) -> Part:
     return parts[int(share * len(parts))]
 
 
-def _first_documents(
-    part: Part, budget: int, reading: Reading, seen: Sample
-) -> Iterator[tuple[int, Any]]:
+def _first_documents(part: Part, budget: int, reading: Reading, seen: Sample) -> Iterator[Document]:
     """Keeps `seen.bytes` at the stored bytes that the documents so far stand for."""
     start, end = part.stretch(part.shard.file.size)
     length = 0
     with closing(_with_positions(part, reading)) as documents:
-        for position, row, document in documents:
+        for position, document in documents:
             # A reader gives all the documents of one chunk before it takes the next.
             position = min(position, end) - start
             is_enough = position != seen.bytes and seen.bytes >= budget
             if is_enough or length > budget * _MAX_INFLATION:
                 return
-            seen.bytes, length = position, length + len(document)
-            yield row, document
+            seen.bytes, length = position, length + len(document.text)
+            yield document
     seen.bytes = end - start
 
 
-def _with_positions(part: Part, reading: Reading) -> Generator[tuple[float, int, Any]]:
+def _with_positions(part: Part, reading: Reading) -> Generator[tuple[float, Document]]:
     """Each document, after how far into the shard's bytes the reading has come."""
     shard = part.shard
     if shard.bundled:
         ends = list(accumulate(file.size for file in shard.bundled))
-        yield from (
-            (ends[row - 1], row, one) for row, one in text.documents(part, reading, Tally())
-        )
+        yield from ((ends[one.row - 1], one) for one in sources.documents(part, reading, Tally()))
         return
     refuse_lfs_pointer(shard.file)
     with storage.open_file(shard.file) as stream:
         reader, rows = reader_of(shard), None
-        for number, (row, document) in enumerate(reader.documents(stream, part, reading, Tally())):
+        for number, document in enumerate(reader.documents(stream, part, reading, Tally())):
             if not number and hasattr(reader, "row_count"):  # Any damage has been named by now.
                 rows = reader.row_count(stream)
-            yield shard.file.size * row / rows if rows else stream.tell(), row, document
+            yield shard.file.size * document.row / rows if rows else stream.tell(), document

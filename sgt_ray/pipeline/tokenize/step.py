@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -109,7 +110,9 @@ class Supply:
             return loaded
         self._executor.connect()
         worker = HashTexts(self._worker.tokenizer, self._cache, self._worker.staging)
-        rows = [[HashJob(p.name, lacking[p].key, p.size) for p in row] for row in _rows([*lacking])]
+        rows = [
+            [HashJob(p.name, lacking[p].key, p.size) for p in row] for row in rows_of([*lacking])
+        ]
         with self._progress.step("hash", sum(part.size for part in lacking)) as step:
             for job, tokens in self._executor.run("hash", worker, rows):
                 step.advance(job.size, tokens)
@@ -153,7 +156,7 @@ class Supply:
         cleaners = self._worker.cleaners
         gpus = {part: cleaners[name].gpus for part in parts if (name := part.shard.cleaner)}
         for count in sorted({gpus.get(part, 0) for part in parts}, reverse=True):
-            rows = _rows([part for part in parts if gpus.get(part, 0) == count])
+            rows = rows_of([part for part in parts if gpus.get(part, 0) == count])
             yield from self._executor.run("tokenize", self._worker, rows, actors=True, gpus=count)
 
 
@@ -165,7 +168,7 @@ def _fingerprint(shard: TokenShard) -> int:
     return xxhash.xxh3_64_intdigest(shard.hashes.data)
 
 
-def _rows(parts: list[Part]) -> list[list[Part]]:
+def rows_of(parts: Sequence[Any]) -> list[list[Any]]:
     """The large parts first, so that none is left for the end, and tiny ones in groups."""
     most = min(4 << 20, sum(part.size for part in parts) // 64)
     return packed(sorted(parts, key=lambda part: -part.size), lambda part: part.size, most)

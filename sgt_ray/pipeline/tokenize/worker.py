@@ -1,20 +1,19 @@
 """A tokenize actor's job: a part of a shard to a token shard, streamed."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, pairwise
-from typing import Any
 
 import numpy as np
 import xxhash
 
-from sgt_ray import sources, storage
+from sgt_ray import storage
 from sgt_ray.cleaning.exams.finder import Finder
 from sgt_ray.cleaning.filters import Cleaner
-from sgt_ray.cleaning.user_code import Modules
-from sgt_ray.cleaning.user_files import FileWatch
+from sgt_ray.cleaning.stream import clean, in_one_process, read
+from sgt_ray.documents import Document, batches
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
 from sgt_ray.pipeline.tokenize.cache import Cache
@@ -47,9 +46,7 @@ class Tokenize:
 
     @cached_property
     def _cleaners(self) -> dict[str, Cleaner]:
-        """A user's file runs once, however many sources name it."""
-        modules = Modules(watch=FileWatch())
-        return {name: replace(one, modules=modules) for name, one in self.cleaners.items()}
+        return in_one_process(self.cleaners)
 
     @cached_property
     def _hashes_texts(self) -> bool:
@@ -58,10 +55,8 @@ class Tokenize:
 
     def __call__(self, part: Part) -> dict[str, int]:
         key, tally, cleaner = self.cache.key(part), Tally(), self._cleaners.get(part.shard.cleaner)
-        originals: dict[int, str] | None = {} if cleaner and cleaner.changes_text else None
-        hashes_texts = part.shard.format != "tokens" and (
-            self._hashes_texts or originals is not None
-        )
+        changes_text = bool(cleaner and cleaner.changes_text)
+        hashes_texts = part.shard.format != "tokens" and (self._hashes_texts or changes_text)
         text_hashes, original_hashes = array("Q"), array("Q")
         lengths, rows, hashes = array("I"), array("I"), array("Q")
         segments: list[Segment] = []
@@ -69,16 +64,15 @@ class Tokenize:
         bos = np.array(self.tokenizer.opening, self.tokenizer.dtype).tobytes()
         marks = 1 + len(self.tokenizer.opening)
         with storage.create(self.cache.tokens_url(key), staging=self.staging) as stream:
-            for batch_rows, texts, documents in self._encoded(part, tally, originals):
+            for batch, documents in self._encoded(part, tally):
                 content = b"".join([bos, (eos + bos).join(documents), eos]) if documents else b""
                 stream.write(content)
-                rows.extend(batch_rows)
+                rows.extend([one.row for one in batch])
                 lengths.extend([len(document) + marks for document in documents])
                 hashes.extend(map(xxhash.xxh3_64_intdigest, documents))
                 if hashes_texts:
-                    text_hashes.extend(map(text_hash, texts))
-                if originals is not None and batch_rows:
-                    original_hashes.extend(_as_read(batch_rows, text_hashes, originals))
+                    text_hashes.extend(latest := [text_hash(one.text) for one in batch])
+                    original_hashes.extend(map(_as_read, batch, latest) if changes_text else ())
 
                 if not segments or segments[-1].tokens >= _SEGMENT_TOKENS:
                     segments.append(Segment(0, 0, 0))
@@ -96,46 +90,42 @@ class Tokenize:
         columns = np.asarray(lengths), row_steps(np.asarray(rows)), np.asarray(hashes)
         shard = TokenShard(key, *columns, segments, tally)
         shard.text_hashes = np.asarray(text_hashes) if hashes_texts else None
-        shard.original_hashes = None if originals is None else np.asarray(original_hashes)
+        shard.original_hashes = np.asarray(original_hashes) if changes_text else None
         shard.user_files = cleaner.files_read() if cleaner else {}
         self.cache.save(shard, self.staging)
         return {"tokens": shard.tokens, "documents": len(rows), "bad_rows": len(tally.bad_rows)}
 
     def _encoded(
-        self, part: Part, tally: Tally, originals: dict[int, str] | None
-    ) -> Iterator[tuple[list[int], list[Any], list[memoryview]]]:
-        """Batches of rows, of their texts, and of their tokens without BOS and EOS."""
-        read = sources.documents(part, self.reading, tally)
-        if part.shard.cleaner:
-            read = self._cleaners[part.shard.cleaner].clean(read, part, tally, originals)
-        if self.exams and not part.shard.is_held_out:
-            is_text = part.shard.format != "tokens"
-            as_text = str if is_text else lambda ids: self._encoder.decode(ids.tolist())
-            read = self.exams.without_items(
-                read, as_text, tally, {} if originals is None else originals
-            )
-        for number, (rows, contents) in enumerate(sources.batches(read)):
-            if part.shard.format == "tokens":
-                yield rows, contents, [ids.astype(self.tokenizer.dtype).data for ids in contents]
+        self, part: Part, tally: Tally
+    ) -> Iterator[tuple[list[Document], list[memoryview]]]:
+        """Batches of documents, and of their tokens without BOS and EOS."""
+        cleaner, is_text = self._cleaners.get(part.shard.cleaner), part.shard.format != "tokens"
+        kept = clean(
+            read(part, self.reading, tally, cleaner),
+            tally,
+            cleaner.rules if cleaner else {},
+            None if part.shard.is_held_out else self.exams,
+            str if is_text else lambda ids: self._encoder.decode(ids.tolist()),
+        )
+        for number, batch in enumerate(batches(kept)):
+            contents = [document.text for document in batch]
+            if not is_text:
+                yield batch, [ids.astype(self.tokenizer.dtype).data for ids in contents]
                 continue
             tally.characters += sum(map(len, contents))
             ids, offsets = self._encoder.encode(contents)
             tokens = ids.astype(self.tokenizer.dtype)
             self._count_losses(contents, tokens, tally)
-            self._refuse_marks(tokens, offsets, rows, part)
+            self._refuse_marks(tokens, offsets, batch)
             view = tokens.data
             documents = [view[start:end] for start, end in pairwise(offsets.tolist())]
             if number.bit_count() <= 1:  # Batches 0, 1, 2, 4, 8 and so on.
-                for i in {0, len(rows) // 2, len(rows) - 1} if number == 0 else {0}:
-                    self._check(contents[i], documents[i], part.place(rows[i]))
+                for i in {0, len(batch) // 2, len(batch) - 1} if number == 0 else {0}:
+                    self._check(contents[i], documents[i], batch[i].place)
             if not all(documents):  # WordPiece, for one, makes nothing of white space.
-                rows, contents = (
-                    list(compress(rows, documents)),
-                    list(compress(contents, documents)),
-                )
-                tally.skipped["empty"] += len(documents) - len(rows)
-                documents = list(filter(None, documents))
-            yield rows, contents, documents
+                tally.skipped["empty"] += sum(not ids for ids in documents)
+                batch, documents = list(compress(batch, documents)), list(filter(None, documents))
+            yield batch, documents
 
     @cached_property
     def _loses_line_breaks(self) -> bool:
@@ -149,15 +139,13 @@ class Tokenize:
         if self._loses_line_breaks:
             tally.lost_line_breaks += sum(text.strip().count("\n") for text in texts)
 
-    def _refuse_marks(
-        self, tokens: np.ndarray, offsets: np.ndarray, rows: list[int], part: Part
-    ) -> None:
+    def _refuse_marks(self, tokens: np.ndarray, offsets: np.ndarray, batch: list[Document]) -> None:
         marks = {"EOS": self.tokenizer.eos_id, "BOS": self.tokenizer.document_bos_id}
         for mark, id in marks.items():
             if id is not None and len(stray := np.flatnonzero(tokens == id)):
-                row = rows[np.searchsorted(offsets, stray[0], "right") - 1]
+                place = batch[np.searchsorted(offsets, stray[0], "right") - 1].place
                 raise SgtError(
-                    f"{part.place(row)}: ordinary text encodes to the {mark} token, so documents "
+                    f"{place}: ordinary text encodes to the {mark} token, so documents "
                     f"could not be told apart. Set `{mark.lower()}_token` to a special token."
                 )
 
@@ -173,10 +161,6 @@ class Tokenize:
             )
 
 
-def _as_read(rows: list[int], text_hashes: Sequence[int], originals: dict[int, str]) -> list[int]:
-    """The hashes that the latest rows had before the filters. It forgets their `originals`."""
-    latest = zip(rows, text_hashes[-len(rows) :], strict=True)
-    hashes = [text_hash(originals[row]) if row in originals else own for row, own in latest]
-    for row in [row for row in originals if row <= rows[-1]]:
-        del originals[row]
-    return hashes
+def _as_read(document: Document, own_hash: int) -> int:
+    """The hash that its text had before the filters."""
+    return text_hash(document.original) if document.original else own_hash

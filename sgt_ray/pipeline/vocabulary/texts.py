@@ -9,9 +9,10 @@ from typing import Literal, Self
 
 import xxhash
 
-from sgt_ray import sources
 from sgt_ray.blocks.order import permutation
 from sgt_ray.cleaning.filters import Cleaner
+from sgt_ray.cleaning.stream import clean, read
+from sgt_ray.documents import Document, batches
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.inputs import list_files, list_shards
 from sgt_ray.pipeline.plan.shares import natural_shares
@@ -144,32 +145,35 @@ class Texts:
 
     def _fill(self, source: str, seen: EvenSample, unseen: EvenSample) -> float:
         """Read until both samples are full. Returns the share of the stored bytes that was read."""
-        parts, read = self._parts(source), 0
+        parts, size = self._parts(source), 0
         for group in _rounds(parts):
             for part in group:
                 with watching("sample", lambda: part.name, self.note):  # noqa: B023
                     self._offer(part, seen, unseen)
-                read += part.size
+                size += part.size
             if seen.is_full and unseen.is_full:
                 break
-        return max(read, 1) / max(sum(part.size for part in parts), 1)
+        return max(size, 1) / max(sum(part.size for part in parts), 1)
 
     def _offer(self, part: Part, seen: EvenSample, unseen: EvenSample) -> None:
         """Only the documents that a sample has a place for go through the filters."""
-        for rows, texts in sources.batches(sources.documents(part, self.reading, Tally())):
+        for batch in batches(self._read(part)):
             wanted, places = [], {}
-            for row, text in zip(rows, texts, strict=True):
-                sample = unseen if _is_held_out(text) else seen
-                if numbers := sample.offer(len(text)):
-                    wanted.append((row, text))
-                    places[row] = sample, numbers
-            for row, text in self._cleaned(wanted, part):
-                sample, numbers = places[row]
-                sample.add(text, numbers)
+            for document in batch:
+                sample = unseen if _is_held_out(document.text) else seen
+                if numbers := sample.offer(len(document.text)):
+                    wanted.append(document)
+                    places[document.row] = sample, numbers
+            for document in self._cleaned(wanted, part):
+                sample, numbers = places[document.row]
+                sample.add(document.text, numbers)
 
-    def _cleaned(self, read: Iterable[tuple[int, str]], part: Part) -> Iterable[tuple[int, str]]:
+    def _read(self, part: Part) -> Iterable[Document]:
+        return read(part, self.reading, Tally(), self.cleaners.get(part.shard.cleaner))
+
+    def _cleaned(self, documents: Iterable[Document], part: Part) -> Iterable[Document]:
         cleaner = self.cleaners.get(part.shard.cleaner)
-        return cleaner.clean(read, part, Tally()) if cleaner else read
+        return clean(documents, Tally(), cleaner.rules if cleaner else {})
 
     def _glance(self, source: str, size: int) -> list[str]:
         parts = self._parts(source)
@@ -189,11 +193,11 @@ class Texts:
         if size <= 0:
             return
         with closing(self._by_lot(part, size)) as drawn:
-            for _, text in self._cleaned(drawn, part):
-                if (size := size - into.add(text, size)) <= 0:
+            for document in self._cleaned(drawn, part):
+                if (size := size - into.add(document.text, size)) <= 0:
                     break
 
-    def _by_lot(self, part: Part, size: int) -> Generator[tuple[int, str]]:
+    def _by_lot(self, part: Part, size: int) -> Generator[Document]:
         """Documents in a fixed random order within each stretch, as archives are read in turn."""
-        for rows, texts in sources.batches(sources.documents(part, self.reading, Tally()), size):
-            yield from sorted(zip(rows, texts, strict=True), key=lambda one: -_lot(one[1]))
+        for batch in batches(self._read(part), size):
+            yield from sorted(batch, key=lambda document: -_lot(document.text))

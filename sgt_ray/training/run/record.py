@@ -51,11 +51,29 @@ class Record(BaseModel):
 
 
 def read_metrics(output: str) -> list[Metrics]:
-    """The lines that are whole. The last may be under way, or cut by a crash."""
-    lines = []
+    """The lines that a run wrote, and that are whole. A crash may have cut the last."""
+    return list(filter(None, map(_metrics_in, _lines(output))))
+
+
+def metrics_up_to(output: str, step: int) -> bytes:
+    """The file without what a run logged later. Any lines of the user's stay."""
+    kept = (line for line in _lines(output) if _metrics_in(line).get("step", 0) <= step)
+    return b"".join(line + b"\n" for line in kept if not _is_cut(line))
+
+
+def _lines(output: str) -> list[bytes]:
     with suppress(FileNotFoundError):
-        for line in storage.read(f"{output}/{METRICS}").splitlines():
-            with suppress(ValueError, KeyError, TypeError):
-                metrics = json.loads(line)
-                lines.append(metrics | {"step": int(metrics["step"])})
-    return lines
+        return storage.read(f"{output}/{METRICS}").splitlines()
+    return []
+
+
+def _is_cut(line: bytes) -> bool:
+    return b'{"step": '.startswith(line[:9]) and not line.rstrip().endswith(b"}")
+
+
+def _metrics_in(line: bytes) -> Metrics:
+    with suppress(ValueError, TypeError):
+        metrics = json.loads(line)
+        if {"step", "loss", "tokens_per_second"} <= set(metrics):
+            return metrics | {"step": int(metrics["step"])}
+    return {}

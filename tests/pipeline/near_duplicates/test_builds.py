@@ -135,7 +135,7 @@ def test_neither_the_jobs_sizes_nor_damage_change_the_result(project, mirrored, 
 
     project.settings["cache"] = "other"
     for name, value in {
-        "sources._BATCH_CHARACTERS": 1500,
+        "documents._BATCH_CHARACTERS": 1500,
         "pipeline.tokenize.worker._SEGMENT_TOKENS": 2000,
         "pipeline.near_duplicates.sheets._MOST_DOCUMENTS": 7,
         "pipeline.near_duplicates.step._DOCUMENTS_IN_A_JOB": 20,

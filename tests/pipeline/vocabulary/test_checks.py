@@ -19,7 +19,7 @@ def planned(project, **settings):
 def test_a_tokenizer_that_loses_line_breaks_is_refused_with_an_example(project, inline):
     project.add("prose", ["A plain sentence."] * 4)
     project.add("code", [CODE] * 4)
-    project.settings["tokenizer"] = "FacebookAI/xlm-roberta-base"
+    project.settings["tokenizer"] = "google-t5/t5-small"
     with pytest.raises(SgtError, match=r"allow: \[lossy_tokenizer\]") as refusal:
         project.build()
     assert not inline["tokenize"] and "prose" not in str(refusal.value)

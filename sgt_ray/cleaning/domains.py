@@ -1,0 +1,101 @@
+"""`url_blocklist`: whether a URL lies in any of millions of domains."""
+
+import codecs
+import re
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import xxhash
+
+from sgt_ray import storage
+from sgt_ray.errors import SgtError
+from sgt_ray.sources.compression import plain_chunks
+
+# As a plain list, a hosts file or an ad blocker's list has it, with any comment after it.
+_LINE = re.compile(
+    r"""[\s\ufeff]*(?:(?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s+|\|\||\w+://|")?\*?\.?"""
+    r"""([\w-]+(?:\.[\w-]+)*|[^\s/#!]*[^\0-\x7f][^\s/#"]*)\.?[/^"]?\s*(?:#.*)?"""
+)
+
+
+@dataclass(frozen=True)
+class Domains:
+    """This set holds a hash of 8 bytes for each domain, in order."""
+
+    hashes: bytes = field(repr=False)
+
+    @classmethod
+    def read(cls, url: str) -> Self:
+        file = storage.stat(url)
+        hashes = array("Q", map(_hash, _domains(file)))
+        if not hashes:
+            raise SgtError(
+                f"The url_blocklist {file.name} is empty. It takes a domain on each line."
+            )
+        return cls(np.unique(hashes).tobytes())
+
+    @cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.hashes)
+
+    def covering(self, url: str) -> str | None:
+        """The listed domain that a URL's host is, or lies under."""
+        hashes, labels = memoryview(self.hashes).cast("Q"), _host(url).split(".")
+        for domain in (".".join(labels[first:]) for first in range(len(labels))):
+            place = bisect_left(hashes, wanted := _hash(domain))
+            if place < len(hashes) and hashes[place] == wanted:
+                return domain
+        return None
+
+
+def _hash(domain: str) -> int:
+    return xxhash.xxh3_64_intdigest(domain.encode(errors="replace"))
+
+
+def _host(url: str) -> str:
+    with suppress(ValueError):
+        url = url.strip().replace("\\", "/")
+        parts = urlsplit(url if re.match(r"(\w+:)?//", url) else f"//{url}")
+        return _as_in_dns(unquote(parts.hostname or ""))
+    return ""
+
+
+def _as_in_dns(domain: str) -> str:
+    if not domain.isascii():
+        with suppress(UnicodeError):
+            domain = domain.encode("idna").decode()
+    return domain.lower().rstrip(".")
+
+
+def _domains(file: storage.File) -> Iterator[str]:
+    for number, line in enumerate(_lines(file), 1):
+        if found := _LINE.fullmatch(line):
+            yield _as_in_dns(found[1])
+        elif (bare := line.strip().lstrip("\ufeff")) and not bare.startswith(("#", "!")):
+            raise SgtError(
+                f"The url_blocklist {file.name}, line {number}: {bare[:80]!r} is no domain. It "
+                "takes one on each line, without a path."
+            )
+
+
+def _lines(file: storage.File) -> Iterator[str]:
+    rest = ""
+    with storage.open_file(file) as stream:
+        try:
+            for text in codecs.iterdecode(plain_chunks(storage.chunks(stream), file.name), "utf-8"):
+                if "\0" in text:
+                    raise UnicodeError
+                *whole, rest = (rest + text).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+                yield from whole
+        except UnicodeError:
+            raise SgtError(
+                f"The url_blocklist {file.name} is not UTF-8 text. Save it as UTF-8."
+            ) from None
+    yield rest

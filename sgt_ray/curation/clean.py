@@ -1,0 +1,119 @@
+"""A worker's job: a part through the rules, to the documents that stay and the rows that do not.
+
+The results wait in a work folder until the output is written, so that a curation can resume.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import pyarrow as pa
+
+from sgt_ray import storage
+from sgt_ray.cleaning import pii, stream
+from sgt_ray.cleaning.exams.finder import Finder
+from sgt_ray.cleaning.filters import Cleaner
+from sgt_ray.cleaning.rules import PREPARING, Rule
+from sgt_ray.cleaning.scores import score_rule
+from sgt_ray.curation import pages, repeated_lines, tables
+from sgt_ray.curation.cleaned import KEPT, Notes
+from sgt_ray.curation.scores import Cut, KnownScores, hash_of
+from sgt_ray.curation.verdicts import DROPS, Verdicts, shown
+from sgt_ray.documents import Document, batches
+from sgt_ray.pipeline.shuffle.runs import Stretch
+from sgt_ray.sources.bad_rows import refuse_mostly_bad
+from sgt_ray.sources.shard import EXAMPLES, Part, Reading
+from sgt_ray.tokenizer.encode import mend_surrogates
+
+_PASSWORD = re.compile(r"^(\w+://)[^/?#]*@")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job names a part, and what is known of its whole source so far."""
+
+    source: str
+    part: Part
+    url: str
+    """What the names of its results start with."""
+    only_prepares: bool = False
+    """Whether it stops before `repeated_lines`, so that those can be counted."""
+    repeated: Sequence[Stretch] = ()
+    cut: Cut | None = None
+
+    @property
+    def name(self) -> str:
+        return self.part.name
+
+    @property
+    def size(self) -> int:
+        return self.part.size
+
+
+@dataclass
+class Clean:
+    """Each actor holds one, and loads the user's functions and any classifier once."""
+
+    reading: Reading
+    cleaners: Mapping[str, Cleaner]
+    exams: Finder | None
+    cache: str
+    staging: str
+
+    @cached_property
+    def _cleaners(self) -> dict[tuple[str, bool], Cleaner]:
+        whole = stream.in_one_process(self.cleaners)
+        preparing = {(name, True): cleaner.only(*PREPARING) for name, cleaner in whole.items()}
+        return preparing | {(name, False): cleaner for name, cleaner in whole.items()}
+
+    def __call__(self, job: Job) -> None:
+        cleaner, tally = self._cleaners.get((job.source, job.only_prepares)), Verdicts()
+        notes, rules, scores = Notes(), dict(cleaner.rules if cleaner else {}), None
+        if job.repeated:
+            first: dict[str, Rule] = {key: rules[key] for key in PREPARING if key in rules}
+            rules = first | {"repeated_lines": repeated_lines.rule(job.repeated)} | rules
+        if cleaner and (score := cleaner.settings.score):
+            scores = KnownScores(self.cache, self.staging, job.part, cleaner)
+            rules["score"] = (
+                job.cut.rule(scores.give) if job.cut else score_rule(score, scores.give)
+            )
+        exams = None if job.only_prepares else self.exams
+        kept = stream.clean(self._read(job.part, cleaner, tally), tally, rules, exams)
+        masks = cleaner is not None and "email" in cleaner.settings.pii_kinds
+        try:
+            rows = _tables(kept, masks, notes)
+            checksums = [tables.write(f"{job.url}.kept", self.staging, KEPT, rows)]
+        finally:
+            if scores:
+                scores.save()
+        good = notes.documents + tally.filtered
+        refuse_mostly_bad(job.name, tally.bad_rows, good, self.reading.max_bad_share)
+        checksums.append(tables.write(f"{job.url}.drops", self.staging, DROPS, tally.listed()))
+
+        notes.rows, notes.checksums, notes.seen = tally.rows, checksums, tally.seen
+        notes.dropped, notes.changed = tally.reasons(), tally.changed
+        notes.user_files = scores.user_files if scores else {}
+        notes.user_files |= cleaner.files_read() if cleaner else {}
+        storage.write(f"{job.url}.json", notes.model_dump_json().encode(), staging=self.staging)
+
+    def _read(self, part: Part, cleaner: Cleaner | None, tally: Verdicts) -> Iterator[Document]:
+        if pages.has_pages(part):
+            return pages.extracted(self.cache, part, tally)
+        return stream.read(part, replace(self.reading, columns="url"), tally, cleaner)
+
+
+def _tables(kept: Iterable[Document], masks: bool, notes: Notes) -> Iterator[pa.Table]:
+    """A URL loses any password and, where the text is masked, its e-mail addresses."""
+    for batch in batches(kept, tables.GROUP_CHARACTERS):
+        urls = [_PASSWORD.sub(r"\1", mend_surrogates(one.url or "")) for one in batch]
+        rows = []
+        for one, url in zip(batch, pii.masked(urls, ["email"]) if masks else urls, strict=True):
+            content = mend_surrogates(one.text).encode()
+            rows.append((one.row, content, url or None, one.score, len(content), hash_of(one.text)))
+            notes.bytes += len(content)
+        notes.documents += len(batch)
+        notes.first += [
+            shown(one, None, 0, one.text) for one in batch[: EXAMPLES - len(notes.first)]
+        ]
+        yield tables.of_rows(KEPT, rows)

@@ -1,0 +1,101 @@
+"""Which of the cleaned documents are copies. A build's own steps find them, from the tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import pairwise
+
+import numpy as np
+
+from sgt_ray import storage
+from sgt_ray.curation import tables
+from sgt_ray.curation.cleaned import Cleaned
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.executor import Executor
+from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.near_duplicates.bands import Bands
+from sgt_ray.pipeline.near_duplicates.minhash import SIZE
+from sgt_ray.pipeline.near_duplicates.step import Search
+from sgt_ray.pipeline.plan.shares import Mixture
+from sgt_ray.pipeline.tokenize.step import Supply
+from sgt_ray.pipeline.tokenize.worker import Tokenize
+from sgt_ray.progress import Progress
+from sgt_ray.sources.shard import Shard
+from sgt_ray.sources.version import version_of
+
+COPY = np.dtype(
+    [("position", "<u4"), ("similarity", "<f2"), ("original_part", "<i4"), ("original", "<u4")]
+)
+"""An exact copy has -1 for its original's part."""
+
+
+@dataclass(frozen=True)
+class Copies:
+    """These are the copies among the documents of all the sources."""
+
+    parts: Sequence[Cleaned] = ()
+    """Those that `original_part` numbers."""
+    by_url: Mapping[str, np.ndarray] | None = None
+    limit: float = 1
+    """The least similarity that counts. It lies a little below the recipe's, as it is estimated."""
+
+    def of(self, part: Cleaned) -> np.ndarray:
+        return (self.by_url or {}).get(part.url, np.empty(0, COPY))
+
+    def positions(self, parts: Sequence[Cleaned]) -> list[np.ndarray]:
+        return [self.of(part)["position"] for part in parts]
+
+
+def find_copies(
+    cleaned: Mapping[str, Sequence[Cleaned]],
+    inputs: Inputs,
+    work: str,
+    scratch: str,
+    executor: Executor,
+    progress: Progress,
+) -> Copies:
+    """Of equal documents the first stays, by source, shard and row."""
+    filled = {name: [one for one in own if one.documents] for name, own in cleaned.items()}
+    shards = {name: list(map(_as_shard, own)) for name, own in filled.items() if own}
+    if not (inputs.recipe.drops_copies and shards):
+        return Copies()
+    parts = [part for own in filled.values() for part in own]
+    cache, similarity = (
+        replace(inputs.cache, folder=work, has_val=False),
+        inputs.recipe.near_duplicates,
+    )
+    search = Search(similarity, inputs.tokenizer, cache, scratch, executor) if similarity else None
+    worker = Tokenize(inputs.tokenizer, inputs.reading, {}, cache, scratch)
+    supply = Supply(shards, None, worker, executor, progress, search)
+    everything = Mixture(None, dict.fromkeys(shards, Fraction(1)), None, 0, dedup=True)
+    try:
+        supply.tokenize(everything, dict.fromkeys(shards, 0), {})
+    except SgtError as error:
+        for part in (part for part in parts if f"{part.kept}: truncated, corrupt" in str(error)):
+            raise tables.discarded(part.kept) from None
+        raise
+
+    corpus, divisions = supply.selection.corpus, supply.selection.divisions.values()
+    is_copy = np.ones(len(corpus.lengths), bool)
+    for division in divisions:
+        is_copy[division.train] = False
+    near = np.concatenate([division.near_duplicates for division in divisions])
+    bounds = np.array(corpus.shard_bounds, np.uint32)
+    # A text that gives no token is in no corpus, so a document's number may not be its position.
+    spans = [slice(first, last) for first, last in pairwise(corpus.shard_bounds)]
+    positions = np.concatenate([corpus.rows(span) - 1 for span in spans if span.start < span.stop])
+
+    documents = np.flatnonzero(is_copy).astype(np.uint32)
+    copies, places = np.zeros(len(documents), COPY), documents.searchsorted(near["document"])
+    copies["position"], copies["similarity"], copies["original_part"] = positions[documents], 1, -1
+    copies["similarity"][places] = near["similarity"]
+    copies["original_part"][places] = bounds.searchsorted(near["original"], "right") - 1
+    copies["original"][places] = positions[near["original"]]
+    own = np.split(copies, documents.searchsorted(bounds[1:-1]))
+    limit = Bands.for_similarity(similarity).least_agreement / SIZE if similarity else 1
+    return Copies(parts, {part.url: some for part, some in zip(parts, own, strict=True)}, limit)
+
+
+def _as_shard(part: Cleaned) -> Shard:
+    file = storage.stat(part.kept)
+    return Shard(file, version_of(file), "parquet")

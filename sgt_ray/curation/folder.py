@@ -1,0 +1,96 @@
+"""The output folder of a curation: what may be written there, and in which order."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from sgt_ray import storage
+from sgt_ray.blocks import ownership
+from sgt_ray.blocks.manifest import CARD, REPORT
+from sgt_ray.curation.record import Record
+from sgt_ray.errors import SgtError
+from sgt_ray.recipe import Recipe
+from sgt_ray.sources.choosing import CLAIM
+
+RECIPE = "recipe.yaml"
+_ELSEWHERE = "give --to another folder"
+
+
+def refuse_place(url: str, recipe: Recipe) -> None:
+    if not (storage.is_local(url) or url.startswith("s3://")):
+        raise SgtError(
+            "--to must be a folder or an s3:// URL. `sgt publish` uploads it to the Hub."
+        )
+    is_cache = url == recipe.cache or f"{url}/".startswith(recipe.cache_folders)
+    if url == recipe.output or is_cache or ownership.exists(f"{url}/{CLAIM}"):
+        raise SgtError(f"{url} is for blocks or for the cache. Give --to a folder of its own.")
+    for name, source in recipe.sources.items():
+        if any(f"{path}/".startswith(f"{url}/") for path in source.path):
+            raise SgtError(f"The source {name!r} lies in {url}. Give --to a folder of its own.")
+
+
+@dataclass
+class Folder:
+    """A folder holds a finished result only while its record says so."""
+
+    url: str
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        self.record = Record.read(self.url) or Record()
+
+    def refuse_others_files(self) -> None:
+        """Any other file among the data would be read with it."""
+        for name in sorted(self._files() - self.record.files.keys()):
+            raise ownership.not_ours(f"{self.url}/{name}", _ELSEWHERE)
+        for url in (f"{self.url}/{CARD}", f"{self.url}/{RECIPE}"):
+            if ownership.exists(url) and not (
+                self.record.settings_id and ownership.recorded_hashes(url)
+            ):
+                raise ownership.not_ours(url, _ELSEWHERE)
+        report = f"{self.url}/{REPORT}"
+        if ownership.exists(report) and not (
+            self.record.settings_id and ownership.is_our_report(report)
+        ):
+            raise ownership.not_ours(report, _ELSEWHERE)
+
+    def _files(self) -> set[str]:
+        names = (
+            f"{one}/{name}"
+            for one in ("data", "dropped")
+            for name in storage.walk(f"{self.url}/{one}")
+        )
+        return {name for name in names if "/." not in name}
+
+    def refuse_to_replace(self, why: str) -> None:
+        if self.record.is_finished and not self.overwrite:
+            raise SgtError(
+                f"{self.url} holds a finished curation, and {why}. Pass --overwrite, or "
+                f"{_ELSEWHERE}. Either way, the cache keeps what was extracted and scored."
+            )
+
+    @property
+    def is_whole(self) -> bool:
+        has_all = self._files() >= self.record.files.keys()
+        return self.record.is_finished and has_all and ownership.exists(f"{self.url}/{REPORT}")
+
+    def begin(self, new: Record, names: Collection[str]) -> None:
+        """Files of the same content stay, unless they are to be overwritten."""
+        old = self.record
+        if old.content_id != new.content_id:
+            self.refuse_to_replace("its documents would change")
+        if old.content_id != new.content_id or (old.is_finished and self.overwrite):
+            Record(settings_id=new.settings_id, files=old.files).write(self.url)
+            storage.remove([f"{self.url}/{name}" for name in old.files])
+        self.record = new.model_copy(update={"files": dict.fromkeys(names, "")})
+        self.record.write(self.url)
+
+    def finish(self, checksums: Mapping[str, str]) -> None:
+        self.record = self.record.model_copy(update={"files": dict(checksums), "is_finished": True})
+        self.record.write(self.url)
+
+    def write_unless_edited(self, name: str, text: str, note: Callable[[str], None]) -> None:
+        url = f"{self.url}/{name}"
+        if ownership.exists(url) and not ownership.is_ours(url):
+            note(f"{url} has your edits, so it stays as it is.")
+        elif not ownership.exists(url) or storage.read(url) != text.encode():
+            ownership.write(url, [text.encode()])

@@ -1,0 +1,79 @@
+"""A web page's bytes to its main text: without menus, footers, comments and furigana.
+
+The result depends on the page alone. Cached text holds it, so pyproject.toml pins the libraries.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import turbohtml
+from resiliparse.extract.html2text import extract_plain_text
+
+from sgt_ray.documents import Document
+from sgt_ray.sources.decoding import is_utf8
+from sgt_ray.sources.shard import Part, Tally
+
+_NO_TEXT = "rt, rp, rtc, script, style, svg, template"
+# trafilatura folds the white space of code, but passes on these letters of Linear A in its place.
+_HIDDEN = str.maketrans(" \t\n", "\U00010600\U00010601\U00010602")
+_RESTORED = {hidden: space for space, hidden in _HIDDEN.items()}
+_FEW_INVALID, _MOST_INVALID_SHARE = 3, 0.02
+
+
+def looks_like_html(content: bytes) -> bool:
+    head = content[:1024].lower()
+    return head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<") and any(
+        tag in head for tag in (b"<!doctype html", b"<html", b"<head", b"<body")
+    )
+
+
+def main_text(content: bytes, charset: str | None, part: Part) -> str:
+    """`charset` is what the server said."""
+    page = _parsed(content, charset, part.shard.encoding)
+    page.remove(_NO_TEXT).strip_tags("ruby, rb")  # resiliparse would drop the kanji too.
+    extract = _by_trafilatura if part.shard.extractor == "trafilatura" else _by_resiliparse
+    return extract(page).strip("\n").rstrip()
+
+
+def as_document(
+    text: str, part: Part, tally: Tally, columns: dict[str, Any] | None = None
+) -> Iterator[Document]:
+    """The latest row's, unless it has no text, or is not in the encoding that it declares."""
+    if not text.strip():
+        tally.skip(tally.rows, "empty")
+    elif text.count("\ufffd") > max(_FEW_INVALID, _MOST_INVALID_SHARE * len(text)):
+        tally.skip(tally.rows, "wrong_charset")
+    else:
+        yield Document(part, tally.rows, text, columns)
+
+
+def _parsed(content: bytes, charset: str | None, encoding: str) -> Any:
+    """Decoded and parsed as by a browser. That also bounds the depth, which is slow to extract."""
+    if not is_utf8(encoding):
+        return turbohtml.parse(content.decode(encoding, "replace"), positions=False)
+    with suppress(LookupError):  # A browser passes over a charset that it does not know.
+        return turbohtml.parse(content, encoding=charset, detect_encoding=True, positions=False)
+    return _parsed(content, None, encoding)
+
+
+def _by_resiliparse(page: Any) -> str:
+    for items in page.select("ul:not(:has(a))"):  # It takes any `ul` near the top for a menu.
+        items.tag = "ol"
+    left_out = dict.fromkeys(["alt_texts", "list_bullets", "comments", "post_meta"], False)
+    return extract_plain_text(page.html, main_content=True, **left_out)  # type: ignore[arg-type]
+
+
+def _by_trafilatura(page: Any) -> str:
+    with warnings.catch_warnings(action="ignore"):  # Of a proxy's library, for its downloads.
+        import trafilatura
+
+    for line_break in page.select("pre br"):
+        line_break.replace_with(turbohtml.Text("\n"))
+    for line in page.select("pre div:not(:has(div))"):
+        line.text = line.text.removesuffix("\n") + "\n"
+    for code in page.select("pre"):
+        code.text = code.text.strip("\n").translate(_HIDDEN)
+    text = trafilatura.extract(page.html, fast=True, include_comments=False, deduplicate=False)
+    return (text or "").translate(_RESTORED)

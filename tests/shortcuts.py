@@ -1,0 +1,48 @@
+"""Costs that a command pays once, and that thousands of tests in one process would pay each."""
+
+import gc
+import os
+from functools import cache, cached_property, lru_cache
+
+import botocore.loaders
+import moto.backends
+
+from sgt_ray.tokenizer import encode, load
+
+_LARGE = 100_000  # Published tokenizers. Tests change what the libraries do with the tiny ones.
+
+
+def take():
+    gc.set_threshold(100_000, 20, 100)  # With torch loaded, each search for cycles takes long.
+    os.fsync = lambda file: None  # No test cuts the power.
+    _share_the_descriptions_of_aws()
+    _share_published_tokenizers()
+
+
+def _share_the_descriptions_of_aws():
+    loader = botocore.loaders.JSONFileLoader
+    load_file, own = cache(loader().load_file), loader.load_file
+    loader.load_file = lambda self, path: load_file(path) if "botocore" in path else own(self, path)
+    modules = list(moto.backends.list_of_moto_modules())
+    moto.backends.list_of_moto_modules = lambda: modules
+
+
+def _share_published_tokenizers():
+    compiled, make_fast, fast = load.compiled_from, encode.Encoder._fast.func, {}
+    shared = lru_cache(8)(compiled)
+
+    def compiled_from(definition):
+        return (shared if len(definition) > _LARGE else compiled)(definition)
+
+    def shared_fast(encoder):
+        tokenizer = encoder.tokenizer
+        key = tokenizer.definition, tokenizer.eos_id, tokenizer.document_bos_id
+        if len(tokenizer.definition) <= _LARGE:
+            return make_fast(encoder)
+        if key not in fast:
+            fast[key] = make_fast(encoder)
+        return fast[key]
+
+    load.compiled_from = encode.compiled_from = compiled_from
+    encode.Encoder._fast = cached_property(shared_fast)
+    encode.Encoder._fast.__set_name__(encode.Encoder, "_fast")
