@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 from functools import cache, cached_property, lru_cache
 
 import botocore.loaders
@@ -20,9 +21,9 @@ def take():
 
 
 def _share_the_descriptions_of_aws():
-    loader = botocore.loaders.JSONFileLoader
-    load_file, own = cache(loader().load_file), loader.load_file
-    loader.load_file = lambda self, path: load_file(path) if "botocore" in path else own(self, path)
+    loader, load_file = botocore.loaders.JSONFileLoader, botocore.loaders.JSONFileLoader().load_file
+    pickled = cache(lambda path: pickle.dumps(load_file(path)))  # Their users change them.
+    loader.load_file = lambda self, path: pickle.loads(pickled(path))
     modules = list(moto.backends.list_of_moto_modules())
     moto.backends.list_of_moto_modules = lambda: modules
 

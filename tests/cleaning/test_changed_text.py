@@ -91,7 +91,7 @@ def test_plan_shows_what_each_rule_drops_before_and_after_a_build(project):
         }
         assert dropped["too_short"].examples == [(f"{project.folder}/a/000.jsonl.gz", 4, "hi")]
         assert plan.warnings == ["a: transform drops 70% of its documents. Check the examples."]
-        assert "a: mask_pii changes 10.0%" in forecast(plan) and "row 4: 'hi'" in forecast(plan)
+        assert "a: mask_pii changes 10.0%" in forecast(plan) and "row 4 (2): 'hi'" in forecast(plan)
         project.build()
 
 

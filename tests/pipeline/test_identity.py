@@ -61,6 +61,9 @@ ANOTHER_VALUE = {
     "sources.a.filters.max_characters": 9,
     "sources.a.filters.min_sentence_share": 0.5,
     "sources.a.filters.blocklist": "words.txt",
+    "sources.a.filters.url_blocklist": "words.txt",
+    "sources.a.filters.repeated_lines": 6,
+    "sources.a.extractor": "trafilatura",
     "sources.a.filters.function": "f.py:keep",
     "sources.a.filters.where": "{n: 1}",
     "sources.a.filters.transform": "f.py:keep",
@@ -108,6 +111,8 @@ def test_each_field_declares_what_it_decides_and_does_so(recipe, prefix, name, i
         shutil.rmtree(folder := recipe.parent / "a")
         folder.mkdir()
         (folder / "rows.csv").write_text("number,text\n1,Some words.\n")
+    if name == "extractor":
+        recipe.write_text(recipe.read_text().replace("path: a", "path: a\n    format: warc"))
     changed = Recipe.load(recipe, [f"{prefix}{name}={ANOTHER_VALUE[prefix + name]}"])
     assert change(Recipe.load(recipe), changed) == declaration(GROUPS[prefix], name)
 
@@ -115,8 +120,10 @@ def test_each_field_declares_what_it_decides_and_does_so(recipe, prefix, name, i
 @pytest.mark.parametrize("name", sorted(Score.model_fields.keys() - {"model", "label"}))
 def test_so_does_each_field_of_a_score(recipe, name):
     """A model and its label are tried where there is a model."""
-    first = ["sources.a.filters.score={function: 'f.py:keep', min: 1}"]
-    value = "f.py:other" if name == "function" else 2
+    first = [
+        f"sources.a.filters.score={{function: 'f.py:keep', {'top' if name == 'top' else 'min'}: 1}}"
+    ]
+    value = {"function": "f.py:other", "top": 0.5}.get(name, 2)
     changed = Recipe.load(recipe, [*first, f"sources.a.filters.score.{name}={value}"])
     assert change(Recipe.load(recipe, first), changed) == declaration(Score, name)
 
