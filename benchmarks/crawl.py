@@ -96,7 +96,8 @@ def main() -> None:
                 theirs = {row["metadata"]["url"] for row in kept.to_pylist()}
                 print(
                     f"datatrove: {other.seconds:.1f} s, {other.seconds / run.seconds:.1f}x as "
-                    f"long, keeps {len(kept):,} ({len(theirs)} distinct, {len(theirs & ours)} as we do)"
+                    f"long, keeps {len(kept):,} ({len(theirs)} distinct, "
+                    f"{len(theirs & ours)} as we do)"
                 )
             shutil.rmtree(archives)
 

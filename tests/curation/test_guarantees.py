@@ -215,6 +215,6 @@ def test_japanese_in_three_encodings_goes_through_curate_a_kill_build_and_verify
     with pytest.MonkeyPatch.context() as patch:
         run_inline(patch)
         project.curate("calm", cache="calm-cache")
+        assert result(project.text) == result(project.folder / "calm")
         output = build(project.text / "recipe.yaml").output
-    assert result(project.text) == result(project.folder / "calm")
     assert sorted(documents(output)) == sorted(texts) and verify(output, sample=12).ok
