@@ -68,9 +68,11 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write OUTPUT/report.html. It shows a build's mixture and drops, or a run's loss and speed."""
+    from sgt_ray.blocks import ownership
     from sgt_ray.blocks.reader import as_url
     from sgt_ray.report.page import write_report
     from sgt_ray.report.run_page import write_run_report
+    from sgt_ray.sources.choosing import CURATED
     from sgt_ray.training.checkpoints import history
     from sgt_ray.training.run.record import Record, read_metrics
 
@@ -79,6 +81,8 @@ def report(
     if record := may_be_a_run and Record.read(url):
         stages = dict(zip(record.stages, record.stage_starts, strict=False))
         page = write_run_report(url, to, read_metrics(url), record.steps, stages, record.restarts)
+    elif may_be_a_run and ownership.exists(f"{url}/{CURATED}"):
+        raise SgtError(f"`sgt curate` writes its own report: {url}/report.html")
     elif may_be_a_run and history.entries(url):
         raise SgtError(f"The run {url} has no sgt-run.json. Its curves are in {url}/tensorboard.")
     else:

@@ -191,9 +191,7 @@ def test_workers_get_the_hubs_token_for_a_gated_template(configure, drive, hub, 
 
 
 @pytest.mark.ray
-def test_a_private_ray_trains_to_s3_with_keys_that_a_program_gives(
-    configure, bucket, monkeypatch, tmp_path
-):
+def test_a_private_ray_trains_to_s3_with_keys_that_a_program_gives(configure, store, tmp_path):
     """SIGTERM then goes to all its processes, as Slurm sends it."""
     keys = {"Version": 1, "AccessKeyId": "dummy", "SecretAccessKey": "dummysecret"}
     (tmp_path / "keys.json").write_text(json.dumps(keys))
@@ -201,7 +199,7 @@ def test_a_private_ray_trains_to_s3_with_keys_that_a_program_gives(
     (tmp_path / ".aws/config").write_text(
         f"[default]\ncredential_process = cat {tmp_path}/keys.json"
     )
-    configure(output=f"s3://{bucket.name}/run", steps=10**6, checkpoint_every=10**6)
+    configure(output=f"{store.root}/run", steps=10**6, checkpoint_every=10**6)
     environment = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
     environment |= {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -216,5 +214,5 @@ def test_a_private_ray_trains_to_s3_with_keys_that_a_program_gives(
     finally:
         with suppress(psutil.NoSuchProcess):
             driver.kill()
-    step = Checkpoint.open(f"s3://{bucket.name}/run").state.step
+    step = Checkpoint.open(f"{store.root}/run").state.step
     assert driver.returncode == 143 and f"stopped the run after step {step:,} of" in stdout, stderr
