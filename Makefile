@@ -9,6 +9,7 @@ TOKENIZERS_1 := .venv/tokenizers-1
 PARTS := test-own-ray test-shared-ray test-quick test-processes test-types test-tokenizers-1
 PYTEST := $(BIN)/pytest -q
 BESIDE_RAY := OMP_NUM_THREADS=1 nice -n 19 $(PYTEST)
+ON_ALL_CORES := -n auto --maxprocesses 4 --dist worksteal
 
 # uv compiles nothing as it installs, so let Python keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
@@ -23,7 +24,7 @@ quick test: export OMP_WAIT_POLICY = passive
 quick test: export OPENBLAS_NUM_THREADS = 1
 
 quick: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(PYTEST) -n auto --maxprocesses 4 --dist worksteal -m 'not process'
+	OMP_NUM_THREADS=1 $(PYTEST) $(ON_ALL_CORES) -m 'not process'
 
 gpu: .venv/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
@@ -46,7 +47,7 @@ test-processes:
 	$(BESIDE_RAY) -m 'process and not ray and not head'
 
 test-quick:
-	$(BESIDE_RAY) -m 'not process'
+	$(BESIDE_RAY) $(ON_ALL_CORES) -m 'not process'
 
 test-types:
 	$(BIN)/mypy

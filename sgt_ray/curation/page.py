@@ -83,7 +83,7 @@ def histogram(seen: Seen) -> Histogram | None:
     tails = np.cumsum(counts).searchsorted(np.array([_TAIL, 1 - _TAIL]) * counts.sum())
     low, high = min([*values[tails], *seen.limits]), max([*values[tails], *seen.limits])
     room = (high - low) / _BARS or 0.5
-    edges = np.linspace(low - room if low else 0, high + room, _BARS + 1)
+    edges = np.linspace(low - room if low < 0 else max(low - room, 0), high + room, _BARS + 1)
     passed, dropped = (
         np.histogram(np.clip(list(own), edges[0], edges[-1]), edges, weights=list(own.values()))[0]
         for own in seen.values
