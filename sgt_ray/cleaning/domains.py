@@ -18,11 +18,11 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.compression import plain_chunks
 
-# As a plain list, a hosts file or an ad blocker's list has it, with any comment after it.
-_LINE = re.compile(
-    r"""[\s\ufeff]*(?:(?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s+|\|\||\w+://|")?\*?\.?"""
-    r"""([\w-]+(?:\.[\w-]+)*|[^\s/#!]*[^\0-\x7f][^\s/#"]*)\.?[/^"]?\s*(?:#.*)?"""
-)
+_LABEL = r"[\w\u0300-\u036f\u0900-\u0eff-]+"  # With the vowel signs that `\w` lacks.
+_DOMAIN = rf"{_LABEL}(?:\.{_LABEL})*"
+# As a plain list or an ad blocker's has it, or else as a hosts file does.
+_LINE = re.compile(rf"""[\s\ufeff]*(?:\|\||\w+://|")?\*?\.?({_DOMAIN})\.?[/^"]?\s*(?:#.*)?""")
+_HOSTS = re.compile(rf"[\s\ufeff]*(?:[\d.]+|\w*:[\w:%]+)((?:[ \t]+{_DOMAIN}\.?)+)\s*(?:#.*)?")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,9 @@ def _domains(file: storage.File) -> Iterator[str]:
     for number, line in enumerate(_lines(file), 1):
         if found := _LINE.fullmatch(line):
             yield _as_in_dns(found[1])
-        elif (bare := line.strip().lstrip("\ufeff")) and not bare.startswith(("#", "!")):
+        elif found := _HOSTS.fullmatch(line):
+            yield from map(_as_in_dns, found[1].split())
+        elif (bare := line.strip().lstrip("\ufeff")) and not bare.startswith(("#", "!", "[Ad")):
             raise SgtError(
                 f"The url_blocklist {file.name}, line {number}: {bare[:80]!r} is no domain. It "
                 "takes one on each line, without a path."

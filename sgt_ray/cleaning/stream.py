@@ -1,5 +1,6 @@
 """Reading, cleaning and decontaminating a part, as builds, `curate` and `plan` all do it."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,9 @@ from sgt_ray.cleaning.rules import Rule
 from sgt_ray.cleaning.user_code import Modules
 from sgt_ray.cleaning.user_files import FileWatch
 from sgt_ray.documents import Document, batches
+from sgt_ray.errors import SgtError
 from sgt_ray.sources.shard import Part, Reading, Tally
+from sgt_ray.tokenizer.spacing import text_hash
 
 
 def in_one_process(cleaners: Mapping[str, Cleaner]) -> dict[str, Cleaner]:
@@ -51,3 +54,12 @@ def _passing(
             if document.drop:
                 tally.drop(document, document.drop)
         yield from left
+
+
+def original_hash(document: Document) -> int | None:
+    """The hash that its text had before any filter, also a curation's. None if it is the same."""
+    if (field := document.part.shard.original_field) and (stored := document.value(field)):
+        if not re.fullmatch("[0-9a-f]{16}", str(stored)):
+            raise SgtError(f"{document.place}: {field!r} holds no hash that `sgt curate` wrote.")
+        return int(stored, 16)
+    return text_hash(document.original) if document.original else None

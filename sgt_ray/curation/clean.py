@@ -4,9 +4,10 @@ The results wait in a work folder until the output is written, so that a curatio
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -60,6 +61,9 @@ class Clean:
     exams: Finder | None
     cache: str
     staging: str
+    has_val: bool
+    read_twice: Collection[object]
+    """The fingerprints of the files that several sources read."""
 
     @cached_property
     def _cleaners(self) -> dict[tuple[str, bool], Cleaner]:
@@ -70,9 +74,9 @@ class Clean:
     def __call__(self, job: Job) -> None:
         cleaner, tally = self._cleaners.get((job.source, job.only_prepares)), Verdicts()
         notes, rules, scores = Notes(), dict(cleaner.rules if cleaner else {}), None
-        if job.repeated:
+        if job.repeated and cleaner and (most := cleaner.settings.repeated_lines):
             first: dict[str, Rule] = {key: rules[key] for key in PREPARING if key in rules}
-            rules = first | {"repeated_lines": repeated_lines.rule(job.repeated)} | rules
+            rules = first | {"repeated_lines": repeated_lines.rule(job.repeated, most)} | rules
         if cleaner and (score := cleaner.settings.score):
             scores = KnownScores(self.cache, self.staging, job.part, cleaner)
             rules["score"] = (
@@ -80,9 +84,9 @@ class Clean:
             )
         exams = None if job.only_prepares else self.exams
         kept = stream.clean(self._read(job.part, cleaner, tally), tally, rules, exams)
-        masks = cleaner is not None and "email" in cleaner.settings.pii_kinds
+        kinds = [kind for kind in cleaner.settings.pii_kinds if kind != "ip"] if cleaner else []
         try:
-            rows = _tables(kept, masks, notes)
+            rows = _tables(kept, kinds, self._original, notes)
             checksums = [tables.write(f"{job.url}.kept", self.staging, KEPT, rows)]
         finally:
             if scores:
@@ -97,20 +101,40 @@ class Clean:
         notes.user_files |= cleaner.files_read() if cleaner else {}
         storage.write(f"{job.url}.json", notes.model_dump_json().encode(), staging=self.staging)
 
+    def _original(self, document: Document) -> str | None:
+        """By this a build knows a val document's twins, which the filters made look different."""
+        if not self.has_val:
+            return None
+        part = document.part
+        if not part.shard.bundled and part.shard.file.fingerprint in self.read_twice:
+            return f"{hash_of(f'{part.shard.version} {part.number} {document.row}'):016x}"
+        return f"{own:016x}" if (own := stream.original_hash(document)) else None
+
     def _read(self, part: Part, cleaner: Cleaner | None, tally: Verdicts) -> Iterator[Document]:
         if pages.has_pages(part):
             return pages.extracted(self.cache, part, tally)
         return stream.read(part, replace(self.reading, columns="url"), tally, cleaner)
 
 
-def _tables(kept: Iterable[Document], masks: bool, notes: Notes) -> Iterator[pa.Table]:
-    """A URL loses any password and, where the text is masked, its e-mail addresses."""
+def _urls(documents: Sequence[Document], pii_kinds: Sequence[str]) -> list[str | None]:
+    """Without a user and password before the host, and masked as the text is."""
+    urls = [_PASSWORD.sub(r"\1", mend_surrogates(one.url or "")) for one in documents]
+    plain = list(map(unquote, urls))
+    each = zip(urls, plain, pii.masked(plain, pii_kinds) if pii_kinds else plain, strict=True)
+    return [(url if masked == own else masked) or None for url, own, masked in each]
+
+
+def _tables(
+    kept: Iterable[Document],
+    pii_kinds: Sequence[str],
+    original: Callable[[Document], str | None],
+    notes: Notes,
+) -> Iterator[pa.Table]:
     for batch in batches(kept, tables.GROUP_CHARACTERS):
-        urls = [_PASSWORD.sub(r"\1", mend_surrogates(one.url or "")) for one in batch]
         rows = []
-        for one, url in zip(batch, pii.masked(urls, ["email"]) if masks else urls, strict=True):
-            content = mend_surrogates(one.text).encode()
-            rows.append((one.row, content, url or None, one.score, len(content), hash_of(one.text)))
+        for one, url in zip(batch, _urls(batch, pii_kinds), strict=True):
+            content, own = mend_surrogates(one.text).encode(), hash_of(one.text)
+            rows.append((one.row, content, url, one.score, original(one), len(content), own))
             notes.bytes += len(content)
         notes.documents += len(batch)
         notes.first += [

@@ -17,7 +17,7 @@ from sgt_ray.sources.shard import Shard
 
 KEPT = pa.schema(
     {"row": pa.int64(), "text": pa.string(), "url": pa.string(), "score": pa.float64()}
-    | {"size": pa.uint32(), "hash": pa.uint64()}
+    | {"original": pa.string(), "size": pa.uint32(), "hash": pa.uint64()}
 )
 
 

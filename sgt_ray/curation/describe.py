@@ -25,11 +25,15 @@ def recipe_for(recipe: Recipe, record: Record, url: str) -> str:
     home = "" if storage.is_local(url) else f"{url}/"
     settings = {"output": f"{home}blocks"}
     settings |= recipe.model_dump(mode="json", exclude=done, exclude_defaults=True)
+    has_val = recipe.validation_tokens or recipe.validation_from
     sources = {
         name: {"path": f"{home}data/{folder_name(name)}"}
         | source.model_dump(mode="json", include=_OF_A_SOURCE, exclude_defaults=True)
         | ({} if record.labels[name].redistribute else {"redistribute": False})
+        | ({"original_field": "original"} if has_val else {})
         for name, source in recipe.sources.items()
+        # An empty one can go only where nothing asks for a share of it.
+        if record.sources[name].documents or source.weight is not None or recipe.stages
     }
     head = (
         "# Builds blocks from the curated text beside it, to which the filters have been applied.\n"
@@ -92,7 +96,7 @@ Documents from the sources below, cleaned by sgt-ray. Each remains under its sou
 ## Columns
 
 `text` is the document. `source`, `shard` and `row` say where it was read. `url` and `score` are
-null where it has none.
+null where it has none. `original` serves a build's val split, and is null in a published copy.
 
 ```python
 from datasets import load_dataset

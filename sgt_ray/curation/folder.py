@@ -91,6 +91,8 @@ class Folder:
     def write_unless_edited(self, name: str, text: str, note: Callable[[str], None]) -> None:
         url = f"{self.url}/{name}"
         if ownership.exists(url) and not ownership.is_ours(url):
-            note(f"{url} has your edits, so it stays as it is.")
+            note(
+                f"{url} has your edits, so it stays as it is. Delete it for one that is up to date."
+            )
         elif not ownership.exists(url) or storage.read(url) != text.encode():
             ownership.write(url, [text.encode()])

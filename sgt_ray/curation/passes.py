@@ -1,5 +1,6 @@
 """The driver's side of extracting and cleaning: which parts are done, and which go to workers."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -50,9 +51,10 @@ class Passes:
 
     def clean(self, jobs: Mapping[str, Sequence[Job]]) -> dict[str, list[Cleaned]]:
         inputs = self.inputs
-        worker = Clean(
-            inputs.reading, inputs.cleaners, inputs.exams.finder, inputs.recipe.cache, self.scratch
-        )
+        files = Counter(shard.file.fingerprint for some in inputs.shards.values() for shard in some)
+        for_val = inputs.has_val, {file for file, count in files.items() if count > 1}
+        places = inputs.recipe.cache, self.scratch
+        worker = Clean(inputs.reading, inputs.cleaners, inputs.exams.finder, *places, *for_val)
         done = self._done([job for some in jobs.values() for job in some])
         missing = [job for some in jobs.values() for job in some if job.url not in done]
         for gpus in sorted(set(map(self._gpus, missing)), reverse=True):

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sgt_ray.cleaning.rules import Rule, rewrite
+from sgt_ray.cleaning.rules import Rule, hold_to, rewrite
 from sgt_ray.curation.cleaned import Cleaned, Piece, even_shares
 from sgt_ray.curation.scores import hash_of
 from sgt_ray.documents import Document, Drop
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.shuffle.runs import Stretch, by_number, read_scratch, write_run
-from sgt_ray.sources.shard import Tally
+from sgt_ray.sources.shard import Limit, Tally
 from sgt_ray.tokenizer.encode import mend_surrogates
 
 _BYTES_IN_A_JOB = 256 << 20
@@ -54,8 +54,10 @@ class _Sum:
     def run(self) -> dict[int, Stretch]:
         records = read_scratch(self.inputs).view(_COUNTED)
         _, line = np.unique(records["hash"], return_inverse=True)
-        repeated = records[np.bincount(line, records["documents"])[line] > self.most]
-        return _write_by(self.url, repeated["part"], repeated["hash"])
+        records["documents"] = np.bincount(line, records["documents"])[line]
+        # Those just at the limit are for the report.
+        repeated = records[records["documents"] >= max(self.most, 2)]
+        return _write_by(self.url, repeated["part"], repeated)
 
 
 def _counted(part: int, piece: Piece) -> np.ndarray:
@@ -119,20 +121,28 @@ def find(
     return [found[number] for number in range(len(parts))]
 
 
-def rule(stretches: Sequence[Stretch]) -> Rule:
-    repeated = np.unique(read_scratch(stretches).view("<u8"))
+def rule(stretches: Sequence[Stretch], most: int) -> Rule:
+    known = read_scratch(stretches).view(_COUNTED)
+    hashes, firsts = np.unique(known["hash"], return_index=True)
+    counts, limit = known["documents"][firsts], Limit("repeated_lines", high=most)
 
     def cut(documents: Sequence[Document], tally: Tally) -> None:
+        judged: list[Document] = []  # Lines, which the report shows as it does documents.
+        values: list[int] = []
         for document in documents:
             lines = document.text.split("\n")
-            hashes = np.array([hash_of(mend_surrogates(line.strip())) for line in lines], np.uint64)
-            goes = repeated.take(repeated.searchsorted(hashes), mode="clip") == hashes
-            if not goes.any():
+            own = np.array([hash_of(mend_surrogates(line.strip())) for line in lines], np.uint64)
+            places = hashes.searchsorted(own).clip(max=len(hashes) - 1)
+            found = np.where(hashes[places] == own, counts[places], 0)
+            judged += [Document(document.part, document.row, lines[i]) for i in found.nonzero()[0]]
+            values += found[found > 0].tolist()
+            if not (goes := found > most).any():
                 continue
             if (text := _without(lines, goes.tolist())).strip():
-                rewrite(document, "repeated_lines", text, tally)
+                rewrite(document, limit.reason, text, tally)
             else:
-                document.drop = Drop("repeated_lines")
+                document.drop = Drop(limit.reason, float(found[goes].min()), most)
+        hold_to(limit, judged, values, tally)
 
     return cut
 

@@ -183,7 +183,7 @@ def _settings_id(inputs: Inputs, format: TextFormat) -> str:
         for name, some in inputs.shards.items()
     ]
     copies = [recipe.near_duplicates, inputs.cache.tokenizer] if recipe.drops_copies else None
-    return digest([shards, copies, recipe.on_bad_row, format])
+    return digest([shards, copies, recipe.on_bad_row, inputs.has_val, format])
 
 
 def _why_outdated(record: Record, settings_id: str, inputs: Inputs) -> str:

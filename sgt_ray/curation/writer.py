@@ -23,7 +23,7 @@ from sgt_ray.pipeline.plan.chunks import packed
 
 DATA = pa.schema(
     {"text": pa.string(), "source": pa.string(), "shard": pa.string(), "row": pa.int64()}
-    | {"url": pa.string(), "score": pa.float64()}
+    | {"url": pa.string(), "score": pa.float64(), "original": pa.string()}
 )
 DROPPED = pa.schema([("source", pa.string()), ("shard", pa.string()), *DROPS])
 _FILE_BYTES, _DROPS_IN_A_FILE = 128 << 20, 5_000_000
@@ -42,7 +42,7 @@ class DataFile:
     def tables(self) -> Iterator[pa.Table]:
         for piece in self.pieces:
             for table, is_copy in piece.groups():
-                own = table.filter(~is_copy).select(["text", "row", "url", "score"])
+                own = table.filter(~is_copy).select(["text", "row", "url", "score", "original"])
                 yield _placed(own, self.source, piece.cleaned).select(DATA.names)
 
 

@@ -90,7 +90,10 @@ def _tables(file: File) -> Iterator[pa.Table]:
 
 
 def _public(table: pa.Table, paths: Paths) -> pa.Table:
-    """Without the paths of this machine."""
+    """Without this machine's paths, or hashes against which a masked number could be guessed."""
+    table = table.set_column(
+        DATA.names.index("original"), "original", pa.nulls(len(table), "string")
+    )
     rename: Any = cache(lambda source, shard: public_name(source, shard, paths))
     names = list(map(rename, table["source"].to_pylist(), table["shard"].to_pylist()))
     return table.set_column(DATA.names.index("shard"), "shard", pa.array(names, pa.string()))

@@ -40,6 +40,8 @@ class Source(Settings):
     """For a CSV or TSV that has no header: the names of its columns."""
     extractor: ForTokens[Literal["resiliparse", "trafilatura"]] = "resiliparse"
     """For web pages: what takes the main text out of them."""
+    original_field: ForTokens[str | None] = None
+    """For curated text: the column with a hash of each text as it was before the filters."""
     filters: ForTokens[Filters | None] = None
     """Rules that drop or change documents."""
     language: ForNeither[str | None] = None

@@ -20,7 +20,7 @@ from sgt_ray.sources.compression import compression_of
 from sgt_ray.sources.decoding import is_utf8
 from sgt_ray.sources.naming import format_of, stated_format
 from sgt_ray.sources.overlap import links_among
-from sgt_ray.sources.shard import PART_BYTES, Reading, Shard, without_commit
+from sgt_ray.sources.shard import PAGE_COLUMNS, PART_BYTES, Reading, Shard, without_commit
 from sgt_ray.sources.url_list import is_url_list, listed_files
 from sgt_ray.sources.version import version_of
 from sgt_ray.storage import File
@@ -155,6 +155,12 @@ def _shard(file: File, source: Source) -> Shard:
         raise SgtError(f"`extractor` is for WARC files and `format: html`, not for {file.name}.")
     if source.text_field != "text" and format == "warc":
         raise SgtError(f"`text_field` names a column, and {file.name} holds web pages. Remove it.")
+    columns = (
+        *(getattr(source.filters, "where", None) or ()),
+        *filter(None, [source.original_field]),
+    )
+    for column in (one for one in columns if format == "warc" and one not in PAGE_COLUMNS):
+        raise SgtError(f"{file.name}: no column {column!r} for `where`, in {list(PAGE_COLUMNS)}.")
     if file.size > PART_BYTES and file.name.lower().endswith(".json"):
         with storage.open_file(file) as stream:
             plain_lines &= not json_array.is_array(stream.read(4096))
@@ -169,7 +175,8 @@ def _shard(file: File, source: Source) -> Shard:
         quotes=source.quotes,
         extractor=source.extractor,
         header=tuple(source.columns or ()),
-        columns=tuple(source.filters.where or ()) if source.filters else (),
+        columns=columns,
+        original_field=source.original_field,
     )
 
 

@@ -5,14 +5,12 @@ The result depends on the page alone. Cached text holds it, so pyproject.toml pi
 
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import turbohtml
 from resiliparse.extract.html2text import extract_plain_text
 
 from sgt_ray.documents import Document
-from sgt_ray.sources.decoding import is_utf8
 from sgt_ray.sources.shard import Part, Tally
 
 _NO_TEXT = "rt, rp, rtc, script, style, svg, template"
@@ -27,6 +25,12 @@ def looks_like_html(content: bytes) -> bool:
     return head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<") and any(
         tag in head for tag in (b"<!doctype html", b"<html", b"<head", b"<body")
     )
+
+
+def is_binary(content: bytes) -> bool:
+    """As a server may send under the type of a page."""
+    has_zeros = b"\0" in content[:512] and not content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return content.startswith(b"%PDF") or (has_zeros and not looks_like_html(content))
 
 
 def main_text(content: bytes, charset: str | None, part: Part) -> str:
@@ -51,16 +55,23 @@ def as_document(
 
 def _parsed(content: bytes, charset: str | None, encoding: str) -> Any:
     """Decoded and parsed as by a browser. That also bounds the depth, which is slow to extract."""
-    if not is_utf8(encoding):
+    label = charset if encoding == "utf-8" else encoding
+    try:
+        return turbohtml.parse(content, encoding=label, detect_encoding=True, positions=False)
+    except LookupError:  # No browser knows that name.
+        if encoding == "utf-8":
+            return _parsed(content, None, encoding)
         return turbohtml.parse(content.decode(encoding, "replace"), positions=False)
-    with suppress(LookupError):  # A browser passes over a charset that it does not know.
-        return turbohtml.parse(content, encoding=charset, detect_encoding=True, positions=False)
-    return _parsed(content, None, encoding)
+
+
+def _unlist(page: Any, selector: str) -> None:
+    for element in page.select(selector):
+        element.tag = "div"
 
 
 def _by_resiliparse(page: Any) -> str:
-    for items in page.select("ul:not(:has(a))"):  # It takes any `ul` near the top for a menu.
-        items.tag = "ol"
+    # It takes any `ul` near the top for a menu, and indents lists without limit.
+    _unlist(page, "ol, li, ul:not(:has(a)), ul:has(pre), ul ul ul")
     left_out = dict.fromkeys(["alt_texts", "list_bullets", "comments", "post_meta"], False)
     return extract_plain_text(page.html, main_content=True, **left_out)  # type: ignore[arg-type]
 
@@ -69,6 +80,7 @@ def _by_trafilatura(page: Any) -> str:
     with warnings.catch_warnings(action="ignore"):  # Of a proxy's library, for its downloads.
         import trafilatura
 
+    _unlist(page, ":is(ol, ul):has(pre), :is(ol, ul):has(pre) > li, pre :is(ol, li)")
     for line_break in page.select("pre br"):
         line_break.replace_with(turbohtml.Text("\n"))
     for line in page.select("pre div:not(:has(div))"):

@@ -22,6 +22,7 @@ EXAMPLES, EXAMPLE_CHARACTERS = 3, 300
 _UNPACKED_ROWS = 4096
 INVALID_TEXT = "invalid_encoding"
 BETWEEN_STRINGS = "\0"
+PAGE_COLUMNS = ("url", "date")
 WITHHELD = ("where", "url_blocklist", "transform")
 """These filters hold back what may not be used, or is not yet scrubbed. Its text is never shown."""
 
@@ -65,7 +66,8 @@ class Shard:
     is_held_out: bool = False
     """A block of another output's val split, which is read only so as to be kept out."""
     columns: tuple[str, ...] = ()
-    """The other columns that `where` needs."""
+    """The other columns that `where` needs, and any `original_field`."""
+    original_field: str | None = None
     extractor: str = "resiliparse"
     """Web pages: what takes the main text out of them."""
     bundled: tuple[File, ...] = field(default=(), compare=False)

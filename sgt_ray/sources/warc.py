@@ -6,7 +6,7 @@ Each record is a row.
 import io
 import re
 from collections.abc import Iterator
-from email.message import Message
+from contextlib import suppress
 from itertools import count
 from typing import Any, BinaryIO
 
@@ -19,9 +19,8 @@ from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
 from sgt_ray.sources import pages
 from sgt_ray.sources.compression import compression_of, plain_chunks
-from sgt_ray.sources.shard import Part, Reading, Shard, Tally
+from sgt_ray.sources.shard import PAGE_COLUMNS, Part, Reading, Shard, Tally
 
-_COLUMNS = ["url", "date"]
 _HTML = ("text/html", "application/xhtml+xml")
 _CHUNKED = re.compile(rb"[0-9A-Fa-f]+[ \t]*(;.*)?\r?\n")
 _CHUNK_BYTES = 1 << 18
@@ -55,8 +54,6 @@ class _Plain(io.RawIOBase):
 
 def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     name = part.name
-    for column in sorted(set(part.shard.columns) - set(_COLUMNS)):
-        raise SgtError(f"{name}: no column {column!r} for `where`, in {_COLUMNS}.")
     plain = _Plain(plain_chunks(storage.chunks(stream, _CHUNK_BYTES), name))
     for tally.rows, headers, content in _records(plain, name):
         try:
@@ -72,7 +69,7 @@ def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> I
 
 
 def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
-    return _COLUMNS
+    return list(PAGE_COLUMNS)
 
 
 def _records(plain: _Plain, name: str) -> Iterator[tuple[int, Any, tuple[Any, bytes] | _NoPage]]:
@@ -133,16 +130,15 @@ def _refuse_other_than_a_page(record: Any) -> None:
 
 def _media(content_type: str) -> tuple[str, str | None]:
     """Its type and its charset."""
-    header = Message()
-    header["Content-Type"] = content_type
-    return header.get_content_type(), header.get_content_charset()
+    charset = re.search(r"""(?i)charset\s*=\s*["']?([\w.:-]+)""", content_type)
+    return re.split(r"[\s;,]", content_type.strip().lower())[0], charset[1] if charset else None
 
 
 def _text(headers: Any, http: Any, body: bytes, part: Part) -> str:
     if headers.get("WARC-Type").lower() == "conversion":
         return body.decode(part.shard.encoding, "replace").strip()
     content, content_type = _decoded(body, http), http.get("Content-Type")
-    if not (content_type or pages.looks_like_html(content)):
+    if pages.is_binary(content) or not (content_type or pages.looks_like_html(content)):
         raise _NoPage("not_html")
     return pages.main_text(content, _media(content_type or "")[1], part)
 
@@ -154,7 +150,7 @@ def _decoded(body: bytes, http: Any) -> bytes:
     encodings = [name for name in named if name in urllib3.HTTPResponse.CONTENT_DECODERS]
     try:
         if "chunked" in transfer and _CHUNKED.match(body):
-            body = ChunkedReader(io.BytesIO(body)).read()
+            body = _unchunked(body)
         if encodings and not re.match(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]", body):
             coded = {"Content-Encoding": ",".join(encodings)}
             response = urllib3.HTTPResponse(io.BytesIO(body), coded, preload_content=False)
@@ -164,3 +160,12 @@ def _decoded(body: bytes, http: Any) -> bytes:
     if len(body) > _MOST_PAGE_BYTES:
         raise _NoPage("too_large")
     return body
+
+
+def _unchunked(body: bytes) -> bytes:
+    """As far as it goes, since a crawler may have cut it short."""
+    reader, pieces = ChunkedReader(io.BytesIO(body)), []
+    with suppress(OSError):
+        while piece := reader.read(4096):
+            pieces.append(piece)
+    return b"".join(pieces)

@@ -62,7 +62,9 @@ def test_a_function_with_that_parameter_gets_the_columns(project, form, stars):
 
 LIST = """\ufeff# A comment\r
 Spam.example\r
-0.0.0.0 hosts.example # from a hosts file
+[Adblock Plus]
+::1 localhost ip6-localhost
+0.0.0.0 first.example hosts.example # from a hosts file
 *.star.example
 ||ad.example^
 https://pasted.example/
@@ -114,6 +116,7 @@ def test_a_changed_list_is_another_filter(project):
     [
         (b"a.org\nb.org/page\n", "line 2: 'b.org/page' is no domain"),
         (b"a.org,b.org", "line 1"),
+        ("a.org、b.org".encode(), "line 1"),
         (b"# none", "is empty"),
         ("a.org".encode("utf-16"), "not UTF-8"),
         (b"a.org", "row 1: `url_blocklist` needs one of"),

@@ -80,6 +80,22 @@ def test_building_from_the_text_gives_the_documents_of_the_original(messy, forma
     assert verify(again.output, sample=99).ok
 
 
+@pytest.mark.parametrize("format", ["parquet", "jsonl"])
+def test_the_twins_of_a_val_document_stay_out_of_train_after_curating_too(project, format):
+    texts = [f"{prose(number, 2)} Write to ann{number}@example.org." for number in range(60)]
+    project.add("masked", texts, filters={"mask_pii": True})
+    project.add("plain", texts, 3)
+    write_rows(
+        project.folder / "c.jsonl", [{"q": prose(-n, 1), "a": prose(-n, 3)} for n in range(99, 160)]
+    )
+    project.settings["sources"] |= {name: {"path": "c.jsonl", "text_field": name} for name in "qa"}
+    project.curate(format=format, validation_tokens=6000)
+    original, again = build(project.path), build(project.text / "recipe.yaml")
+    assert all(one.skipped["validation_copy"] for one in original.manifest.sources.values())
+    for split in ("train", "val"):
+        assert documents(again.output, split) == project.texts(split)
+
+
 def test_every_row_is_kept_or_listed_with_its_rule_value_and_limit(messy):
     messy.curate()
     kept, dropped = messy.kept(), messy.dropped()
@@ -137,7 +153,10 @@ def test_the_report_shows_both_sides_of_each_limit_and_nothing_that_was_held_bac
     ]
     write_rows(
         project.folder / "a.jsonl",
-        [{"consent": True, "url": "a.org/?to=ann@example.org"} | row for row in rows],
+        [
+            {"consent": True, "url": "a.org/?to=ann%40example.org&tel=090-1234-5678"} | row
+            for row in rows
+        ],
     )
     filters = {"where": {"consent": True}, "url_blocklist": "d.txt", "transform": "f.py:f"}
     filters |= {
@@ -148,7 +167,7 @@ def test_the_report_shows_both_sides_of_each_limit_and_nothing_that_was_held_bac
     project.curate(sources={"a": {"path": "a.jsonl", "filters": filters}})
     report = (project.text / "report.html").read_text()
     everything = report + str(project.kept()) + str(project.dropped())
-    assert not re.search("SECRET|PRIVATE|ann@", everything) and "<i>" not in report
+    assert not re.search("SECRET|PRIVATE|ann[@%]|1234-5678", everything) and "<i>" not in report
     sections = {re.search("<b>(.*?)</b>", one)[1]: one for one in report.split("<details")[1:]}
     assert {"where", "url_blocklist", "transform", "quality:max_line_length"} < sections.keys()
     short = sections["too_short"]
@@ -239,6 +258,11 @@ def test_repeated_lines_are_counted_exactly_in_each_source(project, monkeypatch,
     left = ["\n".join(line for line in own if counts[line] <= 3) for own in lines]
     assert [row["text"] for row in project.kept()] == [*filter(None, left), *["line 1\nline 2"] * 3]
     assert curated.sources["a"].dropped == {"repeated_lines": left.count("")}
+    assert all(row["value"] > row["limit"] == 3 for row in project.dropped())
+    report = (project.text / "report.html").read_text()
+    shown = re.findall(r"(Passed|Dropped): .*? \((\d+)\)</p>\s*<pre>(line \d+)<", report)[:6]
+    assert shown == [(side, str(counts[line]), line) for side, _, line in shown]
+    assert [int(count) for _, count, _ in shown] == [3, 3, 3, 4, 4, 4]
 
 
 def test_repeated_lines_spare_braces_and_a_page_that_was_copied(project):
@@ -276,3 +300,4 @@ def test_a_source_of_which_nothing_stays_is_still_explained(project, capsys):
     result = in_process(capsys, "curate", project.recipe(dedup=True), "--to", project.text)
     assert [one["documents"] for one in result["sources"].values()] == [0, 9]
     assert "No document of 'a'" in result["warnings"][0] and len(project.dropped()) == 9
+    assert list(build(project.text / "recipe.yaml").manifest.sources) == ["b"]

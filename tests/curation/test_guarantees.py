@@ -152,7 +152,8 @@ def test_to_and_through_s3(crawl, inline, bucket):
 
 @pytest.mark.parametrize("format", ["parquet", "jsonl"])
 def test_publishing_sends_the_text_and_the_card_and_no_path(crawl, inline, hub, format):
-    crawl.curate(format=format)
+    crawl.curate(format=format, validation_tokens=999)
+    assert all(row["original"] for row in crawl.kept())
     assert publish(crawl.text, "team/text").blocks_uploaded == 1
     repo = hub.repos["team/text"]
     [data] = repo.files.keys() - {"README.md", ".sgt-curated.json"}
@@ -161,7 +162,10 @@ def test_publishing_sends_the_text_and_the_card_and_no_path(crawl, inline, hub, 
     else:
         rows = list(map(json.loads, gzip.decompress(repo.files[data]).splitlines()))
     names = ["local:web/" + row["shard"].rpartition("/")[2] for row in crawl.kept()]
-    assert rows == [row | {"shard": name} for row, name in zip(crawl.kept(), names, strict=True)]
+    assert rows == [
+        row | {"shard": name, "original": None}
+        for row, name in zip(crawl.kept(), names, strict=True)
+    ]
     assert repo.private and str(crawl.folder) not in str(repo.files)
 
     commits = len(repo.history)

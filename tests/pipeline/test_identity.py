@@ -63,6 +63,7 @@ ANOTHER_VALUE = {
     "sources.a.filters.blocklist": "words.txt",
     "sources.a.filters.url_blocklist": "words.txt",
     "sources.a.filters.repeated_lines": 6,
+    "sources.a.original_field": "original",
     "sources.a.extractor": "trafilatura",
     "sources.a.filters.function": "f.py:keep",
     "sources.a.filters.where": "{n: 1}",

@@ -75,6 +75,8 @@ def test_pages_are_taken_and_every_other_record_is_counted(project, name, pack):
         ),
         (chunked(gzip.compress(PAGE)), {"Transfer_Encoding": "gzip, chunked"}),
         (PAGE, {"Content_Encoding": "gzip", "Transfer_Encoding": "chunked"}),
+        (chunked(PAGE + b" " * 9000)[:-99], {"Transfer_Encoding": "chunked"}),
+        (PAGE, {"Content_Type": "text/html, text/html; charset*=x; charset*0=y"}),
         (PAGE, {"Content_Encoding": "UTF-8", "Content_Type": "TEXT/HTML; charset=none"}),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else " ".join(value.values()),
@@ -107,6 +109,33 @@ def test_code_keeps_its_indentation_and_furigana_is_left_out(project, extractor)
     [text] = read(project, [response(html)], extractor=extractor)[0].values()
     assert f"\n{code}\n" in text and "この漢東京です。" in text and "Close the second" in text
     assert not any(word in text for word in ("かん", "Home", "Privacy", "var x"))
+
+
+@both_extractors
+@pytest.mark.parametrize(
+    "html",
+    [
+        "<ol><li>Run:<ul><li><a href=a>Then</a> so:<pre>x = 1\nif x:\n    f(x)</pre></ul></ol>",
+        "<pre><ol><li>x = 1<li>if x:<li>    f(x)</ol></pre>",
+    ],
+)
+def test_code_within_a_list_stands_as_it_is(project, extractor, html):
+    [text] = read(project, [response(page(TEXT, html, prose(1)))], extractor=extractor)[0].values()
+    assert "\nx = 1\nif x:\n    f(x)\n" in text
+
+
+@pytest.mark.parametrize("item", ["<ul><li>x", "<ol><li>x", f"<ul><li>{TEXT[:99]}<a>x</a>"])
+def test_lists_that_are_never_closed_give_no_more_text_than_the_page_has(project, item):
+    [text] = read(project, [response(page(TEXT, item * 2000))])[0].values()
+    assert len(text) < len(page(TEXT, item * 2000))
+
+
+@pytest.mark.parametrize(("encoding", "codec"), [("utf-8-sig", "utf-8"), ("shift_jis", "cp932")])
+def test_a_given_encoding_overrules_the_page(project, encoding, codec):
+    text = f"①髙{japanese(0)}"
+    body = page(text, head="<meta charset=latin1>").encode(codec)
+    records = [response(body, Content_Type="text/html"), response(b"%PDF-1.4 " + PAGE[99:])]
+    assert read(project, records, encoding=encoding) == ({1: text}, {"not_html": 1})
 
 
 @both_extractors

@@ -12,7 +12,7 @@ import xxhash
 from sgt_ray import storage
 from sgt_ray.cleaning.exams.finder import Finder
 from sgt_ray.cleaning.filters import Cleaner
-from sgt_ray.cleaning.stream import clean, in_one_process, read
+from sgt_ray.cleaning.stream import clean, in_one_process, original_hash, read
 from sgt_ray.documents import Document, batches
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
@@ -55,7 +55,7 @@ class Tokenize:
 
     def __call__(self, part: Part) -> dict[str, int]:
         key, tally, cleaner = self.cache.key(part), Tally(), self._cleaners.get(part.shard.cleaner)
-        changes_text = bool(cleaner and cleaner.changes_text)
+        changes_text = bool(part.shard.original_field or (cleaner and cleaner.changes_text))
         hashes_texts = part.shard.format != "tokens" and (self._hashes_texts or changes_text)
         text_hashes, original_hashes = array("Q"), array("Q")
         lengths, rows, hashes = array("I"), array("I"), array("Q")
@@ -72,7 +72,9 @@ class Tokenize:
                 hashes.extend(map(xxhash.xxh3_64_intdigest, documents))
                 if hashes_texts:
                     text_hashes.extend(latest := [text_hash(one.text) for one in batch])
-                    original_hashes.extend(map(_as_read, batch, latest) if changes_text else ())
+                    if changes_text:
+                        own = zip(map(original_hash, batch), latest, strict=True)
+                        original_hashes.extend([before or now for before, now in own])
 
                 if not segments or segments[-1].tokens >= _SEGMENT_TOKENS:
                     segments.append(Segment(0, 0, 0))
@@ -159,8 +161,3 @@ class Tokenize:
                 f"stops. This is a fault in {self._encoder.library} with {self.tokenizer.name}: "
                 "please report it."
             )
-
-
-def _as_read(document: Document, own_hash: int) -> int:
-    """The hash that its text had before the filters."""
-    return text_hash(document.original) if document.original else own_hash
