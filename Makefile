@@ -22,6 +22,9 @@ demo: .venv/.installed
 # Idle threads of torch and numpy would spin on the cores that the other tests need.
 quick test: export OMP_WAIT_POLICY = passive
 quick test: export OPENBLAS_NUM_THREADS = 1
+# glibc would hand memory back to the kernel, and fault it in again, all the time.
+quick test: export MALLOC_TRIM_THRESHOLD_ = 268435456
+quick test: export MALLOC_MMAP_THRESHOLD_ = 33554432
 
 quick: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(PYTEST) $(ON_ALL_CORES) -m 'not process'

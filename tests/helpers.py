@@ -222,10 +222,12 @@ def wait_for(condition, process=None, pause=0.005):
     return result
 
 
-def submit(head, *arguments):
+def submit(head, *arguments, variables=None):
     """The real `ray job submit`, from the clone. The head's Python has the dependencies."""
     command = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", head.jobs]
-    command += ["--working-dir", ".", "--", sys.executable, *arguments]
+    command += ["--working-dir", ".", "--", "env"]
+    command += [f"{name}={value}" for name, value in (variables or {}).items()]
+    command += [sys.executable, *arguments]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
 
 

@@ -1,20 +1,30 @@
 """Costs that a command pays once, and that thousands of tests in one process would pay each."""
 
-import gc
 import os
 import pickle
+import runpy
+import shutil
 from functools import cache, cached_property, lru_cache
+from pathlib import Path
 
 import botocore.loaders
 import moto.backends
 
+from sgt_ray.pipeline.plan import corpus
 from sgt_ray.tokenizer import encode, load
 
+_MEMORY = "/dev/shm"
 _LARGE = 100_000  # Published tokenizers. Tests change what the libraries do with the tiny ones.
 
 
 def take():
-    gc.set_threshold(100_000, 20, 100)  # With torch loaded, each search for cycles takes long.
+    startup = Path(__file__).with_name("startup")
+    runpy.run_path(str(startup / "sitecustomize.py"))
+    others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*others, str(startup)]))
+    if os.access(_MEMORY, os.W_OK) and shutil.disk_usage(_MEMORY).free > 8 << 30:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", _MEMORY)
+    corpus.release_memory = lambda: None  # It would go through this process's whole heap.
     os.fsync = lambda file: None  # No test cuts the power.
     _share_the_descriptions_of_aws()
     _share_published_tokenizers()

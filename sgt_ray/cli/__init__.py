@@ -3,6 +3,8 @@
 Each command imports what it needs, so that help and recipe errors do not wait for Ray or torch.
 """
 
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -44,6 +46,7 @@ app.add_typer(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    atexit.register(gc.freeze)  # With torch loaded, the search for cycles at exit takes seconds.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks Japanese is no error.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

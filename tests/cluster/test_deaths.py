@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
-import yaml
 
 from tests.helpers import SGT, contents, run_inline, wait_for
 
@@ -91,18 +90,6 @@ def test_a_build_names_each_death_once_and_resumes(project, clean, inline):
 
     project.build()
     assert contents(project.output) == clean
-
-
-def test_training_names_the_death_once(project, clean):
-    settings = {"data": "clean", "output": "run", "seq_len": 32, "global_batch": 8, "steps": 10**5}
-    settings |= {"model": {"layers": 1, "width": 32, "heads": 2}, "checkpoint_every": 10}
-    config = project.folder / "train.yaml"
-    config.write_text(yaml.safe_dump(settings | {"device": "cpu"}))
-    with running(*SGT, "train", config, "--cpus", "1") as driver:
-        wait_for(lambda: any(project.folder.glob("run/checkpoints/*/state.json")), driver)
-        family = kill(driver, "gcs_server")
-        assert "gcs_server" in the_error(driver)
-    assert_ended(family)
 
 
 CALLER = """

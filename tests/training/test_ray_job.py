@@ -17,9 +17,9 @@ from sgt_ray.training import ray_job, train
 from sgt_ray.training.checkpoints import history
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.ray_job import _scaling
-from tests.helpers import ANNEAL, MAIN, SGT, sgt, submit, wait_for, write_rows
+from tests.helpers import ANNEAL, MAIN, SGT, submit, wait_for, write_rows
 from tests.hub import TOKEN
-from tests.training.helpers import CPU, assert_same_weights, logged
+from tests.training.helpers import CPU, assert_same_weights, logged, run
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}<|endoftext|>{% endfor %}"
@@ -54,17 +54,17 @@ def test_a_killed_worker_sigterm_and_a_move_to_one_worker_end_at_the_undisturbed
     assert (driver.returncode, result["stopped_by"]) == (143, "sigterm"), stderr
     assert result["step"] == logged(config)[-1]["step"] < 240 and "Traceback" not in stderr
 
-    job = submit(head, "jobs/train.py", f"{config.output}.yaml", "--set", "workers=1")
-    assert job.returncode == 0 and f"step_{result['step']:08}" in job.stdout, job.stdout
+    assert run(configure(**settings))[0][0]["step"] == result["step"] + 1
     assert final_loss(config) == pytest.approx(final_loss(calm), abs=1e-3)
 
 
-def test_a_workers_error_comes_back_as_a_message(configure, head, store, tmp_path):
+def test_a_workers_error_comes_back_from_a_job_as_a_message(configure, head, store, tmp_path):
     store.region = "ap-northeast-1"  # Ray Train must find it, though our variable says us-east-1.
     configure(learning_rate=1e30, warmup_steps=0, output=f"{store.root}/run")
-    result = sgt("train", tmp_path / "run.yaml", "--address", head.address)
-    assert result.returncode == 1 and "is not finite" in result.stderr
-    assert "Traceback" not in result.stderr and "Restarting" not in result.stderr
+    keys = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    job = submit(head, "jobs/train.py", tmp_path / "run.yaml", variables=keys)
+    assert job.returncode == 1 and "is not finite" in job.stdout
+    assert "Traceback" not in job.stdout and "Restarting" not in job.stdout
 
 
 @pytest.mark.process
