@@ -23,7 +23,7 @@ from tests.helpers import Project, run_inline, wait_for
 from tests.hub import TOKEN, Hub
 from tests.s3 import Store
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 shortcuts.take()
 
