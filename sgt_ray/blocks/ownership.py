@@ -42,6 +42,7 @@ def exists(url: str) -> bool:
 
 
 def recorded_hashes(url: str) -> list[str]:
+    """Those of all that we have written there. The newest comes last."""
     try:
         return storage.read(_record_of(url)).decode(errors="replace").split()
     except FileNotFoundError:
@@ -90,7 +91,7 @@ def record(url: str, sha256: str, *, durable: bool = False) -> None:
 
     The hash of the one that it replaces stays too: after a crash, whichever is there is still ours.
     """
-    hashes = dict.fromkeys([*recorded_hashes(url), sha256])
+    hashes = [*(one for one in recorded_hashes(url) if one != sha256), sha256]
     storage.write(_record_of(url), "\n".join(hashes).encode(), durable=durable)
 
 

@@ -61,7 +61,6 @@ class Clean:
     exams: Finder | None
     cache: str
     staging: str
-    has_val: bool
     read_twice: Collection[object]
     """The fingerprints of the files that several sources read."""
 
@@ -103,8 +102,6 @@ class Clean:
 
     def _original(self, document: Document) -> str | None:
         """By this a build knows a val document's twins, which the filters made look different."""
-        if not self.has_val:
-            return None
         part = document.part
         if not part.shard.bundled and part.shard.file.fingerprint in self.read_twice:
             return f"{hash_of(f'{part.shard.version} {part.number} {document.row}'):016x}"

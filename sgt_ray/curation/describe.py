@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import yaml
 
 from sgt_ray import storage, terminal
-from sgt_ray.curation.record import Record, folder_name
+from sgt_ray.curation.record import Labels, Record, folder_name
 from sgt_ray.curation.writer import DATA
 from sgt_ray.recipe import Recipe
 from sgt_ray.terminal import as_markdown
@@ -18,22 +19,23 @@ _OF_A_SOURCE = {"weight", "max_epochs", "min_shards", "language", "license"}
 _DTYPES = {"string": "string", "int64": "int64", "double": "float64"}
 
 
-def recipe_for(recipe: Recipe, record: Record, url: str) -> str:
-    """`recipe` is as the user wrote it."""
+def recipe_for(
+    recipe: Recipe, labels: Mapping[str, Labels], empty: Collection[str], url: str
+) -> str:
+    """`recipe` is as the user wrote it. No document stays of the `empty` sources."""
     # Copies of a borrowed val split's documents are still to be found.
     done = _DONE | (set() if recipe.validation_from else {"dedup", "near_duplicates"})
     home = "" if storage.is_local(url) else f"{url}/"
     settings = {"output": f"{home}blocks"}
     settings |= recipe.model_dump(mode="json", exclude=done, exclude_defaults=True)
-    has_val = recipe.validation_tokens or recipe.validation_from
     sources = {
         name: {"path": f"{home}data/{folder_name(name)}"}
         | source.model_dump(mode="json", include=_OF_A_SOURCE, exclude_defaults=True)
-        | ({} if record.labels[name].redistribute else {"redistribute": False})
-        | ({"original_field": "original"} if has_val else {})
+        | ({} if labels[name].redistribute else {"redistribute": False})
+        | {"original_field": "original"}
         for name, source in recipe.sources.items()
         # An empty one can go only where nothing asks for a share of it.
-        if record.sources[name].documents or source.weight is not None or recipe.stages
+        if name not in empty or source.weight is not None or recipe.stages
     }
     head = (
         "# Builds blocks from the curated text beside it, to which the filters have been applied.\n"

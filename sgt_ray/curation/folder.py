@@ -1,7 +1,8 @@
 """The output folder of a curation: what may be written there, and in which order."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 
 from sgt_ray import storage
 from sgt_ray.blocks import ownership
@@ -88,11 +89,22 @@ class Folder:
         self.record = self.record.model_copy(update={"files": dict(checksums), "is_finished": True})
         self.record.write(self.url)
 
-    def write_unless_edited(self, name: str, text: str, note: Callable[[str], None]) -> None:
+    def refuse_to_outdate_edits(self, name: str, text: str | None) -> None:
+        """`text` is what the file is to say, or None where only the work can tell."""
         url = f"{self.url}/{name}"
-        if ownership.exists(url) and not ownership.is_ours(url):
-            note(
-                f"{url} has your edits, so it stays as it is. Delete it for one that is up to date."
+        if not _is_edited(url):
+            return
+        if not text or ownership.recorded_hashes(url)[-1] != sha256(text.encode()).hexdigest():
+            raise SgtError(
+                f"{url} has your edits, and would no longer fit the text or the recipe. Move it "
+                f"away, run the same command, and make your edits in the new one. Or {_ELSEWHERE}."
             )
-        elif not ownership.exists(url) or storage.read(url) != text.encode():
+
+    def write_unless_edited(self, name: str, text: str) -> None:
+        url = f"{self.url}/{name}"
+        if not ownership.exists(url) or not (_is_edited(url) or storage.read(url) == text.encode()):
             ownership.write(url, [text.encode()])
+
+
+def _is_edited(url: str) -> bool:
+    return ownership.exists(url) and not ownership.is_ours(url)

@@ -52,9 +52,9 @@ class Passes:
     def clean(self, jobs: Mapping[str, Sequence[Job]]) -> dict[str, list[Cleaned]]:
         inputs = self.inputs
         files = Counter(shard.file.fingerprint for some in inputs.shards.values() for shard in some)
-        for_val = inputs.has_val, {file for file, count in files.items() if count > 1}
+        read_twice = {file for file, count in files.items() if count > 1}
         places = inputs.recipe.cache, self.scratch
-        worker = Clean(inputs.reading, inputs.cleaners, inputs.exams.finder, *places, *for_val)
+        worker = Clean(inputs.reading, inputs.cleaners, inputs.exams.finder, *places, read_twice)
         done = self._done([job for some in jobs.values() for job in some])
         missing = [job for some in jobs.values() for job in some if job.url not in done]
         for gpus in sorted(set(map(self._gpus, missing)), reverse=True):

@@ -61,6 +61,10 @@ class Record(BaseModel):
     user_files: dict[str, dict[str, str]] = {}
     """By source, the digests of the files that its functions read."""
 
+    @property
+    def empty_sources(self) -> list[str]:
+        return [name for name, counts in self.sources.items() if not counts.documents]
+
     @classmethod
     def read(cls, folder: str) -> Self | None:
         url = f"{folder}/{CURATED}"

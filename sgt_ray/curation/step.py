@@ -93,17 +93,27 @@ def curate(
         why = _why_outdated(folder.record, settings_id, inputs)
         if why:
             folder.refuse_to_replace(why)
+        labels = {"labels": _labels(inputs.recipe)}
+        known = folder.record.model_copy(update=labels)
+        is_known = known.is_finished and not why
+        folder.refuse_to_outdate_edits(CARD, describe.card_for(known) if is_known else None)
+        empty = known.empty_sources if is_known else []
+        folder.refuse_to_outdate_edits(
+            RECIPE, describe.recipe_for(recipe, known.labels, empty, url)
+        )
+
         if why or overwrite or not folder.is_whole:
             with _workplace(inputs, settings_id, executor, progress) as passes:
                 folder = Folder(url, overwrite)  # Now that no other run can change it.
                 _curate(passes, folder, Record(settings_id=settings_id, format=format))
 
-        record = folder.record.model_copy(update={"labels": _labels(inputs.recipe)})
+        record = folder.record.model_copy(update=labels)
         if record != folder.record:
             record.write(url)
-        folder.write_unless_edited(CARD, describe.card_for(record), progress.note)
-        folder.write_unless_edited(RECIPE, describe.recipe_for(recipe, record, url), progress.note)
-    for name in (name for name, counts in record.sources.items() if not counts.documents):
+        folder.write_unless_edited(CARD, describe.card_for(record))
+        empty = record.empty_sources
+        folder.write_unless_edited(RECIPE, describe.recipe_for(recipe, record.labels, empty, url))
+    for name in empty:
         warnings.append(f"No document of {name!r} stays. {url}/{REPORT} says why.")
     return Curated(url, record, dict(progress.seconds), warnings)
 
@@ -183,7 +193,7 @@ def _settings_id(inputs: Inputs, format: TextFormat) -> str:
         for name, some in inputs.shards.items()
     ]
     copies = [recipe.near_duplicates, inputs.cache.tokenizer] if recipe.drops_copies else None
-    return digest([shards, copies, recipe.on_bad_row, inputs.has_val, format])
+    return digest([shards, copies, recipe.on_bad_row, format])
 
 
 def _why_outdated(record: Record, settings_id: str, inputs: Inputs) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sgt_ray import SgtError, build, verify
+from sgt_ray import Recipe, SgtError, build, verify
 from sgt_ray.sources import pages
 from tests.helpers import documents, in_process, jsonl, write_rows
 from tests.web import archive, japanese, page, prose, record, response
@@ -89,8 +89,9 @@ def test_the_twins_of_a_val_document_stay_out_of_train_after_curating_too(projec
         project.folder / "c.jsonl", [{"q": prose(-n, 1), "a": prose(-n, 3)} for n in range(99, 160)]
     )
     project.settings["sources"] |= {name: {"path": "c.jsonl", "text_field": name} for name in "qa"}
-    project.curate(format=format, validation_tokens=6000)
-    original, again = build(project.path), build(project.text / "recipe.yaml")
+    project.curate(format=format)  # The val split is asked for only afterwards.
+    original = project.build(validation_tokens=6000)
+    again = build(Recipe.load(project.text / "recipe.yaml", ["validation_tokens=6000"]))
     assert all(one.skipped["validation_copy"] for one in original.manifest.sources.values())
     for split in ("train", "val"):
         assert documents(again.output, split) == project.texts(split)

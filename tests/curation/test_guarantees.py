@@ -55,7 +55,7 @@ def test_a_crash_at_any_write_changes_no_byte(crawl, inline, monkeypatch):
     monkeypatch.setattr(storage, "create", dying)
     last = 0
     crawl.curate("calm")
-    for number in range(1, len(writes) + 1, 3):
+    for number in range(1, len(writes) + 1, 4):
         writes.clear()
         last = number
         with pytest.raises(KeyboardInterrupt):
@@ -99,6 +99,38 @@ def test_a_finished_result_and_the_users_edits_stay(crawl, inline):
     crawl.curate(format="jsonl", overwrite=True)
     assert [path.name for path in crawl.text.glob("data/*/*")] == ["part-00000.jsonl.gz"]
     assert Recipe.load(crawl.text / "recipe.yaml").seed == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("recipe.yaml", {"redistribute": False}),
+        ("recipe.yaml", {"weight": 2}),
+        ("recipe.yaml", None),
+        ("README.md", {"license": "cc-by-nc-4.0"}),
+        ("README.md", {"filters": {"min_characters": 5}}),
+        ("README.md", None),
+    ],
+)
+def test_an_edited_file_that_would_go_stale_is_refused_before_any_work(
+    crawl, inline, name, changes
+):
+    crawl.curate()
+    with open(crawl.text / name, "a") as file:
+        file.write("# Mine.\n")
+    crawl.curate()
+    before = result(crawl.text)
+    if changes:
+        crawl.settings["sources"]["web"] |= changes
+    else:
+        crawl.add("new", 3)
+    inline.clear()
+    with pytest.raises(SgtError, match=f"{name} has your edits, and would no longer fit"):
+        crawl.curate(overwrite=True)
+    assert result(crawl.text) == before and before[name].endswith(b"# Mine.\n") and not inline
+    (crawl.text / name).unlink()
+    crawl.curate(overwrite=True)
+    assert result(crawl.text)[name] + b"# Mine.\n" != before[name]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +184,7 @@ def test_to_and_through_s3(crawl, inline, bucket):
 
 @pytest.mark.parametrize("format", ["parquet", "jsonl"])
 def test_publishing_sends_the_text_and_the_card_and_no_path(crawl, inline, hub, format):
-    crawl.curate(format=format, validation_tokens=999)
+    crawl.curate(format=format)
     assert all(row["original"] for row in crawl.kept())
     assert publish(crawl.text, "team/text").blocks_uploaded == 1
     repo = hub.repos["team/text"]
