@@ -18,8 +18,9 @@ from sgt_ray import storage
 from sgt_ray.blocks.cached import fetches
 from sgt_ray.cluster import LOOPBACK
 from sgt_ray.storage import retry, s3, servers
+from sgt_ray.tokenizer import fetch_tokenizer
 from tests import shortcuts
-from tests.helpers import Project, run_inline, wait_for
+from tests.helpers import Project, abridged, run_inline, wait_for
 from tests.hub import TOKEN, Hub
 from tests.s3 import Store
 
@@ -82,6 +83,14 @@ def pytest_runtest_call(item):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def small_gpt2(tmp_path_factory):
+    """The path of GPT-2's tokenizer, abridged."""
+    path = tmp_path_factory.mktemp("gpt2") / "tokenizer.json"
+    path.write_bytes(abridged(fetch_tokenizer("gpt2").definition))
+    return str(path)
 
 
 @pytest.fixture
@@ -165,18 +174,24 @@ def s3_server():
     server.stop()
 
 
-@pytest.fixture
-def bucket(s3_server, monkeypatch):
-    """An empty bucket on a real S3-protocol server, as a boto3 resource."""
+@pytest.fixture(scope="session")
+def s3_resource(s3_server):
     import boto3
 
+    return boto3.Session("dummy", "dummysecret", region_name="us-east-1").resource(
+        "s3", endpoint_url=s3_server
+    )
+
+
+@pytest.fixture
+def bucket(s3_server, s3_resource, monkeypatch):
+    """An empty bucket on a real S3-protocol server, as a boto3 resource."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server)
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummysecret")
     monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
-    s3 = boto3.Session().resource("s3", endpoint_url=s3_server)
-    yield s3.create_bucket(Bucket=f"b{secrets.token_hex(4)}")
+    yield s3_resource.create_bucket(Bucket=f"b{secrets.token_hex(4)}")
     finish_fetching()
 
 

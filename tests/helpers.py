@@ -48,6 +48,20 @@ def byte_tokenizer(extra=0):
     return tokenizer_spec(model, {"<|endoftext|>": len(vocab) - 1}, level, level)
 
 
+def abridged(definition, size=1000):
+    """A published BPE with only its first merges, which loads fifty times as fast."""
+    spec = json.loads(definition)
+    model, special = spec["model"], {token["content"] for token in spec["added_tokens"]}
+    kept = [t for t in sorted(model["vocab"], key=model["vocab"].get) if t not in special]
+    kept = {*kept[: size - len(special)], *special}
+    model["vocab"] = {token: id for id, token in enumerate(sorted(kept, key=model["vocab"].get))}
+    pairs = (one.split(" ") if isinstance(one, str) else one for one in model["merges"])
+    model["merges"] = [pair for pair in pairs if {*pair, "".join(pair)} <= kept]
+    for token in spec["added_tokens"]:
+        token["id"] = model["vocab"][token["content"]]
+    return json.dumps(spec).encode()
+
+
 def write_rows(path, rows):
     path.write_text("\n".join(map(json.dumps, rows)))
     return str(path)

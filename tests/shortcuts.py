@@ -1,16 +1,17 @@
 """Costs that a command pays once, and that thousands of tests in one process would pay each."""
 
 import os
-import pickle
 import runpy
 import shutil
+from contextlib import nullcontext
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
-import botocore.loaders
+import botocore.session
 import moto.backends
 
 from sgt_ray.pipeline.plan import corpus
+from sgt_ray.storage import local
 from sgt_ray.tokenizer import encode, load
 
 _MEMORY = "/dev/shm"
@@ -25,15 +26,13 @@ def take():
     if os.access(_MEMORY, os.W_OK) and shutil.disk_usage(_MEMORY).free > 8 << 30:
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", _MEMORY)
     corpus.release_memory = lambda: None  # It would go through this process's whole heap.
-    os.fsync = lambda file: None  # No test cuts the power.
+    local._syncing = nullcontext  # No test cuts the power. Real workers still sync.
     _share_the_descriptions_of_aws()
     _share_published_tokenizers()
 
 
 def _share_the_descriptions_of_aws():
-    loader, load_file = botocore.loaders.JSONFileLoader, botocore.loaders.JSONFileLoader().load_file
-    pickled = cache(lambda path: pickle.dumps(load_file(path)))  # Their users change them.
-    loader.load_file = lambda self, path: pickle.loads(pickled(path))
+    botocore.session.create_loader = cache(botocore.session.create_loader)
     modules = list(moto.backends.list_of_moto_modules())
     moto.backends.list_of_moto_modules = lambda: modules
 

@@ -66,7 +66,8 @@ def test_no_group_of_keys_is_left_out():
 @pytest.mark.parametrize("group", GROUPS)
 def test_each_key_has_its_default_and_an_example_that_we_and_editors_take(group):
     page, title = GROUPS[group]
-    listed, schema = rows(sections(page)[title]), group.for_editors()
+    listed = rows(sections(page)[title])
+    editor = jsonschema.Draft202012Validator(group.for_editors() | {"required": []})
     assert listed.keys() == group.model_fields.keys()
     for key, (default, example) in listed.items():
         field = group.model_fields[key]
@@ -79,7 +80,7 @@ def test_each_key_has_its_default_and_an_example_that_we_and_editors_take(group)
         elif not field.is_required():
             assert actual in (None, "", []) or isinstance(actual, Settings), key
         assert kind.validate_python(_parse_yaml(example, key)) != actual
-        jsonschema.validate({key: as_an_editor_reads(example)}, schema | {"required": []})
+        editor.validate({key: as_an_editor_reads(example)})
 
 
 def as_an_editor_reads(text):

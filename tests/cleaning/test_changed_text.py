@@ -96,10 +96,10 @@ def test_plan_shows_what_each_rule_drops_before_and_after_a_build(project):
 
 
 def test_a_shard_counts_by_its_size_and_not_by_its_sample(project, monkeypatch):
-    monkeypatch.setattr("sgt_ray.pipeline.estimate._SAMPLE_BYTES", 600_000)
+    monkeypatch.setattr("sgt_ray.pipeline.estimate._SAMPLE_BYTES", 120_000)
     project.add("a", ["short", "a long text"], filters={"min_characters": 6})
-    (project.folder / "a/large.jsonl").write_bytes(jsonl(["short"] * 300_000))
-    (project.folder / "a/small.jsonl").write_bytes(jsonl(["a long text"] * 100_000))
+    (project.folder / "a/large.jsonl").write_bytes(jsonl(["short"] * 60_000))
+    (project.folder / "a/small.jsonl").write_bytes(jsonl(["a long text"] * 20_000))
     source = estimate(Recipe.load(project.recipe()), None, Progress()).sources["a"]
     assert not source.exact
     assert source.dropped["too_short"].share == pytest.approx(0.75, abs=0.01)

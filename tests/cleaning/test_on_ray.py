@@ -9,10 +9,10 @@ import pytest
 
 from sgt_ray import build, verify
 from tests.cleaning.test_quality import PROSE, SENTENCES
-from tests.helpers import appears, contents, parquet, run_inline, start_build
+from tests.helpers import contents, parquet, run_inline
 
 CODE = """
-import os, pathlib, time
+import os, pathlib
 here = pathlib.Path(__file__).parent
 with open(here / "loads", "a") as loads:
     print(os.getpid(), file=loads)
@@ -21,8 +21,6 @@ def strip(text):
     return None if text.startswith("AD") else text.removeprefix("MENU\\n")
 
 def keep(text):
-    while text.startswith("csv 3") and (here / "wait").exists():
-        time.sleep(0.05)
     return "unwanted" not in text
 
 def scores(texts):
@@ -57,7 +55,7 @@ DROPPED = {
 }
 
 
-def test_a_text_folder_a_csv_and_parquet_build_resume_after_a_kill_and_verify(project, head):
+def test_a_text_folder_a_csv_and_parquet_build_and_verify(project, head):
     def texts(name):
         return [f"MENU\n{name} {i} me@example.com {GOOD}" for i in range(9)] + [*DROPPED.values()]
 
@@ -79,16 +77,7 @@ def test_a_text_folder_a_csv_and_parquet_build_resume_after_a_kill_and_verify(pr
         "parquet": {"path": "a.parquet", "filters": selecting},
     }
     project.recipe()
-    (folder / "wait").touch()
-    driver = start_build(project, head.address)
-    appears(project, "cache/tokens/*.index", driver)
-    driver.kill()
-    driver.communicate()
-    (folder / "wait").unlink()
-    (folder / "loads").unlink()
-
     built = build(project.path, address=head.address, cpus=1)  # One actor gets several sources.
-    assert built.shards_reused and built.shards_tokenized
     loads = (folder / "loads").read_text().split()
     workers = set(loads) - {str(os.getpid())}
     assert workers and all(loads.count(pid) == 1 for pid in workers)

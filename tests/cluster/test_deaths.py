@@ -76,17 +76,13 @@ def the_error(driver, input=None):
     return error
 
 
-def test_a_build_names_each_death_once_and_resumes(project, clean, inline):
-    for name, after in [
-        ("gcs_server", "recipe.yaml"),  # At once, and so while Ray starts.
-        ("raylet", "out/train/block_*.npy"),
-    ]:
-        with running(*SGT, "build", project.path, "--cpus", "1") as driver:
-            wait_for(lambda after=after: any(project.folder.glob(after)), driver)
-            family = kill(driver, name)
-            assert name in the_error(driver)
-        assert_ended(family)
-        assert not (project.output / "manifest.json").exists()
+def test_a_build_names_a_death_once_and_resumes(project, clean, inline):
+    with running(*SGT, "build", project.path, "--cpus", "1") as driver:
+        wait_for(lambda: any(project.folder.glob("out/train/block_*.npy")), driver)
+        family = kill(driver, "raylet")
+        assert "raylet" in the_error(driver)
+    assert_ended(family)
+    assert not (project.output / "manifest.json").exists()
 
     project.build()
     assert contents(project.output) == clean
@@ -104,11 +100,10 @@ sgt_ray.build(sys.argv[1], cpus=1, quiet=True)
 
 def test_a_caller_gets_an_exception_and_can_resume_in_the_same_process(project, clean):
     with running(sys.executable, "-c", CALLER, project.path) as driver:
-        wait_for(lambda: any(project.folder.glob("out/train/block_*.npy")), driver)
-        kill(driver, "gcs_server")
+        kill(driver, "gcs_server")  # At once, and so while Ray starts.
         stdout, stderr = driver.communicate(timeout=120)
     assert (driver.returncode, stderr) == (0, "")
-    assert re.fullmatch(r"Ray has stopped .*gcs_server.*\n", stdout)
+    assert re.fullmatch(r"Ray .*gcs_server.*\n", stdout)
     assert contents(project.output) == clean
 
 

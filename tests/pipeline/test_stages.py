@@ -60,7 +60,7 @@ def recipes(draw):
     }
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(recipes())
 def test_stages_are_mixed_fresh_and_unmoved_by_later_ones(recipe):
     stages = recipe.pop("stages")

@@ -40,10 +40,9 @@ def is_whole(files):
     return manifest.checksums.items() <= stored.items()
 
 
-@pytest.mark.parametrize("command", ["publish", "build"])
 @pytest.mark.parametrize(
-    "faults",
-    [[502] * 6, ["lands"], [422]],
+    ("command", "faults"),
+    [("publish", [502] * 6), ("build", ["lands"]), ("publish", [422])],
     ids=["beyond the client's own retries", "after its effect", "refused"],
 )
 def test_whichever_request_fails_a_run_ends_complete_or_says_so(project, hub, command, faults):

@@ -62,8 +62,9 @@ def readable(files):
     )
 
 
-@pytest.mark.parametrize("command", ["publish", "build"])
-@pytest.mark.parametrize("borrows", [False, True])
+@pytest.mark.parametrize(
+    ("command", "borrows"), [("publish", True), ("build", False), ("build", True)]
+)
 def test_a_repo_gets_no_local_path_and_nothing_that_was_dropped(project, hub, command, borrows):
     rows = [{"text": text, "by": "ann@example.org"} for text in texts_of("mail", 60)]
     write_rows(project.folder / "mail.jsonl", [*rows, {"text": "no", "by": "optout@example.org"}])

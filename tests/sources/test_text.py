@@ -81,13 +81,16 @@ def test_a_new_or_changed_file_redoes_only_its_bundle(project, inline, many):
     assert sorted(project.texts()) == sorted({*many.values(), "new", "FILE 5"} - {"file 5"})
 
 
-def test_a_quota_takes_the_same_files_wherever_they_lie(project, many, bucket):
-    for name, text in many.items():
-        bucket.put_object(Key=name.partition("/notes/")[2], Body=text.encode())
+def test_a_quota_takes_the_same_files_wherever_they_lie(project, monkeypatch, bucket):
+    monkeypatch.setattr("sgt_ray.sources.text._USUAL_BUNDLE", 30_000)
+    monkeypatch.setattr("sgt_ray.sources.text._LEAST_BUNDLE", 6000)
+    folder_of(project, files := {f"{i % 7}/{i}.txt": b"file %d" % i for i in range(60)})
+    for name, content in files.items():
+        bucket.put_object(Key=name, Body=content)
     project.settings["min_shards"] = 1
-    assert project.build(total_tokens=900).manifest.sources["notes"].shards_read < 400
+    assert project.build(total_tokens=90).manifest.sources["notes"].shards_read < 40
     remote = {"notes": {"path": f"s3://{bucket.name}", "format": "text"}}
-    project.build(total_tokens=900, output="remote", sources=remote)
+    project.build(total_tokens=90, output="remote", sources=remote)
     assert contents(project.output, "*/*.npy") == contents(project.folder / "remote", "*/*.npy")
 
 

@@ -139,15 +139,16 @@ def test_a_failed_upload_never_counts_as_done(project, shards, hub):
     assert token_files(hub.repos["o/blocks"].files) == contents(project.output, "*/*.npy")
 
 
-def test_600_blocks_fit_one_window_of_a_free_account(project, hub):
+def test_a_sixth_of_600_blocks_takes_a_sixth_of_a_free_accounts_window(project, hub):
     hub.page_size = 1000
-    hub.add("o/data", {f"{i}.jsonl": jsonl(texts_of(str(i), 20)) for i in range(100)})
+    hub.add("o/data", {f"{i}.jsonl": jsonl(texts_of(str(i), 20)) for i in range(17)})
     sources = {"a": {"path": "hf://datasets/o/data/*.jsonl"}}
-    settings = {"block_tokens": 200, "total_tokens": 120_000, "scratch_limit": "20kB"}
+    settings = {"block_tokens": 200, "total_tokens": 20_000, "scratch_limit": "20kB"}
     project.build(output="hf://datasets/o/blocks", sources=sources, **settings)
-    assert len(only_blocks(hub.repos["o/blocks"].files)) == 1200
+    assert len(only_blocks(hub.repos["o/blocks"].files)) == 200
     api_calls = hub.requests.total() - hub.requests["resolve"] - hub.requests["put"]
-    assert api_calls < 1000 and hub.requests["resolve"] < 5000 and hub.requests["commit"] < 128
+    assert api_calls < 1000 / 6
+    assert hub.requests["resolve"] < 5000 / 6 and hub.requests["commit"] < 128 / 6
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -92,8 +93,16 @@ def kept(config):
     return sorted({int(name[5:13]) for name in stored(config)})
 
 
-@pytest.mark.parametrize("how", ["flipped", "cut", "missing"])
-@pytest.mark.parametrize("name", [MODEL, OPTIMIZER, TOKENIZER, STATE])
+@pytest.mark.parametrize(
+    ("output", "name", "how"),
+    [
+        *product(["disk"], [MODEL, OPTIMIZER, TOKENIZER, STATE], ["flipped", "cut", "missing"]),
+        ("s3", MODEL, "flipped"),
+        ("s3", OPTIMIZER, "cut"),
+        ("s3", STATE, "missing"),
+    ],
+    indirect=["output"],
+)
 def test_a_damaged_last_checkpoint_is_made_again(short, output, capsys, name, how):
     config = short(output=output)
     train(config)

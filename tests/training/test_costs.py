@@ -126,11 +126,11 @@ def test_fsdp_gathers_and_reduces_once_if_it_holds_the_model(worker, name, holds
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_each_rank_does_its_share_of_muon(worker, monkeypatch, parallel):
-    stepper, _, _ = worker("train-2.6b", "optimizer=muon", f"parallel={parallel}")
+    stepper, _, _ = worker("train-2.6b", "optimizer=muon", "model.layers=7", f"parallel={parallel}")
     shapes = Counter()
     monkeypatch.setattr(optimizer, "_update", lambda role, one: shapes.update([one.shape]) or one)
     for weight in stepper.weights.master.values():
         weight.grad = torch.zeros_like(weight)
     stepper.optimizer.step(1e-4)
     whole = [(7680, 2560), (2560, 2560), (10240, 2560), (2560, 10240)]
-    assert shapes == dict.fromkeys(whole, 4)  # Of 30 each.
+    assert shapes == dict.fromkeys(whole, 1)  # Of 7 each.

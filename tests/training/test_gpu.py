@@ -143,12 +143,17 @@ def test_the_benchmark_times_and_profiles_a_config(device, capsys):
         assert words in printed
 
 
-WITHOUT_RAY = "import sys, pytest; sys.modules['ray'] = None; sys.exit(pytest.main(sys.argv[1:]))"
+WITHOUT_RAY = """
+import runpy, sys, pytest
+sys.modules["ray"] = None
+runpy.run_path("benchmarks/train_step.py")
+sys.exit(pytest.main(sys.argv[1:]))
+"""
 
 
 @pytest.mark.process
 def test_these_tests_and_the_benchmark_need_no_ray():
-    chosen = "-k", "cpu and (benchmark or (pretraining and keys1))"
+    chosen = "-k", "cpu and pretraining and keys1"
     command = [sys.executable, "-c", WITHOUT_RAY, "-q", "-m", "not gpu", *chosen, __file__]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert "2 passed" in result.stdout, result.stdout
+    assert "1 passed" in result.stdout, result.stdout

@@ -7,8 +7,8 @@ from tests.helpers import contents, run_inline
 def clean(project):
     """The blocks of an undisturbed build without Ray. Each step has many jobs."""
     for name in "ab":
-        project.add(name, 2000, shards=30)
-    project.settings.update(block_tokens=8000, validation_tokens=2000)
+        project.add(name, 2000, shards=12)
+    project.settings.update(block_tokens=12_000, validation_tokens=2000)
     with pytest.MonkeyPatch.context() as patch:
         run_inline(patch)
         project.build(output="clean", cache="clean-cache")

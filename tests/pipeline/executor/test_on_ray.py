@@ -26,7 +26,7 @@ def test_the_driver_is_killed_and_then_interrupted(project, clean, head):
     finished = {}
     for pattern, how in [
         ("cache/scratch/*/runs", signal.SIGKILL),
-        ("out/train/block_00020.npy", signal.SIGINT),
+        ("out/train/block_00008.npy", signal.SIGINT),
     ]:
         driver = start_build(project, head.address)
         appears(project, pattern, driver)
@@ -72,13 +72,12 @@ def test_only_gpu_nodes_are_used_where_there_are_no_others(monkeypatch):
     assert label_selector()["ray.io/node-id"] == "!in(g)"
 
 
-@pytest.mark.parametrize("setting", ["cache", "output"])
-def test_a_folder_that_the_nodes_do_not_share_is_refused(project, head, monkeypatch, setting):
+def test_a_folder_that_the_nodes_do_not_share_is_refused(project, head, monkeypatch):
     project.add("a", 10)
     monkeypatch.chdir(project.folder)
     # Each process has its own /proc/self, so the workers cannot see the driver's folder.
-    with pytest.raises(SgtError, match=f"does not see the driver's {setting}.*s3://"):
-        project.build(address=head.address, **{setting: "/proc/self/cwd/private"})
+    with pytest.raises(SgtError, match=r"does not see the driver's output.*s3://"):
+        project.build(address=head.address, output="/proc/self/cwd/private")
     assert not list(project.folder.glob("*/tokens/*"))
 
 

@@ -28,33 +28,24 @@ def workers_of(driver):
 
 
 @pytest.mark.ray
-def test_the_actors_that_tokenize_also_assemble_and_no_other_worker_starts(project, clean):
+def test_the_same_actors_do_every_step_though_they_are_killed_and_tickets_run_out(project, clean):
     (project.folder / "f.py").write_text(NAMING.format(folder=str(project.folder)))
     for source in project.settings["sources"].values():
         source["filters"] = {"function": "f:keep"}
-    project.recipe()
-    driver = start_build(project, "local", "--cpus", "2")
-    appears(project, "out/train/block_*.npy", driver)
-    workers = workers_of(driver)
-    assert driver.wait(200) == 0
-    tokenizing = {int(path.name.partition("-")[2]) for path in project.folder.glob("actor-*")}
-    assert len(workers) == 2 and tokenizing <= workers
-    assert contents(project.output) == clean
-
-
-@pytest.mark.ray
-def test_actors_are_killed_and_tickets_run_out(project, clean):
     project.recipe(scratch_limit="30kB", shuffle_in_memory=False)  # Many waves, of many jobs.
     driver = start_build(project, "local", "--cpus", "2")
+    appears(project, "cache/scratch/**/run_*", driver)
+    workers = workers_of(driver)
+    tokenizing = {int(path.name.partition("-")[2]) for path in project.folder.glob("actor-*")}
+    assert len(workers) == 2 and tokenizing <= workers
 
     def kill_one():
         with suppress(psutil.Error, ValueError):
             psutil.Process(min(workers_of(driver))).kill()
             return True
 
-    for pattern in ("cache/tokens/*.index", "out/train/block_*.npy"):
-        appears(project, pattern, driver)
-        wait_for(kill_one, driver)  # Between two sets of tickets there is none.
+    appears(project, "out/train/block_*.npy", driver)
+    wait_for(kill_one, driver)  # Between two sets of tickets there is none.
     _, stderr = driver.communicate(timeout=200)
     assert driver.returncode == 0, stderr
     assert "merge" in stderr and contents(project.output) == clean

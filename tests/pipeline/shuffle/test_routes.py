@@ -152,9 +152,10 @@ def test_what_a_killed_build_left_in_the_output_goes(mixed):
 
 
 def test_merging_in_a_bucket(mixed, inline, bucket):
+    mixed.settings |= {"total_tokens": 40_000, "validation_tokens": 0, "allow": "missed_shares"}
     mixed.build()
     places = {"output": f"s3://{bucket.name}/out", "cache": f"s3://{bucket.name}/cache"}
-    mixed.build(scratch_limit="150kB", **places)
+    mixed.build(scratch_limit="30kB", **places)
     stored = {o.key: o.get()["Body"].read() for o in bucket.objects.all()}
     assert inline["merge"] and not [key for key in stored if "scratch" in key]
     assert all(stored[f"out/{name}"] == content for name, content in contents(mixed.output).items())

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 from datetime import date
 
 import pyarrow as pa
@@ -17,6 +18,7 @@ from sgt_ray.training import SFTDataset, tokenizing
 from sgt_ray.training.chat.chat_template import for_tuning, with_template
 from sgt_ray.training.chat.conversations import Conversation
 from sgt_ray.training.chat.encoding import Chat
+from tests.helpers import abridged
 
 pytestmark = pytest.mark.transformers
 
@@ -48,7 +50,8 @@ def said(*texts, system=None):
 
 @pytest.fixture(scope="module")
 def instruct():
-    return with_template(tokenizing.load(INSTRUCT), "auto")
+    whole = with_template(tokenizing.load(INSTRUCT), "auto")
+    return replace(whole, definition=abridged(whole.definition), vocab_size=1000)
 
 
 def shown(dataset, tokenizer):
@@ -123,17 +126,17 @@ def test_special_tokens_in_a_users_text_stay_text(instruct):
 
 
 def test_every_layout_gives_the_same_row(instruct, tmp_path):
-    messages = said("q", "a", "Q", "Ab", system="s")
+    messages = said("q", "a", "Q", "in", system="s")
     speakers = {"system": "system", "user": "human", "assistant": "gpt"}
     shared = [{"from": speakers[m["role"]], "value": m["content"]} for m in messages]
-    begun = {"role": "assistant", "content": "A"}
+    begun = {"role": "assistant", "content": "i"}
     rows = [
         {"messages": messages, "prompt": "q"},
         {"messages": json.dumps(messages)},
         {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]},
         {"prompt": messages[:-1], "completion": messages[-1:]},
         {"prompt": messages[:2], "completion": messages[2:]},
-        {"prompt": [*messages[:-1], begun], "completion": [begun | {"content": "b"}]},
+        {"prompt": [*messages[:-1], begun], "completion": [begun | {"content": "n"}]},
         {"conversations": shared},
         {"conversations": shared[1:], "system": "s"},
     ]
@@ -143,7 +146,7 @@ def test_every_layout_gives_the_same_row(instruct, tmp_path):
     whole = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in messages)
     found = shown(SFTDataset(rows, instruct, chat_template="auto"), instruct)
     assert [text for text, _ in found] == [whole] * 8
-    both, last = "a<|im_end|>Ab<|im_end|>", "Ab<|im_end|>"  # What a prompt holds is not taught.
+    both, last = "a<|im_end|>in<|im_end|>", "in<|im_end|>"  # What a prompt holds is not taught.
     assert [targets for _, targets in found] == [*[both] * 3, last, both, last, both, both]
     for data in (tmp_path / "a.parquet", tmp_path / "a.csv"):
         assert shown(SFTDataset(data, instruct, chat_template="auto"), instruct) == [(whole, last)]
@@ -223,7 +226,7 @@ def test_a_template_keeps_the_date_on_which_it_was_first_used(instruct, tmp_path
         ({"messages": said([{"type": "image"}])}, "chatml", "must hold only text"),
         ({"prompt": [1], "answer": [2]}, "chatml", "needs text, and not ids"),
         ({"messages": said("q", "a"), "tools": "{"}, "chatml", "`tools` must be a JSON list"),
-        ({}, "auto", "gpt2 has no chat template. Set `chat_template` to chatml"),
+        ({}, "auto", "json has no chat template. Set `chat_template` to chatml"),
         ({}, "llama", "must be auto, chatml, none or a .jinja file"),
         ({}, "a\n{% for", "chat_template: line 2 is no valid Jinja"),
         ({"prompt": said("q"), "chosen": "a"}, "chatml", "row 1: expected prompt with answer"),
@@ -240,9 +243,9 @@ def test_a_template_keeps_the_date_on_which_it_was_first_used(instruct, tmp_path
         ),
     ],
 )
-def test_faults_are_named(tmp_path, row, template, message):
+def test_faults_are_named(tmp_path, small_gpt2, row, template, message):
     if "{" in template:
         (tmp_path / "t.jinja").write_text(template)
         template = tmp_path / "t.jinja"
     with pytest.raises(SgtError, match=message):
-        SFTDataset([row], "gpt2", chat_template=template)
+        SFTDataset([row], small_gpt2, chat_template=template)

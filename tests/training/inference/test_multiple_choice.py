@@ -113,13 +113,13 @@ def test_a_csv_without_a_header_serves_eval_and_decontaminate(project, inline, c
 @pytest.mark.parametrize("kind", ["sentencepiece", "gpt2"])
 @pytest.mark.parametrize("prompt", ["{question}\n", "Question: {question}\nAnswer: "])
 def test_accuracies_are_those_of_the_harness(
-    project, inline, configure, capsys, pieces, kind, prompt
+    project, inline, configure, capsys, pieces, small_gpt2, kind, prompt
 ):
     """The oracle follows that library's description of `loglikelihood`, on the export."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     project.add("a", ["a cat x t user"] * 200)
-    keys = {"tokenizer": str(pieces / "legacy") if kind == "sentencepiece" else "gpt2"}
+    keys = {"tokenizer": str(pieces / "legacy") if kind == "sentencepiece" else small_gpt2}
     project.build(**keys, allow="lossy_tokenizer")
     train(config := configure(data=str(project.output), steps=0), quiet=True)
     succeed(

@@ -173,10 +173,10 @@ def test_added_tokens_make_another_tokenizer(configure, published, blocks, capsy
 @pytest.mark.parametrize("kind", ["gpt2", "legacy", "llama"])
 @pytest.mark.parametrize("template", ["Q: {prompt}\na: ", "{prompt}</s> a", None])
 def test_an_export_asks_and_answers_in_the_ids_of_training(
-    project, inline, configure, tuning, pieces, kind, template
+    project, inline, configure, tuning, pieces, small_gpt2, kind, template
 ):
     project.add("a", ["a cat x t user"] * 200)
-    name = "gpt2" if kind == "gpt2" else str(pieces / "legacy")
+    name = small_gpt2 if kind == "gpt2" else str(pieces / "legacy")
     if kind == "llama":  # Its word-start marker stands only before the first text.
         spec = json.loads(Path(name, "tokenizer.json").read_text())
         spec.update(
@@ -214,13 +214,16 @@ def test_an_export_asks_and_answers_in_the_ids_of_training(
     assert theirs("cat").input_ids[: len(own.opening)] == own.opening
 
 
-def test_a_qwen2_loads_with_the_tokenizer_that_it_was_trained_with(project, inline, configure):
+def test_a_qwen2_loads_with_the_tokenizer_that_it_was_trained_with(
+    project, inline, configure, small_gpt2
+):
     project.add("a", 100)
-    project.build(tokenizer="gpt2")
+    project.build(tokenizer=small_gpt2)
     run(
         config := configure(data=str(project.output), model=like_llama(model_type="qwen2"), steps=0)
     )
-    assert exported(config, project.folder / "hf")[1]("in 2048").input_ids == [50256, 259, 36117]
+    # Qwen2's own class would split the digits.
+    assert exported(config, project.folder / "hf")[1]("in 20").input_ids == [999, 259, 362, 15]
 
 
 @pytest.mark.parametrize("keys", [{}, {"model": like_llama(max_position_embeddings=999)}])
