@@ -31,6 +31,8 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)([dhms])")
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _SCHEMES = ("s3", "hf", "http", "https")
 
 
@@ -50,6 +52,22 @@ def parse_count(value: object) -> int:
 
 def parse_size(value: object) -> int:
     return _parse_amount(value, _SIZE_UNITS, "256MB, 64GB or 1GiB")
+
+
+def parse_duration(duration: str) -> float:
+    written = duration.lower().replace(" ", "")
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", written):  # As Slurm has it.
+        written = "{}d{}h{}m{}s".format(*clock.groups("0"))
+    parts = _DURATION.findall(written)
+    seconds = sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in parts)
+    if "".join(map("".join, parts)) != written or not seconds:
+        raise ValueError(f"must be a time with its unit, such as 23h or 1h30m, not {duration!r}")
+    return seconds
+
+
+def _a_duration(written: Any) -> str:
+    parse_duration(str(written))
+    return str(written)
 
 
 def locate(path: str, info: ValidationInfo) -> str:
@@ -103,6 +121,7 @@ _AMOUNT = WithJsonSchema(
 )
 Count = Annotated[int, BeforeValidator(parse_count, Annotated[int | float | str, _AMOUNT])]
 Size = Annotated[int, BeforeValidator(parse_size, Annotated[int | float | str, _AMOUNT])]
+Duration = Annotated[str, BeforeValidator(_a_duration)]
 Location = Annotated[str, BeforeValidator(path_as_text), AfterValidator(locate)]
 TokenizerName = Annotated[str, BeforeValidator(path_as_text), AfterValidator(_locate_tokenizer)]
 Encoding = Annotated[str, AfterValidator(known_encoding)]
@@ -140,6 +159,14 @@ def _parse_yaml(text: bytes | str, place: str) -> Any:
         raise SgtError(
             f"{place}: not UTF-8 text (position {error.position}). Save it as UTF-8."
         ) from None
+
+
+def read_keys(file: Path) -> dict[str, Any]:
+    with explaining_os_errors():
+        settings = _parse_yaml(file.read_bytes(), str(file))
+    if not isinstance(settings, dict):
+        raise SgtError(f"{file}: expected YAML with `key: value` lines.")
+    return settings
 
 
 def _override(settings: dict[str, Any], assignment: str) -> None:
@@ -214,11 +241,7 @@ class Settings(BaseModel):
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
         """Read a YAML file, then apply overrides of the form `key.path=value`. `null` removes."""
-        file = Path(path).expanduser()
-        with explaining_os_errors():
-            settings = _parse_yaml(file.read_bytes(), str(file))
-        if not isinstance(settings, dict):
-            raise SgtError(f"{file}: expected YAML with `key: value` lines.")
+        settings = read_keys(file := Path(path).expanduser())
         for assignment in overrides:
             _override(settings, assignment)
         try:

@@ -248,11 +248,11 @@ def submit(head, *arguments, variables=None):
 def run_inline(monkeypatch):
     """Runs the steps' jobs in this process, last first, and keeps their names by step."""
     from sgt_ray import storage
-    from sgt_ray.pipeline.executor import Executor
+    from sgt_ray.pipeline.executor import Executor, nodes
 
     ran = {"tokenize": [], "scatter": [], "merge": [], "assemble": []}
 
-    def run(self, name, work, rows, actors=False, gpus=0):
+    def run(self, name, work, rows, actors=False, gpus=0, per_gpu=1):
         work = pickle.loads(pickle.dumps(work))
         for job in reversed([job for row in rows for job in row]):
             ran.setdefault(name, []).append(job.name)
@@ -260,6 +260,7 @@ def run_inline(monkeypatch):
 
     monkeypatch.setattr(Executor, "connect", lambda self: setattr(self, "local_memory", 2**30))
     monkeypatch.setattr(Executor, "start_early", lambda self: None)
+    monkeypatch.setattr(Executor, "capacity", lambda self: nodes.Capacity(2, 0, False))
     monkeypatch.setattr(Executor, "run", run)
     monkeypatch.setattr(Executor, "count", lambda *arguments, **amounts: None)
     return ran

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -17,9 +17,11 @@ from sgt_ray.cli.options import (
     Verbose,
     count,
     print_result,
+    refuse_flags,
 )
 from sgt_ray.errors import SgtError
 from sgt_ray.terminal import printable
+from sgt_ray.training import require
 
 
 def demo(
@@ -33,17 +35,35 @@ def demo(
 
 
 def plan(
-    recipe: RecipeFile,
+    file: Annotated[
+        Path, typer.Argument(metavar="RECIPE|CONFIG", help="A YAML recipe, or a training config.")
+    ],
     overrides: Overrides = None,
     params: Annotated[
         int | None, typer.Option(parser=count, metavar="N", help="The model's size, such as 2.5B.")
     ] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="[default: `workers`, or 1]")] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="[default: H100]")] = None,
+    days: Annotated[
+        float | None, typer.Option(min=0.001, max=3650, help="The budget, to propose sizes for.")
+    ] = None,
+    mfu: Annotated[
+        float | None,
+        typer.Option(min=0.001, max=1, help="The share of a GPU's peak speed. [default: 0.4]"),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Estimate a build in seconds, without running it."""
+    """Estimate a build or a training run in seconds, without running it."""
+    from sgt_ray.config import read_keys
     from sgt_ray.recipe import Recipe
 
-    loaded = Recipe.load(recipe, overrides or ())
+    keys = read_keys(file.expanduser())
+    if "sources" not in keys and keys.keys() & {"data", "model", "init_from", "branch_from"}:
+        refuse_flags({"--params": params}, "a training config")
+        _plan_run(file, overrides or [], as_json, gpus=gpus, gpu=gpu, days=days, mfu=mfu)
+        return
+    refuse_flags({"--gpus": gpus, "--gpu": gpu, "--days": days, "--mfu": mfu}, "a recipe")
+    loaded = Recipe.load(file, overrides or ())
 
     from sgt_ray.pipeline.estimate import estimate
     from sgt_ray.progress import Progress
@@ -51,6 +71,21 @@ def plan(
 
     result = estimate(loaded, params, Progress())
     print_result(as_json, asdict(result), forecast(result))
+    if result.refusals:
+        raise SgtError("\n".join(result.refusals))
+
+
+def _plan_run(file: Path, overrides: list[str], as_json: bool, **budget: Any) -> None:
+    from sgt_ray.training.config import TrainConfig
+
+    require("torch", "safetensors")
+    config = TrainConfig.load(file, overrides)
+
+    from sgt_ray.training.budget.describe import describe
+    from sgt_ray.training.budget.estimate import Budget, estimate
+
+    result = estimate(config, Budget(**budget))
+    print_result(as_json, asdict(result), describe(result))
     if result.refusals:
         raise SgtError("\n".join(result.refusals))
 

@@ -9,22 +9,33 @@ import typer
 from sgt_ray.cli.options import (
     Address,
     AsJson,
-    CheckpointFolder,
     Cpus,
     Dashboard,
+    ModelName,
     Overrides,
     Verbose,
     count,
     encoding_name,
     print_result,
+    refuse_flags,
 )
 from sgt_ray.errors import SgtError
 from sgt_ray.training import require
 
 if TYPE_CHECKING:
     from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+    from sgt_ray.training.inference.held_out import HeldOut
+    from sgt_ray.training.models.pretrained import Pretrained
 
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A chat model's system prompt.")]
+SeqLen = Annotated[
+    int | None, typer.Option(min=2, help="Tokens to read at a time. [default: as in training]")
+]
+MaxTokens = Annotated[
+    int | None,
+    typer.Option(parser=count, metavar="N", help="Read only the val split's first N tokens."),
+]
+Encoding = Annotated[str, typer.Option(parser=encoding_name, metavar="NAME")]
 
 
 def train(
@@ -52,20 +63,27 @@ def train(
     losses = [f"{name} {value:.4f}" for name, value in metrics.items() if "loss" in name]
     text = ", ".join([f"Step {last.state.step:,}", *losses]) + f"\nCheckpoint: {last.url}"
     stopped = {"stopped_by": stopped_by.name.lower() if stopped_by else None}
-    _print_about(last, as_json, metrics | stopped, text, remarks)
+    _print_about(
+        last, as_json, metrics | stopped | {"parameters": last.shape.parameters}, text, remarks
+    )
     raise typer.Exit(stopped_by.exit_status if stopped_by else 0)
 
 
 def _print_about(
-    checkpoint: "Checkpoint", as_json: bool, data: dict[str, Any], text: str, remarks: list[str]
+    model: "Checkpoint | Pretrained",
+    as_json: bool,
+    data: dict[str, Any],
+    text: str,
+    remarks: list[str],
 ) -> None:
-    state = checkpoint.state
-    about = {"checkpoint": checkpoint.url, "step": state.step, "planned_steps": state.planned_steps}
+    about: dict[str, Any] = {"model": model.url}
+    if state := getattr(model, "state", None):
+        about |= {"checkpoint": model.url, "step": state.step, "planned_steps": state.planned_steps}
     print_result(as_json, about | data | {"remarks": remarks}, "\n".join([text, *remarks]))
 
 
 def generate(
-    checkpoint: CheckpointFolder,
+    name: ModelName,
     prompt: Annotated[str, typer.Option(help="The text to continue or to answer.")] = "",
     system: System = None,
     max_tokens: Annotated[int, typer.Option(min=1)] = 100,
@@ -76,43 +94,38 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, max=2**63)] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Sample text from a checkpoint."""
+    """Sample text from a model."""
     require("torch", "safetensors")
     from sgt_ray.training.inference.text_model import TextModel
 
-    model = TextModel(checkpoint, system)
+    model = TextModel(name, system)
     text, stopped = model.generate(prompt, max_tokens, temperature, top_k, seed)
     data = {"prompt": prompt, "text": text, "stopped_at_eos": stopped}
     _print_about(
-        model.checkpoint, as_json, data, text if model.is_tuned else prompt + text, model.remarks
+        model.weights, as_json, data, text if model.is_tuned else prompt + text, model.remarks
     )
 
 
 def evaluate(
-    checkpoint: CheckpointFolder,
+    name: ModelName,
     data: Annotated[
         str,
         typer.Argument(
-            metavar="OUTPUT|QUESTIONS",
-            help="A build's output, or a file or folder of rows with question, choices and answer.",
+            metavar="DATA",
+            help="A build's output, a file of text, or an exam with question, choices and answer.",
         ),
     ],
-    seq_len: Annotated[
-        int | None, typer.Option(min=2, help="For an output. [default: as in training]")
-    ] = None,
-    max_tokens: Annotated[
-        int | None,
-        typer.Option(parser=count, metavar="N", help="Read only the val split's first N tokens."),
-    ] = None,
+    seq_len: SeqLen = None,
+    max_tokens: MaxTokens = None,
     system: System = None,
     answers: Annotated[
         Literal["text", "letter", "from0", "from1"] | None,
         typer.Option(help="How the file names the right choice, where that is ambiguous."),
     ] = None,
-    encoding: Annotated[str, typer.Option(parser=encoding_name, metavar="NAME")] = "utf-8",
+    encoding: Encoding = "utf-8",
     columns: Annotated[
         str | None,
-        typer.Option(metavar="A,B,...", help="The columns of an exam's CSV that has no header."),
+        typer.Option(metavar="A,B,...", help="The columns of a CSV that has no header."),
     ] = None,
     quotes: Annotated[
         Literal["true", "false"] | None, typer.Option(help="Whether quotes enclose a TSV's cells.")
@@ -123,50 +136,77 @@ def evaluate(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model on a val split or a multiple-choice exam."""
+    """Score a model on a val split, on held-out text or on a multiple-choice exam."""
     require("torch", "safetensors")
-    is_exam = _is_exam(data)
-    of_exams = {"--answers": answers, "--system": system, "--columns": columns}
-    of_exams |= {"--quotes": quotes, "--prompt": prompt}
-    strays = {"--seq-len": seq_len, "--max-tokens": max_tokens} if is_exam else of_exams
-    for flag, value in strays.items():
-        if value is not None:
-            raise SgtError(f"{flag} does not go with {'an exam' if is_exam else 'a val split'}.")
+    from sgt_ray.progress import Progress
+    from sgt_ray.training.inference.bits_per_byte import measure
+    from sgt_ray.training.inference.exams import holds_text, read_exam
+    from sgt_ray.training.inference.held_out import is_named_as_text
+    from sgt_ray.training.inference.multiple_choice import score
     from sgt_ray.training.inference.text_model import TextModel
 
-    if is_exam:
-        from sgt_ray.training.inference.exams import read_exam
-        from sgt_ray.training.inference.multiple_choice import score
-
-        if prompt is not None and "{question}" not in prompt:
-            raise SgtError("--prompt must hold {question}.")
-        names = columns and [name.strip() for name in columns.split(",")]
-        prompt = prompt and prompt.replace("\\n", "\n")
-        exam = read_exam(data, answers, prompt, encoding=encoding, quotes=quotes, columns=names)
-        model = TextModel(checkpoint, system)
-        result = score(exam.questions, model)
-        unused = [f"The columns {exam.unused} are not used."] if exam.unused else []
-        _print_about(
-            model.checkpoint, as_json, result.to_json(), str(result), model.remarks + unused
-        )
-    else:
-        from sgt_ray.blocks.reader import Blocks
-        from sgt_ray.progress import Progress
-        from sgt_ray.training.inference.bits_per_byte import measure
-
-        blocks = Blocks(data, "val")
-        model = TextModel(checkpoint)
-        found = measure(model, blocks, seq_len, max_tokens or len(blocks), Progress())
+    names = columns and [name.strip() for name in columns.split(",")]
+    how = {"encoding": encoding, "quotes": quotes, "columns": names}
+    if not _is_file(data) or is_named_as_text(data) or holds_text(data, **how):
+        flags: dict[str, object] = {"--answers": answers, "--system": system, "--prompt": prompt}
+        if not _is_file(data):
+            flags |= {"--columns": columns, "--quotes": quotes}
+        refuse_flags(flags, "held-out text" if _is_file(data) else "a val split")
+        held_out, model = _held_out(data, max_tokens, **how), TextModel(name)
+        found = measure(model, held_out, seq_len, Progress())
         remarks = model.remarks + found.remarks
-        _print_about(model.checkpoint, as_json, found.to_json(), str(found), remarks)
+        _print_about(model.weights, as_json, found.to_json(), str(found), remarks)
+        return
+    refuse_flags({"--seq-len": seq_len, "--max-tokens": max_tokens}, "an exam")
+    if prompt is not None and "{question}" not in prompt:
+        raise SgtError("--prompt must hold {question}.")
+    exam = read_exam(data, answers, prompt and prompt.replace("\\n", "\n"), **how)
+    model = TextModel(name, system)
+    result = score(exam.questions, model)
+    unused = [f"The columns {exam.unused} are not used."] if exam.unused else []
+    _print_about(model.weights, as_json, result.to_json(), str(result), model.remarks + unused)
 
 
-def _is_exam(data: str) -> bool:
-    """A folder is one if it has files of rows, and is no build's output."""
+def compare(
+    names: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="Each is held against the first.")
+    ],
+    on: Annotated[str, typer.Option(metavar="DATA", help="A build's output, or a file of text.")],
+    to: Annotated[str, typer.Option(metavar="PAGE")] = "comparison.html",
+    seq_len: SeqLen = None,
+    max_tokens: MaxTokens = None,
+    encoding: Encoding = "utf-8",
+    as_json: AsJson = False,
+) -> None:
+    """Say which models are better, in bits per byte, allowing for documents and seeds."""
+    require("torch", "safetensors")
+    from sgt_ray.progress import Progress
+    from sgt_ray.report.html import place_of_page
+    from sgt_ray.training.inference.comparison import compare
+
+    page = place_of_page("", to)
+    result = compare(names, _held_out(on, max_tokens, encoding=encoding), seq_len, Progress())
+    result.write_page(page)
+    print_result(as_json, result.to_json() | {"page": page}, f"{result}\nPage: {page}")
+
+
+def _held_out(data: str, max_tokens: int | None, **how: Any) -> "HeldOut":
+    from sgt_ray.blocks.reader import Blocks
+    from sgt_ray.training.inference.held_out import HeldOut
+
+    if not _is_file(data):
+        return HeldOut.of_blocks(Blocks(data, "val"), max_tokens)
+    refuse_flags({"--max-tokens": max_tokens}, "a file of text")
+    return HeldOut.of_file(data, **how)
+
+
+def _is_file(data: str) -> bool:
+    """A folder counts as one if it has files of rows, and is no build's output."""
     from sgt_ray.sources.choosing import CLAIM
     from sgt_ray.training.config import is_named_as_rows
+    from sgt_ray.training.inference.held_out import is_named_as_text
 
     if not os.path.isdir(data):
-        return os.path.isfile(data) or is_named_as_rows(data)
+        return os.path.isfile(data) or is_named_as_rows(data) or is_named_as_text(data)
     names = os.listdir(data)
     return not {CLAIM, "manifest.json"} & set(names) and any(map(is_named_as_rows, names))

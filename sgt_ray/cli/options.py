@@ -6,16 +6,17 @@ from typing import Annotated, Any
 
 import typer
 
+from sgt_ray.errors import SgtError
 from sgt_ray.terminal import printable
 
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 OutputFolder = Annotated[
     str, typer.Argument(metavar="OUTPUT", help="A build's output: path or URL.")
 ]
-CheckpointFolder = Annotated[
+ModelName = Annotated[
     str,
     typer.Argument(
-        metavar="CHECKPOINT", help="A checkpoint, or a run's output for its newest sound one."
+        metavar="MODEL", help="A checkpoint, a run's output, a transformers folder or a Hub id."
     ),
 ]
 Overrides = Annotated[
@@ -52,6 +53,12 @@ def encoding_name(name: str) -> str:
     from sgt_ray.config import known_encoding
 
     return known_encoding(name)
+
+
+def refuse_flags(flags: dict[str, object], what: str) -> None:
+    for flag, value in flags.items():
+        if value is not None:
+            raise SgtError(f"{flag} does not go with {what}.")
 
 
 def print_result(as_json: bool, data: Any, text: str) -> None:

@@ -22,7 +22,7 @@ def review(inputs: Inputs, note: Callable[[str], None]) -> tuple[list[Refusal], 
     """Give the refusals and the warnings that need no tokenizing."""
     recipe = inputs.recipe
     used = [name for name in recipe.sources if name not in recipe.idle_sources]
-    refusals = [*_forgotten_weights(recipe), *review_sources(inputs, used)]
+    refusals = [*forgotten_weights(recipe), *review_sources(inputs, used)]
     of_tokenizer, warnings = check_tokenizer(inputs, used, note)
     return refusals + of_tokenizer, warnings
 
@@ -60,7 +60,7 @@ def review_output(inputs: Inputs, sink: Sink) -> list[Refusal]:
     return list(sink.refusals(unshareable, borrowed))
 
 
-def _forgotten_weights(recipe: Recipe) -> Iterator[Refusal]:
+def forgotten_weights(recipe: Recipe) -> Iterator[Refusal]:
     by_own_weights = next((stage for stage in recipe.stages if not stage.weights), None)
     for name, source in recipe.sources.items():
         if source.weight != 0 and name in recipe.idle_sources:

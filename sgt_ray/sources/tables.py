@@ -18,6 +18,8 @@ from sgt_ray.sources.bad_rows import refuse_lfs_pointer
 from sgt_ray.sources.decoding import wrong_encoding
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
 from sgt_ray.sources.shard import INVALID_TEXT, Part, Reading, Shard, Tally
+from sgt_ray.sources.text import read_whole
+from sgt_ray.sources.version import version_of
 
 _MAX_BYTES = 2_000_000_000
 # A bad row is always an error. It is raised here, where no advice on skipping it applies.
@@ -31,6 +33,8 @@ _AS_PYTHON = {
     r"(?<=[]})\d.])\s+(?=[\[{(\d-])": ",",
 }
 
+Origin = tuple[Shard, int]
+"""A file, and the number of a row in it."""
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 
@@ -41,6 +45,7 @@ class Row:
     place: str
     fields: dict[str, Any]
     """By name, in lower case and without spaces around it."""
+    origin: Origin | None = None
 
     @property
     def is_csv(self) -> bool:
@@ -98,27 +103,30 @@ def read_rows(rows: Rows, likely: Sequence[str] = (), **how: Any) -> Iterator[Ro
     """Read a file, a folder or a glob, or rows that are at hand.
 
     `likely` has names by which to know a CSV's header from a title. `how` has a source's keys
-    `encoding`, `quotes` and `columns`.
+    `encoding`, `quotes` and `columns`, or `format: text`, with which each file is a row of `text`.
     """
+    placed: Iterator[tuple[str, Any, Origin | None]]
     if isinstance(rows, str | os.PathLike):
         placed = _read_files(os.fspath(rows), likely, how)
     else:
-        placed = ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    for place, fields in placed:
+        placed = ((f"row {number}", row, None) for number, row in enumerate(rows, 1))
+    for place, fields, origin in placed:
         if not isinstance(fields, Mapping):
             raise SgtError(f"{place}: the row is not an object with named fields.")
         # pandas has NaN for an empty cell.
         named = {column(name): None if _is_nan(cell) else cell for name, cell in fields.items()}
         if len(named) < len(fields):
             raise SgtError(f"{place}: a column's name stands twice in {list(fields)[:30]}.")
-        yield Row(place, named)
+        yield Row(place, named, origin)
 
 
 def _is_nan(cell: object) -> bool:
     return isinstance(cell, float) and cell != cell
 
 
-def _read_files(path: str, likely: Sequence[str], how: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _read_files(
+    path: str, likely: Sequence[str], how: dict[str, Any]
+) -> Iterator[tuple[str, Any, Origin]]:
     name = without_secrets(path)
     try:
         source = Source(path=[path], **how)
@@ -134,7 +142,12 @@ def _read_files(path: str, likely: Sequence[str], how: dict[str, Any]) -> Iterat
             yield from _rows_of(shard, likely)
 
 
-def _rows_of(shard: Shard, likely: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def _rows_of(shard: Shard, likely: Sequence[str]) -> Iterator[tuple[str, Any, Origin]]:
+    if shard.format == "text":
+        for file in shard.files:
+            whole = {"text": read_whole(file, shard.encoding, _MAX_BYTES)}
+            yield file.name, whole, (replace(shard, file=file, version=version_of(file)), 1)
+        return
     if not hasattr(reader := sources.reader_of(shard), "rows"):
         raise SgtError(f"{shard.file.name}: expected JSON, CSV, TSV, Parquet or Arrow.")
     refuse_lfs_pointer(shard.file)
@@ -150,7 +163,7 @@ def _rows_of(shard: Shard, likely: Sequence[str]) -> Iterator[tuple[str, Any]]:
         for row, fields in reader.rows(stream, Part(shard), _READING, tally):
             if tally.bad_rows:
                 break
-            yield f"{name}, {unit} {row}", fields
+            yield f"{name}, {unit} {row}", fields, (shard, row)
     if bad := tally.bad_rows.first:
         if bad.reason == INVALID_TEXT:
             raise wrong_encoding(name, shard.encoding, f"{unit} {bad.row}: {bad.detail}")

@@ -61,6 +61,13 @@ def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
         raise SgtError(f"{error} {IF_DAMAGED}")
 
 
+def read_whole(file: File, encoding: str, limit: int) -> str:
+    [content] = contents([file], limit)
+    if isinstance(text := _text(content, encoding, 1), BadRow):
+        raise wrong_encoding(file.name, encoding, text.detail)
+    return text
+
+
 def _text(content: bytes, encoding: str, row: int) -> str | BadRow:
     binary = BadRow(row, "not_text", "holds zero bytes, as binary files and UTF-16 text do")
     if has_foreign_bom(content, encoding):

@@ -21,18 +21,17 @@ from sgt_ray.allow import ForRuns
 from sgt_ray.config import (
     Columns,
     Count,
+    Duration,
     Encoding,
     Location,
     Settings,
     TokenizerName,
     as_list,
     locate,
+    parse_duration,
     path_as_text,
 )
 from sgt_ray.errors import without_secrets
-
-_DURATION = re.compile(r"(\d+(?:\.\d+)?)([dhms])")
-_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 class Model(Settings):
@@ -168,22 +167,6 @@ class Wandb(Settings):
     """The project's name. `WANDB_ENTITY` chooses its team."""
 
 
-def _seconds(duration: str) -> float:
-    written = duration.lower().replace(" ", "")
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", written):  # As Slurm has it.
-        written = "{}d{}h{}m{}s".format(*clock.groups("0"))
-    parts = _DURATION.findall(written)
-    seconds = sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in parts)
-    if "".join(map("".join, parts)) != written or not seconds:
-        raise ValueError(f"must be a time with its unit, such as 23h or 1h30m, not {duration!r}")
-    return seconds
-
-
-def _a_duration(written: Any) -> str:
-    _seconds(str(written))
-    return str(written)
-
-
 def is_template_file(chat_template: str) -> bool:
     if chat_template in ("auto", "chatml", "none"):
         return False
@@ -191,6 +174,10 @@ def is_template_file(chat_template: str) -> bool:
     if not name.lower().endswith((".jinja", ".jinja2", ".j2")):
         raise ValueError(f"must be auto, chatml, none or a .jinja file, not {name!r:.60}")
     return True
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"(gpt2|\w[\w.-]*/\w[\w.-]*)(@.+)?", name))
 
 
 def is_named_as_rows(url: str) -> bool:
@@ -269,7 +256,7 @@ class TrainConfig(Settings):
     """Steps between checkpoints."""
     keep_checkpoints: int = Field(default=3, gt=0)
     """How many of the newest checkpoints stay."""
-    time_limit: Annotated[str, BeforeValidator(_a_duration)] | None = None
+    time_limit: Duration | None = None
     """So long after the command starts, the run saves and stops. Such as 23h or 1h30m."""
     wandb: Wandb | None = None
     """Also send the metrics to Weights & Biases."""
@@ -285,7 +272,7 @@ class TrainConfig(Settings):
     activation_checkpointing: bool = False
     """Compute each layer twice, to save memory."""
     peak_tflops: float | None = Field(default=None, gt=0)
-    """Of one worker, for MFU. Known for the A100, H100, H200 and B200."""
+    """Of one worker, for MFU. Known for the cards that `sgt plan` knows."""
     max_restarts: int = Field(default=3, ge=0)
     """After a worker dies, counted anew with each checkpoint."""
 
@@ -314,7 +301,7 @@ class TrainConfig(Settings):
         """OWNER/MODEL is on the Hub, unless there is a folder OWNER."""
         if name is None:
             return None
-        is_id = re.fullmatch(r"(gpt2|\w[\w.-]*/\w[\w.-]*)(@.+)?", name)
+        is_id = is_hub_id(name)
         is_here = is_id and os.path.exists(locate(name.partition("/")[0], info))
         return name if is_id and not is_here else locate(name, info)
 
@@ -355,7 +342,7 @@ class TrainConfig(Settings):
 
     def deadline(self) -> float:
         """When a command that starts now is to stop, by `time.time`."""
-        return time.time() + _seconds(self.time_limit) if self.time_limit else math.inf
+        return time.time() + parse_duration(self.time_limit) if self.time_limit else math.inf
 
     @property
     def data_name(self) -> str:

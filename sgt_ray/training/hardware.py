@@ -1,12 +1,35 @@
 """How training differs between a GPU and a CPU."""
 
+import ctypes
+from typing import NamedTuple
+
 import torch
 
 from sgt_ray.errors import SgtError
 from sgt_ray.training.config import TrainConfig
 
-# Dense bf16 FLOP/s, from the makers' data sheets. The first match in the device's name counts.
-_PEAK_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "B200": 2250e12, "A100": 312e12}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Card(NamedTuple):
+    """These are a GPU's figures from its maker's data sheet."""
+
+    flops: float
+    """A second, dense, in bf16."""
+    bytes: float
+
+
+# The first match in a device's name counts.
+CARDS = {
+    "H100 PCIe": Card(756e12, 80e9),
+    "H100": Card(989e12, 80e9),
+    "H200": Card(989e12, 141e9),
+    "B200": Card(2250e12, 180e9),
+    "A100": Card(312e12, 80e9),
+    "A100-40GB": Card(312e12, 40e9),
+    "L40S": Card(362e12, 48e9),
+    "RTX 4090": Card(165e12, 24e9),
+}
 
 
 def device_for(config: TrainConfig) -> torch.device:
@@ -33,4 +56,14 @@ def peak_flops(device: torch.device, given_tflops: float | None) -> float | None
     if given_tflops:
         return given_tflops * 1e12
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((flops for card, flops in _PEAK_FLOPS.items() if card in name), None)
+    return next((card.flops for known, card in CARDS.items() if known in name), None)
+
+
+def use_cores(count: int) -> None:
+    """Set up a process that is only for training."""
+    torch.set_num_threads(count)
+    # glibc hands large tensors back to the kernel at once. On a CPU, faulting them in again takes
+    # half of a small model's step.
+    if not torch.cuda.is_available() and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -40,17 +40,18 @@ def run_on_this_rank(
     note: Callable[[str], None],
     stop: Stop | None = None,
     stages: int | None = None,
+    objective: Objective | None = None,
 ) -> Outcome:
     """Take a run to its end or to a stop, from the output's newest sound checkpoint if it has any.
 
     The caller holds the output's lock. Every rank calls `report`, and only rank 0 `note`.
-    `Run.prepare` explains `stages`.
+    `Run.prepare` explains `stages` and `objective`.
     """
     rank, world = rank_and_world()
     note = note if rank == 0 else lambda text: None
     # NCCL and FSDP take the current device.
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        run = Run.prepare(config, rank, world, stages=stages)
+        run = Run.prepare(config, rank, world, stages=stages, objective=objective)
         if rank == 0:
             run.start.choice.record()
         for text in run.notes if run.start.choice.faults or not run.is_finished else ():

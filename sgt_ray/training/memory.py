@@ -16,7 +16,7 @@ from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import from_each_rank, own_rows, rank_and_world
 from sgt_ray.training.step import Stepper
 
-_GPU_RESERVE = 0.1
+GPU_RESERVE = 0.1
 """The share of a GPU that stays free: for gaps between tensors, and a restart on a fuller card."""
 
 
@@ -97,7 +97,7 @@ def _room(stepper: Stepper) -> int:
         free, total = torch.cuda.mem_get_info(weights.device)
         cached = torch.cuda.memory_reserved(weights.device)
         return (
-            free + cached - torch.cuda.memory_allocated(weights.device) - int(total * _GPU_RESERVE)
+            free + cached - torch.cuda.memory_allocated(weights.device) - int(total * GPU_RESERVE)
         )
     # CPU workers get half the machine between them. What is free now would differ at a resume.
     state = [

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from sgt_ray import storage
+from sgt_ray import storage, terminal
 from sgt_ray.cluster import Connection, Link, Note, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
@@ -84,6 +84,8 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
             if not held:
                 raise SgtError(f"Another run is writing {config.output}.")
             history.mark(faults)
+            count = run.shape.parameters
+            progress.note(f"The model has {terminal.count(count)} parameters ({count:,}).")
             with _opened(connection, progress.note) as link:
                 # A restart must not run on into a stage that was added meanwhile.
                 ending = {} if config.reads_rows else {"steps": run.steps, "epochs": None}

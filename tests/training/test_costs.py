@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from sgt_ray.training import TrainConfig, loss, optimizer
 from sgt_ray.training.batch import Batch
+from sgt_ray.training.budget.footprint import Footprint
 from sgt_ray.training.distributed.ranks import own_rows
 from sgt_ray.training.distributed.sharded import Sharded
 from sgt_ray.training.loss import CrossEntropy
@@ -80,6 +81,7 @@ def worker(monkeypatch):
     def prepare(name, *overrides):
         config = TrainConfig.load(ROOT / f"recipes/{name}.yaml", ["micro_batch=2", *overrides])
         stepper = prepare_model(config, shape_of(config, VOCAB_SIZE), CrossEntropy(), CPU)
+        costs.planned = Footprint.of(stepper.weights.model.shape).gpu_bytes(config, WORKERS, 2)
         costs.master = {own_rows(w).untyped_storage() for w in stepper.weights.master.values()}
         return stepper, costs, sum(weight.numel() for weight in stepper.weights.master.values())
 
@@ -103,6 +105,7 @@ def test_ddp_casts_and_sums_once_and_has_all_its_memory_from_the_start(worker):
     assert costs.numbers == pytest.approx({"cast": parameters, "allreduce": parameters}, rel=1e-6)
     assert costs.logit_rows == 2048  # Of a micro-batch's 4,096.
     assert costs.live == pytest.approx(at_the_start, rel=1e-6) and costs.peak < 60 * GB
+    assert costs.planned == pytest.approx(costs.peak, rel=0.05)
 
 
 @pytest.mark.parametrize(("name", "holds"), [("train-2.6b-qwen3", True), ("train-2.6b", False)])
@@ -122,6 +125,8 @@ def test_fsdp_gathers_and_reduces_once_if_it_holds_the_model(worker, name, holds
     expected = (1, 1) if holds else (1.9 * MICRO_BATCHES, MICRO_BATCHES)
     assert (gathered, reduced) == pytest.approx(expected, rel=0.01)
     assert costs.logit_rows == 2048 and costs.peak < (42 if holds else 23) * GB
+    # Here the gathered layers count as if they were never freed.
+    assert holds or costs.planned == pytest.approx(costs.peak - 2 * 0.9 * parameters, rel=0.15)
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])

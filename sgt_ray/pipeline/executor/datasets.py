@@ -23,11 +23,12 @@ def mapped(
     cpus: int | None,
     rows_per_actor: int,
     gpus: int = 0,
+    per_gpu: int = 1,
 ) -> Generator[T, None, None]:
     """What the worker makes of each row, as they finish.
 
     `rows_per_actor` is how many an actor holds at a time. With 0, tasks do the work instead.
-    With `gpus`, there are that many actors, on whichever nodes have GPUs.
+    With `gpus`, there are `per_gpu` actors for each, on whichever nodes have GPUs.
     """
     import pyarrow as pa
     import ray.data
@@ -45,10 +46,11 @@ def mapped(
     if rows_per_actor or nodes.cluster_grows():
         function = type(name, (), {"__call__": staticmethod(task)})
         compute = _actor_pool(min(len(rows), cpus or len(rows)), rows_per_actor or 1)
-    needs = {"num_cpus": 1, "batch_size": None}
+    needs: dict[str, Any] = {"num_cpus": 1, "batch_size": None}
     if gpus:  # They ask for no CPU, as the build's warm actors may hold them all.
         dataset.context.execution_options.label_selector = nodes.gpu_label_selector()
-        size, needs = min(gpus, len(rows)), {"num_cpus": 0, "num_gpus": 1, "batch_size": 1}
+        size = min(gpus * per_gpu, len(rows))
+        needs = {"num_cpus": 0, "num_gpus": 1 / per_gpu, "batch_size": 1}
         compute = ray.data.ActorPoolStrategy(size=size, max_tasks_in_flight_per_actor=1)
     dataset = dataset.map_batches(function, compute=compute, batch_format="pyarrow", **needs)
     dataset.set_name(name)

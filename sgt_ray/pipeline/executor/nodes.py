@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from os import environ
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
@@ -51,6 +51,20 @@ class Access:
                 ) from None
 
 
+class Capacity(NamedTuple):
+    """This is what a cluster can give a step."""
+
+    cpus: int
+    gpus: int
+    grows: bool
+
+
+def capacity() -> Capacity:
+    cpus = sum(int(node["Resources"]["CPU"]) for node in data_nodes())
+    gpus = sum(int(node["Resources"].get("GPU", 0)) for node in _living())
+    return Capacity(cpus, gpus, cluster_grows())
+
+
 def data_nodes() -> list[dict[str, Any]]:
     """The living nodes with CPUs, less those with GPUs unless there are no others."""
     nodes = [node for node in _with_cpus() if node["Labels"].get(_TRAINING_LABEL) != "true"]
@@ -85,8 +99,8 @@ def local_memory() -> int:
 
 def refuse_too_few_gpus(wanted: int) -> None:
     """Ray would wait for them for ever."""
-    gpus = sum(int(node["Resources"].get("GPU", 0)) for node in _living())
-    if gpus < wanted and not cluster_grows():
+    _, gpus, grows = capacity()
+    if gpus < wanted and not grows:
         raise SgtError(f"`score.gpus` is {wanted}, and Ray has {gpus} GPU(s). With 0, CPUs score.")
 
 

@@ -31,6 +31,7 @@ class Step:
     """Whether it runs on the build's warm actors, rather than as a dataset of its own."""
     max_cpus: int | None
     gpus: int = 0
+    per_gpu: int = 1
 
 
 @cache
@@ -54,6 +55,10 @@ def prepare(note: Note, to_prove: nodes.Access | None) -> Iterator[int]:
     yield nodes.local_memory()
 
 
+def capacity(note: Note) -> Iterator[nodes.Capacity]:
+    yield nodes.capacity()
+
+
 def run(note: Note, step: Step) -> Iterator[tuple[int, bytes]]:
     """Each job's number with its result, as they finish."""
     worker, unfinished = step.worker, dict(enumerate(step.job_names))
@@ -61,7 +66,7 @@ def run(note: Note, step: Step) -> Iterator[tuple[int, bytes]]:
         rows = _warm_pool(step.max_cpus).mapped(worker, step.rows)
     elif step.gpus:
         nodes.refuse_too_few_gpus(step.gpus)
-        rows = datasets.mapped(step.name, worker, step.rows, None, 1, step.gpus)
+        rows = datasets.mapped(step.name, worker, step.rows, None, 1, step.gpus, step.per_gpu)
     else:
         # One at most, since a queued row would wait while other CPUs are idle.
         rows = datasets.mapped(step.name, worker, step.rows, step.max_cpus, int(step.actors))

@@ -57,6 +57,12 @@ class Executor:
             [self.local_memory] = link.stream(ray_data.prepare, to_prove)
         self._is_connected = True
 
+    def capacity(self) -> nodes.Capacity:
+        """What the cluster has now, within the user's limit on CPUs."""
+        self.connect()
+        [found] = self._link.stream(ray_data.capacity)
+        return found._replace(cpus=min(found.cpus, self._connection.cpus or found.cpus))
+
     def run(
         self,
         name: str,
@@ -65,10 +71,11 @@ class Executor:
         *,
         actors: bool = False,
         gpus: int = 0,
+        per_gpu: int = 1,
     ) -> Iterator[tuple[J, R]]:
         """Each job with its result, as they finish. A row's jobs go to one worker together.
 
-        With `gpus`, that many actors do the work, each with a GPU.
+        With `gpus`, actors on that many GPUs do the work, `per_gpu` on each.
         """
         jobs: list[J] = []
         pickled = []
@@ -80,7 +87,7 @@ class Executor:
         # Where someone may look at the dashboard, each step shows there as a dataset.
         shares_pool = self._link.is_private and not self._connection.is_watched and not gpus
         cpus = self._connection.cpus
-        step = ray_data.Step(name, worker, pickled, names, actors, shares_pool, cpus, gpus)
+        step = ray_data.Step(name, worker, pickled, names, actors, shares_pool, cpus, gpus, per_gpu)
         for number, content in self._link.stream(ray_data.run, step):
             if isinstance(result := pickle.loads(content), SgtError):
                 raise result

@@ -1,9 +1,11 @@
 """The ways to prompt a model. Its objective says which is the one that it was trained in."""
 
+import json
 from dataclasses import dataclass
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Encoder, Tokenizer
+from sgt_ray.tokenizer.spec import leading_token
 from sgt_ray.training.chat.encoding import Chat
 from sgt_ray.training.chat.messages import Message
 from sgt_ray.training.chat.prompts import Template
@@ -105,3 +107,14 @@ def plain_encoder(tokenizer: Tokenizer | None, system: str | None) -> Encoder:
     if system is not None:
         raise SgtError("--system is for a model that was tuned with a `chat_template`.")
     return Encoder(tokenizer)
+
+
+def plain_prompting(
+    tokenizer: Tokenizer | None, system: str | None, is_published: bool
+) -> PlainPrompting:
+    """A prompt follows what a document followed: its BOS, or else the EOS of the one before."""
+    encoder = plain_encoder(tokenizer, system)
+    own = encoder.tokenizer
+    # A published model that was prompted with neither still is.
+    is_bare = is_published and not leading_token(json.loads(own.definition))
+    return PlainPrompting(encoder, own.opening or ([] if is_bare else [own.eos_id]))

@@ -67,7 +67,7 @@ class Checkpoint:
                 raise Damaged(f"{url}/{STATE}", "it is missing") from None
             raise SgtError(
                 f"{url} is no checkpoint, nor a training run's output with one: it has no {STATE}. "
-                "To make one of a transformers model, train with `init_from` and `steps: 0`."
+                "A transformers model must be a local folder with a config.json, or a Hub id."
             ) from None
         if step not in (None, state.step):
             raise Damaged(f"{url}/{STATE}", f"it says step {state.step}, and its folder {step}")

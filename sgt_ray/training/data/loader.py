@@ -28,6 +28,7 @@ from sgt_ray.training.distributed.ranks import rank_and_world
 T = TypeVar("T")
 
 _TOKENS_AT_A_TIME = 1 << 22
+_CACHE_BYTES = 8_000_000_000
 
 
 def rank_rows(global_batch: int, rank: int, world_size: int) -> slice:
@@ -54,6 +55,15 @@ def prefetched(make: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -
         yield from (future.result() for future in coming)
     finally:
         thread.shutdown(wait=False, cancel_futures=True)
+
+
+def on_this_node(
+    blocks: Blocks, folder: str | os.PathLike[str] | None = None, size: int = _CACHE_BYTES
+) -> Blocks:
+    """The same blocks, read through copies in a node's cache if they are remote."""
+    if storage.is_local(blocks.output):
+        return blocks
+    return CachedBlocks(blocks, NodeCache(folder or node_folder("blocks"), size))
 
 
 def _fingerprint_of(tokens: np.ndarray) -> str:
@@ -91,7 +101,7 @@ class BlockLoader(IterableDataset):
         seed: int = 0,
         stop_step: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
-        cache_bytes: int = 8_000_000_000,
+        cache_bytes: int = _CACHE_BYTES,
     ) -> None:
         if start_step < 0:
             raise SgtError(f"start_step is {start_step}, but steps count from 0.")
@@ -102,10 +112,8 @@ class BlockLoader(IterableDataset):
         self._rows()
         if isinstance(blocks, str | os.PathLike):
             blocks = Blocks(blocks)
-        if isinstance(blocks, Blocks) and not storage.is_local(blocks.output):
-            blocks = CachedBlocks(
-                blocks, NodeCache(cache_dir or node_folder("blocks"), cache_bytes)
-            )
+        if isinstance(blocks, Blocks):
+            blocks = on_this_node(blocks, cache_dir, cache_bytes)
         self._tokens = blocks
         self._bounds = np.array(blocks.bounds if isinstance(blocks, Blocks) else [0, len(blocks)])
         self.set_gains([])

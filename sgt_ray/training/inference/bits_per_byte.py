@@ -1,18 +1,20 @@
-"""A model's loss on a build's val split: for each token, and for each byte of text."""
+"""A model's loss on held-out text: for each token, and for each byte."""
 
-import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from torch import Tensor
 
 from sgt_ray import terminal
-from sgt_ray.blocks.reader import Blocks, Document
 from sgt_ray.errors import SgtError
 from sgt_ray.progress import Progress
-from sgt_ray.tokenizer import Encoder
+from sgt_ray.tokenizer import Encoder, Tokenizer
 from sgt_ray.tokenizer.sameness import loss_of
-from sgt_ray.training.batch import shifted
+from sgt_ray.training.batch import Batch, shifted
+from sgt_ray.training.inference.held_out import HeldOut, Text
+from sgt_ray.training.inference.intervals import Interval, Losses, document_noise, interval
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.objectives.next_token import by_document
 from sgt_ray.training.run import lineage
@@ -23,18 +25,34 @@ _TOKENS_AT_A_TIME = 2048
 
 @dataclass(frozen=True)
 class Measure:
+    """This is how well a model predicts one source, or all."""
+
     tokens: int
     bytes: int
     loss: float
     bits_per_byte: float
+    interval: Interval | None
+    """Where bits per byte would lie, at 95%, on endless text of this kind."""
 
     @classmethod
-    def of(cls, nats: float, tokens: float, size: float) -> Self:
-        return cls(int(tokens), int(size), nats / tokens, nats / math.log(2) / max(size, 1))
+    def of(cls, losses: Losses, source: str | None = None) -> Self:
+        only = None if source is None else {source: 1}
+        own = slice(None) if source is None else losses.sources == source
+        tokens, figure = int(losses.tokens[own].sum()), losses.bits_per_byte(only)
+        noise, loss = document_noise(losses, only), losses.nats[own].sum() / max(tokens, 1)
+        bounds = interval(figure, [noise]) if noise else None
+        return cls(tokens, int(losses.bytes[own].sum()), float(loss), figure, bounds)
+
+    def cells(self) -> list[str]:
+        bounds = "{:.4f} to {:.4f}".format(*self.interval) if self.interval else "one document"
+        figures = f"{self.loss:.4f}", f"{self.bits_per_byte:.4f}"
+        return [f"{self.tokens:,}", f"{self.bytes:,}", *figures, bounds]
 
 
 @dataclass(frozen=True)
 class Measures:
+    """This is what `sgt eval` finds."""
+
     seq_len: int
     overall: Measure
     sources: dict[str, Measure]
@@ -46,100 +64,107 @@ class Measures:
 
     def __str__(self) -> str:
         rows = [
-            (
-                name,
-                f"{one.tokens:,}",
-                f"{one.bytes:,}",
-                f"{one.loss:.4f}",
-                f"{one.bits_per_byte:.4f}",
-            )
-            for name, one in [*self.sources.items(), ("all", self.overall)]
+            [name, *one.cells()] for name, one in [*self.sources.items(), ("all", self.overall)]
         ]
-        return terminal.table(["source", "tokens", "bytes", "loss", "bits per byte"], rows)
+        header = ["source", "tokens", "bytes", "loss", "bits per byte", "95% interval"]
+        return terminal.table(header, rows)
 
 
 def measure(
-    model: TextModel, blocks: Blocks, seq_len: int | None, max_tokens: int, progress: Progress
+    model: TextModel, held_out: HeldOut, seq_len: int | None, progress: Progress
 ) -> Measures:
-    """The documents stand in one stream, which is read in windows, as validation reads it."""
-    seq_len = seq_len or min(model.state.config["seq_len"], model.state.longest_seq_len)
-    if seq_len > model.context:
-        raise SgtError(f"--seq-len is {seq_len:,}, and the model's context {model.context:,}.")
-    documents, remarks = _unseen(model, blocks, list(blocks.between(0, max_tokens)))
-    if max_tokens < len(blocks):
-        remarks.append(
-            f"--max-tokens leaves out the documents after the first {max_tokens:,} tokens."
-        )
-    names = list(blocks.manifest.validation_sources)
-    tokens, source_of, sizes = _stream(blocks, names, model.encoder, documents)
-    nats, counts = np.zeros(len(names)), np.bincount(source_of[1:], minlength=len(names))
-    stride = max(_TOKENS_AT_A_TIME // seq_len, 1) * seq_len
+    seq_len = model.window(seq_len)
+    documents, remarks = unseen([model], held_out)
+    losses = read_documents(model, documents, held_out.tokenizer, seq_len, progress)
+    names = [name for name in held_out.sources if name in losses.sources]
+    sources = {name: Measure.of(losses, name) for name in names}
+    return Measures(seq_len, Measure.of(losses), sources, remarks + held_out.remarks)
+
+
+def unseen(models: Sequence[TextModel], held_out: HeldOut) -> tuple[list[Text], list[str]]:
+    """Leave out the documents that any model is known to have been trained on, and say so."""
+    documents, origins = held_out.documents, held_out.origins
+    seen, remarks = set[int](), dict[str, None]()
+    for model in models:
+        checkpoint = model.checkpoint
+        if checkpoint and checkpoint.state.held_out == (origins.validation_id or ""):
+            continue
+        own = seen_documents(lineage.served(checkpoint), origins) if checkpoint else set()
+        seen |= own
+        documents = held_out.without(seen, model.url)
+        if count := sum(number < len(held_out.documents) for number in own):
+            trained = (
+                f"{'The model' if len(models) == 1 else model.url} was trained on {count:,} of the "
+                f"{len(held_out.documents):,} documents, which are left out. Compare it only with "
+                "figures from the same documents."
+            )
+            remarks[trained] = None
+        subject = "the model" if len(models) == 1 else "each model"
+        remarks[f"Nothing shows whether {subject} was trained on this text from elsewhere."] = None
+    return documents, list(remarks)
+
+
+def read_documents(
+    model: TextModel,
+    documents: Sequence[Text],
+    tokenizer: str | None,
+    seq_len: int,
+    progress: Progress,
+) -> Losses:
+    """`tokenizer` is the SHA-256 of the one that gave their `ids`."""
+    pieces = encoded(model.encoder, documents, tokenizer)
+    masking = model.encoder.tokenizer if model.masks_documents else None
+    losses = read_stream(model.losses, documents, pieces, seq_len, masking, progress)
+    if not np.isfinite(losses.nats).all():
+        raise SgtError(f"{model.url} gives a loss that is not finite. Its weights may be damaged.")
+    return losses
+
+
+def read_stream(
+    losses_of: Callable[[Batch], Tensor],
+    documents: Sequence[Text],
+    pieces: Sequence[np.ndarray],
+    seq_len: int,
+    masking: Tokenizer | None,
+    progress: Progress,
+) -> Losses:
+    """The documents' ids stand in one stream, which is read in windows, as validation reads it.
+
+    Given a tokenizer for `masking`, attention stops at the edges of documents.
+    """
+    tokens = np.concatenate(pieces)
+    document_of = np.arange(len(pieces)).repeat(list(map(len, pieces)))[1:]
+    nats, stride = np.zeros(len(pieces)), max(_TOKENS_AT_A_TIME // seq_len, 1) * seq_len
     with progress.step("eval", len(tokens) - 1) as step:
         for first in range(0, len(tokens) - 1, stride):
             some = tokens[first : first + stride + 1]
             rows = [some[at : at + seq_len + 1] for at in range(0, len(some) - 1, seq_len)]
-            batch = shifted(rows)
-            if model.state.config["document_mask"]:
-                batch = by_document(batch, model.encoder.tokenizer)
-            losses = model.losses(batch).numpy()
-            np.add.at(nats, source_of[first + 1 : first + len(some)], losses)
+            batch = by_document(shifted(rows), masking) if masking else shifted(rows)
+            losses = losses_of(batch).double().cpu().numpy()
+            np.add.at(nats, document_of[first : first + len(losses)], losses)
             step.advance(len(losses), len(losses))
-    sources = {
-        name: Measure.of(nats[n], counts[n], sizes[n]) for n, name in enumerate(names) if counts[n]
-    }
-    return Measures(seq_len, Measure.of(nats.sum(), counts.sum(), sizes.sum()), sources, remarks)
+    sources = np.array([one.source for one in documents])
+    sizes = np.array([len(one.text.encode()) for one in documents])
+    return Losses(sources, nats, np.bincount(document_of, minlength=len(pieces)), sizes)
 
 
-def _unseen(
-    model: TextModel, blocks: Blocks, documents: list[Document]
-) -> tuple[list[Document], list[str]]:
-    """Leave out the documents that the model is known to have been trained on, and say so."""
-    if model.state.held_out == blocks.manifest.validation_id:
-        return documents, []
-    seen = seen_documents(lineage.served(model.checkpoint), blocks)
-    unseen = [document for document in documents if document.position not in seen]
-    if not unseen:
-        raise SgtError(
-            f"{model.checkpoint.url} was trained on all of those documents of the val split of "
-            f"{blocks.output}. Measure it on the val split of its own data."
-        )
-    remarks = ["Nothing shows whether the model was trained on this text from elsewhere."]
-    if left_out := len(documents) - len(unseen):
-        remarks.insert(
-            0,
-            f"The model was trained on {left_out:,} of the {len(documents):,} documents, which are "
-            "left out. Compare it only with figures from the same documents.",
-        )
-    return unseen, remarks
-
-
-def _stream(
-    blocks: Blocks, names: list[str], ours: Encoder, documents: list[Document]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The documents in the model's ids, the source of each id, and each source's bytes."""
-    theirs, tokenizer = Encoder(blocks.tokenizer()), ours.tokenizer
-    is_same = tokenizer.sha256 == theirs.tokenizer.sha256
-    stored = blocks[: documents[-1].position + documents[-1].length]
-    texts: dict[str, list[tuple[str, np.ndarray]]] = {name: [] for name in names}
-    pieces, sizes = [], np.zeros(len(names))
-    for document in documents:
-        start, stop = document.position, document.position + document.length
-        ids = stored[start + len(theirs.tokenizer.opening) : stop - 1].tolist()
-        text = theirs.decode(ids)
-        sizes[names.index(document.source)] += len(text.encode())
-        ids = ids if is_same else ours.ids(text)
-        pieces.append(np.array([*tokenizer.opening, *ids, tokenizer.eos_id]))
-        texts[document.source].append((text, np.array(ids, int)))
-    for name, own in texts.items():
-        if own and (
-            loss := loss_of(
-                ours, [text for text, _ in own], np.concatenate([ids for _, ids in own])
-            )
-        ):
+def encoded(encoder: Encoder, documents: Sequence[Text], theirs: str | None) -> list[np.ndarray]:
+    """Each document in the model's ids, with its BOS and EOS."""
+    tokenizer = encoder.tokenizer
+    ids = [
+        one.ids
+        if one.ids is not None and tokenizer.sha256 == theirs
+        else np.array(encoder.ids(one.text), np.int64)
+        for one in documents
+    ]
+    for name in dict.fromkeys(one.source for one in documents):
+        own = [number for number, one in enumerate(documents) if one.source == name]
+        texts, joined = [documents[n].text for n in own], np.concatenate([ids[n] for n in own])
+        if loss := loss_of(encoder, texts, joined):
             raise SgtError(
                 f"The model cannot read the text of {name!r}: its tokenizer {loss}. What is left "
                 "is easy to predict, so its bits per byte would be far too low. Give it a val "
                 "split without that source."
             )
-    numbers = np.array([names.index(document.source) for document in documents])
-    return np.concatenate(pieces), numbers.repeat(list(map(len, pieces))), sizes
+    opening = np.array(tokenizer.opening, np.int64)
+    return [np.concatenate([opening, own, [tokenizer.eos_id]]) for own in ids]

@@ -80,6 +80,13 @@ def read_exam(
     return Exam(questions, list(dict.fromkeys(unused)))
 
 
+def holds_text(rows: Rows, **how: Any) -> bool:
+    """Whether a file of rows has documents, and is no exam."""
+    for row in read_rows(rows, [*_QUESTIONS, "text"], **how):
+        return "text" in row.fields and row.fields.keys().isdisjoint(_QUESTIONS + _LISTS)
+    return False
+
+
 def _item(row: Row, prompt: str | None) -> _Item:
     asks, lists, answers = (
         next(filter(row.fields.__contains__, names), "") for names in (_QUESTIONS, _LISTS, _ANSWERS)
@@ -96,7 +103,9 @@ def _item(row: Row, prompt: str | None) -> _Item:
     if row.has(lists):
         given, columns = row.nested(lists), [lists]
     if not (asks and answers and given):
-        raise row.lacks("question, choices (or A, B, ... or choice1, choice2, ...) and answer")
+        raise row.lacks(
+            "question, choices (or A, B, ... or choice1, choice2, ...) and answer, or text"
+        )
     choices, labels = _choices(row, given)
     if len(choices) < 2 or not all(map(str.strip, choices)) or not _text(row, question).strip():
         raise row.error("a question needs its text and two or more choices, with no gap among them")

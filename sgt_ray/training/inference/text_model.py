@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -12,34 +13,61 @@ from sgt_ray.errors import SgtError
 from sgt_ray.progress import Progress
 from sgt_ray.training import hardware
 from sgt_ray.training.batch import IGNORE, Batch
+from sgt_ray.training.chat.encoding import Chat
+from sgt_ray.training.chat.prompting import ChatPrompting, Prompting, plain_prompting
 from sgt_ray.training.checkpoints import choose
-from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
+from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS, Checkpoint
+from sgt_ray.training.config import is_hub_id
 from sgt_ray.training.loss import target_losses
+from sgt_ray.training.models import LanguageModel
 from sgt_ray.training.models.parameters import place
+from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import prompting_for
+from sgt_ray.training.run.fitting import published_refusals
+from sgt_ray.training.tokenizing import chat_templates
+
+_PUBLISHED_WINDOW = 2048
 
 
 class TextModel:
-    """A causal checkpoint, which is prompted in the way that it was trained."""
+    """A text model is a causal checkpoint or a transformers model, prompted as it was trained."""
 
     def __init__(self, where: str | os.PathLike[str], system: str | None = None) -> None:
-        checkpoint, notes = choose.named(where, FOR_WEIGHTS)
-        for note in notes:
-            Progress().note(note)
-        self.checkpoint, self.state = checkpoint, checkpoint.state
         self.remarks: list[str] = []
         """What belongs in any result that is got from it."""
-        if checkpoint.url != as_url(where) and not self.state.is_final:
-            self.remarks.append(f"The run is unfinished. This is from {self.state.progress}.")
-        self.prompting = prompting_for(checkpoint, system)
+        self.weights = weights = _find(os.fspath(where))
+        self.url, self.checkpoint = weights.url, None
+        if isinstance(weights, Pretrained):
+            self.prompting = _published_prompting(weights, system)
+            self.context = weights.shape.context or _PUBLISHED_WINDOW
+            """The most tokens that it reads at a time."""
+            self._window, self.masks_documents = min(self.context, _PUBLISHED_WINDOW), False
+        else:
+            self.checkpoint, state = weights, weights.state
+            if weights.url != as_url(where) and not state.is_final:
+                self.remarks.append(f"The run is unfinished. This is from {state.progress}.")
+            self.prompting = prompting_for(weights, system)
+            seq_len, self.masks_documents = state.config["seq_len"], state.config["document_mask"]
+            self.context = max(weights.shape.context or seq_len, state.longest_seq_len)
+            self._window = min(seq_len, state.longest_seq_len)
         self.encoder, self.is_tuned = self.prompting.encoder, self.prompting.is_tuned
-        self.context = max(
-            checkpoint.shape.context or self.state.config["seq_len"], self.state.longest_seq_len
-        )
-        """The most tokens that it reads at a time."""
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._model = checkpoint.model(torch.device("cpu")).eval()
-        place(self._model, self._device, hardware.compute_dtype(self._device))
+
+    @cached_property
+    def _model(self) -> LanguageModel:
+        model = self.weights.model(torch.device("cpu")).eval()
+        place(model, self._device, hardware.compute_dtype(self._device))
+        return model
+
+    def unload(self) -> None:
+        """Free the weights' memory. They are read again if they are needed."""
+        vars(self).pop("_model", None)
+
+    def window(self, seq_len: int | None) -> int:
+        """How many tokens of held-out text it reads at a time: `seq_len`, or as in training."""
+        if seq_len and seq_len > self.context:
+            raise SgtError(f"--seq-len is {seq_len:,}, and the model's context {self.context:,}.")
+        return seq_len or self._window
 
     def generate(
         self,
@@ -65,6 +93,7 @@ class TextModel:
 
     @torch.no_grad()
     def _sample(self, ids: list[int], temperature: float, top_k: int, seed: int) -> Iterator[int]:
+        self._refuse_unknown(max(ids))
         random = torch.Generator().manual_seed(seed)
         cache: dict[Any, Any] = {}
         while True:
@@ -79,7 +108,12 @@ class TextModel:
 
     def losses(self, batch: Batch) -> torch.Tensor:
         """At each target."""
+        self._refuse_unknown(int(max(batch.inputs.max(), batch.labels.max())))
         return target_losses(self._model, batch.to(self._device)).double().cpu()
+
+    def _refuse_unknown(self, token: int) -> None:
+        if token >= self.weights.shape.vocab_size:
+            raise SgtError(f"{self.url} has no id {token:,}, so its tokenizer is another model's.")
 
     def log_likelihood(self, question: str, answer: str) -> tuple[float, bool]:
         """Also whether the question's start had to be left out."""
@@ -91,3 +125,26 @@ class TextModel:
         inputs, labels = (asked + answered)[:-1], [IGNORE] * (len(asked) - 1) + answered
         batch = Batch(*torch.tensor([[inputs], [labels]])[..., -self.context :])
         return -float(self.losses(batch).sum()), len(inputs) > self.context
+
+
+def _find(name: str) -> Checkpoint | Pretrained:
+    """OWNER/MODEL is on the Hub, unless there is a folder OWNER."""
+    path = os.path.expanduser(name)
+    is_on_the_hub = is_hub_id(name) and not os.path.exists(name.partition("/")[0])
+    if (is_on_the_hub or os.path.isdir(path)) and (published := Pretrained.find(path)):
+        for refusal in published_refusals(published, reads_weights=True):
+            raise SgtError(f"{refusal.danger} {refusal.mend}")
+        return published
+    checkpoint, notes = choose.named(name, FOR_WEIGHTS)
+    for note in notes:
+        Progress().note(note)
+    return checkpoint
+
+
+def _published_prompting(model: Pretrained, system: str | None) -> Prompting:
+    """Some base models come with a chat template, and never learnt to stop at its end of a turn."""
+    if not (tokenizer := model.tokenizer()):
+        raise SgtError(f"{model.url} has no tokenizer. Save the model's own in that folder.")
+    if chat_templates(tokenizer) and Chat(tokenizer).end_id in (None, *tokenizer.stop_ids):
+        return ChatPrompting(tokenizer, system)
+    return plain_prompting(tokenizer, system, is_published=True)

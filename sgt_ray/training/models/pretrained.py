@@ -1,4 +1,4 @@
-"""A transformers folder or a model on the Hub, as `init_from` names it."""
+"""A transformers folder or a model on the Hub, as `init_from` or a command names it."""
 
 import hashlib
 import json
@@ -52,15 +52,15 @@ class Pretrained:
         elif found := hub_file(name, _CONFIG, "model"):
             place, file = f"{name.partition('@')[0]}@{found.parent.name}", found
         else:
-            raise SgtError(f"init_from: {name} has no {_CONFIG}, so it is no transformers model.")
-        with explaining(f"init_from: cannot read the {_CONFIG} of {name}"):
+            raise SgtError(f"{name} has no {_CONFIG}, so it is no transformers model.")
+        with explaining(f"Cannot read the {_CONFIG} of {name}"):
             fields = json.loads(file.read_bytes())
-            refuse_other_than_causal(str(fields.get("model_type")), f"init_from: {name}")
+            refuse_other_than_causal(str(fields.get("model_type")), f"{name}")
             config = transformers().AutoConfig.from_pretrained(**pinned(place))
         if any(kind.endswith("ForMaskedLM") for kind in config.architectures or ()):
-            raise SgtError(f"init_from: {name} is a masked LM. Only a causal one can be continued.")
+            raise SgtError(f"{name} is a masked LM. Only a causal one can be used.")
         if "quantization_config" in fields:
-            raise SgtError(f"init_from: {name} is quantized. Use the model that it was made from.")
+            raise SgtError(f"{name} is quantized. Use the model that it was made from.")
         named = fields.get("auto_map") or {}
         code = [str(named[kind]) for kind in _MODEL_CLASSES if kind in named]
         config.__dict__.pop("auto_map", None)  # Or an export would point to code that it lacks.
@@ -112,6 +112,9 @@ class Pretrained:
     def weight_names(self) -> set[str]:
         """Of the distinct weights outside the layers, which show whether the head is tied."""
         return self._outside_the_layers[0]
+
+    def model(self, device: torch.device) -> Adapter:
+        return self._loaded(list(self.shape.empty().state_dict()))[0].to(device)
 
     def weights(self, shares: int) -> Iterator[tuple[str, Tensor]]:
         """Read the tensors in so many goes, so that only such a share is in memory at a time."""

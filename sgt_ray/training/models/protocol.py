@@ -134,6 +134,10 @@ class Shape(ABC):
         return None
 
     @property
+    def parameters(self) -> int:
+        return sum(weight.numel() for weight in self.empty().parameters())
+
+    @property
     def has_rope(self) -> bool:
         """Whether its positions are rotary, so that it can read beyond its `context`."""
         return True

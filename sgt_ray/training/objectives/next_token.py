@@ -1,15 +1,13 @@
 """`objective: clm`."""
 
-import json
 import os
 from collections.abc import Sequence
 from typing import Self
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.tokenizer.spec import leading_token
 from sgt_ray.training.batch import Batch, shifted
-from sgt_ray.training.chat.prompting import PlainPrompting, Prompting, plain_encoder
+from sgt_ray.training.chat.prompting import Prompting, plain_prompting
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.block_examples import BlockExamples
@@ -41,8 +39,10 @@ class NextToken(Objective):
 
     def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
         batch = shifted([example.ids for example in examples], width=width)
+        if not self.config.document_mask:
+            return batch
         assert self.tokenizer
-        return by_document(batch, self.tokenizer) if self.config.document_mask else batch
+        return by_document(batch, self.tokenizer)
 
     @property
     def loss(self) -> CrossEntropy:
@@ -50,14 +50,9 @@ class NextToken(Objective):
 
     @staticmethod
     def prompting(checkpoint: Checkpoint, system: str | None) -> Prompting:
-        """A prompt follows what a document followed: its BOS, or else the EOS of the one before."""
-        encoder = plain_encoder(checkpoint.tokenizer(), system)
-        tokenizer, provenance = encoder.tokenizer, checkpoint.state.provenance
-        # A published model that was prompted with neither still is.
-        is_published = provenance and provenance.base_model
-        is_bare = is_published and not leading_token(json.loads(tokenizer.definition))
-        before = tokenizer.opening or ([] if is_bare else [tokenizer.eos_id])
-        return PlainPrompting(encoder, before)
+        provenance = checkpoint.state.provenance
+        is_published = bool(provenance and provenance.base_model)
+        return plain_prompting(checkpoint.tokenizer(), system, is_published)
 
 
 def by_document(batch: Batch, tokenizer: Tokenizer) -> Batch:

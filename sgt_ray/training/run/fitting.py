@@ -99,15 +99,15 @@ def published_refusals(base: Pretrained, reads_weights: bool) -> Iterator[Refusa
     if base.custom_code:
         yield Refusal(
             "custom_code",
-            f"init_from: the `auto_map` of {base.url} names code of its own, "
-            f"{base.custom_code[0]}, which is never run. It would train as transformers' "
+            f"The `auto_map` of {base.url} names code of its own, "
+            f"{base.custom_code[0]}, which is never run. It would run as transformers' "
             f"{base.shape.model_type}, which may be another model.",
             "Use a version of it that needs no remote code.",
         )
     if reads_weights and (unused := base.unused_weights()):
         yield Refusal(
             "unused_weights",
-            f"init_from: {base.url} has weights that its {base.shape.model_type} has no place for, "
+            f"{base.url} has weights that its {base.shape.model_type} has no place for, "
             f"and that would be thrown away: {unused[0]} and {len(unused) - 1:,} more.",
             "Check its config.json against its weights, and merge any adapter first.",
         )

@@ -1,4 +1,4 @@
-"""Which documents of a val split a model has been trained on, as far as our records show.
+"""Which held-out documents a model has been trained on, as far as our records show.
 
 A document counts if it is from the same row of the same file as one that a step has read from.
 """
@@ -6,6 +6,8 @@ A document counts if it is from the same row of the same file as one that a step
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -18,27 +20,49 @@ from sgt_ray.sources.version import content_key
 from sgt_ray.storage.retry import briefly
 from sgt_ray.training.checkpoints.state import Served
 
-_Rows = dict[str, dict[int, list[int]]]
-"""By a file's name and a row of it: the positions of val's documents from there."""
+
+@dataclass
+class Origins:
+    """These say where some held-out documents came from."""
+
+    rows: dict[str, dict[int, list[int]]] = field(default_factory=dict)
+    """By a file's name and a row of it: the numbers of the documents from there."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The `content_key` of each file, where it is known."""
+    validation_id: str | None = None
+
+    @classmethod
+    def of(cls, val: Blocks) -> Self:
+        manifest = val.manifest
+        origins = cls(
+            {}, _content_keys(manifest) | manifest.validation_files, manifest.validation_id
+        )
+        for number, document in enumerate(val.between(0, len(val))):
+            origins.add(document.shard, document.row, number)
+        return origins
+
+    def add(self, file: str, row: int, number: int) -> None:
+        self.rows.setdefault(file, {}).setdefault(row, []).append(number)
 
 
-def seen_documents(runs: Sequence[Served], val: Blocks) -> set[int]:
-    """Their positions in `val`. A build that is gone, or was built anew, shows nothing."""
+def seen_documents(runs: Sequence[Served], held_out: Origins) -> set[int]:
+    """Their numbers. A build that is gone, or was built anew, shows nothing."""
     seen: set[int] = set()
     for run in runs:
-        train = _data_of(run)
-        if train is None or train.manifest.validation_id == val.manifest.validation_id:
+        train = data_of(run)
+        if train is None or (held_out.validation_id or "") == train.manifest.validation_id:
             continue
-        if shared := list(_shared(train, val)):
+        if shared := list(shared_documents(train, held_out)):
             order = train.order(run.seq_len, run.global_batch, run.seed, run.gains)
             starts = np.unique(np.concatenate([order.starts(step) for step in range(run.steps)]))
-            firsts, stops, positions = np.array(shared).T
+            firsts, stops, numbers = np.array(shared).T
             is_read = starts.searchsorted(firsts - run.seq_len) < starts.searchsorted(stops)
-            seen.update(positions[is_read].tolist())
+            seen.update(numbers[is_read].tolist())
     return seen
 
 
-def _data_of(run: Served) -> Blocks | None:
+def data_of(run: Served) -> Blocks | None:
+    """The build, if it still holds what the run was served."""
     with suppress(SgtError, OSError), briefly():
         train = Blocks(run.data)
         stages = [fingerprint(train.entries[: stage.blocks.stop]) for stage in train.stages]
@@ -50,10 +74,9 @@ def _data_of(run: Served) -> Blocks | None:
     return None
 
 
-def _shared(train: Blocks, val: Blocks) -> Iterator[tuple[int, int, int]]:
-    """For each document of `train` that val has too: its start and stop, and its place in val."""
-    wanted = _rows_of(val)
-    val_keys = _content_keys(val.manifest) | val.manifest.validation_files
+def shared_documents(train: Blocks, held_out: Origins) -> Iterator[tuple[int, int, int]]:
+    """For each document of `train` that is held out too: its start and stop, and its number."""
+    wanted, val_keys = held_out.rows, held_out.files
     train_keys = _content_keys(train.manifest)
     by_place = defaultdict(list)
     for name in wanted:
@@ -79,15 +102,8 @@ def _shared(train: Blocks, val: Blocks) -> Iterator[tuple[int, int, int]]:
             for own in in_val(shard):
                 for place in places[np.isin(rows[places], list(wanted[own]))].tolist():
                     start = train.bounds[number] + int(offsets[place])
-                    for position in wanted[own][rows[place]]:
-                        yield start, start + int(lengths[place]), position
-
-
-def _rows_of(val: Blocks) -> _Rows:
-    rows: _Rows = defaultdict(lambda: defaultdict(list))
-    for document in val.between(0, len(val)):
-        rows[document.shard][document.row].append(document.position)
-    return rows
+                    for held in wanted[own][rows[place]]:
+                        yield start, start + int(lengths[place]), held
 
 
 def _content_keys(manifest: Manifest) -> dict[str, str]:

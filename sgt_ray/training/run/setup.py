@@ -25,7 +25,7 @@ from sgt_ray.training.objectives import Objective, make_objective
 from sgt_ray.training.run import defaults, fitting, lineage, scheduling
 from sgt_ray.training.run.provenance import Provenance, Training
 from sgt_ray.training.run.record import METRICS, Record
-from sgt_ray.training.run.seen import seen_documents
+from sgt_ray.training.run.seen import Origins, seen_documents
 from sgt_ray.training.run.start import Start, changed_origin
 from sgt_ray.training.schedule import Schedule
 
@@ -59,18 +59,22 @@ class Run:
         world: int = 1,
         check_tensors: bool = True,
         stages: int | None = None,
+        objective: Objective | None = None,
     ) -> Self:
         """Refuses whatever does not fit together. It writes nothing.
 
         Without `check_tensors` it reads only small files, so it may choose too new a checkpoint.
         `stages` is how many the data had when the command began. It does not see later ones.
+        An `objective` stands in for the one that the config would open.
         """
         start = Start.find(config, world, check_tensors)
         before = start.checkpoint
         pretrained = start.weights.tokenizer() if start.weights else None
         left_open, config = defaults.left_open(config), defaults.settled(config, start, pretrained)
         config = lineage.settled(config, before, start.is_branch) if before else config
-        objective, gains = _objective(config, pretrained, start, rank, world, stages)
+        gains: list[tuple[int, int]] = []
+        if not objective:
+            objective, gains = _objective(config, pretrained, start, rank, world, stages)
         shape = _shape(config, start, objective, pretrained)
         notes = start.notes + objective.notes
         notes += fitting.check_shape(config, shape, objective, pretrained)
@@ -159,7 +163,7 @@ class Run:
         if not self.served_before or self.objective.validation_id in (None, self.held_out):
             return
         val = Blocks(self.config.data, "val")
-        if seen := seen_documents(self.served_before, val):
+        if seen := seen_documents(self.served_before, Origins.of(val)):
             yield Refusal(
                 "seen_validation",
                 f"{self.config.init_from} was trained on {len(seen):,} of the "

@@ -174,7 +174,7 @@ def test_late_nodes_get_work_and_so_do_those_that_replace_a_lost_one(project, cl
     project.recipe()
     driver = start_build(project, cluster.address)
     try:
-        assert "no CPU workers yet" in driver.stderr.readline()
+        assert any("no CPU workers yet" in line for line in driver.stderr)
         label = {"sgt-ray/training-only": "true"}
         cluster.add_node(num_cpus=2, num_gpus=1, labels=label, **SMALL)
         node = cluster.add_node(num_cpus=1, **SMALL)

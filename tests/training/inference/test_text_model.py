@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -11,7 +12,18 @@ from sgt_ray import SgtError
 from sgt_ray.training import load_model, train
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.inference.text_model import TextModel
-from tests.helpers import EOS, LLAMA, byte_tokenizer, in_process, index, stream, with_bos
+from tests.helpers import (
+    EOS,
+    LLAMA,
+    byte_tokenizer,
+    documents,
+    in_process,
+    index,
+    stream,
+    succeed,
+    with_bos,
+    write_rows,
+)
 
 MAMBA = {"transformers": {"model_type": "mamba", "hidden_size": 16, "num_hidden_layers": 1}}
 
@@ -51,6 +63,8 @@ def test_loss_and_bits_per_byte_match_a_plain_count(configure, blocks, capsys):
         size = sum(row["length"] - 1 for row in rows if row["source"] == source)
         bits = own.sum().item() / math.log(2) / size
         expected = {"tokens": len(own), "bytes": size, "loss": own.mean().item()}
+        low, high = by_source[source].pop("interval")
+        assert low < bits < high
         assert by_source[source] == pytest.approx(expected | {"bits_per_byte": bits}, rel=1e-5)
     first = in_process(capsys, "eval", config.output, blocks, "--max-tokens", 1)
     assert first["bytes"] == rows[0]["length"] - 1
@@ -91,3 +105,79 @@ def test_mistakes_are_named(configure, blocks, capsys, arguments, message):
     command, *rest = (blocks if argument == "BLOCKS" else argument for argument in arguments)
     with pytest.raises(SgtError, match=message):
         in_process(capsys, command, config.output, *rest)
+
+
+def test_a_file_of_text_gives_the_figures_of_its_val_split(configure, blocks, capsys, tmp_path):
+    train(config := configure(steps=3), quiet=True)
+    rows = zip(documents(blocks, "val"), index(blocks, "val"), strict=True)
+    rows = [{"Text": text, "source": row["source"], "id": 1} for text, row in rows]
+    file = write_rows(tmp_path / "held.jsonl", [*rows, {"text": " "}])
+    expected, found = (in_process(capsys, "eval", config.output, data) for data in (blocks, file))
+    assert found["sources"] == expected["sources"] and found["interval"] == expected["interval"]
+    assert (
+        "['id'] are not used" in found["remarks"][1] and "1 row(s) have no" in found["remarks"][2]
+    )
+
+    text = "日本語の行です。\n" * 700
+    (tmp_path / "book.txt").write_bytes(text.replace("\n", "\r\n").encode("cp932"))
+    found = in_process(capsys, "eval", config.output, tmp_path / "book.txt", "--encoding", "cp932")
+    assert found["bytes"] == len(text.encode()) == found["tokens"] - 2 and found["interval"]
+    with pytest.raises(SgtError, match=r"book\.txt: not utf-8"):
+        succeed("eval", config.output, tmp_path / "book.txt")
+    with pytest.raises(SgtError, match=r"line 2: expected `text`.*\['body'\]"):
+        succeed("eval", config.output, write_rows(tmp_path / "b.jsonl", [rows[0], {"body": "a"}]))
+
+
+def test_the_rows_of_a_file_that_were_trained_on_are_left_out(project, inline, configure, capsys):
+    texts = project.add("a", 40, shards=1)
+    project.build(total_tokens=1100)
+    train(config := configure(data="out", steps=9), quiet=True)
+    shutil.copy(project.folder / "a/000.jsonl.gz", file := project.folder / "copy.jsonl.gz")
+    found = in_process(capsys, "eval", config.output, file)
+    used = {row["row"] for row in index(project.output)}
+    unused = sum(len(text.encode()) for row, text in enumerate(texts, 1) if row not in used)
+    assert found["bytes"] == unused and f"on {len(used)} of the 40" in found["remarks"][0]
+
+
+@pytest.mark.transformers
+@pytest.mark.parametrize("shape", [{}, {"model": LLAMA}])
+def test_an_export_is_judged_as_its_checkpoint(configure, blocks, capsys, tmp_path, shape):
+    train(config := configure(steps=9, **shape), quiet=True)
+    succeed("export", config.output, "--format", "transformers", "--to", tmp_path / "hf")
+    capsys.readouterr()
+    for command, key in ((["eval", blocks], "interval"), (["generate", "--prompt", "7 0"], "text")):
+        ours, theirs = (
+            in_process(capsys, command[0], model, *command[1:])
+            for model in (config.output, tmp_path / "hf")
+        )
+        assert theirs[key] == (ours[key] if key == "text" else pytest.approx(ours[key], rel=1e-5))
+
+
+@pytest.mark.transformers
+def test_a_published_model_gives_the_loss_of_transformers(published, capsys, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    file = write_rows(tmp_path / "a.jsonl", [{"text": "one"}, {"text": "日本"}])
+    ids = torch.tensor([[*b"one", EOS, *"日本".encode(), EOS]])
+    loss = AutoModelForCausalLM.from_pretrained(published, dtype=torch.float32)(
+        ids, labels=ids
+    ).loss
+    found = in_process(capsys, "eval", published, file)
+    assert found["bits_per_byte"] == pytest.approx(loss.item() * 10 / 9 / math.log(2), rel=1e-5)
+    (published / "tokenizer.json").unlink()
+    with pytest.raises(SgtError, match="has no tokenizer"):
+        succeed("generate", published)
+
+
+@pytest.mark.transformers
+@pytest.mark.parametrize(("end", "is_chat"), [("<|endoftext|>", True), ("<|im_end|>", False)])
+def test_a_chat_template_is_used_only_if_the_model_stops_at_its_end(published, end, is_chat):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(published)
+    tokenizer.add_tokens("<|im_end|>", special_tokens=True)
+    tokenizer.chat_template = f"{{% for m in messages %}}>{{{{ m.content }}}}{end}{{% endfor %}}"
+    tokenizer.save_pretrained(published)
+    assert TextModel(published).prompting.prompt("q") == (
+        [*b">q", EOS, *b">"] if is_chat else [*b"q"]
+    )

@@ -1,0 +1,5 @@
+"""Finding a recipe's weights by experiment. `step.mix` has the whole search, in order."""
+
+from sgt_ray.mixing.law import Law, fit
+
+__all__ = ["Law", "fit"]

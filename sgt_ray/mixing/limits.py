@@ -1,0 +1,94 @@
+"""What the real build allows: how large each source is, and so which shares it can fill."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from sgt_ray import terminal
+from sgt_ray.blocks.manifest import Manifest
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.plan.shares import Mixture
+from sgt_ray.recipe import Recipe
+
+_CAUTION = 0.9
+"""The part of an estimated size that is counted on."""
+_NEGLIGIBLE, _NOTABLE = 0.001, 0.02
+_FEWEST_DOCUMENTS = 10
+
+
+@dataclass(frozen=True)
+class Limits:
+    """These bound the shares of the stage that is searched. Arrays go by its sources."""
+
+    sources: list[str]
+    sizes: np.ndarray
+    """In tokens, for the whole source."""
+    own: np.ndarray
+    """The recipe's own shares."""
+    caps: np.ndarray
+    """The largest share that `max_epochs` allows."""
+    least: np.ndarray
+    """Under this, a share is so few whole documents that a build could not keep to it."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, sample: Manifest) -> Self:
+        first, *later = Mixture.each_of(recipe)
+        names, sizes = list(first.max_epochs), _sizes(sample)
+        tokens = np.array([sizes[name] for name in names])
+        own = np.array(first.shares or tokens / tokens.sum(), float)
+        counts = [sample.sources[name] for name in names]
+        if total := first.total_tokens:
+            epochs = np.array(list(first.max_epochs.values()), float)
+            sure = tokens * [1 if one.shards_read == one.shards else _CAUTION for one in counts]
+            # Documents are taken whole, for each stage and for val.
+            slack = np.array([one.longest_document for one in counts]) * (2 + len(later))
+            spare = (sure - np.minimum(slack, sure / 10) - _borrowed(recipe)) * epochs
+            spare -= [sum(_taken(stage, name, sizes) for stage in later) for name in names]
+            caps = np.clip(spare / (total + first.validation_tokens * epochs), 0, 1)
+        else:  # The build then takes as much as the weights allow.
+            caps, total = np.ones(len(names)), int(tokens.sum())
+        if caps.sum() < 1:
+            raise SgtError(
+                f"Within `max_epochs`, the sources can surely fill only {caps.sum():.0%} of "
+                f"{terminal.count(total)} tokens, so there are no weights to choose. Raise "
+                "`max_epochs`, or build fewer tokens."
+            )
+        length = np.array([one.read.tokens / max(one.read.documents, 1) for one in counts])
+        room = min(total / _FEWEST_DOCUMENTS, (first.validation_tokens or total) / 2)
+        return cls(names, tokens, own, caps, np.clip(length / room, _NEGLIGIBLE, _NOTABLE))
+
+    @property
+    def allow_own(self) -> bool:
+        """Whether the recipe's own shares are within the caps, or their margin of caution."""
+        return bool((self.own * _CAUTION <= self.caps).all())
+
+    def largest_build(self, recipe: Recipe, shares: np.ndarray) -> float:
+        """The tokens that a recipe without a size gives at these shares."""
+        usable = self.sizes * [recipe.sources[name].max_epochs for name in self.sources]
+        return float((usable[shares > 0] / shares[shares > 0]).min())
+
+
+def _sizes(sample: Manifest) -> dict[str, float]:
+    """The shards that were not read are taken to be like those that were."""
+    sizes = {}
+    for name, counts in sample.sources.items():
+        files = [one for one in sample.inputs if one.source == name]
+        read = sum(one.size for one in files if one.rows is not None)
+        tokens = counts.available.tokens + counts.validation.tokens
+        sizes[name] = tokens * sum(one.size for one in files) / max(read, 1)
+    return sizes
+
+
+def _taken(stage: Mixture, source: str, sizes: dict[str, float]) -> float:
+    if source not in stage.max_epochs:
+        return 0
+    weights = np.array(stage.shares or [sizes[name] for name in stage.max_epochs], float)
+    share = weights[list(stage.max_epochs).index(source)] / sum(weights)
+    return float(share) * (stage.total_tokens or 0)
+
+
+def _borrowed(recipe: Recipe) -> int:
+    """The tokens of a borrowed val split, all of which may be of any one source."""
+    splits = Manifest.read(recipe.validation_from).splits if recipe.validation_from else {}
+    return splits["val"].tokens if "val" in splits else 0

@@ -1,0 +1,30 @@
+"""The user's recipe with the weights that a search has chosen."""
+
+import re
+from collections.abc import Mapping
+
+import yaml
+
+from sgt_ray.recipe import Recipe
+
+_JOB_FOLDER = re.compile(r"/\S*/runtime_resources/working_dir_files/[^/\s]+/")
+
+
+def recipe_text(recipe: Recipe, weights: Mapping[str, float], url: str, verdict: str) -> str:
+    """It builds into the search's folder, from the cache that the search has filled."""
+    settings = recipe.model_dump(mode="json", exclude_defaults=True)
+    settings |= {"output": f"{url}/blocks", "cache": recipe.cache}
+    sources, kept = settings["sources"], {name: share for name, share in weights.items() if share}
+    if recipe.stages:  # The others may go by the sources' own weights, so those stay.
+        settings["stages"][0]["weights"] = kept
+        for name in Recipe.model_validate(settings).idle_sources:
+            sources[name]["weight"] = 0
+    else:
+        settings["sources"] = {name: sources[name] | {"weight": kept[name]} for name in kept}
+    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, width=10_000)
+    head = f"# The weights are from `sgt mix`. {verdict}\n"
+    if _JOB_FOLDER.search(text):  # Ray deletes that folder.
+        head += (
+            "# Copy this file to the folder that was submitted, where its relative paths start.\n"
+        )
+    return head + _JOB_FOLDER.sub("", text)

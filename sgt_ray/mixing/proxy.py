@@ -1,0 +1,104 @@
+"""The proxy: the tiny model that each trial trains in place of the real one."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sgt_ray.config import read_keys
+from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.executor.nodes import Capacity
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.models import Shape
+from sgt_ray.training.models.configured import shape_of
+
+PER_GPU = 2
+"""Trials that share a GPU. One so small leaves it idle much of the time."""
+CPU_CLASSES = 4096
+"""The vocabulary of a proxy that is picked for CPUs."""
+# As assumed for a tiny model. On a core, the softmax over many ids takes longer than the products.
+_GPU_FLOPS, _CORE_FLOPS, _CORE_LOGITS = 100e12, 60e9, 100e6
+_STEP_SECONDS, _TRIAL_SECONDS = 0.01, 3
+_CPU_SEARCH_SECONDS = 660
+_FOR_GPUS = {
+    "model": {"layers": 6, "width": 512, "heads": 8},
+    "seq_len": 1024,
+    "global_batch": 64,
+    "steps": 4000,
+    "learning_rate": 2e-3,
+}
+_FOR_CPUS = [
+    {"model": {"layers": layers, "width": width, "heads": width // 32}, "learning_rate": rate}
+    | {"seq_len": 128, "global_batch": 4, "optimizer": "muon", "device": "cpu"}
+    for layers, width, rate in [(4, 256, 3e-3), (4, 128, 5e-3), (2, 64, 1e-2)]
+]
+_FEWEST_STEPS = 1500
+"""A larger model that gets fewer is passed over."""
+_OF_THE_HARDWARE = {"device", "workers", "parallel", "compile", "micro_batch", "peak_tflops"}
+
+
+def load_proxy(path: str | os.PathLike[str], sample: str) -> tuple[TrainConfig, list[str]]:
+    """The user's, with the keys of it that trials have no use for."""
+    forced = {"data": sample, "output": f"{sample}-unused"}
+    proxy = TrainConfig.load(path, [f"{key}=unused" for key in forced]).model_copy(update=forced)
+    if proxy.objective != "clm" or proxy.branch_from:
+        raise SgtError(f"{path}: a proxy is pretrained, from `model` or `init_from`.")
+    if not proxy.steps:
+        raise SgtError(f"{path}: a proxy needs `steps`, so that every trial is equally long.")
+    unused = [*forced, "wandb", "time_limit", "validate_every", "checkpoint_every"]
+    return proxy, [key for key in unused if key in read_keys(Path(path).expanduser())]
+
+
+def proxy_for(capacity: Capacity, vocab_size: int, runs: int, sample: str) -> TrainConfig:
+    """On CPUs, the largest with which so many `runs` take about ten minutes."""
+
+    def made(keys: Mapping[str, Any]) -> TrainConfig:
+        return TrainConfig.model_validate({"data": sample, "output": f"{sample}-unused", **keys})
+
+    if capacity.gpus:
+        return made(_FOR_GPUS)
+    seconds = _CPU_SEARCH_SECONDS / -(-runs // (capacity.cpus or runs)) - _TRIAL_SECONDS
+    for keys in _FOR_CPUS:
+        proxy = made(keys)
+        shape = shape_of(proxy, min(vocab_size, CPU_CLASSES))
+        if (steps := int(seconds / _seconds_a_step(proxy, shape, False))) >= _FEWEST_STEPS:
+            break
+    return made(keys | {"steps": max(steps // 10 * 10, 100)})
+
+
+def _seconds_a_step(proxy: TrainConfig, shape: Shape, on_gpu: bool) -> float:
+    flops = shape.flops_per_token(proxy.seq_len)
+    on_core = flops / _CORE_FLOPS + shape.vocab_size / _CORE_LOGITS
+    a_token = flops * PER_GPU / _GPU_FLOPS if on_gpu else on_core
+    return a_token * proxy.seq_len * proxy.global_batch + _STEP_SECONDS
+
+
+def tokens_of(proxy: TrainConfig) -> int:
+    return (proxy.steps or 0) * proxy.global_batch * proxy.seq_len
+
+
+def deciding_keys(proxy: TrainConfig) -> dict[str, Any]:
+    """Those with another value of which the finished trials would not count."""
+    keys = proxy.public()
+    idle = {"data", "output", "log_every", "validate_every", "checkpoint_every", "keep_checkpoints"}
+    idle |= {"time_limit", "wandb", "max_restarts", "allow", "activation_checkpointing"}
+    usual = TrainConfig.model_construct().model_dump(mode="json")
+    return {k: v for k, v in keys.items() if k not in idle | _OF_THE_HARDWARE and v != usual.get(k)}
+
+
+def gpus_for(proxy: TrainConfig, capacity: Capacity) -> int:
+    """How many the trials run on. With 0, each takes a CPU."""
+    if proxy.device == "cpu" or (proxy.device == "auto" and not capacity.gpus):
+        return 0
+    if (wanted := proxy.workers or capacity.gpus or 1) > capacity.gpus and not capacity.grows:
+        raise SgtError(f"The proxy asks for {wanted} GPU(s), and Ray has {capacity.gpus}.")
+    return wanted
+
+
+def seconds_for(runs: int, proxy: TrainConfig, shape: Shape, capacity: Capacity) -> float:
+    """A guess from the model's size, until the first trials have been timed."""
+    gpus = gpus_for(proxy, capacity)
+    rounds = -(-runs // (gpus * PER_GPU or capacity.cpus or runs))
+    return rounds * (
+        _seconds_a_step(proxy, shape, bool(gpus)) * (proxy.steps or 0) + _TRIAL_SECONDS
+    )

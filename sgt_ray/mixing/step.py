@@ -1,0 +1,325 @@
+"""A search, from recipe to recipe: sample, try mixtures, fit a law, propose, check."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from sgt_ray import storage, terminal
+from sgt_ray.allow import refuse
+from sgt_ray.blocks import ownership
+from sgt_ray.blocks.manifest import MANIFEST, REPORT, fingerprint
+from sgt_ray.blocks.reader import Blocks, as_url
+from sgt_ray.cluster import Connection, refuse_job_folder
+from sgt_ray.errors import SgtError, explaining_os_errors
+from sgt_ray.mixing import proxy as proxies
+from sgt_ray.mixing.findings import Findings, TargetResult, TrialResult
+from sgt_ray.mixing.folder import RECIPE, Record, refuse_place
+from sgt_ray.mixing.law import Law, cross_validate, fit, rank_correlation
+from sgt_ray.mixing.limits import Limits
+from sgt_ray.mixing.new_recipe import recipe_text
+from sgt_ray.mixing.proposal import best_shares, trial_shares, within
+from sgt_ray.mixing.sample import Pool, sample_recipe, val_tokens
+from sgt_ray.mixing.targets import judging_text, read_targets
+from sgt_ray.mixing.trials import Outcome, Runner, Train, Trial
+from sgt_ray.mixing.vocabulary import Classes
+from sgt_ray.pipeline.build import build
+from sgt_ray.pipeline.executor import Executor
+from sgt_ray.pipeline.executor.nodes import Access
+from sgt_ray.pipeline.identity import digest
+from sgt_ray.pipeline.review import forgotten_weights, only_for_curate
+from sgt_ray.progress import Progress
+from sgt_ray.recipe import Recipe
+from sgt_ray.tokenizer import Encoder, fetch_tokenizer
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.inference.bits_per_byte import encoded
+from sgt_ray.training.inference.held_out import HeldOut
+from sgt_ray.training.inference.intervals import difference
+from sgt_ray.training.run.setup import Run
+
+_USUAL_TRIALS, _TRIALS_A_SOURCE, _CHECK_SEEDS = 24, 4, 3
+_VAL_FOR_EACH_TOKEN = 8
+"""The val split is so much larger than what is read of it, so that this spans many documents."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """A search is what the user has asked for, once it has been checked and its gaps filled."""
+
+    recipe: Recipe
+    url: str
+    proxy: TrainConfig
+    importance: dict[str, float]
+    """By target. They add up to 1."""
+    files: dict[str, HeldOut]
+    """The targets that are the user's own text."""
+    record: Record
+
+    @property
+    def judging_tokens(self) -> int:
+        """How much of each source or file a trial is measured on."""
+        whole = min(self.proxy.validation_tokens, proxies.tokens_of(self.proxy) // 4, 1_000_000)
+        return max(whole // len(self.recipe.sources), 1)
+
+
+def mix(
+    recipe: Recipe | str | os.PathLike[str],
+    to: str | os.PathLike[str],
+    *,
+    config: str | os.PathLike[str] | None = None,
+    trials: int | None = None,
+    targets: Sequence[str] = (),
+    address: str | None = None,
+    cpus: int | None = None,
+    overwrite: bool = False,
+    dashboard: bool = False,
+    quiet: bool = False,
+    verbose: bool = False,
+) -> Findings:
+    """Find a recipe's weights by training tiny models, doing only what is missing.
+
+    It finds Ray as `build` does, and raises `SgtError` for whatever the user can mend.
+    """
+    recipe, url = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), as_url(to)
+    connection, progress = Connection(address, cpus, dashboard, verbose), Progress(quiet)
+    refuse_job_folder(to=url, cache=recipe.cache)
+    refuse([*only_for_curate(recipe), *forgotten_weights(recipe)], ())
+    with explaining_os_errors():
+        refuse_place(url, recipe)
+        search = _settle(recipe, url, config, trials, targets, overwrite, connection, progress)
+        with storage.lock(f"{url}/.sgt-lock") as held:
+            if not held:
+                raise SgtError(f"Another search is writing {url}.")
+            sample = _build_sample(search, overwrite, connection, quiet)
+            with closing(Executor(connection, progress)) as executor:
+                found = _search(search, sample, executor, progress)
+            refuse_place(url, recipe)
+            found.write_page(f"{url}/{REPORT}")
+            text = recipe_text(recipe, found.weights, url, found.verdict)
+            ownership.write(f"{url}/{RECIPE}", [text.encode()])
+    return found
+
+
+def _search(search: Search, sample: Blocks, executor: Executor, progress: Progress) -> Findings:
+    limits, seed = Limits.of(search.recipe, sample.manifest), search.proxy.seed
+    trials = [
+        Trial(
+            f"trial-{number + 1:04}",
+            tuple(trial_shares(number, limits.own, limits.caps, seed)),
+            seed,
+        )
+        for number in range(search.record.trials)
+    ]
+    runner, proxy = _runner(search, sample, limits, trials, executor, progress)
+    outcomes = runner.run("trials", trials)
+
+    tried = np.array([one.trial.shares for one in outcomes])
+    losses = np.array(
+        [[o.losses.bits_per_byte({t: 1}) for t in search.importance] for o in outcomes]
+    )
+    importance = np.array(list(search.importance.values()))
+    law = fit(tried, losses)
+    measured, predicted = losses @ importance, cross_validate(tried, losses) @ importance
+    proposal = best_shares(law, importance, tried, limits.own, limits.caps, limits.least)
+
+    # The check has seeds of its own, since the law has fitted the luck of the trials' seed too.
+    checks = [
+        Trial(f"check-{digest([shares.tolist(), seed + n])[:16]}", tuple(shares), seed + n)
+        for shares in (limits.own, proposal)
+        for n in range(1, _CHECK_SEEDS + 1)
+    ]
+    checked = runner.run("check", checks)
+    own, proposed = checked[:_CHECK_SEEDS], checked[_CHECK_SEEDS:]
+    change = difference([o.losses for o in own], [o.losses for o in proposed], search.importance)
+    keeps_own = change.verdict == "worse" and limits.allow_own
+
+    def by_source(shares: np.ndarray) -> dict[str, float]:
+        return dict(zip(limits.sources, shares.tolist(), strict=True))
+
+    return Findings(
+        search.url,
+        by_source(within(limits.own, limits.caps) if keeps_own else proposal),
+        by_source(proposal),
+        by_source(limits.own),
+        by_source(limits.caps),
+        rank_correlation(predicted, measured),
+        change,
+        _target_results(search.importance, law, limits.sources, own, proposed),
+        list(map(TrialResult, map(by_source, tried), measured.tolist(), predicted.tolist())),
+        proxy,
+        _remarks(search, limits, None if keeps_own else proposal),
+    )
+
+
+def _settle(
+    recipe: Recipe,
+    url: str,
+    config: str | os.PathLike[str] | None,
+    trials: int | None,
+    targets: Sequence[str],
+    overwrite: bool,
+    connection: Connection,
+    progress: Progress,
+) -> Search:
+    """Refuse what cannot work. A search that resumes keeps the proxy that was picked for it."""
+    searched = recipe.sources_in(recipe.stages[0] if recipe.stages else None)
+    if len(searched) < 2:
+        where = "The first stage" if recipe.stages else "The recipe"
+        raise SgtError(f"{where} has one source, so there are no weights to choose.")
+    importance, files = read_targets(recipe, targets)
+    before, sample = Record.read(url), f"{url}/sample"
+    usual = max(_USUAL_TRIALS, _TRIALS_A_SOURCE * len(searched))
+    trials = trials or (before.trials if before and not overwrite else usual)
+    if trials <= len(searched):
+        raise SgtError(f"--trials must be more than the {len(searched)} sources. {usual} is usual.")
+
+    if config:
+        classes, (proxy, unused) = None, proxies.load_proxy(config, sample)
+        if unused:
+            progress.note(f"Trials have no use for these keys of {config}: {', '.join(unused)}.")
+    elif before and not overwrite:
+        proxy = TrainConfig.model_validate(before.proxy | {"data": sample, "output": url})
+        classes = before.classes
+    else:
+        with closing(Executor(connection, progress)) as executor:
+            capacity, vocab_size = executor.capacity(), fetch_tokenizer(recipe.tokenizer).vocab_size
+        proxy = proxies.proxy_for(capacity, vocab_size, usual + 2 * _CHECK_SEEDS, sample)
+        classes = None if capacity.gpus else proxies.CPU_CLASSES
+
+    names = [
+        name for name in recipe.sources if name not in recipe.idle_sources or name in importance
+    ]
+    cleaning = sample_recipe(recipe, "", 1, dict.fromkeys(names, 1)).public()
+    record = Record(
+        proxy=proxies.deciding_keys(proxy),
+        classes=classes,
+        target_files={
+            name: digest([one.text for one in own.documents]) for name, own in files.items()
+        },
+        cleaning=digest(
+            {key: value for key, value in cleaning.items() if key not in ("cache", "allow")}
+        ),
+        trials=trials,
+    )
+    search = Search(recipe, url, proxy, importance, files, record)
+    if before and not (other := record.difference(before)):
+        record.val = before.val
+    elif before and not overwrite and storage.walk(f"{url}/trials"):
+        raise SgtError(
+            f"{url} holds the trials of a search with another {other}, which would not count for "
+            "this one. Pass --overwrite, or give --to another folder."
+        )
+    else:
+        wanted = _VAL_FOR_EACH_TOKEN * search.judging_tokens
+        record.val = val_tokens(recipe, sample, names, wanted)
+    return search
+
+
+def _build_sample(search: Search, overwrite: bool, connection: Connection, quiet: bool) -> Blocks:
+    """One that no trial has used yet is replaced freely."""
+    is_unused = bool(Record.read(search.url)) and not storage.walk(f"{search.url}/trials")
+    search.record.write(search.url)
+    tokens = proxies.tokens_of(search.proxy) + search.proxy.seq_len
+    recipe = sample_recipe(search.recipe, f"{search.url}/sample", tokens, search.record.val)
+    return Blocks(
+        build(recipe, overwrite=overwrite or is_unused, quiet=quiet, **vars(connection)).output
+    )
+
+
+def _runner(
+    search: Search,
+    sample: Blocks,
+    limits: Limits,
+    trials: Sequence[Trial],
+    executor: Executor,
+    progress: Progress,
+) -> tuple[Runner, str]:
+    """Check that the trials can run, and say how long they will take. Also describes the proxy."""
+    proxy, val = search.proxy, HeldOut.of_blocks(sample.open_split("val"))
+    encoder = Encoder(sample.tokenizer())
+    text = judging_text(val, search.files, encoder, search.judging_tokens)
+    for name in search.importance.keys() - {one.source for one in text}:
+        raise SgtError(f"{name!r} has no document to spare, so it cannot be a target.")
+    pools = Pool.each_of(sample, limits.sources, proxy.seq_len, search.files.values())
+    for name in (
+        name for name, pool in zip(limits.sources, pools, strict=True) if not len(pool.starts)
+    ):
+        raise SgtError(
+            f"A --target file holds all of the source {name!r}. Name the source instead."
+        )
+
+    train = Train(
+        proxy,
+        sample,
+        pools,
+        Classes.of(sample, search.record.classes),
+        text,
+        encoded(encoder, text, None),
+    )
+    with tempfile.TemporaryDirectory() as output:
+        config = train.config(trials[0], output)
+        objective = train.objective(trials[0], config, sample)
+        shape = Run.prepare(config, check_tensors=False, objective=objective).shape
+    described = (
+        f"a proxy with {terminal.count(shape.parameters)} parameters, on "
+        f"{terminal.count(proxies.tokens_of(proxy))} tokens each"
+    )
+
+    rests_on = [
+        search.record.proxy,
+        search.record.classes,
+        search.record.target_files,
+        limits.sources,
+        sample.manifest.validation_id,
+    ]
+    folder = f"{search.url}/trials/{digest([*rests_on, fingerprint(sample.entries)])[:16]}"
+    places = {f"--to, {search.url}": f"{sample.output}/{MANIFEST}"}
+    executor.access = Access.to(places, sample.output, {})
+    capacity = executor.capacity()
+    runner = Runner(train, folder, proxies.gpus_for(proxy, capacity), executor, progress)
+    done = len(runner.finished(trials))
+    seconds = proxies.seconds_for(len(trials) - done + 2 * _CHECK_SEEDS, proxy, shape, capacity)
+    progress.note(
+        f"{len(trials)} trials of {described}: {done} are done. With the check, expect about "
+        f"{terminal.duration(seconds)}, by a guess at this hardware's speed."
+    )
+    return runner, described
+
+
+def _target_results(
+    importance: Mapping[str, float],
+    law: Law,
+    sources: Sequence[str],
+    own: Sequence[Outcome],
+    proposed: Sequence[Outcome],
+) -> dict[str, TargetResult]:
+    results, groups = {}, [[one.losses for one in group] for group in (own, proposed)]
+    for (name, amount), worth in zip(importance.items(), law.worth.T, strict=True):
+        before, after = (fmean(run.bits_per_byte({name: 1}) for run in runs) for runs in groups)
+        relative = dict(zip(sources, (worth / worth.max()).tolist(), strict=True))
+        change = difference(groups[0], groups[1], {name: 1})
+        results[name] = TargetResult(amount, before, after, change, relative)
+    return results
+
+
+def _remarks(search: Search, limits: Limits, proposal: np.ndarray | None) -> list[str]:
+    recipe = search.recipe
+    remarks = [f"{name}: {one}" for name, file in search.files.items() for one in file.remarks]
+    if proposal is None:
+        return remarks
+    if not limits.allow_own:
+        remarks.append("Your own weights would need more than `max_epochs` allows.")
+    if unused := [name for name, share in zip(limits.sources, proposal, strict=True) if not share]:
+        where = "the first stage" if recipe.stages else "the recipe"
+        remarks.append(f"These get no tokens, so {where} leaves them out: {', '.join(unused)}.")
+    if not recipe.training_tokens:
+        tokens = terminal.count(limits.largest_build(recipe, proposal))
+        remarks.append(
+            f"The recipe has no `total_tokens`, so it takes what these weights allow: about "
+            f"{tokens} tokens. To search within what a certain size allows, set that key."
+        )
+    return remarks

@@ -1,0 +1,142 @@
+"""A trial: the proxy trained on one mixture, and measured on every target."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sgt_ray import storage
+from sgt_ray.blocks.reader import Blocks
+from sgt_ray.mixing.examples import MixedExamples
+from sgt_ray.mixing.proxy import PER_GPU
+from sgt_ray.mixing.sample import Pool
+from sgt_ray.mixing.vocabulary import Classes
+from sgt_ray.pipeline.executor import Executor
+from sgt_ray.progress import Progress
+from sgt_ray.training.api import load_model
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.data.loader import on_this_node
+from sgt_ray.training.hardware import device_for, use_cores
+from sgt_ray.training.inference.bits_per_byte import read_stream
+from sgt_ray.training.inference.held_out import Text
+from sgt_ray.training.inference.intervals import Losses
+from sgt_ray.training.loop import run_on_this_rank
+from sgt_ray.training.loss import target_losses
+from sgt_ray.training.objectives.next_token import NextToken
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A trial is a mixture and a seed. Its name is that of the file with its result."""
+
+    name: str
+    shares: tuple[float, ...]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An outcome is a trial with its losses."""
+
+    trial: Trial
+    losses: Losses
+
+    def write(self, folder: str) -> None:
+        arrays = {key: values.tolist() for key, values in vars(self.losses).items()}
+        content = json.dumps(
+            {"shares": self.trial.shares, "seed": self.trial.seed, "losses": arrays}
+        )
+        storage.write(f"{folder}/{self.trial.name}.json", content.encode(), durable=True)
+
+    @classmethod
+    def read(cls, folder: str, name: str) -> "Outcome | None":
+        """None if it is missing or damaged, and so has to be run."""
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            fields = json.loads(storage.read(f"{folder}/{name}.json"))
+            losses = Losses(**{key: np.array(values) for key, values in fields["losses"].items()})
+            return cls(Trial(name, tuple(fields["shares"]), fields["seed"]), losses)
+        return None
+
+
+@dataclass
+class Train:
+    """This is a worker's job. The model lives in a temporary folder, and only its losses stay."""
+
+    proxy: TrainConfig
+    sample: Blocks
+    pools: list[Pool]
+    classes: Classes
+    text: list[Text]
+    ids: list[np.ndarray]
+    """Of each of those texts."""
+
+    @cached_property
+    def _blocks(self) -> Blocks:
+        use_cores(1)
+        return on_this_node(
+            self.sample, size=max(2 * len(self.sample) * self.sample.dtype.itemsize, 1 << 33)
+        )
+
+    def config(self, trial: Trial, output: str) -> TrainConfig:
+        once = dict.fromkeys(["log_every", "validate_every", "checkpoint_every"], self.proxy.steps)
+        alone = {"wandb": None, "time_limit": None, "workers": None}
+        if self.proxy.micro_batch == "auto":  # It would take the memory of the trial beside it.
+            alone["micro_batch"] = TrainConfig.model_fields["micro_batch"].default
+        return self.proxy.model_copy(update=once | alone | {"seed": trial.seed, "output": output})
+
+    def objective(self, trial: Trial, config: TrainConfig, blocks: Blocks) -> NextToken:
+        examples = MixedExamples(blocks, self.pools, trial.shares, self.classes, config)
+        tokenizer = blocks.tokenizer() if len(self.classes) == blocks.vocab_size else None
+        return NextToken(config, 0, 1, examples, tokenizer, len(self.classes))
+
+    def __call__(self, trial: Trial) -> Losses:
+        quiet = Progress(quiet=True)
+        with tempfile.TemporaryDirectory(prefix="sgt-trial-") as output:
+            config = self.config(trial, output)
+            objective, device = self.objective(trial, config, self._blocks), device_for(config)
+            run_on_this_rank(config, device, lambda _: None, quiet.note, objective=objective)
+            model = load_model(output, device)
+            losses = read_stream(
+                lambda batch: target_losses(model, batch.to(device)),
+                self.text,
+                [self.classes.of_id[ids] for ids in self.ids],
+                config.seq_len,
+                objective.tokenizer if config.document_mask else None,
+                quiet,
+            )
+        scored = [self.ids[0][1:], *self.ids[1:]]  # Nothing stands before the stream's first token.
+        return losses.with_nats(losses.nats + list(map(self.classes.nats_within, scored)))
+
+
+@dataclass
+class Runner:
+    """A runner does trials side by side, and keeps each outcome in `folder` as it arrives."""
+
+    train: Train
+    folder: str
+    gpus: int
+    executor: Executor
+    progress: Progress
+
+    def finished(self, trials: Sequence[Trial]) -> dict[str, Outcome]:
+        found = storage.each(self.folder, lambda one: Outcome.read(self.folder, one.name), trials)
+        return {one.trial.name: one for one in found if one}
+
+    def run(self, step: str, trials: Sequence[Trial]) -> list[Outcome]:
+        """One that has run before keeps the mixture that it had then."""
+        outcomes = self.finished(trials)
+        if rows := [
+            [one] for one in {t.name: t for t in trials}.values() if one.name not in outcomes
+        ]:
+            self.executor.connect()
+            with self.progress.step(step, len(rows)) as bar:
+                results = self.executor.run(step, self.train, rows, gpus=self.gpus, per_gpu=PER_GPU)
+                for trial, losses in results:
+                    outcomes[trial.name] = Outcome(trial, losses)
+                    outcomes[trial.name].write(self.folder)
+                    bar.advance(1, 0)
+        return [outcomes[trial.name] for trial in trials]

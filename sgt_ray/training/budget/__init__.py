@@ -1,0 +1,1 @@
+"""What `sgt plan CONFIG` says: a run's size, memory and hours, by arithmetic alone."""

@@ -1,0 +1,54 @@
+"""A run's estimate as text."""
+
+from sgt_ray import terminal
+from sgt_ray.training.budget.estimate import Estimate
+from sgt_ray.training.budget.sizes import Size
+
+
+def describe(run: Estimate) -> str:
+    facts = {
+        "Parameters": f"{terminal.count(run.parameters)} ({run.parameters:,})",
+        "Tokens": f"{terminal.count(run.tokens)} in {run.steps:,} steps",
+        "Tokens for each parameter": f"{run.tokens_per_parameter:.3g}",
+        "A checkpoint": terminal.size(run.checkpoint_bytes),
+        "Memory for each GPU": (
+            f"~{terminal.size(run.memory_bytes)} of {terminal.size(run.usable_bytes)}, with "
+            f"{run.micro_batch:,} sequence(s) at a time"
+        ),
+        "Hours": f"~{_hours(run.hours)} on {run.gpus} x {run.gpu}",
+        "GPU-hours": f"~{_hours(run.hours * run.gpus)}",
+    }
+    if run.budget_share is not None:
+        facts["Of the budget"] = f"~{run.budget_share:.0%}"
+    first, *others = map(list, facts.items())
+    parts = [terminal.table(first, others, labels=2)]
+    if run.sizes:
+        header = ["for", "model", "fits with", "parameters", "tokens", "steps"]
+        table = terminal.table(
+            [*header, "global_batch", "learning_rate"], map(_cells, run.sizes), 3
+        )
+        parts.append(f"Sizes that use the whole budget:\n{table}")
+    parts.append("\n- ".join(["Nothing here is measured. It assumes:", *run.assumptions]))
+    parts.append("\n".join(f"warning: {warning}" for warning in run.warnings))
+    return "\n\n".join(parts).rstrip()
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}" if hours >= 0.01 else "0"
+
+
+def _cells(size: Size) -> list[str]:
+    model = ", ".join(f"{key}: {value}" for key, value in size.model.items())
+    keys = size.fits_with or {"parallel": "nothing"}
+    way = f"{keys['parallel']}" + (
+        ", checkpointing" if keys.get("activation_checkpointing") else ""
+    )
+    amounts = terminal.count(size.parameters), terminal.count(size.tokens), f"{size.steps:,}"
+    return [
+        size.aim,
+        f"{{{model}}}",
+        way,
+        *amounts,
+        f"{size.global_batch}",
+        f"{size.learning_rate:.1e}",
+    ]

@@ -1,0 +1,247 @@
+"""What a run will come to. It needs no GPU, makes no weights, and measures nothing."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from sgt_ray import terminal
+from sgt_ray.blocks.reader import Blocks
+from sgt_ray.errors import SgtError
+from sgt_ray.storage.retry import briefly
+from sgt_ray.training.budget.footprint import Footprint
+from sgt_ray.training.budget.sizes import Size, propose
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.data.loader import rank_rows
+from sgt_ray.training.hardware import CARDS, Card
+from sgt_ray.training.memory import GPU_RESERVE
+from sgt_ray.training.models import Shape
+from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.run.setup import Run
+from sgt_ray.training.run.start import find_origin
+
+USUAL_MFU = 0.4
+_USUAL_GPU, _USUAL_VOCAB_SIZE, _USUAL_TOKENS_A_PARAMETER = "H100", 50_257, 20
+_PLACEHOLDER = "FILL-IN"
+_MANY_EPOCHS = 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A budget is the hardware and time that the user has. What is None is assumed."""
+
+    gpus: int | None = None
+    gpu: str | None = None
+    days: float | None = None
+    mfu: float | None = None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """This is a run by the numbers. Memory and hours rest on the `assumptions`."""
+
+    parameters: int
+    tokens: int
+    steps: int
+    tokens_per_parameter: float
+    checkpoint_bytes: int
+    gpus: int
+    gpu: str
+    micro_batch: int
+    memory_bytes: int
+    """For each GPU."""
+    usable_bytes: int
+    fits: bool
+    hours: float
+    budget_share: float | None
+    sizes: list[Size]
+    assumptions: list[str]
+    warnings: list[str]
+    refusals: list[str]
+    """Why `sgt train` would not start."""
+
+
+@dataclass
+class _Outline:
+    """An outline is a run's model and length, as far as they can be known yet."""
+
+    config: TrainConfig
+    shape: Shape
+    steps: int
+    row_tokens: float
+    data_tokens: int | None
+    assumptions: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+
+def estimate(config: TrainConfig, budget: Budget) -> Estimate:
+    gpu, card = _card(budget.gpu or _USUAL_GPU)
+    gpus, mfu = budget.gpus or config.workers or 1, budget.mfu or USUAL_MFU
+    peak = config.peak_tflops * 1e12 if config.peak_tflops and not budget.gpu else card.flops
+    run = _outline(config)
+    config, footprint = run.config, Footprint.of(run.shape)
+    try:
+        rank_rows(config.global_batch, 0, gpus)
+    except SgtError as error:
+        run.refusals.append(str(error))
+
+    tokens = round(run.steps * config.global_batch * run.row_tokens)
+    speed = gpus * peak * mfu
+    hours = tokens * run.shape.flops_per_token(round(run.row_tokens)) / speed / 3600
+    room, most = card.bytes * (1 - GPU_RESERVE), -(-config.global_batch // gpus)
+    if config.micro_batch == "auto":
+        sizes = range(most, 0, -1)
+        rows = next((n for n in sizes if footprint.gpu_bytes(config, gpus, n) <= room), 1)
+    else:
+        rows = min(config.micro_batch, most)
+    memory = footprint.gpu_bytes(config, gpus, rows)
+
+    warnings = [_no_room(footprint, config, gpus, rows, room, gpu)] if memory > room else []
+    proposed = []
+    if budget.days:
+        flops = speed * budget.days * 86400
+        proposed = propose(config, run.shape.vocab_size, flops, gpus, room)
+        warnings += _budget_warnings(hours, budget.days, proposed, run.data_tokens)
+    assumptions = [*run.assumptions, *_assumptions(config, budget, gpus, gpu, peak, mfu)]
+    return Estimate(
+        footprint.parameters,
+        tokens,
+        run.steps,
+        tokens / footprint.parameters,
+        footprint.checkpoint_bytes(config),
+        gpus,
+        gpu,
+        rows,
+        memory,
+        round(room),
+        memory <= room,
+        hours,
+        hours / (24 * budget.days) if budget.days else None,
+        proposed,
+        assumptions,
+        warnings,
+        run.refusals,
+    )
+
+
+def _card(name: str) -> tuple[str, Card]:
+    def plain(text: str) -> str:
+        return re.sub(r"\W|nvidia|rtx", "", text.lower())
+
+    for known, card in CARDS.items():
+        if plain(name) in (plain(known), plain(f"{known} {card.bytes / 1e9:.0f}GB")):
+            return known, card
+    raise SgtError(f"--gpu {name} is not known. Choose the nearest of {', '.join(CARDS)}.")
+
+
+def _outline(config: TrainConfig) -> _Outline:
+    """Ask what `sgt train` asks. If the data is not built yet, go by the config alone."""
+    blocks = None
+    if not config.reads_rows and _PLACEHOLDER not in config.data:
+        with suppress(SgtError), briefly():
+            blocks = Blocks(config.data)
+    if not (blocks or config.reads_rows or os.path.isfile(config.data)):
+        return _from_the_config(config, None)
+    try:
+        with tempfile.TemporaryDirectory() as empty:
+            output = {"output": empty} if _PLACEHOLDER in config.output else {}
+            run = Run.prepare(config.model_copy(update=output), check_tensors=False)
+    except SgtError as error:
+        if not blocks:
+            raise
+        outline = _from_the_config(config, blocks)
+        outline.refusals.append(str(error))
+        return outline
+    if blocks:
+        return _Outline(run.config, run.shape, run.steps, config.seq_len, len(blocks))
+    steps = range(max(min(run.steps, 100), 1))
+    length = fmean(n for step in steps for n in run.objective.batch_and_lengths(step, 1)[1])
+    assumption = f"Rows have {length:.0f} tokens, as in the first steps. Padding is not counted."
+    return _Outline(run.config, run.shape, run.steps, length, None, [assumption])
+
+
+def _from_the_config(config: TrainConfig, blocks: Blocks | None) -> _Outline:
+    assumptions = []
+    if not blocks:
+        assumptions.append(f"{config.data_name} is no finished build yet, so it is not checked.")
+    if base := config.init_from or config.branch_from:
+        shape = find_origin(base)[0].shape
+    else:
+        shape = shape_of(config, blocks.vocab_size if blocks else _USUAL_VOCAB_SIZE)
+        assumptions += [] if blocks else [f"The vocabulary is {_USUAL_VOCAB_SIZE:,}, as GPT-2's."]
+    if (steps := config.steps) is None:
+        tokens = _USUAL_TOKENS_A_PARAMETER * shape.parameters
+        if blocks:
+            tokens = round(len(blocks) * (config.epochs or 1))
+        else:
+            assumptions.append(
+                f"The run has {_USUAL_TOKENS_A_PARAMETER} tokens for each parameter. For another "
+                "length, pass --set steps=N."
+            )
+        steps = tokens // (config.global_batch * config.seq_len)
+    return _Outline(
+        config, shape, steps, config.seq_len, len(blocks) if blocks else None, assumptions
+    )
+
+
+def _no_room(
+    footprint: Footprint, config: TrainConfig, gpus: int, rows: int, room: float, gpu: str
+) -> str:
+    """Name the fewest changes that would make it fit."""
+    needed, keys = footprint.gpu_bytes(config, gpus, rows), []
+    problem = (
+        f"The run will not fit: it needs about {terminal.size(needed)} on each GPU, and one {gpu} "
+        f"gives {terminal.size(room)}."
+    )
+    changes: dict[str, dict[str, object]] = {
+        "micro_batch: auto": {"micro_batch": "auto"},
+        "parallel: fsdp": {"parallel": "fsdp"} if gpus > 1 else {},
+        "activation_checkpointing: true": {"activation_checkpointing": True},
+    }
+    for key, change in changes.items():
+        if (changed := config.model_copy(update=change)) != config:
+            config = changed
+            keys.append(f"`{key}`")
+        if footprint.gpu_bytes(config, gpus, 1) <= room:
+            return f"{problem} Set {' and '.join(keys)}."
+    return f"{problem} It takes more GPUs, with `parallel: fsdp`, or a smaller model."
+
+
+def _budget_warnings(
+    hours: float, days: float, sizes: list[Size], data_tokens: int | None
+) -> Iterator[str]:
+    if hours > 24 * days:
+        yield f"The run will not fit the budget: it takes {hours / 24:,.1f} days, of {days:g}."
+    for size in sizes:
+        if data_tokens and size.tokens > _MANY_EPOCHS * data_tokens:
+            yield (
+                f"The {terminal.count(size.parameters)} model would read the data "
+                f"{size.tokens / data_tokens:,.0f} times. More than {_MANY_EPOCHS} add little."
+            )
+
+
+def _assumptions(
+    config: TrainConfig, budget: Budget, gpus: int, gpu: str, peak: float, mfu: float
+) -> Iterator[str]:
+    if not (budget.gpu and budget.gpus):
+        instead = ", though the config says `device: cpu`" if config.device == "cpu" else ""
+        yield f"It runs on {gpus} x {gpu}{instead}. --gpus and --gpu change that."
+    yield (
+        f"Each GPU does useful work at {mfu:.0%} of {peak / 1e12:.0f} TFLOP/s (--mfu). Small "
+        "models reach less. Validation, checkpoints and restarts come on top. "
+        "benchmarks/train_step.py measures the real speed."
+    )
+    if config.activation_checkpointing:
+        yield "`activation_checkpointing` lowers that share by a quarter, which is not counted."
+    yield (
+        "Memory is arithmetic on the model's shape, in bf16. "
+        f"{GPU_RESERVE:.0%} of the GPU stays free."
+    )
+    if budget.days:
+        yield (
+            "The sizes are SGT models. Their batches and learning rates are rules of thumb: 2M "
+            "tokens and 3e-4 at 2.6B parameters, and smaller batches and higher rates below."
+        )

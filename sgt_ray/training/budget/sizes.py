@@ -1,0 +1,81 @@
+"""Sizes of model that use up a budget, with a batch and a learning rate for each."""
+
+import math
+from dataclasses import dataclass
+
+from sgt_ray.training.budget.footprint import Footprint
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.models.sgt import SgtShape
+
+_AIMS = {
+    10: "the lowest loss, by recent fits",
+    20: "the lowest loss, by Chinchilla's",
+    100: "a small model, cheap to run",
+}
+"""By the tokens for each parameter."""
+_WIDTHS = (64, 128, 192, 256, 320, 384, *range(512, 4096, 128), *range(4096, 20481, 256))
+_WAYS: list[dict[str, object]] = [
+    {"parallel": "ddp", "activation_checkpointing": False},
+    {"parallel": "fsdp", "activation_checkpointing": False},
+    {"parallel": "fsdp", "activation_checkpointing": True},
+]
+
+
+@dataclass(frozen=True)
+class Size:
+    """This is an SGT model, and a run of it that takes the whole budget."""
+
+    aim: str
+    model: dict[str, int]
+    parameters: int
+    tokens: int
+    steps: int
+    global_batch: int
+    learning_rate: float
+    fits_with: dict[str, object] | None
+    """The first keys with which a GPU can hold it."""
+
+
+def propose(
+    config: TrainConfig, vocab_size: int, flops: float, gpus: int, room: float
+) -> list[Size]:
+    """`flops` is the budget's useful work, and `room` the bytes that a GPU can give."""
+    shapes = [_shape(width, vocab_size) for width in _WIDTHS]
+    tokens = {shape: flops / shape.flops_per_token(config.seq_len) for shape in shapes}
+
+    def distance(shape: SgtShape, ratio: int) -> float:
+        weights = 12 * shape.layers * shape.width**2 + 2 * shape.width * vocab_size
+        return abs(math.log(tokens[shape] / weights / ratio))
+
+    chosen = {
+        min(shapes, key=lambda one: distance(one, ratio)): aim for ratio, aim in _AIMS.items()
+    }
+    return [_size(aim, one, tokens[one], config, gpus, room) for one, aim in chosen.items()]
+
+
+def _shape(width: int, vocab_size: int) -> SgtShape:
+    """It deepens as published models do: 12 layers at a width of 768, and 30 at 2,560."""
+    heads = width // (128 if width >= 1024 else 64)
+    return SgtShape(vocab_size, round(12 * (width / 768) ** 0.76), width, heads, 4 * width)
+
+
+def _size(
+    aim: str, shape: SgtShape, tokens: float, config: TrainConfig, gpus: int, room: float
+) -> Size:
+    footprint = Footprint.of(shape)
+    rows = 2**21 * (tokens / 52e9) ** 0.38 / config.seq_len
+    multiple = gpus * 2 ** max(int(math.log2(rows / gpus)) - 2, 0)
+    global_batch = max(round(rows / multiple), 1) * multiple
+    steps = max(int(tokens / (global_batch * config.seq_len)), 1)
+    rate = float(f"{3e-4 * (footprint.parameters / 2.6e9) ** -0.23:.2g}")
+    ways = (w for w in _WAYS if footprint.gpu_bytes(config.model_copy(update=w), gpus, 1) <= room)
+    return Size(
+        aim,
+        {"layers": shape.layers, "width": shape.width, "heads": shape.heads},
+        footprint.parameters,
+        steps * global_batch * config.seq_len,
+        steps,
+        global_batch,
+        rate,
+        next(ways, None),
+    )

@@ -1,0 +1,113 @@
+"""The text that models are measured on: a build's val split, or the user's own."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from sgt_ray.blocks.reader import Blocks
+from sgt_ray.errors import SgtError, without_secrets
+from sgt_ray.sources.tables import read_rows
+from sgt_ray.sources.version import content_key
+from sgt_ray.tokenizer import Encoder
+from sgt_ray.tokenizer.encode import mend_surrogates
+from sgt_ray.training.run.seen import Origins
+
+PASSAGE_CHARACTERS = 2000
+
+
+class Text(NamedTuple):
+    """This is one held-out document."""
+
+    source: str
+    text: str
+    ids: np.ndarray | None = None
+    """Those that a val split stores, without the BOS and EOS."""
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Held-out documents are those that no model is to have been trained on."""
+
+    name: str
+    documents: list[Text]
+    sources: list[str]
+    origins: Origins = field(default_factory=Origins)
+    tokenizer: str | None = None
+    """The SHA-256 of the one that gave their `ids`."""
+    remarks: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_blocks(cls, val: Blocks, max_tokens: int | None = None) -> Self:
+        encoder, max_tokens = Encoder(val.tokenizer()), max_tokens or len(val)
+        places = list(val.between(0, max_tokens))
+        stored, documents = val[: places[-1].position + places[-1].length], []
+        for place in places:
+            first = place.position + len(encoder.tokenizer.opening)
+            ids = stored[first : place.position + place.length - 1].astype(np.int64)
+            documents.append(Text(place.source, encoder.decode(ids.tolist()), ids))
+        cut = f"--max-tokens leaves out the documents after the first {max_tokens:,} tokens."
+        return cls(
+            f"the val split of {val.output}",
+            documents,
+            list(val.manifest.validation_sources),
+            Origins.of(val),
+            encoder.tokenizer.sha256,
+            [cut] if max_tokens < len(val) else [],
+        )
+
+    @classmethod
+    def of_file(cls, path: str, **how: Any) -> Self:
+        """Read rows that have a `text` and perhaps a `source`, or plain text, in passages.
+
+        For `how`, see `read_rows`.
+        """
+        name, is_plain = without_secrets(path), is_named_as_text(path)
+        usual = name.rstrip("/").rpartition("/")[2]
+        documents, origins, unused, empty = list[Text](), Origins(), dict[str, None](), 0
+        for row in read_rows(path, ["text"], **how, format="text" if is_plain else None):
+            if "text" not in row.fields or not isinstance(row.fields["text"], str | None):
+                raise row.lacks("`text`, with a document")
+            unused |= dict.fromkeys(key for key in row.fields if key not in ("text", "source"))
+            if not row.has("text"):
+                empty += 1
+                continue
+            assert row.origin
+            (shard, number), text = row.origin, mend_surrogates(str(row.fields["text"]))
+            file = shard.file
+            origins.files[file.name] = content_key(file.name, file.size, shard.version)
+            for piece in passages(text) if is_plain else [text]:
+                origins.add(file.name, number, len(documents))
+                documents.append(Text(str(row.fields.get("source") or usual), piece))
+        if not documents:
+            raise SgtError(f"{name} holds no text.")
+        remarks = [f"The columns {list(unused)} are not used."] if unused else []
+        remarks += [f"{empty:,} row(s) have no text, and are left out."] if empty else []
+        sources = list(dict.fromkeys(one.source for one in documents))
+        return cls(name, documents, sources, origins, remarks=remarks)
+
+    def without(self, seen: Collection[int], model: str) -> list[Text]:
+        """The documents but for those, by their numbers, that `model` was trained on."""
+        if unseen := [one for number, one in enumerate(self.documents) if number not in seen]:
+            return unseen
+        raise SgtError(
+            f"{model} was trained on all of those documents of {self.name}. Measure it on the val "
+            "split of its own data."
+        )
+
+
+def is_named_as_text(path: str) -> bool:
+    return bool(re.search(r"(?i)\.(txt|md)(\.(gz|zst|bz2|xz))?$", without_secrets(path)))
+
+
+def passages(text: str) -> Iterator[str]:
+    """Cut a long text, if possible at the ends of lines. The pieces add up to it."""
+    start = 0
+    while len(text) - start > 2 * PASSAGE_CHARACTERS:
+        least, most = start + PASSAGE_CHARACTERS, start + 2 * PASSAGE_CHARACTERS
+        stop = text.find("\n", least, most - 1) + 1 or least
+        yield text[start:stop]
+        start = stop
+    yield text[start:]

@@ -1,0 +1,87 @@
+"""What made a model, as far as it bears on the model's quality."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from sgt_ray import terminal
+from sgt_ray.pipeline.identity import digest
+from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.inference.text_model import TextModel
+from sgt_ray.training.run import lineage
+from sgt_ray.training.run.seen import data_of
+
+_OF_A_CONFIG = {
+    *("objective", "model", "init_from", "branch_from", "sft", "seq_len", "global_batch"),
+    *("document_mask", "learning_rate", "schedule", "decay_from", "final_learning_rate_share"),
+    *("optimizer", "weight_decay", "z_loss", "clip"),
+}
+_NOT_OF_A_RECIPE = {
+    *("output", "cache", "seed", "tokenizer", "allow", "scratch_limit", "shuffle_in_memory"),
+    *("max_line_bytes", "max_bad_row_share"),
+}
+
+
+@dataclass(frozen=True)
+class Facts:
+    """These tell a model from another. Keys are paths, such as `config.learning_rate`."""
+
+    settings: dict[str, Any]
+    seeds: dict[str, int] = field(default_factory=dict)
+    """A transformers model has none on record."""
+
+    def differs_only_in_seed(self, other: "Facts") -> bool:
+        return self.settings == other.settings and self.seeds != other.seeds
+
+
+def facts_of(model: TextModel, window: int) -> Facts:
+    """`window` is how many tokens it is given at a time."""
+    tokenizer, checkpoint = model.encoder.tokenizer, model.checkpoint
+    settings: dict[str, Any] = {
+        "parameters": f"{model.weights.shape.parameters:,}",
+        "vocabulary": f"{tokenizer.vocab_size:,}",
+        "window": window,
+    }
+    if not checkpoint:
+        return Facts(settings)
+    state = checkpoint.state
+    config = TrainConfig.model_validate(state.config).public()
+    own = {key: value for key, value in config.items() if key in _OF_A_CONFIG}
+    own |= {"steps": state.progress.removeprefix("step "), "tokenizer": _named(model)}
+    own["warmup_steps"] = state.schedule.warmup_steps if state.schedule else config["warmup_steps"]
+    own["first_weights"] = state.origin and state.origin[:8]
+    own["changed_on_the_way"] = [
+        f"{one.key} at step {one.step}" for one in state.changes if one.key in _OF_A_CONFIG
+    ] or None
+    data, seeds = _data(checkpoint)
+    settings |= dict(_flat({"config": own} | data))
+    return Facts(settings, {"config.seed": config["seed"]} | seeds)
+
+
+def _named(model: TextModel) -> str:
+    tokenizer = model.encoder.tokenizer
+    return f"{terminal.count(tokenizer.vocab_size)} ids, {tokenizer.sha256[:8]}"
+
+
+def _data(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, int]]:
+    """The recipe and its seed, if the build is still there. Otherwise a hash stands for it."""
+    reads_rows = TrainConfig.model_validate(checkpoint.state.config).reads_rows
+    if reads_rows or not (blocks := data_of(lineage.served(checkpoint)[-1])):
+        return {"data": checkpoint.state.data_fingerprint[:8]}, {}
+    manifest = blocks.manifest
+    recipe = {key: value for key, value in manifest.recipe.items() if key not in _NOT_OF_A_RECIPE}
+    # The same keys give other documents once a file or a function is edited.
+    read = [
+        [one.read.model_dump(), one.characters, one.skipped] for one in manifest.sources.values()
+    ]
+    recipe["documents_read"] = digest(read)[:8]
+    return {"recipe": recipe}, {"recipe.seed": manifest.recipe["seed"]}
+
+
+def _flat(settings: dict[str, Any], before: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{before}{key}.")
+        elif value not in (None, []):
+            yield f"{before}{key}", value
