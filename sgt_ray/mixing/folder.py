@@ -49,6 +49,7 @@ class Record(BaseModel):
         """What keeps the other's trials from counting for this search."""
         parts = {
             "proxy": "proxy",
+            "classes": "proxy",
             "target_files": "set of target files",
             "cleaning": "tokenizer, source or filter",
         }

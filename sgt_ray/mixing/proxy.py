@@ -17,9 +17,9 @@ PER_GPU = 2
 CPU_CLASSES = 4096
 """The vocabulary of a proxy that is picked for CPUs."""
 # As assumed for a tiny model. On a core, the softmax over many ids takes longer than the products.
-_GPU_FLOPS, _CORE_FLOPS, _CORE_LOGITS = 100e12, 60e9, 100e6
+_GPU_FLOPS, _CORE_FLOPS, _CORE_LOGITS = 100e12, 40e9, 80e6
 _STEP_SECONDS, _TRIAL_SECONDS = 0.01, 3
-_CPU_SEARCH_SECONDS = 660
+_CPU_SEARCH_SECONDS = 600
 _FOR_GPUS = {
     "model": {"layers": 6, "width": 512, "heads": 8},
     "seq_len": 1024,

@@ -62,7 +62,7 @@ class Search:
     @property
     def judging_tokens(self) -> int:
         """How much of each source or file a trial is measured on."""
-        whole = min(self.proxy.validation_tokens, proxies.tokens_of(self.proxy) // 4, 1_000_000)
+        whole = min(self.proxy.validation_tokens, proxies.tokens_of(self.proxy) // 5, 1_000_000)
         return max(whole // len(self.recipe.sources), 1)
 
 
