@@ -13,6 +13,7 @@ import yaml
 from pydantic import TypeAdapter
 
 import sgt_ray
+import sgt_ray.mixing
 import sgt_ray.training
 from sgt_ray.allow import ForBuilds, ForRuns
 from sgt_ray.cli import app
@@ -116,7 +117,7 @@ def test_each_command_has_an_example_and_each_flag_its_default(name, command):
 
 @pytest.mark.parametrize(
     ("package", "name"),
-    [(one, name) for one in (sgt_ray, sgt_ray.training) for name in one.__all__],
+    [(one, name) for one in (sgt_ray, sgt_ray.training, sgt_ray.mixing) for name in one.__all__],
 )
 def test_each_public_name_has_its_defaults_and_an_example(package, name):
     own, thing = sections("python")[name], getattr(package, name)

@@ -1,5 +1,5 @@
 """Finding a recipe's weights by experiment. `step.mix` has the whole search, in order."""
 
-from sgt_ray.mixing.law import Law, fit
+from sgt_ray.mixing.law import fit
 
-__all__ = ["Law", "fit"]
+__all__ = ["fit"]

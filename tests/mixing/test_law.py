@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgt_ray import SgtError
-from sgt_ray.mixing import Law, fit
-from sgt_ray.mixing.law import cross_validate, rank_correlation
+from sgt_ray.mixing import fit
+from sgt_ray.mixing.law import Law, cross_validate, rank_correlation
 from sgt_ray.mixing.proposal import best_shares, trial_shares
 
 # Two targets. The third source is of some use to both, and the fourth to neither.
