@@ -83,7 +83,7 @@ def _sizes(sample: Manifest) -> dict[str, float]:
 def _taken(stage: Mixture, source: str, sizes: dict[str, float]) -> float:
     if source not in stage.max_epochs:
         return 0
-    weights = np.array(stage.shares or [sizes[name] for name in stage.max_epochs], float)
+    weights = list(map(float, stage.shares or ())) or [sizes[name] for name in stage.max_epochs]
     share = weights[list(stage.max_epochs).index(source)] / sum(weights)
     return float(share) * (stage.total_tokens or 0)
 
