@@ -15,7 +15,8 @@ from measure import SGT
 from sgt_ray.training import TrainConfig, train
 from sgt_ray.training.hardware import use_cores
 
-LANGUAGES = "ja", "en", "code"
+WEIGHTS = {"ja": 55, "en": 34, "code": 11}
+LANGUAGES = list(WEIGHTS)
 _HELD_OUT_DOCUMENTS, _HELD_OUT_BYTES = 60, 1200
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 
-from payoff import sgt, write_recipe
+from experiments import WEIGHTS, sgt, write_yaml
 
 from sgt_ray.training import TrainConfig, train
 
@@ -39,7 +39,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as root:
         work, size = Path(root), {"total_tokens": "10M", "validation_tokens": "50k"}
-        recipe = write_recipe(work, "blocks", str(options.corpus.resolve()), False, **size)
+        corpus = options.corpus.resolve()
+        sources = {name: {"path": f"{corpus}/{name}", "weight": w} for name, w in WEIGHTS.items()}
+        recipe = write_yaml(work / "recipe.yaml", {"output": "blocks", "sources": sources, **size})
         sgt("tokenizer", "train", recipe, "--vocab-size", _VOCAB_SIZE, "--to", work / "trained")
         sgt("build", recipe, "--set", "tokenizer=trained")
         for optimizer in ("adamw", "muon"):

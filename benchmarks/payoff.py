@@ -4,9 +4,8 @@ import argparse
 from itertools import chain, product
 from pathlib import Path
 
-from experiments import set_aside, sgt, show_comparison, train_seeds, write_yaml
+from experiments import WEIGHTS, set_aside, sgt, show_comparison, train_seeds, write_yaml
 
-_WEIGHTS = {"ja": 55, "en": 34, "code": 11}
 _VOCAB_SIZE = 50_257  # GPT-2's, so that all the models have the same shape.
 _RUN = {"model": {"layers": 2, "width": 64, "heads": 2}, "seq_len": 128, "global_batch": 8}
 _RUN |= {"learning_rate": 5e-3}
@@ -14,7 +13,7 @@ _RUN |= {"learning_rate": 5e-3}
 
 def write_recipe(work: Path, tokenizer: str, cleans: bool) -> Path:
     sources: dict[str, dict[str, object]] = {}
-    for source, weight in _WEIGHTS.items():
+    for source, weight in WEIGHTS.items():
         sources[source] = {"path": f"text/{source}", "weight": weight}
         if cleans:
             language = {} if source == "code" else {"language": source}

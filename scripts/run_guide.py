@@ -17,6 +17,8 @@ _SMALLER = {
     "block_tokens: 250k": "block_tokens: 250k\nallow: [missed_shares, uneven_validation]",
     "--vocab-size 8K": "--vocab-size 2K",
     "hidden_size: 128": "hidden_size: 32",
+    "steps: 200": "steps: 2",
+    "--trials 12": "--trials 5",
     "steps: 600": "steps: 5",
 }
 _THINNING = "find data -type f ! -name '[a-d]*' ! -name '*0100.html' -delete\n"

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from sgt_ray import storage
-from sgt_ray.cleaning.user_files import changed_files
 from sgt_ray.curation.clean import Clean, Job
 from sgt_ray.curation.cleaned import Cleaned, Notes
 from sgt_ray.curation.pages import Extract, has_pages, key_of, pages_url
@@ -15,6 +15,7 @@ from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.identity import digest
 from sgt_ray.pipeline.inputs import Inputs
+from sgt_ray.pipeline.tokenize.freshness import Freshness
 from sgt_ray.pipeline.tokenize.step import rows_of
 from sgt_ray.progress import Progress
 from sgt_ray.sources.shard import Part
@@ -29,7 +30,6 @@ class Passes:
     scratch: str
     executor: Executor
     progress: Progress
-    _digests: dict[str, str] = field(default_factory=dict)
 
     def parts(self, source: str) -> list[Part]:
         return [part for shard in self.inputs.shards[source] for part in shard.parts]
@@ -90,12 +90,14 @@ class Passes:
 
         found = zip(jobs, storage.each(self.work, notes_of, jobs), strict=True)
         return {
-            job.url: own for job, own in found if own and self.is_fresh(job.source, own.user_files)
+            job.url: own
+            for job, own in found
+            if own and not self._freshness.changed(job.source, own.user_files)
         }
 
-    def is_fresh(self, source: str, user_files: Mapping[str, str]) -> bool:
-        cleaner = self.inputs.cleaners.get(source)
-        return not (cleaner and changed_files(user_files, cleaner.home, self._digests))
+    @cached_property
+    def _freshness(self) -> Freshness:
+        return Freshness(self.inputs.cleaners, self.inputs.has_val)
 
     def _run(self, name: str, worker: Any, jobs: Sequence[Part | Job], gpus: int = 0) -> None:
         if not jobs:

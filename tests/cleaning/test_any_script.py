@@ -158,8 +158,11 @@ def test_each_file_and_row_of_an_exam_goes_by_the_columns_that_it_fills(project,
         project.build(decontaminate="exam", overwrite=True)
 
 
-@pytest.mark.parametrize("tokenizer", ["bytes.json", "gpt2"])
-def test_copies_that_differ_in_line_ends_wrapping_or_case_are_near_duplicates(project, tokenizer):
+@pytest.mark.parametrize("merges", [False, True])
+def test_copies_that_differ_in_line_ends_wrapping_or_case_are_near_duplicates(
+    project, small_gpt2, merges
+):
+    tokenizer = small_gpt2 if merges else "bytes.json"
     originals = ["\n".join(textwrap.wrap(PROSE["en"], 30)), PROSE["ja"], "Οδός Straße, çok iyi"]
     forms = [
         lambda text: text.replace("\n", "\r\n") + "\r\n",

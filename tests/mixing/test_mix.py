@@ -71,6 +71,7 @@ def pretend(monkeypatch, inline):
     monkeypatch.setattr(Train, "__call__", losses)
     monkeypatch.setattr("sgt_ray.report.charts.data_url", lambda figure: "")
     monkeypatch.setattr("sgt_ray.mixing.law._FOLDS", 2)
+    monkeypatch.setattr("sgt_ray.training.inference.intervals._RESAMPLES", 50)
     return pretend
 
 
@@ -255,7 +256,7 @@ def test_the_proxy_suits_the_machine_and_stays_when_that_changes(project, preten
     machines = [(2, 0), (64, 0), (8, 1)]
     assert np.diff([flops(Capacity(*one, False)) for one in machines]).min() > 0
     monkeypatch.setattr(proxies, "_CPU_SEARCH_SECONDS", 0.1)
-    first = mix(project.recipe(), project.to, trials=4)
+    first = mix(project.recipe(block_tokens="1M"), project.to, trials=4)
     pretend()
     monkeypatch.setattr(step.Executor, "capacity", lambda self: Capacity(999, 0, False))
     assert mix(project.path, project.to) == first and pretend() == ([], [])

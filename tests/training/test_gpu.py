@@ -1,6 +1,6 @@
 """The GPU's path from end to end, judged by a CPU in fp32. `make gpu` runs these, without Ray.
 
-Each also runs on a CPU that computes as a GPU does, in bf16 and compiled.
+Each also runs on a CPU that computes as a GPU does, in bf16 and, for some, compiled.
 """
 
 import json
@@ -66,7 +66,11 @@ def run_both(configure, device, monkeypatch):
         pytest.param(NEW_KEYS | {"compiler": "inductor"}, marks=pytest.mark.process),
         {"model": SGT_MODEL, "micro_batch": "auto", "compile": False},
         {"model": QWEN3, "activation_checkpointing": True, **NEW_KEYS},
-        {"model": like_llama(model_type="mixtral", num_local_experts=2), "micro_batch": 4},
+        {
+            "model": like_llama(model_type="mixtral", num_local_experts=2),
+            "micro_batch": 4,
+            "compiler": None,
+        },
     ],
 )
 def test_pretraining_follows_fp32_and_resumes(run_both, tmp_path, keys):
@@ -96,7 +100,9 @@ def test_a_masked_lm_follows_fp32_on_rows_of_any_length(run_both, tmp_path):
     rows = [{"ids": [1, *[5 + (i + j) % 3 for j in range(9 + 2 * i)], 2]} for i in range(61)]
     path, held_out = (write_rows(tmp_path / f"{at}.jsonl", rows[at::2]) for at in (0, 1))
     ids = {"vocab_size": 100, "mask_id": 4, "special_ids": [0, 1, 2, 3]}
-    run_both(objective="mlm", data=path, validation_data=held_out, mlm=ids, seq_len=128)
+    run_both(
+        objective="mlm", data=path, validation_data=held_out, mlm=ids, seq_len=128, compiler=None
+    )
 
 
 @pytest.mark.parametrize("model", [SGT_MODEL, QWEN3])

@@ -34,8 +34,8 @@ def final_loss(config):
 def test_a_killed_worker_sigterm_and_a_move_to_one_worker_end_at_the_undisturbed_loss(
     configure, head
 ):
-    settings = {"steps": 120, "learning_rate": 0.0003, "validation_tokens": 256}
-    settings |= {"log_every": 20, "checkpoint_every": 20}
+    settings = {"steps": 80, "learning_rate": 0.0003, "validation_tokens": 256}
+    settings |= {"log_every": 10, "checkpoint_every": 10}
     calm, config = configure("calm", **settings), configure(workers=2, **settings)
     train(calm)
     command = [*SGT, "train", f"{config.output}.yaml", "--address", head.address, "--json"]
@@ -52,7 +52,7 @@ def test_a_killed_worker_sigterm_and_a_move_to_one_worker_end_at_the_undisturbed
     stdout, stderr = driver.communicate(timeout=200)
     result = json.loads(stdout)
     assert (driver.returncode, result["stopped_by"]) == (143, "sigterm"), stderr
-    assert result["step"] == logged(config)[-1]["step"] < 120 and "Traceback" not in stderr
+    assert result["step"] == logged(config)[-1]["step"] < 80 and "Traceback" not in stderr
 
     assert run(configure(**settings))[0][0]["step"] == result["step"] + 1
     assert final_loss(config) == pytest.approx(final_loss(calm), abs=1e-3)

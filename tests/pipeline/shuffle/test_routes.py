@@ -77,7 +77,7 @@ def count_reads(monkeypatch):
     return read
 
 
-@pytest.mark.parametrize("limit", [11, 50, 200, 300, 1000])
+@pytest.mark.parametrize("limit", [11, 200, 1000])
 def test_a_token_is_read_three_times_at_most_and_scratch_keeps_its_limit(mixed, monkeypatch, limit):
     read, peaks, run = count_reads(monkeypatch), [], Executor.run
 

@@ -67,9 +67,9 @@ def test_documents_end_with_the_end_of_text_and_not_of_a_turn(project, inline):
     assert stream(project.output)[-1] == 2
 
 
-def test_bytes_without_a_token_are_named_though_no_sample_has_them(project, capsys):
+def test_bytes_without_a_token_are_named_though_no_sample_has_them(project, capsys, small_gpt2):
     project.add("code", [CODE])
-    for name, is_named in {"gpt2": False, "HuggingFaceTB/SmolLM2-135M": True}.items():
+    for name, is_named in {small_gpt2: False, "HuggingFaceTB/SmolLM2-135M": True}.items():
         estimate(Recipe.load(project.recipe(tokenizer=name)), None, Progress())
         assert ("byte(s), such as 04 06 13" in capsys.readouterr().err) == is_named
 

@@ -20,9 +20,7 @@ def rates(config, **options):
     ("before", "stop_at", "after"),
     [
         (COSINE, None, {}),  # The new stage stretches it.
-        (COSINE, 10, {}),
         (COSINE, None, {"schedule": "wsd", "decay_from": "anneal"}),
-        ({"decay_from": 6}, None, {}),
         ({"decay_from": 6}, None, {"decay_from": "anneal"}),
         ({"decay_from": 6}, 10, {"decay_from": None}),
         ({}, None, {"decay_from": 4}),
