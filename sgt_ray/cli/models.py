@@ -201,12 +201,13 @@ def _held_out(data: str, max_tokens: int | None, **how: Any) -> "HeldOut":
 
 
 def _is_file(data: str) -> bool:
-    """A folder counts as one if it has files of rows, and is no build's output."""
+    """A folder counts as one if it has files of rows or text, and is no build's output."""
     from sgt_ray.sources.choosing import CLAIM
     from sgt_ray.training.config import is_named_as_rows
-    from sgt_ray.training.inference.held_out import is_named_as_text
+    from sgt_ray.training.inference.held_out import files_in, is_named_as_text
 
     if not os.path.isdir(data):
         return os.path.isfile(data) or is_named_as_rows(data) or is_named_as_text(data)
-    names = os.listdir(data)
-    return not {CLAIM, "manifest.json"} & set(names) and any(map(is_named_as_rows, names))
+    if {CLAIM, "manifest.json"} & set(os.listdir(data)):
+        return False
+    return is_named_as_text(data) or any(map(is_named_as_rows, files_in(data)))

@@ -101,6 +101,7 @@ class Folder:
             )
 
     def write_unless_edited(self, name: str, text: str) -> None:
+        self.refuse_to_outdate_edits(name, text)  # Only the work shows that a source is now empty.
         url = f"{self.url}/{name}"
         if not ownership.exists(url) or not (_is_edited(url) or storage.read(url) == text.encode()):
             ownership.write(url, [text.encode()])

@@ -29,6 +29,8 @@ class Record(BaseModel):
     trials: int
     val: dict[str, int] = {}
     """The tokens that each source gives the sample's val split."""
+    centre: dict[str, float] = {}
+    """The user's shares when it began, around which all its trials are drawn."""
 
     @classmethod
     def read(cls, folder: str) -> Self | None:

@@ -70,6 +70,8 @@ class Pool:
     starts: np.ndarray
     fresh: int
     """How many of them come before its documents repeat."""
+    left_out: int
+    """How many are left out for holding a target's text."""
 
     @classmethod
     def each_of(
@@ -86,7 +88,8 @@ class Pool:
                 starts, "right"
             )
             end = stage.start + blocks.manifest.sources[name].available.tokens
-            pools.append(cls(starts[is_free], int(starts[is_free].searchsorted(end))))
+            free = starts[is_free]
+            pools.append(cls(free, int(free.searchsorted(end)), len(starts) - len(free)))
         return pools
 
 

@@ -21,11 +21,11 @@ from sgt_ray.mixing.findings import Findings, TargetResult, TrialResult
 from sgt_ray.mixing.folder import RECIPE, Record, refuse_place
 from sgt_ray.mixing.law import Law, cross_validate, fit, rank_correlation
 from sgt_ray.mixing.limits import Limits
-from sgt_ray.mixing.new_recipe import recipe_text
+from sgt_ray.mixing.new_recipe import SECRETS_LEFT_OUT, has_secrets, recipe_text
 from sgt_ray.mixing.proposal import best_shares, trial_shares, within
 from sgt_ray.mixing.sample import Pool, sample_recipe, val_tokens
 from sgt_ray.mixing.targets import judging_text, read_targets
-from sgt_ray.mixing.trials import Outcome, Runner, Train, Trial
+from sgt_ray.mixing.trials import Runner, Train, Trial
 from sgt_ray.mixing.vocabulary import Classes
 from sgt_ray.pipeline.build import build
 from sgt_ray.pipeline.executor import Executor
@@ -37,8 +37,8 @@ from sgt_ray.recipe import Recipe
 from sgt_ray.tokenizer import Encoder, fetch_tokenizer
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.inference.bits_per_byte import encoded
-from sgt_ray.training.inference.held_out import HeldOut
-from sgt_ray.training.inference.intervals import difference
+from sgt_ray.training.inference.held_out import HeldOut, lone_documents
+from sgt_ray.training.inference.intervals import Losses, difference
 from sgt_ray.training.run.setup import Run
 
 _USUAL_TRIALS, _TRIALS_A_SOURCE, _CHECK_SEEDS = 24, 4, 3
@@ -106,20 +106,15 @@ def mix(
 
 def _search(search: Search, sample: Blocks, executor: Executor, progress: Progress) -> Findings:
     limits, seed = Limits.of(search.recipe, sample.manifest), search.proxy.seed
+    tried = _mixtures_to_try(search, limits)
     trials = [
-        Trial(
-            f"trial-{number + 1:04}",
-            tuple(trial_shares(number, limits.own, limits.caps, seed)),
-            seed,
-        )
-        for number in range(search.record.trials)
+        Trial(f"trial {n}", tuple(shares), seed) for n, shares in enumerate(tried.tolist(), 1)
     ]
     runner, proxy = _runner(search, sample, limits, trials, executor, progress)
-    outcomes = runner.run("trials", trials)
+    results = runner.run("trials", trials)
 
-    tried = np.array([one.trial.shares for one in outcomes])
     losses = np.array(
-        [[o.losses.bits_per_byte({t: 1}) for t in search.importance] for o in outcomes]
+        [[one.bits_per_byte({name: 1}) for name in search.importance] for one in results]
     )
     importance = np.array(list(search.importance.values()))
     law = fit(tried, losses)
@@ -128,13 +123,13 @@ def _search(search: Search, sample: Blocks, executor: Executor, progress: Progre
 
     # The check has seeds of its own, since the law has fitted the luck of the trials' seed too.
     checks = [
-        Trial(f"check-{digest([shares.tolist(), seed + n])[:16]}", tuple(shares), seed + n)
-        for shares in (limits.own, proposal)
+        Trial(f"{whose}, seed {seed + n}", tuple(shares.tolist()), seed + n)
+        for whose, shares in {"your weights": limits.own, "the proposal": proposal}.items()
         for n in range(1, _CHECK_SEEDS + 1)
     ]
     checked = runner.run("check", checks)
     own, proposed = checked[:_CHECK_SEEDS], checked[_CHECK_SEEDS:]
-    change = difference([o.losses for o in own], [o.losses for o in proposed], search.importance)
+    change = difference(own, proposed, search.importance)
     keeps_own = change.verdict == "worse" and limits.allow_own
 
     def by_source(shares: np.ndarray) -> dict[str, float]:
@@ -151,8 +146,18 @@ def _search(search: Search, sample: Blocks, executor: Executor, progress: Progre
         _target_results(search.importance, law, limits.sources, own, proposed),
         list(map(TrialResult, map(by_source, tried), measured.tolist(), predicted.tolist())),
         proxy,
-        _remarks(search, limits, None if keeps_own else proposal),
+        _remarks(search, limits, runner.train, None if keeps_own else proposal),
     )
+
+
+def _mixtures_to_try(search: Search, limits: Limits) -> np.ndarray:
+    """They stay the same when the user's weights change, so that the finished trials count."""
+    record = search.record
+    if list(record.centre) != limits.sources:
+        record.centre = dict(zip(limits.sources, limits.own.tolist(), strict=True))
+        record.write(search.url)
+    centre, seed = np.array(list(record.centre.values())), search.proxy.seed
+    return np.array([trial_shares(n, centre, limits.caps, seed) for n in range(record.trials)])
 
 
 def _settle(
@@ -207,7 +212,7 @@ def _settle(
     )
     search = Search(recipe, url, proxy, importance, files, record)
     if before and not (other := record.difference(before)):
-        record.val = before.val
+        record.val, record.centre = before.val, before.centre
     elif before and not overwrite and storage.walk(f"{url}/trials"):
         raise SgtError(
             f"{url} holds the trials of a search with another {other}, which would not count for "
@@ -294,21 +299,34 @@ def _target_results(
     importance: Mapping[str, float],
     law: Law,
     sources: Sequence[str],
-    own: Sequence[Outcome],
-    proposed: Sequence[Outcome],
+    own: Sequence[Losses],
+    proposed: Sequence[Losses],
 ) -> dict[str, TargetResult]:
-    results, groups = {}, [[one.losses for one in group] for group in (own, proposed)]
+    results = {}
     for (name, amount), worth in zip(importance.items(), law.worth.T, strict=True):
-        before, after = (fmean(run.bits_per_byte({name: 1}) for run in runs) for runs in groups)
+        before, after = (
+            fmean(run.bits_per_byte({name: 1}) for run in runs) for runs in (own, proposed)
+        )
         relative = dict(zip(sources, (worth / worth.max()).tolist(), strict=True))
-        change = difference(groups[0], groups[1], {name: 1})
+        change = difference(own, proposed, {name: 1})
         results[name] = TargetResult(amount, before, after, change, relative)
     return results
 
 
-def _remarks(search: Search, limits: Limits, proposal: np.ndarray | None) -> list[str]:
+def _remarks(
+    search: Search, limits: Limits, train: Train, proposal: np.ndarray | None
+) -> list[str]:
     recipe = search.recipe
     remarks = [f"{name}: {one}" for name, file in search.files.items() for one in file.remarks]
+    remarks += lone_documents([one for one in train.text if one.source in search.importance])
+    if holding := [
+        name for name, pool in zip(limits.sources, train.pools, strict=True) if pool.left_out
+    ]:
+        remarks.append(
+            f"A target's text is also in {', '.join(holding)}. The trials left it out. To keep it "
+            "out of the real run, remove it there, or name its file under `decontaminate`."
+        )
+    remarks += [SECRETS_LEFT_OUT] if has_secrets(recipe) else []
     if proposal is None:
         return remarks
     if not limits.allow_own:

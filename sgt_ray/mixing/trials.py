@@ -16,6 +16,7 @@ from sgt_ray.mixing.proxy import PER_GPU
 from sgt_ray.mixing.sample import Pool
 from sgt_ray.mixing.vocabulary import Classes
 from sgt_ray.pipeline.executor import Executor
+from sgt_ray.pipeline.identity import digest
 from sgt_ray.progress import Progress
 from sgt_ray.training.api import load_model
 from sgt_ray.training.config import TrainConfig
@@ -31,35 +32,30 @@ from sgt_ray.training.objectives.next_token import NextToken
 
 @dataclass(frozen=True)
 class Trial:
-    """A trial is a mixture and a seed. Its name is that of the file with its result."""
+    """A trial is a mixture and a seed."""
 
     name: str
+    """For people."""
     shares: tuple[float, ...]
     seed: int
 
+    def url(self, folder: str) -> str:
+        """Where its losses are kept."""
+        return f"{folder}/{digest([self.shares, self.seed])[:16]}.json"
 
-@dataclass(frozen=True)
-class Outcome:
-    """An outcome is a trial with its losses."""
 
-    trial: Trial
-    losses: Losses
+def _write_losses(url: str, losses: Losses) -> None:
+    arrays = {key: values.tolist() for key, values in vars(losses).items()}
+    storage.write(url, json.dumps(arrays).encode(), durable=True)
 
-    def write(self, folder: str) -> None:
-        arrays = {key: values.tolist() for key, values in vars(self.losses).items()}
-        content = json.dumps(
-            {"shares": self.trial.shares, "seed": self.trial.seed, "losses": arrays}
+
+def _read_losses(url: str) -> Losses | None:
+    """None if they are missing or damaged, so that their trial has to be run."""
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return Losses(
+            **{key: np.array(own) for key, own in dict(json.loads(storage.read(url))).items()}
         )
-        storage.write(f"{folder}/{self.trial.name}.json", content.encode(), durable=True)
-
-    @classmethod
-    def read(cls, folder: str, name: str) -> "Outcome | None":
-        """None if it is missing or damaged, and so has to be run."""
-        with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-            fields = json.loads(storage.read(f"{folder}/{name}.json"))
-            losses = Losses(**{key: np.array(values) for key, values in fields["losses"].items()})
-            return cls(Trial(name, tuple(fields["shares"]), fields["seed"]), losses)
-        return None
+    return None
 
 
 @dataclass
@@ -114,7 +110,7 @@ class Train:
 
 @dataclass
 class Runner:
-    """A runner does trials side by side, and keeps each outcome in `folder` as it arrives."""
+    """A runner does trials side by side, and keeps each one's losses in `folder` as they arrive."""
 
     train: Train
     folder: str
@@ -122,21 +118,20 @@ class Runner:
     executor: Executor
     progress: Progress
 
-    def finished(self, trials: Sequence[Trial]) -> dict[str, Outcome]:
-        found = storage.each(self.folder, lambda one: Outcome.read(self.folder, one.name), trials)
-        return {one.trial.name: one for one in found if one}
+    def finished(self, trials: Sequence[Trial]) -> dict[str, Losses]:
+        """By their URLs."""
+        urls = [trial.url(self.folder) for trial in trials]
+        found = zip(urls, storage.each(self.folder, _read_losses, urls), strict=True)
+        return {url: losses for url, losses in found if losses}
 
-    def run(self, step: str, trials: Sequence[Trial]) -> list[Outcome]:
-        """One that has run before keeps the mixture that it had then."""
-        outcomes = self.finished(trials)
-        if rows := [
-            [one] for one in {t.name: t for t in trials}.values() if one.name not in outcomes
-        ]:
+    def run(self, step: str, trials: Sequence[Trial]) -> list[Losses]:
+        done, by_url = self.finished(trials), {trial.url(self.folder): trial for trial in trials}
+        if rows := [[trial] for url, trial in by_url.items() if url not in done]:
             self.executor.connect()
             with self.progress.step(step, len(rows)) as bar:
                 results = self.executor.run(step, self.train, rows, gpus=self.gpus, per_gpu=PER_GPU)
                 for trial, losses in results:
-                    outcomes[trial.name] = Outcome(trial, losses)
-                    outcomes[trial.name].write(self.folder)
+                    done[url := trial.url(self.folder)] = losses
+                    _write_losses(url, losses)
                     bar.advance(1, 0)
-        return [outcomes[trial.name] for trial in trials]
+        return [done[trial.url(self.folder)] for trial in trials]

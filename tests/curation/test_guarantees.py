@@ -133,6 +133,17 @@ def test_an_edited_file_that_would_go_stale_is_refused_before_any_work(
     assert result(crawl.text)[name] + b"# Mine.\n" != before[name]
 
 
+def test_an_edited_recipe_that_lists_a_source_now_empty_is_refused(project, inline):
+    project.add("a", 3)
+    project.add("b", 3)
+    project.curate()
+    with open(project.text / "recipe.yaml", "a") as file:
+        file.write("seed: 5\n")
+    project.settings["sources"]["a"]["filters"] = {"min_characters": 9999}
+    with pytest.raises(SgtError, match="has your edits"):
+        project.curate(overwrite=True)
+
+
 @pytest.mark.parametrize(
     "name", ["README.md", "recipe.yaml", "report.html", "data/web/mine.parquet"]
 )

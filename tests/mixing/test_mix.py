@@ -60,7 +60,7 @@ def pretend(monkeypatch, inline):
         sizes = np.array([len(one.text) for one in self.text])
         sources = np.array([one.source for one in self.text])
         bits = np.array([(0.001 + shares.get(name, shares["a"])) ** -0.2 for name in sources])
-        turn = pretend.turn if trial.name.startswith("check") else 1
+        turn = pretend.turn if trial.name.startswith(("your", "the")) else 1
         nats = (5 + turn * bits + 0.001 * trial.seed) * sizes
         return Losses(sources, nats, sizes, sizes)
 
@@ -108,15 +108,15 @@ def test_it_resumes_and_more_trials_keep_the_finished_ones(project, pretend):
     assert list(map(len, pretend())) == [6, 6]
     written = (project.to / "recipe.yaml").read_bytes()
     assert project.mix() == first and pretend() == ([], [])
-    [lost, cut] = sorted(project.to.glob("trials/*/trial-*"))[2:4]
+    [lost, cut] = sorted(project.to.glob("trials/*/*"))[2:4]
     lost.unlink()
     cut.write_bytes(cut.read_bytes()[:-9])
-    assert project.mix() == first and pretend() == (["trial-0004", "trial-0003"], [])
+    assert project.mix() == first and sum(map(len, pretend())) == 2
     assert (project.to / "recipe.yaml").read_bytes() == written
 
     project.settings["sources"]["a"]["weight"] = 5
-    more = project.mix(trials=8, targets=["noise"], total_tokens=10_000)
-    assert pretend()[0] == ["trial-0008", "trial-0007"]
+    more = project.mix(trials=8, targets=["noise"])
+    assert pretend()[0] == ["trial 8", "trial 7"]
     assert [t.weights for t in more.trials[:6]] == [t.weights for t in first.trials]
     assert more.weights["noise"] == max(t.weights["noise"] for t in more.trials) > 0.4
 
@@ -128,6 +128,21 @@ def test_it_resumes_and_more_trials_keep_the_finished_ones(project, pretend):
     project.add("a", texts_of("a", 400, "new"), weight=1)
     project.mix(overwrite=True)
     assert len(pretend()[0]) == 6
+
+
+def test_trials_that_a_cap_held_back_are_run_again_once_it_is_lifted(project, pretend):
+    assert project.mix(["a"], total_tokens=42_000).weights["a"] < 0.4
+    assert project.mix(["a"], total_tokens=9000).weights["a"] > 0.6
+
+
+def test_the_new_recipe_has_no_secret(project):
+    project.settings["sources"]["a"]["path"] = "https://me:secret@host.test/a.jsonl?token=secret"
+    text = recipe_text(Recipe.load(project.recipe()), dict.fromkeys(LETTERS, 1), "/mix", "")
+    assert (
+        "secret" not in text.replace(str(project.folder), "")
+        and "https://host.test/a.jsonl" in text
+    )
+    assert "Put those back" in text
 
 
 @pytest.mark.parametrize(("turn", "words"), [(-1, "is worse"), (0, "is not clearly better")])
@@ -181,7 +196,8 @@ def test_batches_have_the_shares_and_nothing_that_is_measured_on(project, preten
     project.settings["sources"]["a"]["filters"] = {"transform": "f.py:f"}
     (project.folder / "f.py").write_text(f"f = lambda t: t + 'd' if t in {own[200:]} else t")
     targets = [copies, str(project.folder / "a/001.jsonl.gz")]
-    assert list(project.mix(targets).targets) == targets
+    found = project.mix(targets)
+    assert list(found.targets) == targets and "text is also in a." in str(found)
 
     sample = Blocks(project.to / "sample")
     pools = Pool.each_of(sample, list(LETTERS), 32, map(HeldOut.of_file, targets))

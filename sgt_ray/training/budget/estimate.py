@@ -178,8 +178,8 @@ def _from_the_config(config: TrainConfig, blocks: Blocks | None) -> _Outline:
             tokens = round(len(blocks) * (config.epochs or 1))
         else:
             assumptions.append(
-                f"The run has {_USUAL_TOKENS_A_PARAMETER} tokens for each parameter. For another "
-                "length, pass --set steps=N."
+                f"The run has {_USUAL_TOKENS_A_PARAMETER} tokens for each parameter, whatever the "
+                "data and `epochs` come to. For another length, pass --set steps=N."
             )
         steps = tokens // (config.global_batch * config.seq_len)
     return _Outline(

@@ -40,7 +40,7 @@ class Measure:
         own = slice(None) if source is None else losses.sources == source
         tokens, figure = int(losses.tokens[own].sum()), losses.bits_per_byte(only)
         noise, loss = document_noise(losses, only), losses.nats[own].sum() / max(tokens, 1)
-        bounds = interval(figure, [noise]) if noise else None
+        bounds = interval(figure, noise) if noise else None
         return cls(tokens, int(losses.bytes[own].sum()), float(loss), figure, bounds)
 
     def cells(self) -> list[str]:

@@ -11,7 +11,7 @@ from sgt_ray import terminal
 from sgt_ray.progress import Progress
 from sgt_ray.report.html import write_page
 from sgt_ray.training.inference.bits_per_byte import read_documents, unseen
-from sgt_ray.training.inference.held_out import HeldOut
+from sgt_ray.training.inference.held_out import HeldOut, lone_documents
 from sgt_ray.training.inference.intervals import Difference, Importance, Losses, difference
 from sgt_ray.training.inference.settings import Facts, facts_of
 from sgt_ray.training.inference.text_model import TextModel
@@ -125,7 +125,7 @@ def compare(
         for numbers, own in zip(members, runs, strict=True)
     ]
     differences = _differences([facts[numbers[0]] for numbers in members])
-    remarks = [*_what_is_unknown(groups), *remarks, *held_out.remarks]
+    remarks = [*_what_is_unknown(groups), *lone_documents(documents), *remarks, *held_out.remarks]
     return Comparison(held_out.name, groups, differences, remarks)
 
 
@@ -168,8 +168,8 @@ def _what_is_unknown(groups: Sequence[Group]) -> Iterator[str]:
         alone = [one.models[0] for one in (first, group) if len(one.models) == 1]
         if len(alone) == 2:
             yield (
-                f"{alone[0]} and {alone[1]} have a single seed each, so the interval covers only "
-                "the choice of documents. It cannot tell whether another seed would reverse the "
+                f"{alone[0]} and {alone[1]} have a single seed each, so their spread is unknown. "
+                "It cannot tell whether another seed would reverse the "
                 "verdict. To judge their settings, give it two or more seeds of each."
             )
         elif alone:

@@ -1,7 +1,9 @@
 """The text that models are measured on: a build's val split, or the user's own."""
 
+import os
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +17,8 @@ from sgt_ray.tokenizer import Encoder
 from sgt_ray.tokenizer.encode import mend_surrogates
 from sgt_ray.training.run.seen import Origins
 
-PASSAGE_CHARACTERS = 2000
+_PASSAGE_CHARACTERS = 2000
+_PLAIN = r"(?i)\.(txt|md)(\.(gz|zst|bz2|xz))?$"
 
 
 class Text(NamedTuple):
@@ -98,15 +101,34 @@ class HeldOut:
         )
 
 
+def lone_documents(documents: Sequence[Text]) -> list[str]:
+    """A remark on the sources that have only one, if there are any."""
+    lone = [name for name, count in Counter(one.source for one in documents).items() if count == 1]
+    listed = ", ".join(lone[:5]) + (", ..." if len(lone) > 5 else "")
+    return (
+        [f"What is said of {listed} rests on one document, and holds for that alone."]
+        if lone
+        else []
+    )
+
+
+def files_in(folder: str) -> list[str]:
+    """The names of those at any depth. There are none if it is no folder."""
+    return [name for _, _, names in os.walk(folder) for name in names if name[0] != "."]
+
+
 def is_named_as_text(path: str) -> bool:
-    return bool(re.search(r"(?i)\.(txt|md)(\.(gz|zst|bz2|xz))?$", without_secrets(path)))
+    """Whether it is a plain text file, or a folder that has only those."""
+    if names := files_in(path):
+        return all(re.search(_PLAIN, name) for name in names)
+    return bool(re.search(_PLAIN, without_secrets(path)))
 
 
 def passages(text: str) -> Iterator[str]:
     """Cut a long text, if possible at the ends of lines. The pieces add up to it."""
     start = 0
-    while len(text) - start > 2 * PASSAGE_CHARACTERS:
-        least, most = start + PASSAGE_CHARACTERS, start + 2 * PASSAGE_CHARACTERS
+    while len(text) - start > 2 * _PASSAGE_CHARACTERS:
+        least, most = start + _PASSAGE_CHARACTERS, start + 2 * _PASSAGE_CHARACTERS
         stop = text.find("\n", least, most - 1) + 1 or least
         yield text[start:stop]
         start = stop

@@ -26,28 +26,23 @@ class Losses:
     bytes: np.ndarray
 
     def bits_per_byte(self, importance: Importance = None) -> float:
-        sums = {
-            name: np.array([self.nats[own].sum(), self.bytes[own].sum()])
-            for name, own in self.by_source(importance).items()
-        }
-        return float(_bits_per_byte(sums, importance))
+        parts = self.parts(importance)
+        return float(sum(share * _bits_per_byte(*table.sum(1)) for share, table in parts))
 
-    def by_source(self, importance: Importance = None) -> dict[str, np.ndarray]:
-        """The places of the documents of each source that counts."""
-        names = importance or dict.fromkeys(self.sources.tolist())
-        return {name: np.flatnonzero(self.sources == name) for name in names}
+    def parts(self, importance: Importance) -> list[tuple[float, np.ndarray]]:
+        """Each set of documents that counts: its share of the figure, and its nats and bytes."""
+        table = np.stack([self.nats, self.bytes])
+        if not importance:
+            return [(1, table)]
+        total = sum(importance.values())
+        return [(own / total, table[:, self.sources == name]) for name, own in importance.items()]
 
     def with_nats(self, nats: np.ndarray) -> Self:
         return type(self)(self.sources, nats, self.tokens, self.bytes)
 
 
-def _bits_per_byte(sums: Mapping[str, np.ndarray], importance: Importance) -> np.ndarray:
-    """`sums` has each source's nats and bytes."""
-    if not importance:
-        nats, size = np.sum(list(sums.values()), 0)
-        return nats / np.maximum(size, 1) / math.log(2)
-    each = [_bits_per_byte({name: sums[name]}, None) for name in importance]
-    return np.average(each, 0, list(importance.values()))
+def _bits_per_byte(nats: float, size: float) -> float:
+    return nats / max(size, 1) / math.log(2)
 
 
 class Noise(NamedTuple):
@@ -58,22 +53,19 @@ class Noise(NamedTuple):
     """The degrees of freedom: the fewer observations it rests on, the less sure it is."""
 
 
-def document_noise(losses: Losses, importance: Importance = None) -> Noise | None:
-    """Bootstrap: draw each source's documents anew, many times. One document shows nothing."""
-    places = losses.by_source(importance)
-    if (min if importance else max)(map(len, places.values())) < 2:
-        return None
-    random, sums = np.random.default_rng(0), {}
-    for name, own in places.items():
-        table, count = np.stack([losses.nats[own], losses.bytes[own]]), len(own)
+def document_noise(losses: Losses, importance: Importance = None) -> list[Noise]:
+    """Bootstrap: draw each part's documents anew, many times. A lone document shows nothing."""
+    random, noises = np.random.default_rng(0), []
+    for share, table in losses.parts(importance):
+        if (count := table.shape[1]) < 2:
+            continue
         draws = (random.integers(count, size=count) for _ in range(_RESAMPLES))
-        drawn = np.transpose([table @ np.bincount(draw, minlength=count) for draw in draws])
+        figures = [_bits_per_byte(*table @ np.bincount(draw, minlength=count)) for draw in draws]
+        effective = table[1].sum() ** 2 / max((table[1] ** 2).sum(), 1)  # A few long ones are few.
         # Draws from n documents vary less than new documents would, by (n - 1) / n.
-        real = table.sum(1, keepdims=True)
-        sums[name] = real + (drawn - real) * math.sqrt(count / max(count - 1, 1))
-    sizes = losses.bytes[np.concatenate(list(places.values()))].astype(float)
-    effective = sizes.sum() ** 2 / max((sizes**2).sum(), 1)  # A few long ones count as few.
-    return Noise(float(_bits_per_byte(sums, importance).var()), max(effective - 1, 1))
+        spread = float(np.var(figures)) * count / (count - 1)
+        noises.append(Noise(share**2 * spread, max(effective - 1, 1)))
+    return noises
 
 
 def interval(figure: float, noises: Sequence[Noise]) -> Interval:
@@ -114,7 +106,7 @@ def difference(
     known = [own for own in figures if len(own) > 1]
     alone = 1 if len(known) == 1 else 0
     seeds = [Noise(variance(own) * (1 / len(own) + alone), len(own) - 1) for own in known]
-    bounds = interval(change, [documents, *seeds]) if documents else None
+    bounds = interval(change, documents + seeds) if documents or seeds else None
     if bounds is None or bounds[0] <= 0 <= bounds[1]:
         return Difference(change, bounds, "too close to call", bool(seeds))
     return Difference(change, bounds, "better" if change < 0 else "worse", bool(seeds))

@@ -30,6 +30,28 @@ def test_documents_of_one_size_give_students_interval(count):
     assert Measure.of(run_with(bits[:1])).interval is None
 
 
+@pytest.mark.parametrize("counts", [[5], [2, 60]])
+def test_with_no_real_change_few_verdicts_are_false(monkeypatch, counts):
+    """The documents are few, and of very different lengths."""
+    monkeypatch.setattr("sgt_ray.training.inference.intervals._RESAMPLES", 60)
+    random, sources = np.random.default_rng(0), np.repeat(list("ab")[: len(counts)], counts)
+    verdicts, importance = [], dict.fromkeys(sources, 1)
+    for _ in range(150):
+        sizes = random.lognormal(6, 1.5, len(sources)).astype(int) + 1
+        base, other = (
+            Losses(sources, sizes * random.normal(2, 0.1, len(sizes)), sizes, sizes) for _ in "ab"
+        )
+        verdicts.append((found := difference([base], [other], importance)).verdict)
+        assert found.interval[1] - found.interval[0] < 9
+    assert 0.88 < verdicts.count("too close to call") / 150 < 1
+
+
+def test_on_one_document_the_seeds_alone_decide():
+    base, other = ([run_with([bits + seed / 100]) for seed in range(3)] for bits in (2, 3))
+    assert difference(base, other).verdict == "worse"
+    assert difference(base[:1], other[:1]).interval is None
+
+
 def test_pairing_sees_a_change_that_is_far_smaller_than_documents_differ():
     random = np.random.default_rng(0)
     before = random.normal(2, 0.5, 50)

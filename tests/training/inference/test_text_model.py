@@ -122,6 +122,10 @@ def test_a_file_of_text_gives_the_figures_of_its_val_split(configure, blocks, ca
     (tmp_path / "book.txt").write_bytes(text.replace("\n", "\r\n").encode("cp932"))
     found = in_process(capsys, "eval", config.output, tmp_path / "book.txt", "--encoding", "cp932")
     assert found["bytes"] == len(text.encode()) == found["tokens"] - 2 and found["interval"]
+    (tmp_path / "notes/deep").mkdir(parents=True)
+    for name in ("a.txt", "deep/b.md"):
+        (tmp_path / "notes" / name).write_text("12345")
+    assert in_process(capsys, "eval", config.output, tmp_path / "notes")["bytes"] == 10
     with pytest.raises(SgtError, match=r"book\.txt: not utf-8"):
         succeed("eval", config.output, tmp_path / "book.txt")
     with pytest.raises(SgtError, match=r"line 2: expected `text`.*\['body'\]"):
