@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="with the folders ja, en and code")
     parser.add_argument("work", type=Path, help="a new folder, or that of a run to resume")
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=250)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     if not (work := options.work.resolve()).exists():

@@ -22,6 +22,7 @@ class Card(NamedTuple):
 # The first match in a device's name counts.
 CARDS = {
     "H100 PCIe": Card(756e12, 80e9),
+    "H100 NVL": Card(835e12, 94e9),
     "H100": Card(989e12, 80e9),
     "H200": Card(989e12, 141e9),
     "B200": Card(2250e12, 180e9),
@@ -40,7 +41,14 @@ def device_for(config: TrainConfig) -> torch.device:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+    if device.type != "cuda":
+        return torch.float32
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise SgtError(
+            f"The GPU, {torch.cuda.get_device_name(device)}, has no bf16. That takes an A100, an "
+            "RTX 30 or a newer card. To use the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+        )
+    return torch.bfloat16
 
 
 def gains_by_compiling(device: torch.device) -> bool:

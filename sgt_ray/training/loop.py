@@ -59,7 +59,7 @@ def run_on_this_rank(
         if run.is_finished:
             note(run.why_finished)
             return Outcome(run.remarks)
-        with _explaining_memory(), ExitStack() as stack:
+        with _explaining_memory(config), ExitStack() as stack:
             logs = stack.enter_context(open_logs(run, note)) if rank == 0 else None
             stepper = _stepper(run, device, note)
             secure = logs.secure if logs else lambda: None
@@ -73,13 +73,18 @@ def run_on_this_rank(
 
 
 @contextmanager
-def _explaining_memory() -> Iterator[None]:
+def _explaining_memory(config: TrainConfig) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        on_gpu = isinstance(error, torch.OutOfMemoryError)
+        if not (on_gpu or "DefaultCPUAllocator" in str(error)):
+            raise
+        first = "Set `micro_batch: auto`. If one sequence is too much, set"
         raise SgtError(
-            "The GPU ran out of memory. Set `micro_batch: auto`. If one sequence is too much, set "
-            "`activation_checkpointing: true` or `parallel: fsdp`."
+            f"The {'GPU' if on_gpu else 'machine'} ran out of memory. "
+            f"{'Set' if config.micro_batch == 'auto' else first} `activation_checkpointing: true` "
+            "or `parallel: fsdp`, or train a smaller model. `sgt plan CONFIG` shows what fits."
         ) from None
 
 

@@ -70,3 +70,12 @@ def test_running_out_of_memory_says_what_to_set(configure, monkeypatch):
     monkeypatch.setattr(Stepper, "accumulate", full)
     with pytest.raises(SgtError, match=r"ran out of memory.*`micro_batch: auto`"):
         run(configure())
+
+
+def test_a_model_that_no_memory_holds_and_a_gpu_without_bf16_are_named(configure, monkeypatch):
+    with pytest.raises(SgtError, match=r"The machine ran out of memory\. Set `activation_check"):
+        run(configure(model={"layers": 1, "width": 2**25, "heads": 2}, micro_batch="auto"))
+    monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda including_emulation: including_emulation)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda device: "Tesla T4")
+    with pytest.raises(SgtError, match="Tesla T4, has no bf16"):
+        hardware.compute_dtype(torch.device("cuda"))

@@ -72,8 +72,8 @@ def gains_after(
             raise SgtError(
                 f"{start.url} was trained on other ids than {config.data_name} now gives. The file "
                 "has changed, or this release reads its rows more fully or encodes them otherwise, "
-                "as its changelog says. To go on from those weights, choose a new `output` with "
-                f"`init_from: {start.url}`."
+                "as its changelog says. Finish the run with the release that began it or, to go "
+                f"on from those weights, choose a new `output` with `init_from: {start.url}`."
             )
         advice = (
             "use `init_from`"
