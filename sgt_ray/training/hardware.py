@@ -41,14 +41,9 @@ def device_for(config: TrainConfig) -> torch.device:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
-        return torch.float32
-    if not torch.cuda.is_bf16_supported(including_emulation=False):
-        raise SgtError(
-            f"The GPU, {torch.cuda.get_device_name(device)}, has no bf16. That takes an A100, an "
-            "RTX 30 or a newer card. To use the CPU, set CUDA_VISIBLE_DEVICES to nothing."
-        )
-    return torch.bfloat16
+    """Older GPUs, such as the T4 and V100, have no bf16."""
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
 
 
 def gains_by_compiling(device: torch.device) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sgt_ray import SgtError
-from sgt_ray.training import loss, memory
+from sgt_ray.training import hardware, loss, memory
 from sgt_ray.training.objectives import make_objective
 from sgt_ray.training.step import Stepper
 from tests.helpers import write_rows
@@ -72,10 +72,13 @@ def test_running_out_of_memory_says_what_to_set(configure, monkeypatch):
         run(configure())
 
 
-def test_a_model_that_no_memory_holds_and_a_gpu_without_bf16_are_named(configure, monkeypatch):
+def test_a_model_that_no_memory_holds_is_named(configure):
     with pytest.raises(SgtError, match=r"The machine ran out of memory\. Set `activation_check"):
         run(configure(model={"layers": 1, "width": 2**25, "heads": 2}, micro_batch="auto"))
-    monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda including_emulation: including_emulation)
-    monkeypatch.setattr("torch.cuda.get_device_name", lambda device: "Tesla T4")
-    with pytest.raises(SgtError, match="Tesla T4, has no bf16"):
-        hardware.compute_dtype(torch.device("cuda"))
+
+
+def test_a_gpu_that_only_emulates_bf16_computes_in_fp32(monkeypatch):
+    monkeypatch.setattr(
+        "torch.cuda.is_bf16_supported", lambda including_emulation: including_emulation
+    )
+    assert hardware.compute_dtype(torch.device("cuda")) == torch.float32
