@@ -16,10 +16,10 @@ RECIPE = "recipe.yaml"
 _ELSEWHERE = "give --to another folder"
 
 
-def refuse_place(url: str, recipe: Recipe) -> None:
+def refuse_shared_folder(url: str, recipe: Recipe) -> None:
     if not (storage.is_local(url) or url.startswith("s3://")):
         raise SgtError(
-            "--to must be a folder or an s3:// URL. `sgt publish` uploads it to the Hub."
+            "--to must be a folder or an s3:// URL. `sgt publish` takes text to the Hub."
         )
     is_cache = url == recipe.cache or f"{url}/".startswith(recipe.cache_folders)
     if url == recipe.output or is_cache or ownership.exists(f"{url}/{CLAIM}"):

@@ -19,7 +19,7 @@ from sgt_ray.cluster import Connection, refuse_job_folder
 from sgt_ray.curation import describe, repeated_lines
 from sgt_ray.curation.cleaned import Cleaned, Notes
 from sgt_ray.curation.copies import Copies, find_copies
-from sgt_ray.curation.folder import RECIPE, Folder, refuse_place
+from sgt_ray.curation.folder import RECIPE, Folder, refuse_shared_folder
 from sgt_ray.curation.page import write_report
 from sgt_ray.curation.pages import key_of
 from sgt_ray.curation.passes import Passes
@@ -78,7 +78,7 @@ def curate(
     refuse_job_folder(to=url, cache=recipe.cache)
     connection, progress = Connection(address, cpus, dashboard, verbose), Progress(quiet)
     with explaining_os_errors(), closing(Executor(connection, progress)) as executor:
-        refuse_place(url, recipe)
+        refuse_shared_folder(url, recipe)
         folder = Folder(url, overwrite)
         folder.refuse_others_files()
         if not folder.record.is_finished:

@@ -6,7 +6,8 @@ from pydantic import BaseModel
 
 from sgt_ray import storage
 from sgt_ray.blocks import ownership
-from sgt_ray.blocks.manifest import MANIFEST, REPORT
+from sgt_ray.blocks.manifest import REPORT
+from sgt_ray.curation.folder import refuse_shared_folder
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Recipe
 
@@ -61,11 +62,7 @@ class Record(BaseModel):
 
 
 def refuse_place(url: str, recipe: Recipe) -> None:
-    if not (storage.is_local(url) or url.startswith("s3://")):
-        raise SgtError("--to must be a folder or an s3:// URL.")
-    is_cache = url == recipe.cache or f"{url}/".startswith(recipe.cache_folders)
-    if url == recipe.output or is_cache or ownership.exists(f"{url}/{MANIFEST}"):
-        raise SgtError(f"{url} is for blocks or for the cache. Give --to a folder of its own.")
+    refuse_shared_folder(url, recipe)
     for name, source in recipe.sources.items():
         if any(f"{url}/".startswith(f"{path}/") for path in source.path):
             raise SgtError(f"{url} lies in the source {name!r}. Give --to a folder of its own.")

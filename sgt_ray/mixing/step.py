@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
@@ -23,8 +22,9 @@ from sgt_ray.mixing.law import Law, cross_validate, fit, rank_correlation
 from sgt_ray.mixing.limits import Limits
 from sgt_ray.mixing.new_recipe import SECRETS_LEFT_OUT, has_secrets, recipe_text
 from sgt_ray.mixing.proposal import best_shares, trial_shares, within
-from sgt_ray.mixing.sample import Pool, sample_recipe, val_tokens
-from sgt_ray.mixing.targets import judging_text, read_targets
+from sgt_ray.mixing.sample import Pool, sample_recipe
+from sgt_ray.mixing.search import CHECK_SEEDS, Search, settle
+from sgt_ray.mixing.targets import judging_text
 from sgt_ray.mixing.trials import Runner, Train, Trial
 from sgt_ray.mixing.vocabulary import Classes
 from sgt_ray.pipeline.build import build
@@ -34,36 +34,11 @@ from sgt_ray.pipeline.identity import digest
 from sgt_ray.pipeline.review import forgotten_weights, only_for_curate
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
-from sgt_ray.tokenizer import Encoder, fetch_tokenizer
-from sgt_ray.training.config import TrainConfig
+from sgt_ray.tokenizer import Encoder
 from sgt_ray.training.inference.bits_per_byte import encoded
 from sgt_ray.training.inference.held_out import HeldOut, lone_documents
 from sgt_ray.training.inference.intervals import Losses, difference
 from sgt_ray.training.run.setup import Run
-
-_USUAL_TRIALS, _TRIALS_A_SOURCE, _CHECK_SEEDS = 24, 4, 3
-_VAL_FOR_EACH_TOKEN = 8
-"""The val split is so much larger than what is read of it, so that this spans many documents."""
-
-
-@dataclass(frozen=True)
-class Search:
-    """A search is what the user has asked for, once it has been checked and its gaps filled."""
-
-    recipe: Recipe
-    url: str
-    proxy: TrainConfig
-    importance: dict[str, float]
-    """By target. They add up to 1."""
-    files: dict[str, HeldOut]
-    """The targets that are the user's own text."""
-    record: Record
-
-    @property
-    def judging_tokens(self) -> int:
-        """How much of each source or file a trial is measured on."""
-        whole = min(self.proxy.validation_tokens, proxies.tokens_of(self.proxy) // 5, 1_000_000)
-        return max(whole // len(self.recipe.sources), 1)
 
 
 def mix(
@@ -90,7 +65,7 @@ def mix(
     refuse([*only_for_curate(recipe), *forgotten_weights(recipe)], ())
     with explaining_os_errors():
         refuse_place(url, recipe)
-        search = _settle(recipe, url, config, trials, targets, overwrite, connection, progress)
+        search = settle(recipe, url, config, trials, targets, overwrite, connection, progress)
         with storage.lock(f"{url}/.sgt-lock") as held:
             if not held:
                 raise SgtError(f"Another search is writing {url}.")
@@ -125,10 +100,10 @@ def _search(search: Search, sample: Blocks, executor: Executor, progress: Progre
     checks = [
         Trial(f"{whose}, seed {seed + n}", tuple(shares.tolist()), seed + n)
         for whose, shares in {"your weights": limits.own, "the proposal": proposal}.items()
-        for n in range(1, _CHECK_SEEDS + 1)
+        for n in range(1, CHECK_SEEDS + 1)
     ]
     checked = runner.run("check", checks)
-    own, proposed = checked[:_CHECK_SEEDS], checked[_CHECK_SEEDS:]
+    own, proposed = checked[:CHECK_SEEDS], checked[CHECK_SEEDS:]
     change = difference(own, proposed, search.importance)
     keeps_own = change.verdict == "worse" and limits.allow_own
 
@@ -158,70 +133,6 @@ def _mixtures_to_try(search: Search, limits: Limits) -> np.ndarray:
         record.write(search.url)
     centre, seed = np.array(list(record.centre.values())), search.proxy.seed
     return np.array([trial_shares(n, centre, limits.caps, seed) for n in range(record.trials)])
-
-
-def _settle(
-    recipe: Recipe,
-    url: str,
-    config: str | os.PathLike[str] | None,
-    trials: int | None,
-    targets: Sequence[str],
-    overwrite: bool,
-    connection: Connection,
-    progress: Progress,
-) -> Search:
-    """Refuse what cannot work. A search that resumes keeps the proxy that was picked for it."""
-    searched = recipe.sources_in(recipe.stages[0] if recipe.stages else None)
-    if len(searched) < 2:
-        where = "The first stage" if recipe.stages else "The recipe"
-        raise SgtError(f"{where} has one source, so there are no weights to choose.")
-    importance, files = read_targets(recipe, targets)
-    before, sample = Record.read(url), f"{url}/sample"
-    usual = max(_USUAL_TRIALS, _TRIALS_A_SOURCE * len(searched))
-    trials = trials or (before.trials if before and not overwrite else usual)
-    if trials <= len(searched):
-        raise SgtError(f"--trials must be more than the {len(searched)} sources. {usual} is usual.")
-
-    if config:
-        classes, (proxy, unused) = None, proxies.load_proxy(config, sample)
-        if unused:
-            progress.note(f"Trials have no use for these keys of {config}: {', '.join(unused)}.")
-    elif before and not overwrite:
-        proxy = TrainConfig.model_validate(before.proxy | {"data": sample, "output": url})
-        classes = before.classes
-    else:
-        with closing(Executor(connection, progress)) as executor:
-            capacity, vocab_size = executor.capacity(), fetch_tokenizer(recipe.tokenizer).vocab_size
-        proxy = proxies.proxy_for(capacity, vocab_size, usual + 2 * _CHECK_SEEDS, sample)
-        classes = None if capacity.gpus else proxies.CPU_CLASSES
-
-    names = [
-        name for name in recipe.sources if name not in recipe.idle_sources or name in importance
-    ]
-    cleaning = sample_recipe(recipe, "", 1, dict.fromkeys(names, 1)).public()
-    record = Record(
-        proxy=proxies.deciding_keys(proxy),
-        classes=classes,
-        target_files={
-            name: digest([one.text for one in own.documents]) for name, own in files.items()
-        },
-        cleaning=digest(
-            {key: value for key, value in cleaning.items() if key not in ("cache", "allow")}
-        ),
-        trials=trials,
-    )
-    search = Search(recipe, url, proxy, importance, files, record)
-    if before and not (other := record.difference(before)):
-        record.val, record.centre = before.val, before.centre
-    elif before and not overwrite and storage.walk(f"{url}/trials"):
-        raise SgtError(
-            f"{url} holds the trials of a search with another {other}, which would not count for "
-            "this one. Pass --overwrite, or give --to another folder."
-        )
-    else:
-        wanted = _VAL_FOR_EACH_TOKEN * search.judging_tokens
-        record.val = val_tokens(recipe, sample, names, wanted)
-    return search
 
 
 def _build_sample(search: Search, overwrite: bool, connection: Connection, quiet: bool) -> Blocks:
@@ -268,26 +179,23 @@ def _runner(
     with tempfile.TemporaryDirectory() as output:
         config = train.config(trials[0], output)
         objective = train.objective(trials[0], config, sample)
-        shape = Run.prepare(config, check_tensors=False, objective=objective).shape
+        run = Run.prepare(config, check_tensors=False, objective=objective)
+    shape = run.shape
     described = (
         f"a proxy with {terminal.count(shape.parameters)} parameters, on "
         f"{terminal.count(proxies.tokens_of(proxy))} tokens each"
     )
 
-    rests_on = [
-        search.record.proxy,
-        search.record.classes,
-        search.record.target_files,
-        limits.sources,
-        sample.manifest.validation_id,
-    ]
-    folder = f"{search.url}/trials/{digest([*rests_on, fingerprint(sample.entries)])[:16]}"
+    record, texts = search.record, [(one.source, one.text) for one in text]
+    model = [record.proxy, record.classes, run.start.origin()]
+    data = [limits.sources, fingerprint(sample.entries), record.target_files, texts]
+    folder = f"{search.url}/trials/{digest([model, data])[:16]}"
     places = {f"--to, {search.url}": f"{sample.output}/{MANIFEST}"}
     executor.access = Access.to(places, sample.output, {})
     capacity = executor.capacity()
     runner = Runner(train, folder, proxies.gpus_for(proxy, capacity), executor, progress)
     done = len(runner.finished(trials))
-    seconds = proxies.seconds_for(len(trials) - done + 2 * _CHECK_SEEDS, proxy, shape, capacity)
+    seconds = proxies.seconds_for(len(trials) - done + 2 * CHECK_SEEDS, proxy, shape, capacity)
     progress.note(
         f"{len(trials)} trials of {described}: {done} are done. With the check, expect about "
         f"{terminal.duration(seconds)}, by a guess at this hardware's speed."

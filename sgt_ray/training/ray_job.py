@@ -35,11 +35,6 @@ _RAY_TRAIN_SETTINGS = {
     # Waiting for nodes is no failure.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "1000000",
 }
-# glibc hands large tensors back to the kernel at once. On a CPU, faulting them in again takes half
-# of a small model's step.
-_KEEP_MEMORY = {
-    "env_vars": {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-}
 
 
 @dataclass(frozen=True)
@@ -185,7 +180,6 @@ def _fit(job: _Job, scaling: Any, notes: str, tell: Callable[[Event], None]) -> 
     options = {"storage_path": path, "storage_filesystem": files}
     no_retries: dict[str, Any] = {"controller_failure_limit": 0}
     options["failure_config"] = FailureConfig(**no_retries)
-    options["worker_runtime_env"] = {} if scaling.use_gpu else _KEEP_MEMORY
     failures, last = 0, history.usable(config.output)[:1]
     while True:
         run_config = RunConfig(name=f"sgt-{uuid.uuid4().hex[:8]}", **options)
@@ -236,12 +230,12 @@ def _work(job: _Job, threads: int, tell: Callable[[Event], None]) -> None:
     os.environ.update(job.environment)
 
     import ray.train.torch
-    import torch
 
+    from sgt_ray.training.hardware import use_cores
     from sgt_ray.training.loop import run_on_this_rank
 
     retry.send_notes_to(tell)
-    torch.set_num_threads(threads)
+    use_cores(threads)
     is_first = ray.train.get_context().get_world_rank() == 0
     stop = _StopOnRay(job, tell) if is_first else Stop(job.deadline)
     with explaining_os_errors():

@@ -242,7 +242,7 @@ def test_the_new_recipe_differs_only_in_its_weights_and_output(project):
         ({"trials": 3}, "more than the 3 sources"),
         ({"sources": {"a": {"path": "a"}}}, "has one source"),
         ({"to": "a/mix"}, "lies in the source 'a'"),
-        ({"to": "."}, "recipe.yaml is in the way"),
+        ({"to": "."}, "a folder of its own"),
     ],
 )
 def test_mistakes_are_named_before_any_work(project, inline, changes, message):
