@@ -139,6 +139,7 @@ def evaluate(
     """Score a model on a val split, on held-out text or on a multiple-choice exam."""
     require("torch", "safetensors")
     from sgt_ray.progress import Progress
+    from sgt_ray.training.hardware import use_cores
     from sgt_ray.training.inference.bits_per_byte import measure
     from sgt_ray.training.inference.exams import holds_text, read_exam
     from sgt_ray.training.inference.held_out import is_named_as_text
@@ -152,6 +153,7 @@ def evaluate(
         if not _is_file(data):
             flags |= {"--columns": columns, "--quotes": quotes}
         refuse_flags(flags, "held-out text" if _is_file(data) else "a val split")
+        use_cores()
         held_out, model = _held_out(data, max_tokens, **how), TextModel(name)
         found = measure(model, held_out, seq_len, Progress())
         remarks = model.remarks + found.remarks
@@ -182,8 +184,10 @@ def compare(
     require("torch", "safetensors")
     from sgt_ray.progress import Progress
     from sgt_ray.report.html import place_of_page
+    from sgt_ray.training.hardware import use_cores
     from sgt_ray.training.inference.comparison import compare
 
+    use_cores()
     page = place_of_page("", to)
     result = compare(names, _held_out(on, max_tokens, encoding=encoding), seq_len, Progress())
     result.write_page(page)

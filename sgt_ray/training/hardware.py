@@ -62,9 +62,9 @@ def peak_flops(device: torch.device, given_tflops: float | None) -> float | None
     return next((card.flops for known, card in CARDS.items() if known in name), None)
 
 
-def use_cores(count: int) -> None:
-    """Set up a process that is only for training."""
-    torch.set_num_threads(count)
+def use_cores(count: int | None = None) -> None:
+    """Set up a process that is only for running models. By default it uses torch's usual count."""
+    torch.set_num_threads(count or torch.get_num_threads())
     # glibc hands large tensors back to the kernel at once. On a CPU, faulting them in again takes
     # half of a small model's step.
     if not torch.cuda.is_available() and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
