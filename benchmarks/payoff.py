@@ -1,8 +1,10 @@
 """What a trained tokenizer buys, and what cleaning does, for the same compute."""
 
 import argparse
-from itertools import chain, product
+from collections import Counter
+from itertools import chain, pairwise, product, starmap
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 from experiments import WEIGHTS, set_aside, sgt, show_comparison, train_seeds, write_yaml
@@ -12,7 +14,7 @@ from sgt_ray.tokenizer import Encoder
 from sgt_ray.training.inference.held_out import HeldOut
 
 _VOCAB_SIZE = 50_257  # GPT-2's, so that all the models have the same shape.
-_FAMILIAR, _STEP_TOKENS = 10, 8 * 128
+_STEP_TOKENS = 8 * 128
 _RUN = {"model": {"layers": 2, "width": 64, "heads": 2}, "seq_len": 128, "global_batch": 8}
 _RUN |= {"learning_rate": 5e-3}
 
@@ -29,23 +31,29 @@ def write_recipe(work: Path, tokenizer: str, cleans: bool) -> Path:
     return write_yaml(work / f"{name}.yaml", recipe | {"near_duplicates": cleans})
 
 
-def show_familiarity(output: Path, held_out: Path, tokens: int) -> None:
-    """How much of the test a run of so many tokens can know, by merely counting them."""
+def show_counting_models(output: Path, held_out: Path, tokens: int) -> None:
+    """What a run's tokens teach a model that only counts them: singly, and then in pairs."""
     blocks = Blocks(output)
-    encoder, counts = (
-        Encoder(blocks.tokenizer()),
-        np.bincount(blocks[:tokens], minlength=_VOCAB_SIZE),
-    )
-    chances = (counts + 0.5) / (counts + 0.5).sum()
+    seen, encoder = blocks[:tokens].tolist(), Encoder(blocks.tokenizer())
+    singles, pairs = Counter(seen), Counter(pairwise(seen))
+    followers = Counter(first for first, _ in pairs)
+
+    def alone(token: int) -> float:
+        return (singles[token] + 0.5) / (tokens + 0.5 * _VOCAB_SIZE)
+
+    def after(first: int, token: int) -> float:  # Witten and Bell's smoothing.
+        unseen = followers[first] or 1
+        return (pairs[first, token] + unseen * alone(token)) / (singles[first] + unseen)
+
+    documents = HeldOut.of_file(str(held_out)).documents
     for source in WEIGHTS:
-        texts = [
-            one.text for one in HeldOut.of_file(str(held_out)).documents if one.source == source
-        ]
-        ids, size = encoder.encode(texts)[0], len("".join(texts).encode())
+        text = "".join(one.text for one in documents if one.source == source)
+        ids, size = encoder.ids(text), len(text.encode())
+        chances = list(map(alone, ids)), list(starmap(after, pairwise(ids)))
+        bits = [-np.log2(own).sum() / size for own in chances]
         print(
-            f"{output.name}, {source}: {size / len(ids):.2f} bytes a token, "
-            f"{(counts[ids] < _FAMILIAR).mean():.0%} seen under {_FAMILIAR} times, "
-            f"{-np.log2(chances[ids]).sum() / size:.3f} bits per byte by counts alone"
+            f"{output.name}, {source}: {fmean(one in pairs for one in pairwise(ids)):.0%} of its "
+            f"pairs were seen. Bits per byte: {bits[0]:.3f} by tokens, {bits[1]:.3f} by pairs"
         )
 
 
@@ -64,7 +72,7 @@ def main() -> None:
     recipes = [write_recipe(work, *both) for both in product(["gpt2", "trained"], [False, True])]
     outputs = [Path(sgt("build", recipe)["output"]) for recipe in recipes]
     for output in outputs:
-        show_familiarity(output, work / "held-out.jsonl", options.steps * _STEP_TOKENS)
+        show_counting_models(output, work / "held-out.jsonl", options.steps * _STEP_TOKENS)
     runs = train_seeds(outputs, options.seeds, _RUN | {"steps": options.steps})
     show_comparison(chain(*runs.values()), work / "held-out.jsonl")
 

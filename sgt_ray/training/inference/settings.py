@@ -83,5 +83,5 @@ def _flat(settings: dict[str, Any], before: str = "") -> Iterator[tuple[str, Any
     for key, value in settings.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{before}{key}.")
-        elif value not in (None, []):
+        elif value is False or value not in (None, [], 0):  # Those mean that a key is off.
             yield f"{before}{key}", value
