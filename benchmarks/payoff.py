@@ -1,6 +1,7 @@
 """What a trained tokenizer buys, and what cleaning does, for the same compute."""
 
 import argparse
+import json
 from collections import Counter
 from itertools import chain, pairwise, product, starmap
 from pathlib import Path
@@ -19,14 +20,14 @@ _RUN = {"model": {"layers": 2, "width": 64, "heads": 2}, "seq_len": 128, "global
 _RUN |= {"learning_rate": 5e-3}
 
 
-def write_recipe(work: Path, tokenizer: str, cleans: bool) -> Path:
+def write_recipe(work: Path, tokenizer: str, cleans: bool, only: str | None = None) -> Path:
     sources: dict[str, dict[str, object]] = {}
-    for source, weight in WEIGHTS.items():
+    for source, weight in ({only: 1} if only else WEIGHTS).items():
         sources[source] = {"path": f"text/{source}", "weight": weight}
         if cleans:
             language = {} if source == "code" else {"language": source}
             sources[source]["filters"] = {"quality": source, "mask_pii": True, **language}
-    name = f"{tokenizer}-{'cleaned' if cleans else 'raw'}"
+    name = f"{tokenizer}-{only or ('cleaned' if cleans else 'raw')}"
     recipe = {"output": name, "tokenizer": tokenizer, "total_tokens": "10M", "sources": sources}
     return write_yaml(work / f"{name}.yaml", recipe | {"near_duplicates": cleans})
 
@@ -46,7 +47,7 @@ def show_counting_models(output: Path, held_out: Path, tokens: int) -> None:
         return (pairs[first, token] + unseen * alone(token)) / (singles[first] + unseen)
 
     documents = HeldOut.of_file(str(held_out)).documents
-    for source in WEIGHTS:
+    for source in dict.fromkeys(one.source for one in documents):
         text = "".join(one.text for one in documents if one.source == source)
         ids, size = encoder.ids(text), len(text.encode())
         chances = list(map(alone, ids)), list(starmap(after, pairwise(ids)))
@@ -63,18 +64,24 @@ def main() -> None:
     parser.add_argument("work", type=Path, help="a new folder, or that of a run to resume")
     parser.add_argument("--steps", type=int, default=250)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", choices=WEIGHTS, help="train on this source alone, uncleaned")
     options = parser.parse_args()
     if not (work := options.work.resolve()).exists():
         set_aside(options.corpus, work)
         raw = write_recipe(work, "gpt2", False)
         sgt("tokenizer", "train", raw, "--vocab-size", _VOCAB_SIZE, "--to", work / "trained")
 
-    recipes = [write_recipe(work, *both) for both in product(["gpt2", "trained"], [False, True])]
+    held_out = work / "held-out.jsonl"
+    if options.only:
+        rows = [row for row in held_out.open() if json.loads(row)["source"] == options.only]
+        (held_out := work / f"held-out-{options.only}.jsonl").write_text("".join(rows))
+    variants = product(["gpt2", "trained"], [False] if options.only else [False, True])
+    recipes = [write_recipe(work, *variant, options.only) for variant in variants]
     outputs = [Path(sgt("build", recipe)["output"]) for recipe in recipes]
     for output in outputs:
-        show_counting_models(output, work / "held-out.jsonl", options.steps * _STEP_TOKENS)
+        show_counting_models(output, held_out, options.steps * _STEP_TOKENS)
     runs = train_seeds(outputs, options.seeds, _RUN | {"steps": options.steps})
-    show_comparison(chain(*runs.values()), work / "held-out.jsonl")
+    show_comparison(chain(*runs.values()), held_out)
 
 
 if __name__ == "__main__":
