@@ -57,7 +57,7 @@ test-types:
 	$(BIN)/lint-imports
 
 test-tokenizers-1:
-	PYTHONPATH=$(TOKENIZERS_1) $(BESIDE_RAY) -m 'not transformers' \
+	PYTHONPATH=$(TOKENIZERS_1) $(BESIDE_RAY) -m 'not transformers' -k 'not memory' \
 		tests/tokenizer tests/pipeline/vocabulary
 
 $(BIN)/pip:

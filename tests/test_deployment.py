@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import random
 import re
 import sys
 import tomllib
@@ -16,7 +17,9 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from sgt_ray import Recipe, SgtError
-from tests.helpers import ROOT, contents, submit, succeed
+from tests.cleaning.test_exams import LONG
+from tests.helpers import ROOT, contents, jsonl, submit, succeed
+from tests.pipeline.near_duplicates.test_builds import edited, page
 
 
 def test_the_cluster_file_fits_rays_schema_and_is_safe():
@@ -39,8 +42,12 @@ def test_the_60b_recipe_has_600_blocks_in_the_stated_languages():
 
 
 def test_a_submitted_job_gives_the_bytes_of_a_local_build(project, inline, head):
-    project.add("a", 200)
-    project.build(output="local", cache="local-cache")
+    pages = [page(random.Random(number)) for number in range(9)]
+    project.add("a", [*pages, edited(random.Random(0), pages[0]), LONG])
+    (project.folder / "exam.jsonl").write_bytes(jsonl([LONG]))
+    project.settings |= {"near_duplicates": True, "decontaminate": "exam.jsonl"}
+    built = project.build(output="local", cache="local-cache")
+    assert built.manifest.sources["a"].skipped == {"near_duplicate": 1, "contaminated": 1}
     job = submit(head, "jobs/build.py", project.recipe())
     assert job.returncode == 0, job.stdout
     assert contents(project.output) == contents(project.folder / "local")

@@ -138,8 +138,8 @@ def test_a_label_changes_only_under_the_lock(project):
 
 
 def test_skipped_rows_take_the_driver_next_to_no_memory(project, monkeypatch):
-    monkeypatch.setattr("sgt_ray.sources.shard.PART_BYTES", 70_000)
-    project.add_file("a.jsonl", b'{"text": "a"}\n{"x": 1}\n[]\n' * 7000)
+    monkeypatch.setattr("sgt_ray.sources.shard.PART_BYTES", 200_000)
+    project.add_file("a.jsonl", b'{"text": "a"}\n{"x": 1}\n[]\n' * 20_000)
     keys = {"on_bad_row": "skip", "max_bad_row_share": 1, "dedup": True}
     project.build(**keys, output="first")
     peaks, finish = [], Output.finish
@@ -152,7 +152,7 @@ def test_skipped_rows_take_the_driver_next_to_no_memory(project, monkeypatch):
     finally:
         tracemalloc.stop()
     rows = [json.loads(line)["row"] for line in (project.output / "rejects.jsonl").open()]
-    assert rows == [row for row in range(1, 21_001) if row % 3 != 1]
+    assert rows == [row for row in range(1, 60_001) if row % 3 != 1]
     assert peaks[0] < 200 * len(rows) and verify(project.output).ok
 
 

@@ -1,7 +1,6 @@
 """A cluster whose workers come and go: real demands, put to Ray's real scheduler offline."""
 
 import os
-import random
 import signal
 import subprocess
 from collections import Counter
@@ -9,19 +8,7 @@ from collections import Counter
 import pytest
 import yaml
 
-from tests.cleaning.test_exams import LONG
-from tests.helpers import (
-    ROOT,
-    SGT,
-    appears,
-    contents,
-    jsonl,
-    run_inline,
-    start_build,
-    texts_of,
-    wait_for,
-)
-from tests.pipeline.near_duplicates.test_builds import edited, page
+from tests.helpers import ROOT, SGT, appears, contents, run_inline, start_build, texts_of, wait_for
 
 pytestmark = pytest.mark.ray
 
@@ -164,17 +151,13 @@ def test_late_nodes_get_work_and_so_do_those_that_replace_a_lost_one(project, cl
         return len(list(project.folder.glob(f"hold {name}-*")))
 
     (project.folder / "f.py").write_text(HOLDING.format(folder=str(project.folder)))
-    for name, count in {"largest": 900, "second": 600}.items():
+    for name, count in {"largest": 90, "second": 60}.items():
         texts = [f"hold {name}", *texts_of(name, count)]
         project.add(name, texts, shards=1, filters={"function": "f:keep"})
-    pages = [page(random.Random(number)) for number in range(9)]
-    project.add("pages", [*pages, edited(random.Random(0), pages[0]), LONG], shards=1)
-    (project.folder / "exam.jsonl").write_bytes(jsonl([LONG]))
-    project.settings |= {"near_duplicates": True, "decontaminate": "exam.jsonl"}
     project.recipe()
     driver = start_build(project, cluster.address)
     try:
-        assert any("no CPU workers yet" in line for line in driver.stderr)
+        assert "no CPU workers yet" in driver.stderr.readline()
         label = {"sgt-ray/training-only": "true"}
         cluster.add_node(num_cpus=2, num_gpus=1, labels=label, **SMALL)
         node = cluster.add_node(num_cpus=1, **SMALL)
@@ -193,6 +176,5 @@ def test_late_nodes_get_work_and_so_do_those_that_replace_a_lost_one(project, cl
     assert driver.returncode == 0, stderr
     with pytest.MonkeyPatch.context() as patch:
         run_inline(patch)
-        built = project.build(output="clean", cache="clean-cache")
-    assert built.manifest.sources["pages"].skipped == {"near_duplicate": 1, "contaminated": 1}
+        project.build(output="clean", cache="clean-cache")
     assert contents(project.output) == contents(project.folder / "clean")

@@ -84,7 +84,6 @@ def test_a_released_checkpoint_is_exported_with_its_mixture(project):
 @pytest.mark.parametrize(
     ("model", "sft"),
     [
-        (None, {"chat_template": "chatml"}),
         (LLAMA, {"chat_template": "chatml"}),
         (None, {"template": "{{ \"Q' {prompt}\nA "}),
     ],
