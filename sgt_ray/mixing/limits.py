@@ -15,6 +15,8 @@ _CAUTION = 0.9
 """The part of an estimated size that is counted on."""
 _NEGLIGIBLE, _NOTABLE = 0.001, 0.02
 _FEWEST_DOCUMENTS = 10
+_KEPT = 0.5
+"""A recipe without a size takes what its weights allow. New weights keep this much of that."""
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,8 @@ class Limits:
     """These bound the shares of the stage that is searched. Arrays go by its sources."""
 
     sources: list[str]
-    sizes: np.ndarray
-    """In tokens, for the whole source."""
+    usable: np.ndarray
+    """The tokens of the whole source, times its `max_epochs`."""
     own: np.ndarray
     """The recipe's own shares."""
     caps: np.ndarray
@@ -38,16 +40,14 @@ class Limits:
         tokens = np.array([sizes[name] for name in names])
         own = np.array(first.shares or tokens / tokens.sum(), float)
         counts = [sample.sources[name] for name in names]
-        if total := first.total_tokens:
-            epochs = np.array(list(first.max_epochs.values()), float)
-            sure = tokens * [1 if one.shards_read == one.shards else _CAUTION for one in counts]
-            # Documents are taken whole, for each stage and for val.
-            slack = np.array([one.longest_document for one in counts]) * (2 + len(later))
-            spare = (sure - np.minimum(slack, sure / 10) - _borrowed(recipe)) * epochs
-            spare -= [sum(_taken(stage, name, sizes) for stage in later) for name in names]
-            caps = np.clip(spare / (total + first.validation_tokens * epochs), 0, 1)
-        else:  # The build then takes as much as the weights allow.
-            caps, total = np.ones(len(names)), int(tokens.sum())
+        epochs = np.array(list(first.max_epochs.values()), float)
+        total = first.total_tokens or max(int(_KEPT * largest_build(tokens * epochs, own)), 1)
+        sure = tokens * [1 if one.shards_read == one.shards else _CAUTION for one in counts]
+        # Documents are taken whole, for each stage and for val.
+        slack = np.array([one.longest_document for one in counts]) * (2 + len(later))
+        spare = (sure - np.minimum(slack, sure / 10) - _borrowed(recipe)) * epochs
+        spare -= [sum(_taken(stage, name, sizes) for stage in later) for name in names]
+        caps = np.clip(spare / (total + first.validation_tokens * epochs), 0, 1)
         if caps.sum() < 1:
             raise SgtError(
                 f"Within `max_epochs`, the sources can surely fill only {caps.sum():.0%} of "
@@ -56,17 +56,18 @@ class Limits:
             )
         length = np.array([one.read.tokens / max(one.read.documents, 1) for one in counts])
         room = min(total / _FEWEST_DOCUMENTS, (first.validation_tokens or total) / 2)
-        return cls(names, tokens, own, caps, np.clip(length / room, _NEGLIGIBLE, _NOTABLE))
+        least = np.clip(length / room, _NEGLIGIBLE, _NOTABLE)
+        return cls(names, tokens * epochs, own, caps, least)
 
     @property
     def allow_own(self) -> bool:
         """Whether the recipe's own shares are within the caps, or their margin of caution."""
         return bool((self.own * _CAUTION <= self.caps).all())
 
-    def largest_build(self, recipe: Recipe, shares: np.ndarray) -> float:
-        """The tokens that a recipe without a size gives at these shares."""
-        usable = self.sizes * [recipe.sources[name].max_epochs for name in self.sources]
-        return float((usable[shares > 0] / shares[shares > 0]).min())
+
+def largest_build(usable: np.ndarray, shares: np.ndarray) -> float:
+    """The tokens that a recipe without a size gives: it ends when a source runs out."""
+    return float((usable[shares > 0] / shares[shares > 0]).min())
 
 
 def _sizes(sample: Manifest) -> dict[str, float]:

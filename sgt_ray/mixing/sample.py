@@ -1,20 +1,17 @@
 """The one build that all the trials read: a stage for each source, and a val split."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from sgt_ray.blocks.reader import Blocks
+from sgt_ray.pipeline.defaults import MIN_SHARDS
 from sgt_ray.pipeline.estimate import estimate
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe, Stage
-from sgt_ray.tokenizer import Encoder
-from sgt_ray.training.inference.held_out import HeldOut
-from sgt_ray.training.run.seen import shared_documents
 
-_FEWEST_SHARDS = 8
 _MOST_EPOCHS = 10_000
 _VAL_OF_A_SMALL_SOURCE = 0.2
 
@@ -47,8 +44,8 @@ def sample_recipe(recipe: Recipe, output: str, tokens: int, val: Mapping[str, in
 
 
 def _fair(min_shards: int | str | None) -> dict[str, int]:
-    is_few = isinstance(min_shards, int) and min_shards < _FEWEST_SHARDS
-    return {"min_shards": _FEWEST_SHARDS} if is_few else {}
+    is_few = isinstance(min_shards, int) and min_shards < MIN_SHARDS
+    return {"min_shards": MIN_SHARDS} if is_few else {}
 
 
 def val_tokens(recipe: Recipe, output: str, sources: Sequence[str], wanted: int) -> dict[str, int]:
@@ -70,39 +67,10 @@ class Pool:
     starts: np.ndarray
     fresh: int
     """How many of them come before its documents repeat."""
-    left_out: int
-    """How many are left out for holding a target's text."""
 
     @classmethod
-    def each_of(
-        cls, blocks: Blocks, sources: Sequence[str], seq_len: int, targets: Iterable[HeldOut]
-    ) -> list[Self]:
-        """No sequence touches a document of the `targets`."""
-        spans = [span for one in targets for span in _places_of(one, blocks)]
-        firsts, stops = np.sort(np.array(spans, np.int64).reshape(-1, 2).T)
-        pools = []
-        for name in sources:
-            [stage] = [one for one in blocks.stages if one.name == f"only {name}"]
-            starts = np.arange(stage.start, stage.stop - seq_len, seq_len)
-            is_free = firsts.searchsorted(starts + seq_len, "right") == stops.searchsorted(
-                starts, "right"
-            )
-            end = stage.start + blocks.manifest.sources[name].available.tokens
-            free = starts[is_free]
-            pools.append(cls(free, int(free.searchsorted(end)), len(starts) - len(free)))
-        return pools
-
-
-def _places_of(target: HeldOut, blocks: Blocks) -> Iterable[tuple[int, int]]:
-    """Those of the documents that are from the target's own rows, or that have the same tokens."""
-    yield from (span[:2] for span in shared_documents(blocks, target.origins))
-    encoder = Encoder(blocks.tokenizer())
-    opening, eos = encoder.tokenizer.opening, encoder.tokenizer.eos_id
-    wanted = {(*opening, *encoder.ids(one.text), eos) for one in target.documents}
-    sizes = list({len(ids) for ids in wanted})
-    for number in range(len(blocks.entries)):
-        offsets, lengths = (blocks.index(number)[key].to_numpy() for key in ("offset", "length"))
-        for place in np.flatnonzero(np.isin(lengths, sizes)):
-            start = blocks.bounds[number] + int(offsets[place])
-            if tuple(blocks[start : (stop := start + int(lengths[place]))].tolist()) in wanted:
-                yield start, stop
+    def of(cls, blocks: Blocks, source: str, seq_len: int) -> Self:
+        [stage] = [one for one in blocks.stages if one.name == f"only {source}"]
+        starts = np.arange(stage.start, stage.stop - seq_len, seq_len)
+        end = stage.start + blocks.manifest.sources[source].available.tokens
+        return cls(starts, int(starts.searchsorted(end)))

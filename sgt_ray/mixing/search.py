@@ -56,7 +56,7 @@ def settle(
     connection: Connection,
     progress: Progress,
 ) -> Search:
-    """Refuse what cannot work. A search that resumes keeps the proxy that was picked for it."""
+    """Refuse what cannot work. Without a `config`, a folder keeps the proxy that it has."""
     searched = recipe.sources_in(recipe.stages[0] if recipe.stages else None)
     if len(searched) < 2:
         where = "The first stage" if recipe.stages else "The recipe"
@@ -72,7 +72,7 @@ def settle(
         classes, (proxy, unused) = None, proxies.load_proxy(config, sample)
         if unused:
             progress.note(f"Trials have no use for these keys of {config}: {', '.join(unused)}.")
-    elif before and not overwrite:
+    elif before:
         proxy = TrainConfig.model_validate(before.proxy | {"data": sample, "output": url})
         classes = before.classes
     else:

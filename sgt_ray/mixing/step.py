@@ -19,12 +19,12 @@ from sgt_ray.mixing import proxy as proxies
 from sgt_ray.mixing.findings import Findings, TargetResult, TrialResult
 from sgt_ray.mixing.folder import RECIPE, Record, refuse_place
 from sgt_ray.mixing.law import Law, cross_validate, fit, rank_correlation
-from sgt_ray.mixing.limits import Limits
+from sgt_ray.mixing.limits import Limits, largest_build
 from sgt_ray.mixing.new_recipe import SECRETS_LEFT_OUT, has_secrets, recipe_text
 from sgt_ray.mixing.proposal import best_shares, trial_shares, within
 from sgt_ray.mixing.sample import Pool, sample_recipe
 from sgt_ray.mixing.search import CHECK_SEEDS, Search, settle
-from sgt_ray.mixing.targets import judging_text
+from sgt_ray.mixing.targets import judging_text, refuse_trained_on
 from sgt_ray.mixing.trials import Runner, Train, Trial
 from sgt_ray.mixing.vocabulary import Classes
 from sgt_ray.pipeline.build import build
@@ -160,18 +160,13 @@ def _runner(
     text = judging_text(val, search.files, encoder, search.judging_tokens)
     for name in search.importance.keys() - {one.source for one in text}:
         raise SgtError(f"{name!r} has no document to spare, so it cannot be a target.")
-    pools = Pool.each_of(sample, limits.sources, proxy.seq_len, search.files.values())
-    for name in (
-        name for name, pool in zip(limits.sources, pools, strict=True) if not len(pool.starts)
-    ):
-        raise SgtError(
-            f"A --target file holds all of the source {name!r}. Name the source instead."
-        )
+    for file in search.files.values():
+        refuse_trained_on(file, sample, encoder)
 
     train = Train(
         proxy,
         sample,
-        pools,
+        [Pool.of(sample, name, proxy.seq_len) for name in limits.sources],
         Classes.of(sample, search.record.classes),
         text,
         encoded(encoder, text, None),
@@ -227,13 +222,6 @@ def _remarks(
     recipe = search.recipe
     remarks = [f"{name}: {one}" for name, file in search.files.items() for one in file.remarks]
     remarks += lone_documents([one for one in train.text if one.source in search.importance])
-    if holding := [
-        name for name, pool in zip(limits.sources, train.pools, strict=True) if pool.left_out
-    ]:
-        remarks.append(
-            f"A target's text is also in {', '.join(holding)}. The trials left it out. To keep it "
-            "out of the real run, remove it there, or name its file under `decontaminate`."
-        )
     remarks += [SECRETS_LEFT_OUT] if has_secrets(recipe) else []
     if proposal is None:
         return remarks
@@ -243,9 +231,10 @@ def _remarks(
         where = "the first stage" if recipe.stages else "the recipe"
         remarks.append(f"These get no tokens, so {where} leaves them out: {', '.join(unused)}.")
     if not recipe.training_tokens:
-        tokens = terminal.count(limits.largest_build(recipe, proposal))
+        new, old = (terminal.count(largest_build(limits.usable, w)) for w in (proposal, limits.own))
         remarks.append(
-            f"The recipe has no `total_tokens`, so it takes what these weights allow: about "
-            f"{tokens} tokens. To search within what a certain size allows, set that key."
+            f"The recipe has no size, so it builds what its weights allow: about {new} tokens with "
+            f"these, and {old} with yours. The search keeps at least half. To choose, set "
+            "`total_tokens`."
         )
     return remarks

@@ -2,13 +2,18 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
+import numpy as np
+
+from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.recipe import Recipe
 from sgt_ray.tokenizer import Encoder
 from sgt_ray.training.inference.held_out import HeldOut, Text
+from sgt_ray.training.run.seen import files_in_both, shared_documents
 
 _PIECE_CHARACTERS = 500
 
@@ -41,7 +46,8 @@ def read_targets(
 
 def _split(written: str, recipe: Recipe) -> tuple[str, float]:
     name, has_amount, amount = written.rpartition("=")
-    if not has_amount or written in recipe.sources or os.path.exists(written):
+    is_in_query = re.search(r"://.*[?&][^=&]*$", name)  # As in URL?key=123.
+    if not has_amount or is_in_query or written in recipe.sources or os.path.exists(written):
         return written, 1
     try:
         number = float(amount)
@@ -52,6 +58,46 @@ def _split(written: str, recipe: Recipe) -> tuple[str, float]:
     if not 0 <= number < math.inf:
         raise SgtError(f"--target {without_secrets(written)}: write it as NAME or NAME=2.")
     return name, number
+
+
+def refuse_trained_on(target: HeldOut, sample: Blocks, encoder: Encoder) -> None:
+    """A file that a source holds too is not held out: the recipe would train on it."""
+    splits = sample, sample.open_split("val")
+    found = [
+        next(split.between(start, start + 1))
+        for split in splits
+        for start in _starts_of(target, split, encoder)
+    ]
+    if places := {(one.source, one.shard, one.row) for one in found}:
+        source, shard, row = min(places)
+        raise SgtError(
+            f"--target {target.name} is not held out: the sources have {len(places):,} of its "
+            f"documents or more, such as row {row:,} of {shard} in {source!r}. So the recipe would "
+            "train on them. Name the file under `decontaminate`, or take them out of it."
+        )
+    in_both = files_in_both(sample.manifest, target.origins)
+    for file in (one for one in sample.manifest.inputs if one.rows is None):
+        if in_both(file.shard):
+            raise SgtError(
+                f"--target {target.name} is not held out: the source {file.source!r} reads "
+                f"{file.shard}. So the recipe would train on it. Move it out of that source."
+            )
+
+
+def _starts_of(target: HeldOut, blocks: Blocks, encoder: Encoder) -> Iterator[int]:
+    """Those of the documents that are from the target's own rows, or that have the same tokens."""
+    yield from (start for start, _, _ in shared_documents(blocks, target.origins))
+    rows = [numbers for file in target.origins.rows.values() for numbers in file.values()]
+    texts = ["".join(target.documents[number].text for number in row) for row in rows]
+    opening, eos = encoder.tokenizer.opening, encoder.tokenizer.eos_id
+    wanted = {(*opening, *encoder.ids(text), eos) for text in texts}
+    sizes = list({len(ids) for ids in wanted})
+    for number in range(len(blocks.entries)):
+        offsets, lengths = (blocks.index(number)[key].to_numpy() for key in ("offset", "length"))
+        for place in np.flatnonzero(np.isin(lengths, sizes)):
+            start = blocks.bounds[number] + int(offsets[place])
+            if tuple(blocks[start : start + int(lengths[place])].tolist()) in wanted:
+                yield start
 
 
 def thinned(name: str, documents: Sequence[Text], encoder: Encoder, tokens: int) -> list[Text]:

@@ -29,7 +29,7 @@ from sgt_ray.tokenizer import Encoder
 
 _SAMPLE_BYTES = 24 << 20  # Over all the sources.
 _CACHED_BYTES_PER_DOCUMENT = 24
-_MANY_EPOCHS = 4
+MANY_EPOCHS = 4
 _MANY_REQUESTS = 10_000_000
 
 
@@ -232,10 +232,10 @@ def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int
                 f"needs {terminal.count(source.tokens_used)}. That takes `max_epochs: "
                 f"{math.ceil(source.epochs * 100) / 100:g}`, not {limit:g}."
             )
-        if source.tokens and source.epochs > _MANY_EPOCHS:
+        if source.tokens and source.epochs > MANY_EPOCHS:
             yield (
                 f"{name} would repeat {source.epochs:.1f} times. "
-                f"More than {_MANY_EPOCHS} epochs add little."
+                f"More than {MANY_EPOCHS} epochs add little."
             )
     if recipe.drops_copies:
         yield "Dedup is not estimated. The build may have fewer tokens."

@@ -17,10 +17,10 @@ from sgt_ray.mixing.limits import Limits
 from sgt_ray.mixing.new_recipe import recipe_text
 from sgt_ray.mixing.sample import Pool
 from sgt_ray.mixing.step import mix
+from sgt_ray.mixing.targets import _split
 from sgt_ray.mixing.trials import Train
 from sgt_ray.mixing.vocabulary import Classes
 from sgt_ray.pipeline.executor.nodes import Capacity
-from sgt_ray.training.inference.held_out import HeldOut
 from sgt_ray.training.inference.intervals import Losses
 from sgt_ray.training.models.configured import shape_of
 from tests.helpers import EOS, in_process, run_inline, submit, write_rows
@@ -176,7 +176,7 @@ def test_a_source_is_sampled_all_over_and_its_size_estimated(project, pretend):
     limits = Limits.of(Recipe.load(project.recipe(total_tokens=150_000)), sample)
     size = sum(len(text) + 1 for text in texts_of("a", 4000))
     assert (
-        limits.sizes[0] == pytest.approx(size, rel=0.03) and limits.caps[0] < size / 150_000 * 0.95
+        limits.usable[0] == pytest.approx(size, rel=0.03) and limits.caps[0] < size / 150_000 * 0.95
     )
 
 
@@ -190,17 +190,41 @@ def test_a_small_source_keeps_most_of_its_text_for_training(project, pretend):
     assert project.mix() == first and pretend() == ([], [])
 
 
-def test_batches_have_the_shares_and_nothing_that_is_measured_on(project, pretend):
-    own = texts_of("a", 400)
-    copies = write_rows(project.folder / "mine.jsonl", [{"text": text} for text in own[:100]])
-    project.settings["sources"]["a"]["filters"] = {"transform": "f.py:f"}
-    (project.folder / "f.py").write_text(f"f = lambda t: t + 'd' if t in {own[200:]} else t")
-    targets = [copies, str(project.folder / "a/001.jsonl.gz")]
-    found = project.mix(targets)
-    assert list(found.targets) == targets and "text is also in a." in str(found)
+def test_a_recipe_without_a_size_keeps_half_of_its_tokens(project, pretend):
+    shutil.rmtree(project.folder / "a")
+    for name in LETTERS:
+        project.add(name, texts_of(name, 60 if name == "a" else 900))
+    before = project.build(total_tokens=None).manifest.splits["train"].tokens
+    found = project.mix(["a"], total_tokens=None)
+    assert found.weights["a"] > 1.5 * found.own_weights["a"]
+    assert build(project.to / "recipe.yaml").manifest.splits["train"].tokens >= before / 2
 
+
+def test_a_target_that_the_recipe_would_train_on_is_refused(project, pretend):
+    own = texts_of("a", 4000)
+    project.add("a", own, shards=40, weight=1)
+    project.mix(trials=4)
+    inputs = Manifest.read(str(project.to / "sample")).inputs
+    read, unread = (next(one.shard for one in inputs if bool(one.rows) == kind) for kind in (1, 0))
+    in_val = project.texts("val", "mix/sample")[:1]
+    copies = write_rows(project.folder / "mine.jsonl", [{"text": text} for text in in_val])
+    pretend()
+    for target, words in {read: "such as row", unread: "Move it", copies: "have 1 of"}.items():
+        with pytest.raises(SgtError, match=f"is not held out: .*{words}"):
+            project.mix([target], overwrite=True)
+    assert pretend() == ([], [])
+    assert list(project.mix([copies], trials=4, overwrite=True, decontaminate=copies).targets)
+
+
+def test_a_weight_is_not_taken_from_the_query_of_a_url(project):
+    recipe, url = Recipe.load(project.recipe()), "https://host.test/a.jsonl?key=123"
+    assert [_split(one, recipe) for one in (url, f"{url}=2")] == [(url, 1), (url, 2)]
+
+
+def test_batches_have_the_shares_and_nothing_that_is_measured_on(project, pretend):
+    project.mix()
     sample = Blocks(project.to / "sample")
-    pools = Pool.each_of(sample, list(LETTERS), 32, map(HeldOut.of_file, targets))
+    pools = [Pool.of(sample, name, 32) for name in LETTERS]
     config = proxies.load_proxy(project.proxy, sample.output)[0]
     examples = MixedExamples(sample, pools, [0.5, 0.3, 0.2], Classes.of(sample, None), config)
     steps = [[one.ids for one in examples.of_step(number)] for number in range(16)]
@@ -213,7 +237,7 @@ def test_batches_have_the_shares_and_nothing_that_is_measured_on(project, preten
             for letters in LETTERS.values()
         ]
         assert found == pytest.approx(np.array([0.5, 0.3, 0.2]) * count, abs=1.5)
-    held_out = "\n".join([*own[:100], *own[200:], *project.texts("val", "mix/sample")])
+    held_out = "\n".join(project.texts("val", "mix/sample"))
     pieces = [piece for row in rows for piece in row.split() if len(piece) > 15]
     assert len(pieces) > 99 and not [piece for piece in pieces if piece in held_out]
     assert len({row for row in rows if "k" in row}) == sum("k" in row for row in rows)

@@ -11,6 +11,7 @@ from statistics import fmean
 from sgt_ray import terminal
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError
+from sgt_ray.pipeline.estimate import MANY_EPOCHS
 from sgt_ray.storage.retry import briefly
 from sgt_ray.training.budget.footprint import Footprint
 from sgt_ray.training.budget.sizes import Size, propose
@@ -26,7 +27,6 @@ from sgt_ray.training.run.start import find_origin
 USUAL_MFU = 0.4
 _USUAL_GPU, _USUAL_VOCAB_SIZE, _USUAL_TOKENS_A_PARAMETER = "H100", 50_257, 20
 _PLACEHOLDER = "FILL-IN"
-_MANY_EPOCHS = 4
 
 
 @dataclass(frozen=True)
@@ -216,10 +216,10 @@ def _budget_warnings(
     if hours > 24 * days:
         yield f"The run will not fit the budget: it takes {hours / 24:,.1f} days, of {days:g}."
     for size in sizes:
-        if data_tokens and size.tokens > _MANY_EPOCHS * data_tokens:
+        if data_tokens and size.tokens > MANY_EPOCHS * data_tokens:
             yield (
                 f"The {terminal.count(size.parameters)} model would read the data "
-                f"{size.tokens / data_tokens:,.0f} times. More than {_MANY_EPOCHS} add little."
+                f"{size.tokens / data_tokens:,.0f} times. More than {MANY_EPOCHS} add little."
             )
 
 

@@ -4,7 +4,7 @@ A document counts if it is from the same row of the same file as one that a step
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
@@ -76,21 +76,8 @@ def data_of(run: Served) -> Blocks | None:
 
 def shared_documents(train: Blocks, held_out: Origins) -> Iterator[tuple[int, int, int]]:
     """For each document of `train` that is held out too: its start and stop, and its number."""
-    wanted, val_keys = held_out.rows, held_out.files
-    train_keys = _content_keys(train.manifest)
-    by_place = defaultdict(list)
-    for name in wanted:
-        for place in _places(name, val_keys.get(name, "")):
-            by_place[place].append(name)
-
-    def in_val(name: str) -> set[str]:
-        key = train_keys.get(name, "")
-        found = {own for place in _places(name, key) for own in by_place.get(place, ())}
-        # A file that has changed its size may have other rows now.
-        sizes = {own: val_keys.get(own, "").partition("-")[0] for own in found}
-        return {own for own in found if not key or sizes[own] in ("", key.partition("-")[0])}
-
-    if train_keys and not any(map(in_val, train_keys)):
+    wanted, in_val = held_out.rows, files_in_both(train.manifest, held_out)
+    if train.manifest.inputs and not any(in_val(one.shard) for one in train.manifest.inputs):
         return
     for number in range(len(train.entries)):
         index = train.index(number)
@@ -104,6 +91,24 @@ def shared_documents(train: Blocks, held_out: Origins) -> Iterator[tuple[int, in
                     start = train.bounds[number] + int(offsets[place])
                     for held in wanted[own][rows[place]]:
                         yield start, start + int(lengths[place]), held
+
+
+def files_in_both(manifest: Manifest, held_out: Origins) -> Callable[[str], set[str]]:
+    """A function that gives, for an input of the build, the held-out files that are the same."""
+    val_keys, train_keys = held_out.files, _content_keys(manifest)
+    by_place = defaultdict(list)
+    for name in held_out.rows:
+        for place in _places(name, val_keys.get(name, "")):
+            by_place[place].append(name)
+
+    def in_val(name: str) -> set[str]:
+        key = train_keys.get(name, "")
+        found = {own for place in _places(name, key) for own in by_place.get(place, ())}
+        # A file that has changed its size may have other rows now.
+        sizes = {own: val_keys.get(own, "").partition("-")[0] for own in found}
+        return {own for own in found if not key or sizes[own] in ("", key.partition("-")[0])}
+
+    return in_val
 
 
 def _content_keys(manifest: Manifest) -> dict[str, str]:
