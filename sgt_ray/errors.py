@@ -2,7 +2,7 @@
 
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
@@ -67,3 +67,9 @@ def explaining_os_errors() -> Iterator[None]:
         if error.errno in _ADVICE:
             message += f" {_ADVICE[error.errno]}, then run the same command: finished work is kept."
         raise SgtError(redact(message)) from None
+
+
+def name_of(paths: Sequence[str]) -> str:
+    """One or several paths, as a message shows them."""
+    more = f" (and {len(paths) - 1:,} more)" if len(paths) > 1 else ""
+    return without_secrets(paths[0]) + more

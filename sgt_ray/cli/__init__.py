@@ -40,7 +40,10 @@ app = _group(
 app.callback()(starting.version)
 app.command("eval")(models.evaluate)
 app.add_typer(
-    _group("Train a tokenizer, or compare several.", tokenizers.train, tokenizers.compare),
+    _group(
+        "Train a tokenizer, extend one, or compare several.",
+        *(tokenizers.train, tokenizers.extend, tokenizers.compare),
+    ),
     name="tokenizer",
 )
 

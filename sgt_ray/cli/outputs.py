@@ -5,7 +5,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from sgt_ray.cli.options import AsJson, OutputFolder, Overrides, Overwrite, count, print_result
+from sgt_ray.cli.options import (
+    AsJson,
+    OutputFolder,
+    Overrides,
+    Overwrite,
+    count,
+    print_result,
+    refuse_flags,
+)
 from sgt_ray.errors import SgtError
 from sgt_ray.training import require
 
@@ -54,7 +62,7 @@ def show(
         passages = at_token(Blocks(output, split), token)
     elif config and step is not None and token is None:
         run = TrainConfig.load(config, overrides or ())
-        blocks, record = Blocks(output or run.data), Record.read(run.output)
+        blocks, record = Blocks(output or run.build), Record.read(run.output)
         gains = record.gains if record else history.gains(run.output)
         passages = at_step(blocks, step, run.seq_len, run.global_batch, run.seed, gains)
     else:
@@ -94,24 +102,29 @@ def export(
     output: Annotated[
         str,
         typer.Argument(
-            metavar="OUTPUT", help="A build's output or, for transformers, a checkpoint."
+            metavar="OUTPUT", help="A build's output or, for transformers and gguf, a checkpoint."
         ),
     ],
-    format: Annotated[Literal["megatron", "llmc", "transformers"], typer.Option()],
+    format: Annotated[Literal["megatron", "llmc", "transformers", "gguf"], typer.Option()],
     to: Annotated[str, typer.Option(metavar="DIR")],
+    dtype: Annotated[
+        Literal["f32", "bf16", "f16", "q8_0"] | None,
+        typer.Option(help="Of a model's weights. [default: f32, or for gguf f16]"),
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier one.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Convert blocks or a model. Blocks go to Megatron or llm.c, and a model to transformers."""
-    if format == "transformers":
-        require("torch", "safetensors", "transformers")
+    """Convert blocks for Megatron or llm.c, or a model for transformers or llama.cpp."""
+    if format == "transformers" or format == "gguf":
+        require("torch", "safetensors", *{"transformers", format})
         from sgt_ray.progress import Progress
         from sgt_ray.training.export import folder
 
-        files = folder.export(output, to, overwrite, Progress().note)
+        files = folder.export(output, to, overwrite, Progress().note, format, dtype)
     else:
         from sgt_ray.blocks.export import export
 
+        refuse_flags({"--dtype": dtype}, "blocks")
         files = export(output, format, to, overwrite)
     print_result(as_json, {"files": files}, "\n".join(files))
 

@@ -18,48 +18,72 @@ from sgt_ray.cli.options import (
 )
 from sgt_ray.errors import SgtError
 
+Folder = Annotated[str, typer.Option(metavar="DIR", help="The folder to write it to.")]
+SampleSize = Annotated[
+    int | None,
+    typer.Option(parser=size, metavar="SIZE", help="The text to train on. [default: 100MB]"),
+]
+Replace = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier one.")]
+
 
 def train(
     recipe: RecipeFile,
     vocab_size: Annotated[
         int, typer.Option(parser=count, metavar="N", help="Such as 50K, special tokens included.")
     ],
-    to: Annotated[str, typer.Option(metavar="DIR", help="The folder to write it to.")],
-    sample: Annotated[
-        int | None,
-        typer.Option(parser=size, metavar="SIZE", help="The text to train on. [default: 100MB]"),
-    ] = None,
+    to: Folder,
+    sample: SampleSize = None,
     special_token: Annotated[
         list[str] | None,
         typer.Option(metavar="TOKEN", help="One more, such as '<|tool|>'. May be repeated."),
     ] = None,
     overrides: Overrides = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier one.")] = False,
+    overwrite: Replace = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a byte-level BPE on a sample of the recipe's sources."""
     from sgt_ray.recipe import Recipe
 
-    loaded = Recipe.load(recipe, overrides or ())
-    if "://" in to:
-        raise SgtError("--to must be a folder on this machine.")
-    if sample == 0:
-        raise SgtError("--sample must be more than 0. Write it like 100MB.")
+    loaded, folder, amount = Recipe.load(recipe, overrides or ()), _folder(to), _amount(sample)
 
     from sgt_ray.pipeline.vocabulary.train import train_tokenizer
     from sgt_ray.progress import Progress
     from sgt_ray.report.tokenizers import training_summary
 
-    folder, own = Path(os.path.abspath(os.path.expanduser(to))), special_token or ()
     # rustbpe never looks for Ctrl-C, and there is nothing to clean up.
     before = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         trained = train_tokenizer(
-            loaded, vocab_size, folder, sample or 100_000_000, own, overwrite, Progress()
+            loaded, vocab_size, folder, amount, special_token or (), overwrite, Progress()
         )
     finally:
         signal.signal(signal.SIGINT, before)
     print_result(as_json, asdict(trained), training_summary(trained))
+
+
+def extend(
+    recipe: RecipeFile,
+    base: Annotated[
+        str, typer.Option(metavar="MODEL", help="A Hub id, or a folder with a tokenizer.json.")
+    ],
+    add: Annotated[int, typer.Option(parser=count, metavar="N", help="New tokens, such as 16K.")],
+    to: Folder,
+    sample: SampleSize = None,
+    overrides: Overrides = None,
+    overwrite: Replace = False,
+    as_json: AsJson = False,
+) -> None:
+    """Add tokens to a model's tokenizer, learnt from the recipe's sources."""
+    from sgt_ray.recipe import Recipe
+
+    loaded, folder, amount = Recipe.load(recipe, overrides or ()), _folder(to), _amount(sample)
+
+    from sgt_ray.pipeline.vocabulary.train import extend_tokenizer
+    from sgt_ray.progress import Progress
+    from sgt_ray.report.tokenizers import training_summary
+
+    made = extend_tokenizer(loaded, _named(base), add, folder, amount, overwrite, Progress())
+    print_result(as_json, asdict(made), training_summary(made))
 
 
 def compare(
@@ -72,7 +96,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare tokenizers on each source. Shows how much text the token budget buys."""
-    from sgt_ray.config import tokenizer_at
     from sgt_ray.recipe import Recipe
 
     loaded = Recipe.load(recipe, overrides or ())
@@ -81,6 +104,23 @@ def compare(
     from sgt_ray.progress import Progress
     from sgt_ray.report.tokenizers import comparison_tables
 
-    names = [tokenizer_at(name, os.path.abspath(os.path.expanduser(name))) for name in tokenizers]
-    result = compare_tokenizers(loaded, names, Progress())
+    result = compare_tokenizers(loaded, list(map(_named, tokenizers)), Progress())
     print_result(as_json, asdict(result), comparison_tables(result))
+
+
+def _named(tokenizer: str) -> str:
+    from sgt_ray.config import tokenizer_at
+
+    return tokenizer_at(tokenizer, os.path.abspath(os.path.expanduser(tokenizer)))
+
+
+def _folder(to: str) -> Path:
+    if "://" in to:
+        raise SgtError("--to must be a folder on this machine.")
+    return Path(os.path.abspath(os.path.expanduser(to)))
+
+
+def _amount(sample: int | None) -> int:
+    if sample == 0:
+        raise SgtError("--sample must be more than 0. Write it like 100MB.")
+    return sample or 100_000_000

@@ -49,16 +49,18 @@ def find_files(
     ours: Sequence[str] = (),
     *,
     key: str = "",
+    is_trained_on: bool = False,
     repeats_links: bool = False,
 ) -> dict[str, Listing]:
     """Each source's input files, sorted by name. `ours` are the folders that the build writes.
 
-    `key` says where files are named that are no source of a build. Their test splits count.
+    `key` says where files are named that are no source of a build. Their test splits count, unless
+    they are `is_trained_on`.
     """
-    found = {}
+    found, is_exam = {}, bool(key) and not is_trained_on
     for name, source in sources.items():
         where = key or f"sources.{name}.path"
-        parts = [_listing(path, where, source, commits, ours, bool(key)) for path in source.path]
+        parts = [_listing(path, where, source, commits, ours, is_exam) for path in source.path]
         files = {file.url: file for part in parts for file in part.files}
         _refuse_unspellable(files.values())
         listing = found[name] = Listing(sorted(_named_apart(files.values()), key=lambda f: f.name))

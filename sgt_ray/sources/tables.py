@@ -7,21 +7,24 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 
 from sgt_ray import sources, storage
-from sgt_ray.errors import SgtError, explaining_os_errors, without_secrets
+from sgt_ray.errors import SgtError, explaining_os_errors, name_of
 from sgt_ray.recipe import Source
 from sgt_ray.sources.bad_rows import refuse_lfs_pointer
+from sgt_ray.sources.choosing import Listing
 from sgt_ray.sources.decoding import wrong_encoding
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
+from sgt_ray.sources.naming import format_of, is_metadata
 from sgt_ray.sources.shard import INVALID_TEXT, Part, Reading, Shard, Tally
 from sgt_ray.sources.text import read_whole
 from sgt_ray.sources.version import version_of
 
 _MAX_BYTES = 2_000_000_000
+_FORMATS = ("jsonl", "csv", "parquet", "arrow")
 # A bad row is always an error. It is raised here, where no advice on skipping it applies.
 _READING = Reading(skip_bad_rows=True, max_line_bytes=_MAX_BYTES, eos_id=0, vocab_size=0)
 _NO_HEADER = ". If the file has no header, name its `columns`"
@@ -35,7 +38,7 @@ _AS_PYTHON = {
 
 Origin = tuple[Shard, int]
 """A file, and the number of a row in it."""
-Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+Rows = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -100,16 +103,17 @@ def parse_nested(text: str) -> list | dict | None:
 
 
 def read_rows(rows: Rows, likely: Sequence[str] = (), **how: Any) -> Iterator[Row]:
-    """Read a file, a folder or a glob, or rows that are at hand.
+    """Read a file, a folder or a glob, a list of those, or rows that are at hand.
 
     `likely` has names by which to know a CSV's header from a title. `how` has a source's keys
     `encoding`, `quotes` and `columns`, or `format: text`, with which each file is a row of `text`.
     """
     placed: Iterator[tuple[str, Any, Origin | None]]
-    if isinstance(rows, str | os.PathLike):
-        placed = _read_files(os.fspath(rows), likely, how)
+    if paths := paths_of(rows):
+        placed = _read_files(paths, likely, how)
     else:
-        placed = ((f"row {number}", row, None) for number, row in enumerate(rows, 1))
+        numbered = enumerate(cast(Iterable[Any], rows), 1)
+        placed = ((f"row {number}", row, None) for number, row in numbered)
     for place, fields, origin in placed:
         if not isinstance(fields, Mapping):
             raise SgtError(f"{place}: the row is not an object with named fields.")
@@ -120,16 +124,39 @@ def read_rows(rows: Rows, likely: Sequence[str] = (), **how: Any) -> Iterator[Ro
         yield Row(place, named, origin)
 
 
+def paths_of(rows: Rows) -> list[str]:
+    """There are none where the rows themselves are given."""
+    given: Any = rows if isinstance(rows, list | tuple) else [rows]
+    are_paths = all(isinstance(one, str | os.PathLike) for one in given)
+    return list(map(os.fspath, given)) if are_paths else []
+
+
 def _is_nan(cell: object) -> bool:
     return isinstance(cell, float) and cell != cell
 
 
+def list_files(paths: list[str], key: str, is_trained_on: bool = False) -> Listing:
+    """Every file of rows that the paths lead to, whatever the formats of the others."""
+    source = Source(path=paths)
+    with explaining_os_errors():
+        commits = hub_commits(hub_repos([source]), {})
+        found = find_files({key: source}, commits, key=key, is_trained_on=is_trained_on)[key]
+    listing = Listing(found.files)
+    for reason, files in found.left_out.items():
+        for file in files:
+            has_rows = format_of(file) in _FORMATS and not is_metadata(file)
+            is_read = has_rows and reason in ("unread", "no_data")
+            (listing.files if is_read else listing.left_out[reason]).append(file)
+    listing.files.sort(key=lambda file: file.name)
+    return listing
+
+
 def _read_files(
-    path: str, likely: Sequence[str], how: dict[str, Any]
+    paths: list[str], likely: Sequence[str], how: dict[str, Any]
 ) -> Iterator[tuple[str, Any, Origin]]:
-    name = without_secrets(path)
+    name = name_of(paths)
     try:
-        source = Source(path=[path], **how)
+        source = Source(path=paths, **how)
     except ValidationError as error:
         problem = error.errors()[0]
         raise SgtError(f"{name}: {problem['loc'][0]}: {problem['msg']}.") from None

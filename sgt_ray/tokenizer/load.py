@@ -160,17 +160,40 @@ def _declared_eos(name: str, special: list[str]) -> str | None:
 
 def declared_tokens(name: str) -> dict[str, str]:
     """The EOS that tokenizer_config.json names, and its BOS if it says to add one."""
-    content = None if name in GPT2_NAMES else _fetch(name, "tokenizer_config.json")
-    try:
-        config = json.loads(content or "{}")
-    except ValueError as error:
-        raise SgtError(f"The tokenizer_config.json of {name} is invalid: {error}") from None
+    config = {} if name in GPT2_NAMES else _json_file(name, "tokenizer_config.json")
     keys = ["eos_token", "bos_token"] if config.get("add_bos_token") else ["eos_token"]
     return {
         key: token["content"] if isinstance(token, dict) else token
         for key in keys
         if (token := config.get(key))
     }
+
+
+def companion_config(name: str) -> dict[str, Any]:
+    """What a tokenizer's other files say, as the content of one tokenizer_config.json."""
+    if name in GPT2_NAMES:
+        return dict.fromkeys(["bos_token", "eos_token"], _USUAL_EOS[0])
+    config = _json_file(name, "tokenizer_config.json")
+    if "chat_template" not in config and _has(name, "chat_template.jinja"):
+        config["chat_template"] = (_fetch(name, "chat_template.jinja") or b"").decode("utf-8-sig")
+    if "eos_token" not in config and _has(name, "special_tokens_map.json"):
+        config = _json_file(name, "special_tokens_map.json") | config
+    return config
+
+
+def _has(name: str, filename: str) -> bool:
+    """Offline, and through some mirrors, a file that a repo lacks looks like a lost connection."""
+    try:
+        return _fetch(name, filename) is not None
+    except SgtError:
+        return False
+
+
+def _json_file(name: str, filename: str) -> dict[str, Any]:
+    try:
+        return json.loads(_fetch(name, filename) or "{}")
+    except ValueError as error:
+        raise SgtError(f"The {filename} of {name} is invalid: {error}") from None
 
 
 def _fetch(name: str, filename: str) -> bytes | None:

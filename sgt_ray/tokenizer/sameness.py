@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from sgt_ray.tokenizer.encode import Encoder
 from sgt_ray.tokenizer.load import Tokenizer
-from sgt_ray.tokenizer.spec import keeps_every_byte, unknown_id
+from sgt_ray.tokenizer.spec import keeps_every_byte, merges_of, unknown_id
 
 SAMPLE = (
     "It's 2,048 tokens, or 1234567: WE'LL see.\r\n\n    def f(x_1):\t return  {'a': [x]}  # ok?!\n"
@@ -32,17 +31,11 @@ def difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
     # Loading through transformers can make a special token of a word that both have.
     if extra := sorted(words[0] - words[1] - theirs.special_ids.keys()):
         return f"it has {len(extra):,} added token(s) that the other lacks, such as {extra[0]!r}"
-    if _merges(specs[0]) != _merges(specs[1]) and not specs[0]["model"].get("byte_fallback"):
+    if merges_of(specs[0]) != merges_of(specs[1]) and not specs[0]["model"].get("byte_fallback"):
         return "it has other merges"
     if Encoder(ours).ids(SAMPLE) != Encoder(theirs).ids(SAMPLE):
         return "it splits or normalises text in another way"
     return None
-
-
-def _merges(spec: dict[str, Any]) -> list[str]:
-    return [
-        one if isinstance(one, str) else " ".join(one) for one in spec["model"].get("merges", ())
-    ]
 
 
 def loss_of(encoder: Encoder, texts: Sequence[str], ids: np.ndarray | None = None) -> str | None:

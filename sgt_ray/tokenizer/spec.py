@@ -1,5 +1,6 @@
 """Reading and editing the content of a tokenizer.json, which is called a spec here."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -9,6 +10,15 @@ Spec = dict[str, Any]
 _HIDDEN = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
 _TO_BYTES = dict(enumerate(_HIDDEN, 256))
 _FROM_BYTES = {byte: letter for letter, byte in _TO_BYTES.items()}
+
+BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
+}
+"""The step that spells text as bytes, and does nothing else."""
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def spell(token: bytes) -> str:
@@ -42,6 +52,30 @@ def steps(spec: Spec, component: str) -> list[dict[str, Any]]:
 
 def splitting_steps(spec: Spec) -> list[dict[str, Any]]:
     return [step for step in steps(spec, "pre_tokenizer") if step.get("use_regex", True)]
+
+
+def split_patterns(spec: Spec) -> list[str] | None:
+    """The regular expressions that cut text into words, in turn. Only a byte-level BPE has any."""
+    model, cuts, patterns = spec["model"], steps(spec, "pre_tokenizer"), []
+    is_marked = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    if "merges" not in model or is_marked or not cuts or cuts[-1]["type"] != "ByteLevel":
+        return None
+    for step in splitting_steps(spec):
+        if step["type"] == "ByteLevel":
+            patterns.append(GPT2_PATTERN)
+        elif step["type"] == "Digits":
+            patterns.append(r"\p{N}" if step["individual_digits"] else r"\p{N}+")
+        elif (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True)):
+            patterns.append(step["pattern"].get("Regex") or re.escape(step["pattern"]["String"]))
+        else:
+            return None
+    return patterns
+
+
+def merges_of(spec: Spec) -> list[tuple[str, ...]]:
+    """As pairs, in whichever of its two ways the file writes them."""
+    merges = spec["model"].get("merges", ())
+    return [tuple(one.split(" ") if isinstance(one, str) else one) for one in merges]
 
 
 def leading_token(spec: Spec) -> str | None:
@@ -115,7 +149,7 @@ def keeps_every_byte(spec: Spec) -> bool:
         and "merges" in spec["model"]
         and {"ByteLevel"} <= {step["type"] for step in cuts} <= {"ByteLevel", "Digits", "Split"}
         and all(step.get("behavior") != "Removed" for step in cuts)
-        and all(spell(bytes([byte])) in spec["model"]["vocab"] for byte in range(256))
+        and not missing_bytes(spec)
         and all(token["special"] for token in spec.get("added_tokens", []))
     )
 

@@ -13,7 +13,7 @@ import rustbpe
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer.chatml import CHATML_TOKENS, chatml
 from sgt_ray.tokenizer.measure import utf8_size
-from sgt_ray.tokenizer.spec import Spec, added_token, putting_first, spell
+from sgt_ray.tokenizer.spec import BYTE_LEVEL, Spec, added_token, putting_first, spell
 
 # No token spans two of this pattern's pieces. A piece is a run of letters with their combining
 # marks, one digit, punctuation, or white space, so indentation is one token and a Japanese phrase
@@ -24,7 +24,7 @@ PATTERN = (
 )
 EOS, PAD, MASK = "<|endoftext|>", "<pad>", "<mask>"
 _STANDARD = (EOS, PAD, MASK, *CHATML_TOKENS)
-_LARGEST_VOCABULARY = 1_048_576
+LARGEST_VOCABULARY = 1_048_576
 _SLICE_CHARACTERS = 4096  # A merge takes time in proportion to the longest piece.
 _PROBED_BYTES = 4_000_000
 _MEMORY_PER_DISTINCT_BYTE = 40
@@ -43,10 +43,10 @@ def special_tokens(own: Iterable[str], vocab_size: int) -> list[str]:
                 f"The special token {token!r}: write it as a word in brackets, without spaces or "
                 "accents, such as <|tool|> or [CLS]."
             )
-    if not (least := 256 + len(tokens)) <= vocab_size <= _LARGEST_VOCABULARY:
+    if not (least := 256 + len(tokens)) <= vocab_size <= LARGEST_VOCABULARY:
         raise SgtError(
             f"--vocab-size is {vocab_size:,}, and must be from {least:,} (the 256 bytes and "
-            f"{len(tokens)} special tokens) to {_LARGEST_VOCABULARY:,}. 50K is usual."
+            f"{len(tokens)} special tokens) to {LARGEST_VOCABULARY:,}. 50K is usual."
         )
     return tokens
 
@@ -55,8 +55,8 @@ def memory_need(samples: Iterable[Sequence[str]]) -> int:
     """rustbpe keeps each distinct piece once. English repeats its pieces, and Japanese does not."""
     need = float(_FIXED_MEMORY)
     for texts in samples:
-        size, slices = utf8_size(texts), list(_slices(texts))
-        probed = slices[:: size // _PROBED_BYTES + 1]
+        size = utf8_size(texts)
+        probed = list(slices(texts))[:: size // _PROBED_BYTES + 1]
         distinct = {piece for text in probed for piece in regex.findall(PATTERN, text)}
         share = utf8_size(distinct) / max(utf8_size(probed), 1)
         need += size * (share * _MEMORY_PER_DISTINCT_BYTE + 1)
@@ -67,7 +67,7 @@ def learn(texts: Iterable[str], size: int, merged: Callable[[int], None]) -> dic
     """At most `size` tokens with their ids. `merged` is told how many are learnt so far."""
     trainer = rustbpe.Tokenizer()
     with _reporting(merged):
-        trainer.train_from_iterator(_slices(texts), size, buffer_size=1024, pattern=PATTERN)
+        trainer.train_from_iterator(slices(texts), size, buffer_size=1024, pattern=PATTERN)
     return {bytes(token): id for token, id in trainer.get_mergeable_ranks()}
 
 
@@ -89,11 +89,15 @@ def tokenizer_files(
     if bos:
         config["bos_token"] = bos
         spec["post_processor"] = putting_first(bos, spec["model"]["vocab"][bos])
+    return as_files(spec, config)
+
+
+def as_files(spec: Spec, config: Mapping[str, object]) -> dict[str, bytes]:
     files = {"tokenizer_config.json": config, "tokenizer.json": spec}
     return {name: json.dumps(one, ensure_ascii=False).encode() for name, one in files.items()}
 
 
-def _slices(texts: Iterable[str]) -> Iterator[str]:
+def slices(texts: Iterable[str]) -> Iterator[str]:
     for text in texts:
         for start in range(0, len(text), _SLICE_CHARACTERS):
             yield text[start : start + _SLICE_CHARACTERS]
@@ -125,20 +129,14 @@ def _spec(ranks: Mapping[bytes, int], special: Sequence[str]) -> Spec:
         "behavior": "Isolated",
         "invert": False,
     }
-    level = {
-        "type": "ByteLevel",
-        "add_prefix_space": False,
-        "trim_offsets": False,
-        "use_regex": False,
-    }
     ids = {token: id for id, token in enumerate(special, len(tokens))}
     return {
         "version": "1.0",
         "added_tokens": [added_token(id, token, special=True) for token, id in ids.items()],
         "normalizer": None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, level]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, BYTE_LEVEL]},
         "post_processor": None,
-        "decoder": level,
+        "decoder": BYTE_LEVEL,
         "model": {
             "type": "BPE",
             "vocab": {spell(token): ranks[token] for token in tokens} | ids,

@@ -37,7 +37,7 @@ _HOMES = {
 
 def require(*packages: str) -> None:
     if missing := [package for package in packages if not find_spec(package)]:
-        extras = "train,transformers" if "transformers" in missing else "train"
+        extras = "train,transformers" if {"transformers", "gguf"} & {*missing} else "train"
         raise SgtError(
             f"This needs {', '.join(missing)}. Install sgt-ray again with an extra. "
             f'In a clone: pip install ".[{extras}]"'

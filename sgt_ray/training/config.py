@@ -11,8 +11,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    GetPydanticSchema,
+    PlainSerializer,
     PositiveInt,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -31,7 +35,7 @@ from sgt_ray.config import (
     parse_duration,
     path_as_text,
 )
-from sgt_ray.errors import without_secrets
+from sgt_ray.errors import name_of, without_secrets
 
 
 class Model(Settings):
@@ -64,6 +68,41 @@ class TransformersModel(Settings):
     def _has_a_type(cls, keys: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(keys.get("model_type"), str):
             raise ValueError("needs a `model_type`, such as llama")
+        return _typed(keys)
+
+
+class Rope(Settings):
+    """These keys change how a model that exists turns positions into angles."""
+
+    rope_theta: float | None = Field(default=None, gt=0)
+    """RoPE's base. A longer context wants a higher one."""
+    rope_scaling: dict[str, Any] | None = None
+    """A `rope_type`, such as yarn, linear or llama3, with its `factor` and other keys."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_transformers_writes_it(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        keys = dict(given["transformers"] if isinstance(given.get("transformers"), dict) else given)
+        for other in sorted(keys.keys() - {"rope_theta", "rope_scaling", "rope_parameters"}):
+            raise ValueError(
+                f"beside `init_from` it may change only rope_theta and rope_scaling, not {other}. "
+                "The sizes are the base's, and the context follows `seq_len`"
+            )
+        if isinstance(both := keys.get("rope_parameters"), dict) and len(keys) == 1:
+            scaling = {key: value for key, value in both.items() if key != "rope_theta"}
+            return {"rope_theta": both.get("rope_theta"), "rope_scaling": scaling or None}
+        return keys
+
+    @field_validator("rope_scaling")
+    @classmethod
+    def _has_a_type(cls, keys: dict[str, Any] | None) -> dict[str, Any] | None:
+        if keys is None:
+            return None
+        keys = {"rope_type" if key == "type" else key: value for key, value in keys.items()}
+        if not isinstance(keys.get("rope_type"), str):
+            raise ValueError("needs a `rope_type`, such as yarn")
         return _typed(keys)
 
 
@@ -120,8 +159,10 @@ class Mlm(Settings):
 
 
 class Sft(Settings):
-    """Passed on to `SFTDataset`."""
+    """These keys say how rows become sequences. All but `pack` are passed on to `SFTDataset`."""
 
+    pack: bool = False
+    """Whether a sequence is filled with several conversations, which cannot see each other."""
     chat_template: str | None = None
     """`auto` for the tokenizer's own, `chatml`, a .jinja file or `none`. By default the base's."""
     template: str | None = None
@@ -185,19 +226,42 @@ def is_named_as_rows(url: str) -> bool:
     return bool(re.search(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather)(\.\w+)?$", name))
 
 
+def _one_or_several(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    """Left to the union, a mistake would be told once for each kind."""
+    paths = handler(as_list(given))
+    return paths[0] if len(paths) == 1 else paths
+
+
+_Paths = Annotated[list[Location], Field(min_length=1)]
+Locations = Annotated[
+    str | list[str],
+    GetPydanticSchema(lambda _, handler: handler(_Paths)),
+    WrapValidator(_one_or_several, str | list[str]),
+    PlainSerializer(lambda paths: paths),
+]
+
+
+def paths_in(locations: str | list[str] | None) -> list[str]:
+    return [locations] if isinstance(locations, str) else locations or []
+
+
 class TrainConfig(Settings):
+    """A config describes a run: its data, its model, its steps and its hardware."""
+
     objective: Literal["clm", "mlm", "sft"] = "clm"
     """`clm` predicts the next token, `mlm` masked ones, and `sft` answers."""
-    data: Location
-    """A build's output or, for mlm and sft, a file of rows."""
-    validation_data: Location | None = None
-    """A file of rows. Blocks bring their own `val` split."""
+    data: Locations
+    """A build's output or, for mlm and sft, files of rows: a path, a glob, or a list of them."""
+    validation_data: Locations | None = None
+    """Files of rows. Blocks bring their own `val` split."""
     output: Location
     """Where checkpoints and logs go: a folder or `s3://...` that all nodes reach."""
-    model: Model | TransformersModel | None = None
-    """The SGT model, or one of transformers."""
     init_from: Annotated[str, BeforeValidator(path_as_text)] | None = None
     """A checkpoint, a transformers folder or a Hub id, for the model's shape and first weights."""
+    model: Model | TransformersModel | Rope | None = None
+    """The SGT model, or one of transformers. Beside `init_from`, changes to its RoPE."""
+    freeze: Literal["body"] | None = None
+    """`body` trains only the embeddings and the head."""
     branch_from: Location | None = None
     """A checkpoint of another output to go on from, with its optimizer and its step."""
     tokenizer: TokenizerName | None = None
@@ -285,12 +349,14 @@ class TrainConfig(Settings):
 
     @field_validator("model", mode="before")
     @classmethod
-    def _one_kind_of_model(cls, model: Any) -> Any:
+    def _one_kind_of_model(cls, model: Any, info: ValidationInfo) -> Any:
         """Left to the union, a mistake would be told once for each kind."""
-        if model is None or isinstance(model, Model | TransformersModel):
+        if model is None or isinstance(model, Model | TransformersModel | Rope):
             return model
         if isinstance(model, str):
             raise ValueError(f"takes sizes. For a model that exists, write `init_from: {model}`")
+        if info.data.get("init_from"):
+            return Rope.model_validate(model)
         keys = list(map(str, model)) if isinstance(model, dict) else []
         is_theirs = any(key.startswith("transformer") for key in keys)
         return (TransformersModel if is_theirs else Model).model_validate(model)
@@ -311,10 +377,15 @@ class TrainConfig(Settings):
             raise ValueError("`model.transformers` makes a causal LM, which mlm cannot train")
         if self.objective == "sft" and not (self.init_from or self.branch_from):
             raise ValueError("sft starts from a pretrained model: give `init_from`, a checkpoint")
-        if (self.model and self.init_from) or not (
-            self.model or self.init_from or self.branch_from
-        ):
+        is_new = isinstance(self.model, Model | TransformersModel)
+        if (is_new and self.init_from) or not (is_new or self.init_from or self.branch_from):
             raise ValueError("give `model` (layers, width, heads) or `init_from`, and not both")
+        if self.freeze and is_new:
+            raise ValueError("`freeze` would leave the layers random. It goes with `init_from`")
+        if self.freeze and self.optimizer.name == "muon":
+            raise ValueError("Muon is for the layers, which `freeze` leaves alone. Remove it")
+        if isinstance(self.data, list) and not self.reads_rows:
+            raise ValueError("`data` takes one build, or files of rows. A recipe mixes sources")
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give `steps` or `epochs`, and not both")
         for name, usual in {"mlm": Mlm(), "sft": Sft()}.items():
@@ -338,7 +409,18 @@ class TrainConfig(Settings):
 
     @property
     def reads_rows(self) -> bool:
-        return self.objective == "sft" or (self.objective == "mlm" and is_named_as_rows(self.data))
+        has_files = all(map(is_named_as_rows, paths_in(self.data)))
+        return self.objective == "sft" or (self.objective == "mlm" and has_files)
+
+    @property
+    def build(self) -> str:
+        """`data`, where that is a build's output."""
+        return paths_in(self.data)[0]
+
+    @property
+    def has_segments(self) -> bool:
+        """Whether a sequence has parts that must not see each other."""
+        return self.document_mask or self.sft.pack
 
     def deadline(self) -> float:
         """When a command that starts now is to stop, by `time.time`."""
@@ -347,11 +429,12 @@ class TrainConfig(Settings):
     @property
     def data_name(self) -> str:
         """`data` as it may be shown."""
-        return without_secrets(self.data)
+        return name_of(paths_in(self.data))
 
     def fixed(self) -> dict[str, Any]:
         """The settings that a resumed run must keep, because they decide its state or batches."""
-        keys = {"objective", "init_from", "model", "mlm", "sft", "seq_len", "global_batch", "seed"}
+        keys = {"objective", "init_from", "model", "freeze", "mlm", "sft"}
+        keys |= {"seq_len", "global_batch", "seed"}
         settings = {key: value for key, value in self.public().items() if key in keys}
         template = settings["sft"]["chat_template"]
         # A job's folder moves. The data's fingerprint covers what the file holds.
@@ -363,7 +446,8 @@ class TrainConfig(Settings):
         """As plain data, without the secrets that URLs may hold."""
         settings = self.model_dump(mode="json")
         for key in ("data", "validation_data", "init_from", "branch_from"):
-            settings[key] = settings[key] and without_secrets(settings[key])
+            paths = list(map(without_secrets, paths_in(settings[key])))
+            settings[key] = paths if len(paths) > 1 else next(iter(paths), None)
         if template := self.sft.chat_template:
             settings["sft"]["chat_template"] = without_secrets(template)
         return settings

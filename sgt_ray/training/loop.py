@@ -98,6 +98,7 @@ def _stepper(run: Run, device: torch.device, note: Callable[[str], None]) -> Ste
         origin=run.start.weights,
         resumed=run.start.checkpoint,
         vocab_size=objective.vocab_size,
+        old_pieces=run.old_pieces,
     )
     largest = partial(objective.largest_batch, multiple=hardware.width_multiple(device))
     for text in fit_to_memory(stepper, run.config, largest) if run.steps else ():

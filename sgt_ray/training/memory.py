@@ -102,7 +102,7 @@ def _room(stepper: Stepper) -> int:
     # CPU workers get half the machine between them. What is free now would differ at a resume.
     state = [
         *weights.master.values(),
-        *weights.master.values(),
+        *weights.trained.values(),
         *stepper.optimizer.state().values(),
     ]
     taken = sum(own_rows(tensor).nbytes for tensor in state)  # The gradients are as the weights.

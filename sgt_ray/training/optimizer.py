@@ -23,11 +23,12 @@ class Optimizer:
 
     def __init__(self, weights: Weights, config: TrainConfig) -> None:
         roles = weights.model.roles() if config.optimizer.name == "muon" else {}
-        matrices = {name: role for name, role in roles.items() if role.kind == "matrix"}
+        trained = weights.trained
+        matrices = {n: role for n, role in roles.items() if role.kind == "matrix" and n in trained}
         if roles and not matrices:
             raise SgtError("optimizer: this model has no layers that Muon knows. Use adamw.")
         self._muon = Muon(weights, matrices, config.weight_decay)
-        self._others = {name: one for name, one in weights.master.items() if name not in matrices}
+        self._others = {name: one for name, one in trained.items() if name not in matrices}
         decaying = [weight for weight in self._others.values() if weight.dim() > 1]
         steady = [weight for weight in self._others.values() if weight.dim() <= 1]
         groups: list[dict] = [{"params": decaying}, {"params": steady, "weight_decay": 0.0}]

@@ -1,6 +1,6 @@
 """From a config and a shape to a model that is ready for its first step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -30,12 +30,14 @@ def prepare_model(
     origin: Checkpoint | Pretrained | None = None,
     resumed: Checkpoint | None = None,
     vocab_size: int = 0,
+    old_pieces: Mapping[int, Sequence[int]] | None = None,
 ) -> Stepper:
     """Make the model and its optimizer. Every rank calls it.
 
     The weights come from `origin`, or else from the seed, and the optimizer's state from `resumed`.
-    A model with fewer ids than `vocab_size` grows. It has no memory until it is sharded, and its
-    weights arrive a few at a time, so under FSDP no rank ever holds them all.
+    A model with fewer ids than `vocab_size` grows, and `old_pieces` has the origin's ids for the
+    text of each new one. The model has no memory until it is sharded, and its weights arrive a few
+    at a time, so under FSDP no rank ever holds them all.
     """
     compiles = config.compile and hardware.gains_by_compiling(device)
     if compiles:
@@ -44,6 +46,8 @@ def prepare_model(
     torch.manual_seed(config.seed)
     stored = shape.fitted_to(origin.weight_names()) if origin else shape
     model = (stored.grown(vocab_size) if vocab_size > stored.vocab_size else stored).empty()
+    for name, role in model.roles().items() if config.freeze else ():
+        model.get_parameter(name).requires_grad_(role.kind == "embedding")
     if config.activation_checkpointing:
         model.recompute_layers()
 
@@ -52,15 +56,15 @@ def prepare_model(
     optimizer = Optimizer(weights, config)
 
     tensors = origin.weights(weights.shares) if origin else stored.first_weights()
-    _load(weights, tensors, stored.vocab_size)
+    _load(weights, tensors, stored.vocab_size, old_pieces or {})
     if resumed:
         optimizer.load(resumed.moments())
         wait_for_all()
 
-    model.eval().try_out(config.document_mask)
+    model.eval().try_out(config.has_segments)
     model.train()
     if compiles:
-        if config.document_mask and device.type == "cuda":  # A CPU has no backward pass for it.
+        if config.has_segments and device.type == "cuda":  # A CPU has no backward pass for it.
             model.use_flex_attention()
         compile_layers(model, lengths_vary=config.reads_rows)
         loss = loss.compiled()
@@ -68,21 +72,33 @@ def prepare_model(
     return Stepper(weights, optimizer, loss, config.clip, micro_batch)
 
 
-def _load(weights: Weights, tensors: Iterable[tuple[str, Tensor]], known_ids: int) -> None:
-    """In a tensor that has gained rows for new ids, those start as the mean of the known ones."""
+def _load(
+    weights: Weights,
+    tensors: Iterable[tuple[str, Tensor]],
+    stored_ids: int,
+    old_pieces: Mapping[int, Sequence[int]],
+) -> None:
     targets, roles = weights.state(), weights.model.roles()
+    known_ids = min([stored_ids, *old_pieces])  # New ids may take rows that were spare.
     unset, has_grown = set(roles), weights.model.shape.vocab_size > known_ids
     for name, whole in tensors:
         if (target := targets.get(name)) is None:  # It is a tied weight's second name.
             continue
         is_table = name in roles and roles[name].kind == "embedding"
         if has_grown and (is_table or target.shape != whole.shape):
-            known = whole[:known_ids]
-            new = known.float().mean(0).expand(len(target) - len(known), *known.shape[1:])
-            whole = torch.cat([known, new])
+            whole = _with_new_rows(whole[:known_ids].float(), len(target), old_pieces)
         fill(target, whole)
         unset.discard(name)
     if unset:
         raise SgtError(f"The model lacks {len(unset)} weight(s), such as {min(unset)}.")
     wait_for_all()
     weights.finish_loading()
+
+
+def _with_new_rows(known: Tensor, rows: int, old_pieces: Mapping[int, Sequence[int]]) -> Tensor:
+    """A new id starts as the mean of its old pieces or, if it has none, of all the known ids."""
+    table = torch.cat([known, known.mean(0).expand(rows - len(known), *known.shape[1:])])
+    for id, pieces in old_pieces.items():
+        if pieces:
+            table[id] = known[list(pieces)].mean(0)
+    return table

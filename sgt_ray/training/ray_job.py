@@ -20,7 +20,7 @@ from sgt_ray.training import wandb_log
 from sgt_ray.training.checkpoints import history
 from sgt_ray.training.checkpoints.checkpoint import FOR_RESUMING, Checkpoint
 from sgt_ray.training.checkpoints.state import Damaged
-from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.config import TrainConfig, paths_in
 from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.run.setup import Run
@@ -79,7 +79,7 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
             if not held:
                 raise SgtError(f"Another run is writing {config.output}.")
             history.mark(faults)
-            count = run.shape.parameters
+            count = run.grown_shape.parameters
             progress.note(f"The model has {terminal.count(count)} parameters ({count:,}).")
             with _opened(connection, progress.note) as link:
                 # A restart must not run on into a stage that was added meanwhile.
@@ -124,8 +124,8 @@ def _opened(connection: Connection, note: Note) -> Iterator[Link]:
 def _worker_environment(run: Run) -> dict[str, str]:
     """The settings and keys for all that a worker may read or write."""
     config, weights = run.config, run.start.weights
-    urls = [config.data, config.output, config.init_from, config.branch_from]
-    urls += [config.validation_data, config.sft.chat_template]
+    urls = [config.output, config.init_from, config.branch_from, config.sft.chat_template]
+    urls += [*paths_in(config.data), *paths_in(config.validation_data)]
     is_published = isinstance(weights, Pretrained) and not os.path.isabs(weights.place)
     # A tokenizer's own chat template is read from where the tokenizer came from.
     if is_published or config.tokenizer or config.sft.has_chat_template:

@@ -1,9 +1,11 @@
-"""`sgt tokenizer train`: sample, learn, write, and compare on text that was not trained on."""
+"""`sgt tokenizer train` and `extend`: sample, learn, write, and compare on unseen text."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -25,6 +27,7 @@ from sgt_ray.pipeline.vocabulary.texts import Texts
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
 from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.tokenizer.extend import extended_files, refuse_to_extend
 from sgt_ray.tokenizer.load import fetch_vocabulary
 from sgt_ray.tokenizer.measure import utf8_size
 from sgt_ray.tokenizer.train import learn, memory_need, special_tokens, tokenizer_files
@@ -34,12 +37,25 @@ _LEAST_CUT, _LONGEST_PIECE = 1024, 4096
 
 @dataclass(frozen=True)
 class Trained:
+    """This is a tokenizer that has been written, and how it does beside its rival."""
+
     folder: str
     vocab_size: int
     special_tokens: dict[str, int]
     trained_bytes: dict[str, int]
     """By source, with repeats."""
     comparison: Comparison
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """A sample is the text to learn from, and other text to judge the result by."""
+
+    texts: Iterator[str]
+    sizes: dict[str, int]
+    unseen: dict[str, list[str]]
+    shares: dict[str, Fraction]
     warnings: list[str]
 
 
@@ -54,41 +70,83 @@ def train_tokenizer(
 ) -> Trained:
     special = special_tokens([*own_special, *filter(None, [recipe.bos_token or None])], vocab_size)
     _prepare(folder, overwrite)
-    texts = Texts.of(recipe, progress.note)
-    rivals = _rivals(recipe, folder, progress)
+    rivals, learnt = _rivals(recipe, folder, progress), vocab_size - len(special)
+    sample = _sample(recipe, sample_bytes, progress)
+    with _learning(learnt - 256, progress) as merged:
+        ranks = learn(sample.texts, learnt, merged)
+    _write(tokenizer_files(ranks, special, recipe.bos_token or None), folder, overwrite)
+    return _judged(folder, vocab_size, sample, recipe, rivals)
 
+
+def extend_tokenizer(
+    recipe: Recipe,
+    base_name: str,
+    count: int,
+    folder: Path,
+    sample_bytes: int,
+    overwrite: bool,
+    progress: Progress,
+) -> Trained:
+    base = fetch_vocabulary(base_name)
+    refuse_to_extend(base, count)
+    if Path(base_name.removesuffix("/tokenizer.json")).resolve() == folder.resolve():
+        raise SgtError(f"{folder} is the base, which its model needs. Give --to another folder.")
+    _prepare(folder, overwrite)
+    sample = _sample(recipe, sample_bytes, progress)
+    with _learning(count, progress) as merged:
+        files = extended_files(base, sample.texts, count, merged)
+    _write(files, folder, overwrite)
+    return _judged(folder, base.vocab_size + count, sample, recipe, [base])
+
+
+def _sample(recipe: Recipe, size: int, progress: Progress) -> _Sample:
+    texts = Texts.of(recipe, progress.note)
     shares = shares_of(recipe, texts)
-    samples, unseen = _draw(texts, shares, sample_bytes, progress)
-    samples, warnings = _at_shares(samples, shares, recipe, sample_bytes)
+    samples, unseen = _draw(texts, shares, size, progress)
+    samples, warnings = _at_shares(samples, shares, recipe, size)
     sizes = {name: utf8_size(some) for name, some in samples.items()}
     _announce(sizes, memory_need(samples.values()), progress)
-
-    learnt = vocab_size - len(special)
-    with progress.step("learn", learnt - 256) as step:
-        step.is_even = False  # It counts before it merges, and the first merges take longest.
-
-        def merged(count: int) -> None:
-            step.done = count
-
-        ranks = learn(_drain(samples), learnt, merged)
-        step.done = step.total
-    if len(ranks) < learnt:
-        warnings.append(
-            f"The sample holds too little text for {vocab_size:,} tokens, so the vocabulary has "
-            f"{len(ranks) + len(special):,}. Give it more text, or a smaller --vocab-size."
-        )
-    _prepare(folder, overwrite)  # Again, since a file may have appeared while it learnt.
-    for name, content in tokenizer_files(ranks, special, recipe.bos_token or None).items():
-        ownership.write(str(folder / name), [content], durable=True)
-
     warnings += [
         f"{name} has too few documents to hold any out, so it is not in the comparison."
         for name in sizes
         if name not in unseen
     ]
-    made = fetch_vocabulary(str(folder))
-    comparison = compare_on(unseen, shares, recipe, [*rivals, made])
-    return Trained(str(folder), made.vocab_size, made.special_ids, sizes, comparison, warnings)
+    return _Sample(_drain(samples), sizes, unseen, shares, warnings)
+
+
+@contextmanager
+def _learning(merges: int, progress: Progress) -> Iterator[Callable[[int], None]]:
+    """Gives a function that is to be told how many are learnt so far."""
+    with progress.step("learn", merges) as step:
+        step.is_even = False  # It counts before it merges, and the first merges take longest.
+        yield partial(setattr, step, "done")
+        step.done = step.total
+
+
+def _write(files: Mapping[str, bytes], folder: Path, overwrite: bool) -> None:
+    _prepare(folder, overwrite)  # Again, since a file may have appeared while it learnt.
+    for name, content in files.items():
+        ownership.write(str(folder / name), [content], durable=True)
+
+
+def _judged(
+    folder: Path, wanted: int, sample: _Sample, recipe: Recipe, rivals: Sequence[Tokenizer]
+) -> Trained:
+    made, warnings = fetch_vocabulary(str(folder)), []
+    if made.vocab_size < wanted:
+        warnings.append(
+            f"The sample holds too little text for {wanted:,} tokens, so the vocabulary has "
+            f"{made.vocab_size:,}. Give it more text, or ask for fewer."
+        )
+    comparison = compare_on(sample.unseen, sample.shares, recipe, [*rivals, made])
+    return Trained(
+        str(folder),
+        made.vocab_size,
+        made.special_ids,
+        sample.sizes,
+        comparison,
+        warnings + sample.warnings,
+    )
 
 
 def _prepare(folder: Path, overwrite: bool) -> None:

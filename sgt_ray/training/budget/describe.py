@@ -29,6 +29,9 @@ def describe(run: Estimate) -> str:
         )
         parts.append(f"Sizes that use the whole budget:\n{table}")
     parts.append("\n- ".join(["Nothing here is measured. It assumes:", *run.assumptions]))
+    if run.gguf_refusals:
+        head = "llama.cpp and Ollama would not run it, so `sgt export --format gguf` will refuse:"
+        parts.append("\n- ".join([head, *run.gguf_refusals]))
     parts.append("\n".join(f"warning: {warning}" for warning in run.warnings))
     return "\n\n".join(parts).rstrip()
 

@@ -13,14 +13,16 @@ from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.estimate import MANY_EPOCHS
 from sgt_ray.storage.retry import briefly
+from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.budget.footprint import Footprint
 from sgt_ray.training.budget.sizes import Size, propose
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import rank_rows
+from sgt_ray.training.export.llama_cpp import obstacles
 from sgt_ray.training.hardware import CARDS, Card
 from sgt_ray.training.memory import GPU_RESERVE
 from sgt_ray.training.models import Shape
-from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.models.configured import as_changed, shape_of
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.run.start import find_origin
 
@@ -62,6 +64,8 @@ class Estimate:
     warnings: list[str]
     refusals: list[str]
     """Why `sgt train` would not start."""
+    gguf_refusals: list[str]
+    """Why its model could not be exported for llama.cpp."""
 
 
 @dataclass
@@ -70,6 +74,7 @@ class _Outline:
 
     config: TrainConfig
     shape: Shape
+    tokenizer: Tokenizer | None
     steps: int
     row_tokens: float
     data_tokens: int | None
@@ -90,7 +95,9 @@ def estimate(config: TrainConfig, budget: Budget) -> Estimate:
 
     tokens = round(run.steps * config.global_batch * run.row_tokens)
     speed = gpus * peak * mfu
-    hours = tokens * run.shape.flops_per_token(round(run.row_tokens)) / speed / 3600
+    hours = (
+        tokens * run.shape.training_flops(round(run.row_tokens), bool(config.freeze)) / speed / 3600
+    )
     room, most = card.bytes * (1 - GPU_RESERVE), -(-config.global_batch // gpus)
     if config.micro_batch == "auto":
         sizes = range(most, 0, -1)
@@ -124,6 +131,7 @@ def estimate(config: TrainConfig, budget: Budget) -> Estimate:
         assumptions,
         warnings,
         run.refusals,
+        obstacles(run.shape, run.tokenizer),
     )
 
 
@@ -140,10 +148,10 @@ def _card(name: str) -> tuple[str, Card]:
 def _outline(config: TrainConfig) -> _Outline:
     """Ask what `sgt train` asks. If the data is not built yet, go by the config alone."""
     blocks = None
-    if not config.reads_rows and _PLACEHOLDER not in config.data:
+    if not config.reads_rows and _PLACEHOLDER not in config.build:
         with suppress(SgtError), briefly():
-            blocks = Blocks(config.data)
-    if not (blocks or config.reads_rows or os.path.isfile(config.data)):
+            blocks = Blocks(config.build)
+    if not (blocks or config.reads_rows or os.path.isfile(config.build)):
         return _from_the_config(config, None)
     try:
         with tempfile.TemporaryDirectory() as empty:
@@ -155,20 +163,22 @@ def _outline(config: TrainConfig) -> _Outline:
         outline = _from_the_config(config, blocks)
         outline.refusals.append(str(error))
         return outline
+    known = run.config, run.grown_shape, run.objective.tokenizer, run.steps
     if blocks:
-        return _Outline(run.config, run.shape, run.steps, config.seq_len, len(blocks))
+        return _Outline(*known, config.seq_len, len(blocks))
     steps = range(max(min(run.steps, 100), 1))
     length = fmean(n for step in steps for n in run.objective.batch_and_lengths(step, 1)[1])
     assumption = f"Rows have {length:.0f} tokens, as in the first steps. Padding is not counted."
-    return _Outline(run.config, run.shape, run.steps, length, None, [assumption])
+    return _Outline(*known, length, None, [assumption])
 
 
 def _from_the_config(config: TrainConfig, blocks: Blocks | None) -> _Outline:
-    assumptions = []
+    assumptions, tokenizer = [], blocks.tokenizer() if blocks else None
     if not blocks:
         assumptions.append(f"{config.data_name} is no finished build yet, so it is not checked.")
     if base := config.init_from or config.branch_from:
-        shape = find_origin(base)[0].shape
+        origin = find_origin(base)[0]
+        shape, tokenizer = as_changed(origin.shape, config), tokenizer or origin.tokenizer()
     else:
         shape = shape_of(config, blocks.vocab_size if blocks else _USUAL_VOCAB_SIZE)
         assumptions += [] if blocks else [f"The vocabulary is {_USUAL_VOCAB_SIZE:,}, as GPT-2's."]
@@ -183,7 +193,13 @@ def _from_the_config(config: TrainConfig, blocks: Blocks | None) -> _Outline:
             )
         steps = tokens // (config.global_batch * config.seq_len)
     return _Outline(
-        config, shape, steps, config.seq_len, len(blocks) if blocks else None, assumptions
+        config,
+        shape,
+        tokenizer,
+        steps,
+        config.seq_len,
+        len(blocks) if blocks else None,
+        assumptions,
     )
 
 

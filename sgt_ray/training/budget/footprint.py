@@ -17,6 +17,8 @@ class Footprint:
     parameters: int
     matrices: int
     """The parameters that Muon takes."""
+    body: int
+    """Those that `freeze` leaves alone."""
     outside_layers: int
     largest_layer: int
     activations: list[int]
@@ -36,6 +38,7 @@ class Footprint:
         return cls(
             parameters,
             sum(one.numel() for name, one in weights.items() if roles[name].kind == "matrix"),
+            shape.body_parameters,
             parameters - sum(sizes),
             max(sizes, default=0),
             [
@@ -52,11 +55,15 @@ class Footprint:
 
     def checkpoint_bytes(self, config: TrainConfig) -> int:
         """The weights in fp32, with AdamW's two moments or Muon's one."""
-        return 12 * self.parameters - (4 * self.matrices if config.optimizer.name == "muon" else 0)
+        muon = self.matrices if config.optimizer.name == "muon" else 0
+        return 4 * self.parameters + 8 * self._trained(config) - 4 * muon
+
+    def _trained(self, config: TrainConfig) -> int:
+        return self.parameters - (self.body if config.freeze else 0)
 
     def gpu_bytes(self, config: TrainConfig, gpus: int, rows: int) -> int:
         """The peak of a step with micro-batches of so many rows."""
-        state = self.checkpoint_bytes(config) + 4 * self.parameters  # With the gradients.
+        state = self.checkpoint_bytes(config) + 4 * self._trained(config)  # With the gradients.
         if config.parallel == "fsdp" and gpus > 1:  # What is gathered has gradients of its own.
             state = state // gpus + 6 * (self.outside_layers + 2 * self.largest_layer)
         else:

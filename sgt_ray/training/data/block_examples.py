@@ -11,6 +11,7 @@ from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.blocks.order import NEVER
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.tokenizer.extend import old_pieces
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.examples import Example, StageSteps
 from sgt_ray.training.data.loader import BlockLoader
@@ -30,7 +31,7 @@ class BlockExamples:
         gains: Sequence[tuple[int, int]],
         shift: int,
     ) -> None:
-        self._config, self._shift, self._blocks = config, shift, Blocks(config.data)
+        self._config, self._shift, self._blocks = config, shift, Blocks(config.build)
         self._loader = BlockLoader(
             self._blocks, config.seq_len, config.global_batch, rank, world, seed=config.seed
         )
@@ -45,9 +46,12 @@ class BlockExamples:
     def tokenizer(self, pretrained: Tokenizer | None) -> Tokenizer:
         """The blocks' tokenizer, with any chat template and special tokens that the model's has."""
         own = self._blocks.tokenizer()
-        if not (pretrained and pretrained.config and pretrained.covers(own)):
+        if not (pretrained and pretrained.config):
             return own
-        if pretrained.vocab_size == own.vocab_size:
+        is_extension = bool(old_pieces(own, pretrained))
+        if not (is_extension or pretrained.covers(own)):
+            return own
+        if is_extension or pretrained.vocab_size == own.vocab_size:
             return replace(own, config=pretrained.config, other_stop_ids=pretrained.other_stop_ids)
         return replace(pretrained, eos_id=own.eos_id, document_bos_id=own.document_bos_id)
 
@@ -59,7 +63,7 @@ class BlockExamples:
         listed = ", ".join(map(str, starts[:8])) + (", ..." if len(starts) > 8 else "")
         return (
             f"Its sequences start at the token positions {listed}. To read them, run: "
-            f"sgt show {shlex.quote(self._config.data)} --step {step + 1} --config CONFIG"
+            f"sgt show {shlex.quote(self._config.build)} --step {step + 1} --config CONFIG"
         )
 
     @cached_property

@@ -16,6 +16,8 @@ class Example(NamedTuple):
     """For fine-tuning: which of the ids belong to an answer."""
     sources: np.ndarray | None = None
     """For a val split: the number of the source behind each label."""
+    starts: np.ndarray | None = None
+    """Where several conversations are packed: which of the ids is the first of one."""
 
 
 class StageSteps(NamedTuple):

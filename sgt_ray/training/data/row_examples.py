@@ -1,4 +1,4 @@
-"""Examples from a file of rows."""
+"""Examples from files of rows."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -9,10 +9,12 @@ import xxhash
 from sgt_ray.allow import Refusal
 from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.blocks.order import permutation
-from sgt_ray.errors import without_secrets
-from sgt_ray.training.config import TrainConfig
+from sgt_ray.errors import name_of
+from sgt_ray.training.config import TrainConfig, paths_in
 from sgt_ray.training.data.examples import Example, StageSteps
 from sgt_ray.training.data.loader import rank_rows
+from sgt_ray.training.data.packing import joined, pack
+from sgt_ray.training.data.row_files import find_row_files
 
 _SORTED_BATCHES = 64
 
@@ -20,30 +22,49 @@ _SORTED_BATCHES = 64
 class RowExamples:
     """These `Examples` are what `read` makes of the config's files, and are held in memory.
 
-    Examples of like length go into one batch, so that little of it is padding.
+    Examples of like length go into one batch, so that little of it is padding. With `sft.pack`,
+    a sequence holds several, and the same ones in every epoch.
     """
 
     def __init__(
-        self, config: TrainConfig, rank: int, world: int, read: Callable[[str], list[Example]]
+        self,
+        config: TrainConfig,
+        rank: int,
+        world: int,
+        read: Callable[[list[str]], list[Example]],
     ) -> None:
-        self._config, self._examples = config, read(config.data)
-        self.notes: list[str] = []
+        files = find_row_files(config)
+        self._config, self._examples, self.notes = config, read(files.trained), files.notes
         self.refusals: list[Refusal] = []
-        self.held_out = self._unseen(read(config.validation_data)) if config.validation_data else []
+        self.held_out = self._unseen(read(files.held_out)) if files.held_out else []
         self._own = rank_rows(config.global_batch, rank, world)
-        self._lengths = np.array([len(example.ids) for example in self._examples])
-        self._steps_per_epoch = -(-len(self._examples) // config.global_batch)
+        lengths = [len(example.ids) for example in self._examples]
+        self._sequences = self._packed(lengths) if config.sft.pack else None
+        """The numbers of the examples in each. Without packing, each example is a sequence."""
+        self.longest_trained = max(lengths)
+        if self._sequences:
+            lengths = [sum(lengths[number] for number in some) for some in self._sequences]
+        self._lengths = np.array(lengths)
+        self._steps_per_epoch = -(-len(lengths) // config.global_batch)
         self._epoch = lru_cache(2)(self._order_epoch)
         self.stages = [StageSteps("", _fingerprint(self._examples), range(self._steps_per_epoch))]
         self.manifest: Manifest | None = None
         self.sources: list[str] = []
-        self.longest = max(len(example.ids) for example in self._examples + self.held_out)
-        self.longest_trained = int(self._lengths.max())
+        self.longest = max(lengths + [len(example.ids) for example in self.held_out])
+
+    def _packed(self, lengths: list[int]) -> list[list[int]]:
+        order, size = permutation(len(lengths), 2, self._config.seed), self._config.seq_len + 1
+        sequences = pack(lengths, order.tolist(), size)
+        self.notes.append(
+            f"{len(lengths):,} conversations fill {len(sequences):,} sequences, of which "
+            f"{1 - sum(lengths) / (size * len(sequences)):.1%} is padding."
+        )
+        return sequences
 
     def _unseen(self, examples: list[Example]) -> list[Example]:
         """Those to validate on. Which they are does not depend on their order in the file."""
         config, trained = self._config, set(map(_hash, self._examples))
-        name = without_secrets(config.validation_data or "")
+        name = name_of(paths_in(config.validation_data))
         unseen = [example for example in examples if _hash(example) not in trained]
         if not unseen:
             danger = (
@@ -62,13 +83,20 @@ class RowExamples:
         return sorted(chosen[:count], key=lambda example: len(example.ids))  # For less padding.
 
     def of_step(self, step: int) -> list[Example]:
-        own = [self._examples[row] for row in self._rows(step)[self._own]]
+        own = [self._sequence(row) for row in self._rows(step)[self._own]]
         # An epoch's last batch may not reach this rank.
         return own or [Example(np.zeros(0, np.int32), np.zeros(0, bool))]
 
     def describe(self, step: int) -> str:
-        numbers = sorted((self._rows(step) + 1).tolist())
+        rows = self._rows(step).tolist()
+        examples = [n for row in rows for n in self._sequences[row]] if self._sequences else rows
+        numbers = sorted(number + 1 for number in examples)
         return f"It holds the examples {numbers} of {self._config.data_name}."
+
+    def _sequence(self, row: int) -> Example:
+        if not self._sequences:
+            return self._examples[row]
+        return joined([self._examples[number] for number in self._sequences[row]])
 
     def _rows(self, step: int) -> np.ndarray:
         epoch, step_in_epoch = divmod(step, self._steps_per_epoch)

@@ -12,8 +12,8 @@ from torch.utils.data import Dataset
 
 from sgt_ray.allow import ForRuns, Refusal, refuse
 from sgt_ray.config import tokenizer_at
-from sgt_ray.errors import SgtError, without_secrets
-from sgt_ray.sources.tables import Row, Rows, column, read_rows
+from sgt_ray.errors import SgtError, name_of
+from sgt_ray.sources.tables import Row, Rows, column, paths_of, read_rows
 from sgt_ray.tokenizer import Encoder, Tokenizer, fetch_tokenizer
 from sgt_ray.training import tokenizing
 from sgt_ray.training.chat.chat_template import with_template
@@ -71,8 +71,7 @@ class SFTDataset(Dataset):
         allowed = {allow} if isinstance(allow, str) else set(allow)
         if unknown := allowed - set(get_args(ForRuns)):
             raise SgtError(f"allow: no refusal is named {min(unknown)!r}.")
-        is_file = isinstance(path_or_rows, str | os.PathLike)
-        self._name = without_secrets(str(path_or_rows)) if is_file else "The data"
+        self._name = name_of(paths) if (paths := paths_of(path_or_rows)) else "The data"
 
         if not chat_template:
             encode = self._plain_encoding(Template(Encoder(tokenizer), template, bos_id))

@@ -33,8 +33,10 @@ class Replicated(Weights):
         self._sums: dict[str, Tensor] = {}
         self._buckets: list[tuple[set[str], Tensor]] = []
         """In the order of the backward pass, each with the names of its weights."""
+        trained = self.trained
         for names in reversed(names_by_layer(model)):
-            self._add_bucket([name for name in names if name in self.master])
+            if own := [name for name in names if name in trained]:
+                self._add_bucket(own)
         self._used: set[str] = set()
         """The weights that have had a gradient in this step."""
         self._arrived: set[str] = set()
@@ -48,8 +50,7 @@ class Replicated(Weights):
         bucket = torch.zeros(sum(sizes), device=self.device)
         for name, stretch in zip(names, bucket.split(sizes), strict=True):
             self._sums[name] = stretch[: self.master[name].numel()].view_as(self.master[name])
-            if self._copies[name].requires_grad:
-                self._copies[name].register_post_accumulate_grad_hook(partial(self._add, name))
+            self._copies[name].register_post_accumulate_grad_hook(partial(self._add, name))
         self._buckets.append((set(names), bucket))
 
     def _add(self, name: str, copy: Tensor) -> None:
@@ -72,7 +73,7 @@ class Replicated(Weights):
         """Another CPU, or another torch, may have drawn other weights. Rank 0's count."""
         for weight in self.master.values() if self._world > 1 else ():
             dist.broadcast(weight, 0)
-        self.refresh()
+        self._cast(self.master)
 
     def hold(self) -> None:
         """It always does."""
@@ -92,10 +93,13 @@ class Replicated(Weights):
         for (name, weight), count in zip(self.master.items(), uses.tolist(), strict=True):
             weight.grad = self._sums[name] if count else None
 
-    @torch.no_grad()
     def refresh(self) -> None:
-        for name, copy in self._copies.items() if self.dtype != torch.float32 else ():
-            copy.copy_(self.master[name])
+        self._cast(self.trained)
+
+    @torch.no_grad()
+    def _cast(self, weights: dict[str, Tensor]) -> None:
+        for name, weight in weights.items() if self.dtype != torch.float32 else ():
+            self._copies[name].copy_(weight)
 
     def zero_gradients(self) -> None:
         self._used.clear()

@@ -26,8 +26,9 @@ class Sharded(Weights):
         super().__init__(model, device, dtype)
         self._rank, self.shares = rank_and_world()
         self.gradient_scale = self.shares  # FSDP takes the mean over the ranks.
-        self.bytes_to_hold = sum(weight.numel() for weight in model.parameters()) * (
-            dtype.itemsize + torch.float32.itemsize
+        self.bytes_to_hold = sum(
+            weight.numel() * (dtype.itemsize + torch.float32.itemsize * weight.requires_grad)
+            for weight in model.parameters()
         )
         mesh = dist.device_mesh.init_device_mesh(device.type, (self.shares,))
         # The rotation's angles are inputs of a layer, and need their precision.

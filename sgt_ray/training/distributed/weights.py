@@ -20,7 +20,7 @@ class Weights(ABC):
     """
 
     master: dict[str, Tensor]
-    """What the optimizer updates, by each parameter's name."""
+    """By each parameter's name."""
     gradient_scale = 1
     """What to multiply a loss by, so that the gradients are the sum over the ranks."""
     shares = 1
@@ -30,6 +30,12 @@ class Weights(ABC):
 
     def __init__(self, model: LanguageModel, device: torch.device, dtype: torch.dtype) -> None:
         self.model, self.device, self.dtype = model, device, dtype
+        self._frozen = {name for name, one in model.named_parameters() if not one.requires_grad}
+
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        """The master weights that the optimizer updates. No other has a gradient or moments."""
+        return {name: weight for name, weight in self.master.items() if name not in self._frozen}
 
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint stores of the model: the weights, each under one name, and buffers."""

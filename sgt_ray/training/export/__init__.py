@@ -1,1 +1,1 @@
-"""A checkpoint as a folder that transformers loads."""
+"""A model as the files that transformers or llama.cpp loads."""

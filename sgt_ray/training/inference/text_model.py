@@ -32,10 +32,13 @@ _PUBLISHED_WINDOW = 2048
 class TextModel:
     """A text model is a causal checkpoint or a transformers model, prompted as it was trained."""
 
-    def __init__(self, where: str | os.PathLike[str], system: str | None = None) -> None:
+    def __init__(
+        self, where: str | os.PathLike[str], system: str | None = None, must_be_final: bool = False
+    ) -> None:
+        """With `must_be_final`, a run's output stands for its last step, and not for its newest."""
         self.remarks: list[str] = []
         """What belongs in any result that is got from it."""
-        self.weights = weights = _find(os.fspath(where))
+        self.weights = weights = _find(os.fspath(where), must_be_final)
         self.url, self.checkpoint = weights.url, None
         if isinstance(weights, Pretrained):
             self.prompting = _published_prompting(weights, system)
@@ -127,7 +130,7 @@ class TextModel:
         return -float(self.losses(batch).sum()), len(inputs) > self.context
 
 
-def _find(name: str) -> Checkpoint | Pretrained:
+def _find(name: str, must_be_final: bool) -> Checkpoint | Pretrained:
     """OWNER/MODEL is on the Hub, unless there is a folder OWNER."""
     path = os.path.expanduser(name)
     is_on_the_hub = is_hub_id(name) and not os.path.exists(name.partition("/")[0])
@@ -135,7 +138,7 @@ def _find(name: str) -> Checkpoint | Pretrained:
         for refusal in published_refusals(published, reads_weights=True):
             raise SgtError(f"{refusal.danger} {refusal.mend}")
         return published
-    checkpoint, notes = choose.named(name, FOR_WEIGHTS)
+    checkpoint, notes = (choose.final if must_be_final else choose.named)(name, FOR_WEIGHTS)
     for note in notes:
         Progress().note(note)
     return checkpoint

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
@@ -27,6 +26,7 @@ from sgt_ray.training.models.protocol import (
     Role,
     Shape,
 )
+from sgt_ray.training.models.rope import changed_rope, follows_the_context
 
 PREFIX = "inner."
 """What stands before transformers' name for a weight in ours."""
@@ -84,8 +84,14 @@ class AdapterShape(Shape):
     @property
     def has_free_context(self) -> bool:
         """Whether no result depends on it. Where RoPE is scaled, the frequencies may."""
-        is_scaled = re.search(r'"rope_type": "(?!default)', json.dumps(self.config))
-        return bool(self.has_rope and self.context and not is_scaled)
+        rope = self.config.get("rope_parameters")
+        return bool(rope and self.context and not follows_the_context(rope))
+
+    def with_rope(self, theta: float | None, scaling: dict[str, Any] | None) -> Self:
+        if not self.has_rope:
+            raise SgtError(f"model: the base is a {self.model_type}, which has no RoPE to change.")
+        rope = changed_rope(self.config["rope_parameters"], theta, scaling, self.context)
+        return self._with(rope_parameters=rope)
 
     def lengthened(self, context: int) -> Self:
         if not self.has_free_context or (self.context or 0) >= context:
@@ -256,7 +262,7 @@ class Adapter(LanguageModel):
                 f"This {kind} sees later tokens, so it cannot be trained as a causal LM."
             )
         if with_segments:
-            failure = f"document_mask: a {kind} cannot keep documents apart"
+            failure = f"A {kind} cannot keep documents apart, for `document_mask` or `sft.pack`"
             with explaining(failure):
                 logits = self._run(ids, ids.new_tensor([[0, 0, 1]] * 3)).logits
             if not torch.allclose(logits[0, 1:], logits[2, 1:], atol=1e-5):

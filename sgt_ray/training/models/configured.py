@@ -6,7 +6,7 @@ from typing import Any
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training.config import TrainConfig, TransformersModel
+from sgt_ray.training.config import Model, Rope, TrainConfig, TransformersModel
 from sgt_ray.training.library import explaining, transformers
 from sgt_ray.training.models.adapter import AdapterShape
 from sgt_ray.training.models.protocol import Shape
@@ -14,7 +14,7 @@ from sgt_ray.training.models.sgt import SgtShape
 
 
 def shape_of(config: TrainConfig, vocab_size: int, tokenizer: Tokenizer | None = None) -> Shape:
-    assert config.model
+    assert isinstance(config.model, Model | TransformersModel)
     if isinstance(config.model, TransformersModel):
         ids = {"vocab_size": vocab_size, "pad_token_id": None}  # A padding id would never learn.
         if tokenizer:
@@ -23,6 +23,13 @@ def shape_of(config: TrainConfig, vocab_size: int, tokenizer: Tokenizer | None =
     sizes = config.model.model_dump()
     sizes["feed_forward"] = config.model.feed_forward or 4 * config.model.width
     return SgtShape(vocab_size, causal=config.objective != "mlm", **sizes)
+
+
+def as_changed(shape: Shape, config: TrainConfig) -> Shape:
+    """A base's shape, with what `model` says beside `init_from`."""
+    if not isinstance(config.model, Rope):
+        return shape
+    return shape.with_rope(config.model.rope_theta, config.model.rope_scaling)
 
 
 def _of_transformers(given: dict[str, Any], ids: dict[str, Any], seq_len: int) -> AdapterShape:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
@@ -137,6 +138,17 @@ class Shape(ABC):
     def parameters(self) -> int:
         return sum(weight.numel() for weight in self.empty().parameters())
 
+    @cached_property
+    def body_parameters(self) -> int:
+        """Those that `freeze: body` leaves alone: all but the embeddings and the head."""
+        model = self.empty()
+        roles = model.roles()
+        return sum(w.numel() for n, w in model.named_parameters() if roles[n].kind != "embedding")
+
+    def training_flops(self, seq_len: int, is_frozen: bool) -> int:
+        """For each token. A frozen weight passes the gradient on, and gets none of its own."""
+        return self.flops_per_token(seq_len) - (2 * self.body_parameters if is_frozen else 0)
+
     @property
     def has_rope(self) -> bool:
         """Whether its positions are rotary, so that it can read beyond its `context`."""
@@ -154,6 +166,10 @@ class Shape(ABC):
     def lengthened(self, context: int) -> Self:
         """The same shape with at least this context, if that changes none of its results."""
         return self
+
+    @abstractmethod
+    def with_rope(self, theta: float | None, scaling: dict[str, Any] | None) -> Self:
+        """The same shape with another base or scaling for RoPE. What is None stays."""
 
     @abstractmethod
     def flops_per_token(self, seq_len: int) -> int:

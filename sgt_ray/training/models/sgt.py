@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
+from sgt_ray.errors import SgtError
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.models.neox import as_neox
 from sgt_ray.training.models.protocol import (
@@ -55,6 +56,11 @@ class SgtShape(Shape):
                 yield name, torch.normal(0, 0.02, weight.shape)
             else:
                 yield name, torch.full(weight.shape, 0.0 if name.endswith("bias") else 1.0)
+
+    def with_rope(self, theta: float | None, scaling: dict[str, Any] | None) -> Self:
+        if scaling:
+            raise SgtError("model.rope_scaling: the SGT model has none. Raise `rope_theta`.")
+        return replace(self, rope_theta=theta or self.rope_theta)
 
     def grown(self, vocab_size: int) -> Self:
         return replace(self, vocab_size=vocab_size)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from sgt_ray.errors import SgtError, without_secrets
+from sgt_ray.errors import SgtError, name_of
 from sgt_ray.sources.tables import read_rows
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 from sgt_ray.training.batch import Batch, padded
@@ -43,7 +43,7 @@ class MaskedLM(Objective):
             tokenizer = fetch_tokenizer(config.tokenizer) if config.tokenizer else None
             collator, size, pad_id = _masking(config.mlm, tokenizer)
             rows = RowExamples(
-                config, rank, world, lambda path: _read_ids(path, size, pad_id, config.seq_len)
+                config, rank, world, lambda paths: _read_ids(paths, size, pad_id, config.seq_len)
             )
             return cls(
                 config,
@@ -104,9 +104,9 @@ def _masking(mlm: Mlm, tokenizer: Tokenizer | None) -> tuple[MLMCollator, int, i
     return collator, needed, pad_id if tokenizer else collator.pad_id
 
 
-def _read_ids(path: str, vocab_size: int, pad_id: int | None, seq_len: int) -> list[Example]:
+def _read_ids(paths: list[str], vocab_size: int, pad_id: int | None, seq_len: int) -> list[Example]:
     examples = []
-    for row in read_rows(path):
+    for row in read_rows(paths):
         if not isinstance(ids := row.fields.get("ids"), list):
             raise row.lacks("`ids`, a list of token ids")
         for id in ids:
@@ -118,5 +118,5 @@ def _read_ids(path: str, vocab_size: int, pad_id: int | None, seq_len: int) -> l
         # A row longer than seq_len goes on in the next example.
         examples += [Example(tokens[i : i + seq_len]) for i in range(0, len(tokens), seq_len)]
     if not examples:
-        raise SgtError(f"{without_secrets(path)} has no ids.")
+        raise SgtError(f"{name_of(paths)} has no ids.")
     return examples

@@ -28,10 +28,10 @@ class NextToken(Objective):
         world: int,
         gains: Sequence[tuple[int, int]],
     ) -> Self:
-        if os.path.isfile(config.data):
+        if os.path.isfile(config.build):
             raise SgtError(
-                f"{config.data} is a file, and pretraining reads a build's output. To fine-tune on "
-                "its rows, set `objective: sft`. To pretrain on its text, run `sgt build` first."
+                f"{config.build} is a file, and pretraining reads a build's output. To fine-tune "
+                "on its rows, set `objective: sft`. To pretrain on its text, run `sgt build` first."
             )
         examples = BlockExamples(config, rank, world, gains, shift=1)
         tokenizer = examples.tokenizer(pretrained)

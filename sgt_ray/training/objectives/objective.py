@@ -92,7 +92,7 @@ class Objective(ABC):
         """A made-up batch that takes as much memory as any of so many rows."""
         ids = np.arange(self.examples.longest) % self.vocab_size
         batch = self._batch_of([Example(ids, ids >= 0)] * rows, multiple, _NO_STEP, 0)
-        if not (self.config.document_mask or (self.config.reads_rows and not self.causal)):
+        if not (self.config.has_segments or (self.config.reads_rows and not self.causal)):
             return batch
         # Some models make a mask only where a row has several segments: documents, or padding.
         width = batch.inputs.shape[1]
@@ -113,7 +113,7 @@ class Objective(ABC):
 
     @property
     def trained_width(self) -> int:
-        """The same, without validation."""
+        """The same, without validation. Of a packed sequence, one conversation counts."""
         return self.width - (self.examples.longest - self.examples.longest_trained)
 
     @property

@@ -4,10 +4,13 @@ import os
 from collections.abc import Sequence
 from typing import Self, get_args
 
+import torch
+
 from sgt_ray.allow import ForRuns, Refusal
-from sgt_ray.errors import SgtError, without_secrets
+from sgt_ray.blocks.manifest import MANIFEST
+from sgt_ray.errors import SgtError, name_of
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.training.batch import Batch, shifted
+from sgt_ray.training.batch import Batch, padded, shifted
 from sgt_ray.training.chat.chat_template import for_tuning
 from sgt_ray.training.chat.prompting import (
     ChatPrompting,
@@ -17,7 +20,7 @@ from sgt_ray.training.chat.prompting import (
 )
 from sgt_ray.training.chat.prompts import Template
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.config import TrainConfig, paths_in
 from sgt_ray.training.data.examples import Example
 from sgt_ray.training.data.row_examples import RowExamples
 from sgt_ray.training.data.sft import SFTDataset
@@ -37,13 +40,11 @@ class FineTuning(Objective):
         world: int,
         gains: Sequence[tuple[int, int]],
     ) -> Self:
-        if os.path.isdir(config.data):
-            raise SgtError(
-                f"{config.data} is a folder, and `objective: sft` reads one file of rows."
-            )
+        for path in (one for one in paths_in(config.data) if os.path.isfile(f"{one}/{MANIFEST}")):
+            raise SgtError(f"{path} is a build's output, and `objective: sft` reads files of rows.")
         if pretrained is None:
             raise SgtError(f"{config.init_from} has no tokenizer, so it cannot be given text.")
-        tokenizer, notes, options = pretrained, [], config.sft.model_dump()
+        tokenizer, notes, options = pretrained, [], config.sft.model_dump(exclude={"pack"})
         if config.sft.has_chat_template:
             size, tokenizer = tokenizer.vocab_size, for_tuning(tokenizer, options["chat_template"])
             options["chat_template"] = "auto"
@@ -51,13 +52,13 @@ class FineTuning(Objective):
                 notes.append(f"The tokenizer and the model gain {' and '.join(added)}.")
         refusals: list[Refusal] = []
 
-        def read(path: str) -> list[Example]:
+        def read(paths: list[str]) -> list[Example]:
             # The run raises the refusals, with all its others.
             dataset = SFTDataset(
-                path, tokenizer, config.seq_len + 1, **options, allow=get_args(ForRuns), quiet=True
+                paths, tokenizer, config.seq_len + 1, **options, allow=get_args(ForRuns), quiet=True
             )
             refusals.extend(one for one in dataset.refusals if one not in refusals)
-            notes.extend([f"{without_secrets(path)}: {dataset.counts}.", *dataset.notes])
+            notes.extend([f"{name_of(paths)}: {dataset.counts}.", *dataset.notes])
             return [Example(ids, is_target) for ids, is_target in dataset.examples]
 
         examples = RowExamples(config, rank, world, read)
@@ -73,8 +74,12 @@ class FineTuning(Objective):
         )
 
     def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
-        ids, is_target, _ = zip(*examples, strict=True)
-        return shifted(ids, is_target, width)
+        ids, is_target, _, starts = zip(*examples, strict=True)
+        batch = shifted(ids, is_target, width)
+        if not self.config.sft.pack:
+            return batch
+        firsts = padded([() if some is None else some[:-1] for some in starts], 0, width)
+        return batch.with_segments(torch.from_numpy(firsts).bool())
 
     @property
     def loss(self) -> CrossEntropy:

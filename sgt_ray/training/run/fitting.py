@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from sgt_ray.allow import Refusal
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.tokenizer.extend import before_extending, old_pieces
 from sgt_ray.tokenizer.marks import end_of_text
 from sgt_ray.tokenizer.sameness import difference
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
@@ -33,10 +34,13 @@ def check_data(
         raise SgtError(f"{weights.url} is {kind} LM, which {config.objective} cannot continue.")
     if config.objective == "sft":  # Its rows are encoded with that tokenizer.
         return
+    if theirs and ours and old_pieces(ours, theirs):
+        return
     if theirs and ours and not theirs.covers(ours):
         raise SgtError(
             f"{weights.url} has another tokenizer than {config.data_name}: {_named(theirs)}, and "
-            f"not {_named(ours)}. Build the data with the model's tokenizer."
+            f"not {_named(ours)}. Build the data with the model's tokenizer, or with an "
+            "extension of it."
         )
     if not shape.may_have_spare_ids and shape.vocab_size != objective.vocab_size:
         raise SgtError(f"{weights.url} has another tokenizer than {config.data_name}.")
@@ -91,7 +95,8 @@ def model_refusals(config: TrainConfig, shape: Shape, objective: Objective) -> I
         yield Refusal(
             "longer_context",
             f"{_too_long(config, shape)} Its config would go on saying that.",
-            f"{'Raise max_position_embeddings, or lower' if config.model else 'Lower'} `seq_len`.",
+            f"{'Lower' if config.init_from else 'Raise max_position_embeddings, or lower'} "
+            "`seq_len`.",
         )
 
 
@@ -130,7 +135,7 @@ def tokenizer_refusals(
                 "Save the model's tokenizer in its folder, and build the data with that.",
             )
         return
-    if cause := difference(theirs, ours):
+    if cause := difference(theirs, before_extending(ours, theirs)):
         yield Refusal(
             None,
             f"{weights.url} has another tokenizer than {config.data_name}: {cause}. So the same "

@@ -12,6 +12,7 @@ from sgt_ray.blocks.order import NEVER
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.tokenizer import Tokenizer
+from sgt_ray.tokenizer.extend import old_pieces
 from sgt_ray.training import wandb_log
 from sgt_ray.training.checkpoints import choose, history
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
@@ -19,7 +20,7 @@ from sgt_ray.training.checkpoints.state import Change, Served, State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import from_each_rank
 from sgt_ray.training.models import Shape
-from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.models.configured import as_changed, shape_of
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective, make_objective
 from sgt_ray.training.run import defaults, fitting, lineage, scheduling
@@ -40,7 +41,9 @@ class Run:
     start: Start
     objective: Objective
     shape: Shape
-    """Before any ids that a chat template adds."""
+    """Before any ids that a chat template or an extended tokenizer adds."""
+    old_pieces: dict[int, list[int]]
+    """For each id that an extended tokenizer adds, the base's ids for the same text."""
     schedule: Schedule
     gains: list[tuple[int, int]]
     """See `StagedOrder`."""
@@ -76,7 +79,14 @@ class Run:
         if not objective:
             objective, gains = _objective(config, pretrained, start, rank, world, stages)
         shape = _shape(config, start, objective, pretrained)
+        ours = objective.tokenizer
+        pieces = old_pieces(ours, pretrained) if ours and pretrained else {}
         notes = start.notes + objective.notes
+        notes += (
+            [f"The model gains {len(pieces):,} tokens, which start from their old pieces."]
+            if pieces
+            else []
+        )
         notes += fitting.check_shape(config, shape, objective, pretrained)
 
         schedule, changes = _schedule(config, before, objective), []
@@ -86,7 +96,17 @@ class Run:
             notes += lineage.what_is_new(before, objective, was, schedule, changes)
         endings = choose.endings(config.output)
         run = cls(
-            config, left_open, start, objective, shape, schedule, gains, changes, endings, notes
+            config,
+            left_open,
+            start,
+            objective,
+            shape,
+            pieces,
+            schedule,
+            gains,
+            changes,
+            endings,
+            notes,
         )
 
         # Some checks read much, so one rank makes them all.
@@ -121,7 +141,7 @@ class Run:
             yield from fitting.published_refusals(start.weights, check_tensors)
         if start.weights and objective.tokenizer and not config.reads_rows:
             yield from fitting.tokenizer_refusals(
-                config, start.weights, pretrained, Blocks(config.data).tokenizer()
+                config, start.weights, pretrained, Blocks(config.build).tokenizer()
             )
         yield from self._seen_validation()
 
@@ -162,7 +182,7 @@ class Run:
     def _seen_validation(self) -> Iterator[Refusal]:
         if not self.served_before or self.objective.validation_id in (None, self.held_out):
             return
-        val = Blocks(self.config.data, "val")
+        val = Blocks(self.config.build, "val")
         if seen := seen_documents(self.served_before, Origins.of(val)):
             yield Refusal(
                 "seen_validation",
@@ -172,6 +192,11 @@ class Run:
                 f"Build the data with `validation_from: {self.served_before[0].data}`, or with no "
                 "val split.",
             )
+
+    @cached_property
+    def grown_shape(self) -> Shape:
+        size = self.objective.vocab_size
+        return self.shape.grown(size) if size > self.shape.vocab_size else self.shape
 
     @property
     def steps(self) -> int:
@@ -235,6 +260,8 @@ class Run:
     @property
     def _longest_seq_len(self) -> int:
         weights, own = self.start.weights, self.objective.trained_width
+        if weights and as_changed(weights.shape, self.config) != weights.shape:
+            return own  # What it learnt of far positions was for other angles.
         if isinstance(weights, Checkpoint):
             before = weights.state.longest_seq_len
         else:
@@ -326,7 +353,9 @@ def _shape(
         return shape_of(config, objective.vocab_size, objective.tokenizer)
     fitting.check_data(config, start.weights, pretrained, objective)
     shape = start.weights.shape
-    return shape if start.checkpoint else shape.balanced().lengthened(objective.width)
+    if start.checkpoint:
+        return shape
+    return as_changed(shape, config).balanced().lengthened(objective.width)
 
 
 def _schedule(config: TrainConfig, before: Checkpoint | None, objective: Objective) -> Schedule:
