@@ -4,6 +4,9 @@ BIN := .venv/bin
 # transformers holds `tokenizers` below 1.0. Without it users get 1.0, so that is tested as well.
 TOKENIZERS_1 := .venv/tokenizers-1
 
+# GGUF files are tested on the real llama.cpp. Without it, or micromamba to install it, those skip.
+LLAMA_CPP := $(if $(shell command -v llama-server),,$(if $(shell command -v micromamba),.venv/llama.cpp))
+
 # Tests are chosen by their marks, which pyproject.toml explains. The first two parts mostly wait
 # for Ray, so the others run beside them, at a low priority.
 PARTS := test-own-ray test-shared-ray test-quick test-processes test-types test-tokenizers-1
@@ -46,7 +49,7 @@ test-own-ray:
 test-shared-ray:
 	$(PYTEST) -m head
 
-test-processes:
+test-processes: $(LLAMA_CPP)
 	$(BESIDE_RAY) -m 'process and not ray and not head'
 
 test-quick:
@@ -59,6 +62,9 @@ test-types:
 test-tokenizers-1:
 	PYTHONPATH=$(TOKENIZERS_1) $(BESIDE_RAY) -m 'not transformers' -k 'not memory' \
 		tests/tokenizer tests/pipeline/vocabulary
+
+.venv/llama.cpp: | $(BIN)/pip
+	micromamba create -y -q -p $(CURDIR)/$@ -c conda-forge 'llama.cpp=*=cpu*'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Run the commands of docs/guide.md as they are written, with the `sgt` of this Python."""
+"""Run the commands of a page of the manual as they are written, with the `sgt` of this Python."""
 
 import argparse
 import os
@@ -24,12 +24,12 @@ _SMALLER = {
 _THINNING = "find data -type f ! -name '[a-d]*' ! -name '*0100.html' -delete\n"
 
 
-def commands(is_small: bool) -> list[str]:
+def commands(page: Path, is_small: bool) -> list[str]:
     """Each `sh` block. Installing, and what is only for a cluster, stand in other blocks."""
-    text = GUIDE.read_text("utf-8")
+    text = page.read_text("utf-8")
     for size, smaller in _SMALLER.items() if is_small else ():
         if text.count(size) != 1:
-            sys.exit(f"{GUIDE} must say {size!r} once, for --small to lower it.")
+            sys.exit(f"{page} must say {size!r} once, for --small to lower it.")
         text = text.replace(size, smaller)
     first, *others = re.findall(r"^```sh\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     return [first + _THINNING * is_small, *others]
@@ -39,10 +39,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="an empty or new one to work in")
     parser.add_argument("--small", action="store_true", help="with less data and fewer steps")
+    parser.add_argument("--page", type=Path, default=GUIDE, help="by default docs/guide.md")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for block in commands(options.small):
+    for block in commands(options.page, options.small):
         print("".join(f"$ {line}\n" for line in block.splitlines()), end="", flush=True)
         shell = ["bash", "-euo", "pipefail", "-c", block]
         if status := subprocess.call(shell, cwd=options.folder, env=os.environ | path):

@@ -33,7 +33,9 @@ def test_the_guide_goes_from_web_pages_to_a_chat(tmp_path, monkeypatch, inline):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setattr("sgt_ray.training.ray_job.train_on_ray", train_here)
-    for block in runpy.run_path(str(ROOT / "scripts/run_guide.py"))["commands"](is_small=True):
+    for block in runpy.run_path(str(ROOT / "scripts/run_guide.py"))["commands"](
+        ROOT / "docs/guide.md", is_small=True
+    ):
         for piece in filter(str.strip, re.split(r"(?m)^(sgt .*)\n", block)):
             if piece.startswith("sgt "):
                 succeed(*shlex.split(piece)[1:])

@@ -77,10 +77,10 @@ def commonest_pairs(words: Words, id_for: Callable[[Pair], int | None]) -> Itera
     while heap:
         minus_seen, pair, _, places, later = heapq.heappop(heap)
         offer(later)
-        places = words.still_holding(pair, places)
-        seen = int(words.times[places].sum())
+        free = words.still_holding(pair, places)
+        seen = int(words.times[free].sum())
         if _FEWEST <= seen < -minus_seen:
             offer(iter([(-seen, pair, places)]))
         elif seen >= _FEWEST and (id := id_for(pair)) is not None:
-            offer(words.merge(places, id))
+            offer(words.merge(free, id))
             yield pair
