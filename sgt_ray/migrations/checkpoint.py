@@ -16,6 +16,7 @@ _BEFORE_VERSION_3 = {
     "optimizer": {"name": "adamw", "betas": [0.9, 0.95]},
     "z_loss": 0.0,
     "document_mask": False,
+    "freeze": None,
 }
 _STATE = "state.json"
 _FILES_OF_VERSION_1 = ("model.safetensors", "optimizer.safetensors", "tokenizer.json")
