@@ -109,9 +109,13 @@ def compare(
 
 
 def _named(tokenizer: str) -> str:
+    """A run's output stands for the tokenizer that its checkpoints have."""
     from sgt_ray.config import tokenizer_at
+    from sgt_ray.training.checkpoints import history
 
-    return tokenizer_at(tokenizer, os.path.abspath(os.path.expanduser(tokenizer)))
+    path = os.path.abspath(os.path.expanduser(tokenizer))
+    checkpoints = history.usable(path) if os.path.isdir(path) else ()
+    return next(iter(checkpoints), tokenizer_at(tokenizer, path))
 
 
 def _folder(to: str) -> Path:

@@ -95,7 +95,12 @@ def _listing(
     if listing.files:
         return listing
     for reason in listing.left_out.keys() & {"evaluation_split", "maybe_split", "earlier_output"}:
-        raise SgtError(f"{where}: {without_secrets(path)} has only files {REASONS[reason]}.")
+        why = (
+            REASONS[reason]
+            if where.endswith(".path")
+            else REASONS[reason].removesuffix(" in `path`")
+        )
+        raise SgtError(f"{where}: {without_secrets(path)} has only files {why}.")
     raise SgtError(
         f"{where}: nothing at {without_secrets(path)} is named like a shard (.jsonl, "
         ".jsonl.gz, .parquet, .csv, .warc.gz, .npy and so on). To read it anyway, set `format`. "

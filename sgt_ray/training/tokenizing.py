@@ -14,6 +14,9 @@ from sgt_ray.tokenizer.load import GPT2_NAMES
 from sgt_ray.tokenizer.sameness import difference
 from sgt_ray.training.library import explaining, pinned, transformers
 
+_AS_THE_FILE = ("PreTrainedTokenizerFast", "TokenizersBackend")
+"""These classes take a tokenizer.json as it is. Our exports and tokenizers name the first."""
+
 
 def load(name: str) -> Tokenizer:
     """As `AutoTokenizer` loads it, which may differ from the tokenizer.json, with its config."""
@@ -24,7 +27,11 @@ def load(name: str) -> Tokenizer:
     if name in GPT2_NAMES or (place.is_absolute() and not is_described):
         return fetch_tokenizer(name)
     with explaining(f"Cannot load the tokenizer {name}"):
-        loaded = transformers().AutoTokenizer.from_pretrained(**pinned(str(place)))
+        auto, where = transformers().models.auto.tokenization_auto, pinned(str(place))
+        # For some kinds of model, AutoTokenizer would impose that family's way on these too.
+        is_plain = auto.get_tokenizer_config(**where).get("tokenizer_class") in _AS_THE_FILE
+        kind = transformers().PreTrainedTokenizerFast if is_plain else auto.AutoTokenizer
+        loaded = kind.from_pretrained(**where)
     return from_transformers(loaded, name)
 
 

@@ -11,8 +11,8 @@ from sgt_ray.tokenizer import Encoder, fetch_tokenizer
 from sgt_ray.tokenizer.extend import extended_files
 from sgt_ray.training import load_model, train
 from sgt_ray.training.export.folder import export
-from tests.helpers import LLAMA, in_process
-from tests.training.helpers import SGT_MODEL, assert_same_weights, run
+from tests.helpers import LLAMA, in_process, write_rows
+from tests.training.helpers import SGT_MODEL, assert_same_weights, like_llama, run
 
 pytestmark = pytest.mark.transformers
 
@@ -108,6 +108,31 @@ def test_an_export_has_the_new_rope_and_length(configure, publish, tmp_path, mod
     assert theirs.config.rope_parameters == base | rope
     assert theirs.config.max_position_embeddings == 48
     torch.testing.assert_close(theirs(ids).logits, load_model(config.output)(ids))
+
+
+def test_short_rows_may_not_shrink_the_context(configure, published, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "answer": "a"}])
+    keys = {"objective": "sft", "init_from": "published", "data": rows, "steps": 1}
+    keys |= {"sft": {"chat_template": "chatml"}}
+    with pytest.raises(SgtError, match="would be the model's context, which is now 2,048"):
+        train(configure(model={"rope_theta": 77}, **keys))
+    train(configure(model={"rope_scaling": {"rope_type": "default"}}, **keys), quiet=True)
+
+
+def test_an_export_of_a_qwen2_keeps_its_own_way_with_text(configure, tmp_path):
+    import gguf
+
+    train(configure("base", model=like_llama(model_type="qwen2"), steps=0), quiet=True)
+    export(tmp_path / "base", tmp_path / "hf", False, print)
+    export(tmp_path / "hf", tmp_path / "gguf", False, pytest.fail, "gguf")
+    fields = gguf.GGUFReader(tmp_path / "gguf/model.gguf").fields
+    assert fields["tokenizer.ggml.pre"].contents() == "gpt-2"
+
+
+def test_a_run_can_be_the_base_of_an_extension(extended, configure, tmp_path, capsys):
+    train(configure(steps=0), quiet=True)
+    options = "--base", tmp_path / "run", "--add", 3, "--to", tmp_path / "again"
+    assert in_process(capsys, "tokenizer", "extend", extended.path, *options)["vocab_size"] == 260
 
 
 def test_the_sgt_model_takes_another_base_and_no_scaling(configure, tmp_path):

@@ -56,7 +56,9 @@ def test_fsdp_equals_ddp_and_resumes_in_any_way(configure, tmp_path, bucket, mon
         "experts": new_keys | {"model": None, "init_from": "published", "micro_batch": "auto"},
         # Its ranks have different numbers of rows.
         "tuned": tuning | {"validation_data": others, "sft": {"chat_template": "chatml"}},
-        "frozen": tuning | {"validation_data": others, "init_from": "llama", "freeze": "body"} | {"sft": {"pack": True}},
+        "frozen": tuning
+        | {"validation_data": others, "init_from": "llama", "freeze": "body"}
+        | {"sft": {"pack": True}},
     }
 
     def path(name, kind="sgt", **changes):

@@ -39,7 +39,7 @@ class Examples(Protocol):
     sources: list[str]
     """The names of the val split's sources."""
     longest: int
-    """The most ids in an example."""
+    """The most ids in an example. Where several are packed together, each counts alone."""
     longest_trained: int
     """The same, without those that are held out."""
 

@@ -50,7 +50,7 @@ class RowExamples:
         self.stages = [StageSteps("", _fingerprint(self._examples), range(self._steps_per_epoch))]
         self.manifest: Manifest | None = None
         self.sources: list[str] = []
-        self.longest = max(lengths + [len(example.ids) for example in self.held_out])
+        self.longest = max(len(example.ids) for example in self._examples + self.held_out)
 
     def _packed(self, lengths: list[int]) -> list[list[int]]:
         order, size = permutation(len(lengths), 2, self._config.seed), self._config.seq_len + 1

@@ -55,12 +55,16 @@ def export(
     folder, kind = as_url(to), _FORMATS[format]
     if (dtype := dtype or kind.dtypes[0]) not in kind.dtypes:
         raise SgtError(f"--format {format} takes --dtype {' or '.join(kind.dtypes)}.")
+    if folder.endswith(".gguf"):
+        raise SgtError(f"--to takes a folder, which gets {kind.main} and more. Name one.")
     earlier = _earlier_files(folder, kind, overwrite)
     if format == "gguf":
         from sgt_ray.training.export.for_gguf import write_gguf  # Only it needs that package.
 
         model, notes = TextModel(where, must_be_final=True), list[str]()
         write = partial(write_gguf, model, dtype=dtype, name=as_url(where).rpartition("/")[2])
+    elif os.path.isfile(f"{as_url(where)}/{kind.main}"):
+        raise SgtError(f"{where} is a transformers model already.")
     else:
         checkpoint, notes = choose.final(where, FOR_WEIGHTS)
         write = partial(write_transformers, checkpoint, dtype=dtype)

@@ -91,7 +91,7 @@ class AdapterShape(Shape):
         if not self.has_rope:
             raise SgtError(f"model: the base is a {self.model_type}, which has no RoPE to change.")
         rope = changed_rope(self.config["rope_parameters"], theta, scaling, self.context)
-        return self._with(rope_parameters=rope)
+        return self if rope == self.config["rope_parameters"] else self._with(rope_parameters=rope)
 
     def lengthened(self, context: int) -> Self:
         if not self.has_free_context or (self.context or 0) >= context:

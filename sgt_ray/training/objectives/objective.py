@@ -90,7 +90,8 @@ class Objective(ABC):
 
     def largest_batch(self, rows: int, multiple: int = 1) -> Batch:
         """A made-up batch that takes as much memory as any of so many rows."""
-        ids = np.arange(self.examples.longest) % self.vocab_size
+        longest = self.config.seq_len + 1 if self.config.sft.pack else self.examples.longest
+        ids = np.arange(longest) % self.vocab_size
         batch = self._batch_of([Example(ids, ids >= 0)] * rows, multiple, _NO_STEP, 0)
         if not (self.config.has_segments or (self.config.reads_rows and not self.causal)):
             return batch
@@ -113,7 +114,7 @@ class Objective(ABC):
 
     @property
     def trained_width(self) -> int:
-        """The same, without validation. Of a packed sequence, one conversation counts."""
+        """The same, without validation."""
         return self.width - (self.examples.longest - self.examples.longest_trained)
 
     @property

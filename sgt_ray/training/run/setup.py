@@ -137,6 +137,17 @@ class Run:
             return
         yield from (fitting.within_context(one, self.shape) for one in objective.refusals)
         yield from fitting.model_refusals(config, self.shape, objective)
+        if (
+            config.reads_rows
+            and self._changes_rope
+            and self._longest_seq_len < self._longest_before
+        ):
+            yield Refusal(
+                None,
+                f"The longest row has {self._longest_seq_len:,} tokens. With another RoPE, that "
+                f"would be the model's context, which is now {self._longest_before:,}.",
+                "Change RoPE in a run on blocks, and fine-tune its result.",
+            )
         if isinstance(start.weights, Pretrained):
             yield from fitting.published_refusals(start.weights, check_tensors)
         if start.weights and objective.tokenizer and not config.reads_rows:
@@ -232,7 +243,12 @@ class Run:
             remarks.append(f"Nothing shows whether {base} was trained on the val split's text.")
         if isinstance(weights, Pretrained) and not weights.has_tokenizer:
             remarks.append(f"{weights.url} has no tokenizer. Only its size shows that it fits.")
-        if weights and weights.shape.context != self.shape.context:
+        if self._changes_rope and self._longest_seq_len < self._longest_before:
+            remarks.append(
+                f"With its new RoPE the model is trained on {self._longest_seq_len:,} tokens at a "
+                f"time, so its exports have that context, and not {self._longest_before:,}."
+            )
+        elif weights and weights.shape.context != self.shape.context:
             remarks.append(
                 f"The model's context grows from {weights.shape.context:,} tokens to "
                 f"{self.shape.context:,}."
@@ -257,15 +273,24 @@ class Run:
         known = lineage.provenance(weights)
         return known.before_the_last_run() if self.start.checkpoint else known
 
+    @cached_property
+    def _changes_rope(self) -> bool:
+        weights = self.start.weights
+        return weights is not None and as_changed(weights.shape, self.config) != weights.shape
+
+    @property
+    def _longest_before(self) -> int:
+        if isinstance(weights := self.start.weights, Checkpoint):
+            return weights.state.longest_seq_len
+        return (weights.shape.context or 0) if weights else 0
+
     @property
     def _longest_seq_len(self) -> int:
-        weights, own = self.start.weights, self.objective.trained_width
-        if weights and as_changed(weights.shape, self.config) != weights.shape:
-            return own  # What it learnt of far positions was for other angles.
-        if isinstance(weights, Checkpoint):
-            before = weights.state.longest_seq_len
-        else:
-            before = (weights.shape.context or 0) if weights else 0
+        """What a model learnt of far positions does not hold for other angles."""
+        before, own = (
+            0 if self._changes_rope else self._longest_before,
+            self.objective.trained_width,
+        )
         return max(before, own) if self.steps or not before else before
 
     def record(self) -> Record:
