@@ -264,8 +264,10 @@ class Adapter(LanguageModel):
         if with_segments:
             failure = f"A {kind} cannot keep documents apart, for `document_mask` or `sft.pack`"
             with explaining(failure):
-                logits = self._run(ids, ids.new_tensor([[0, 0, 1]] * 3)).logits
-            if not torch.allclose(logits[0, 1:], logits[2, 1:], atol=1e-5):
+                # One at a time, since two rows of a batch are not rounded alike.
+                positions = ids.new_tensor([[0, 0, 1]])
+                one, other = (self._run(row[None], positions).logits[0, 1:] for row in ids[::2])
+            if not torch.allclose(one, other, atol=1e-5 * max(float(one.abs().max()), 1)):
                 raise SgtError(f"{failure}. Remove the key.")
         self._head = self._find_head(ids[:1])
 
