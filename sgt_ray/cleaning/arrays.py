@@ -1,9 +1,16 @@
-"""A batch of texts as arrays, so that a rule can judge them all in a few calls."""
+"""Helpers with which a rule judges a whole batch of texts in a few calls."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+
+from sgt_ray.characters import CODE_POINTS
+
+_SURROGATES = range(0xD800, 0xE000)
+_ASSIGNED_PLANES = 0x40000
+"""Later ones have only tags, selectors and private use."""
 
 
 def as_strings(texts: Sequence[str]) -> pa.Array:
@@ -13,10 +20,22 @@ def as_strings(texts: Sequence[str]) -> pa.Array:
     )
 
 
-def code_points(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """All the texts' characters as numbers, and the bounds between the texts."""
-    content = "".join(texts).encode("utf-32-le", "surrogatepass")
-    return np.frombuffer(content, "<u4"), np.cumsum([0, *map(len, texts)])
+def matching(pattern: str) -> np.ndarray:
+    """For each code point, whether RE2 matches it. Its Unicode may be newer than Python's."""
+    points = np.delete(np.arange(_ASSIGNED_PLANES, dtype="<u4"), _SURROGATES)
+    ends = np.cumsum(np.searchsorted([0, 0x80, 0x800, 0x10000], points, "right"))
+    buffers = map(pa.py_buffer, (np.append(0, ends), str(points.data, "utf-32-le").encode()))
+    letters = pa.Array.from_buffers(pa.large_string(), len(points), [None, *buffers])
+    table = np.zeros(CODE_POINTS, bool)
+    table[points] = pc.match_substring_regex(letters, pattern).to_numpy(zero_copy_only=False)
+    return table
+
+
+def table_of(letters: str) -> np.ndarray:
+    """For each code point, whether it is among these."""
+    table = np.zeros(CODE_POINTS, bool)
+    table[list(map(ord, letters))] = True
+    return table
 
 
 def sums(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:

@@ -1,20 +1,24 @@
 """`mask_pii`: e-mail addresses, phone numbers and public IP addresses give way to placeholders.
 
-Backtracking patterns are too slow to try on every text, so RE2 first picks the likely lines.
+Backtracking patterns are too slow to try on every text, so a compiled loop and then RE2 first
+pick the likely lines.
 """
 
 import ipaddress
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 import regex
 
+from sgt_ray.characters import Characters, compiled
 from sgt_ray.cleaning import addresses
-from sgt_ray.cleaning.arrays import as_strings
+from sgt_ray.cleaning.arrays import as_strings, matching
 from sgt_ray.recipe.filters import PII_KINDS
 
 _LIKE_DASHES = "−ーｰ"  # A minus and the marks of a long vowel, which Japanese numbers may have.
@@ -101,10 +105,11 @@ def _all_if(confirms: Callable[[re.Match[str]], bool]) -> Callable[[re.Match[str
     return lambda match: match.end() if confirms(match) else None
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
+def _verbose(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.VERBOSE | re.ASCII | re.IGNORECASE)
 
 
+_A_DIGIT, _AN_AT, _A_DOT, _A_COLON, _A_BREAK = range(1, 6)
 _DIGIT, _DOT = r"\p{Nd}", "[.．]"
 _HEX, _GAP = r"[\p{Nd}A-Fa-fＡ-Ｆａ-ｆ]", rf"[.．()（）\p{{Zs}}\p{{Pd}}{_LIKE_DASHES}]"
 _KINDS = {
@@ -112,29 +117,70 @@ _KINDS = {
     "ip": _Kind(
         "[IP]",
         f"{_DIGIT}({_DOT}{_DIGIT}+){{3}}|{_DIGIT}{_HEX}{{3}}[:：]{_HEX}{{1,4}}[:：]",
-        _compiled(_IP),
+        _verbose(_IP),
         _all_if(_is_public_address),
     ),
     "phone": _Kind(
-        "[PHONE]", f"({_DIGIT}{_GAP}{{0,3}}){{10}}", _compiled(_PHONE), _all_if(_is_phone)
+        "[PHONE]", f"({_DIGIT}{_GAP}{{0,3}}){{10}}", _verbose(_PHONE), _all_if(_is_phone)
     ),
 }
 
 
 def masked(texts: Sequence[str], kinds: Collection[str] = PII_KINDS) -> list[str]:
-    result, strings = list(texts), as_strings(texts)
-    for kind in (kind for name, kind in _KINDS.items() if name in kinds):
-        for place in np.flatnonzero(pc.match_substring_regex(strings, kind.hint)).tolist():
-            result[place] = _mask(result[place], kind)
+    content, points, bounds = Characters.of([f"{text}\n" for text in texts])
+    spans = np.empty((len(points) // 2, 2), np.int64)
+    spans = spans[: _find_likely_lines(points, _signs(), spans)]
+    lines = [content[start:stop] for start, stop in spans.tolist()]
+    strings, changed = as_strings(lines), set()
+    for kind in (kind for name, kind in _KINDS.items() if name in kinds and lines):
+        for number in np.flatnonzero(pc.match_substring_regex(strings, kind.hint)).tolist():
+            if (line := _mask_line(lines[number], kind)) != lines[number]:
+                lines[number] = line
+                changed.add(number)
+
+    result, owners = list(texts), bounds.searchsorted(spans[:, 0], "right") - 1
+    for owner, numbers in groupby(sorted(changed), owners.__getitem__):
+        pieces, done = [], bounds[owner]
+        for number in numbers:
+            pieces += [content[done : spans[number, 0]], lines[number]]
+            done = spans[number, 1]
+        result[owner] = "".join([*pieces, content[done : bounds[owner + 1] - 1]])
     return result
 
 
-def _mask(text: str, kind: _Kind) -> str:
-    """Only the lines that have the hint are searched."""
-    lines = text.split("\n")
-    for number in np.flatnonzero(pc.match_substring_regex(as_strings(lines), kind.hint)).tolist():
-        lines[number] = _mask_line(lines[number], kind)
-    return "\n".join(lines)
+@cache
+def _signs() -> np.ndarray:
+    signs = matching(_DIGIT).astype(np.uint8)
+    for letters, sign in {"@＠": _AN_AT, ".．": _A_DOT, ":：": _A_COLON, "\n": _A_BREAK}.items():
+        signs[list(map(ord, letters))] = sign
+    return signs
+
+
+@compiled
+def _find_likely_lines(points: np.ndarray, signs: np.ndarray, spans: np.ndarray) -> int:
+    """Every line that has a hint: an @, 10 digits close together, or the signs of an IP address."""
+    count = start = digits = dots = 0
+    last_digit, last_colon, is_likely = -9, -9, False
+    for place, point in enumerate(points):
+        sign = signs[point]
+        if not sign:
+            continue
+        if sign == _A_DIGIT:
+            digits, last_digit = (digits + 1 if place - last_digit <= 4 else 1), place
+            is_likely |= digits >= 10
+        elif sign == _A_DOT:
+            dots += place == last_digit + 1
+            is_likely |= dots >= 3
+        elif sign == _A_COLON:
+            is_likely |= place - last_colon <= 5 and place - last_digit <= 9
+            last_colon = place
+        elif sign == _AN_AT:
+            is_likely = True
+        else:
+            if is_likely:
+                spans[count, 0], spans[count, 1], count = start, place, count + 1
+            start, digits, dots, is_likely = place + 1, 0, 0, False
+    return count
 
 
 def _mask_line(line: str, kind: _Kind) -> str:

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from sgt_ray import SgtError
 from sgt_ray.cleaning.language import other_than
 from sgt_ray.cleaning.quality import MEASURES, broken_rules
+from sgt_ray.cleaning.quality.measures import Batch
+from sgt_ray.cleaning.quality.prose import prose_of
 from sgt_ray.recipe.quality import PRESETS
-from tests.cleaning import plain_quality
+from tests.cleaning import plain_prose, plain_quality
 from tests.helpers import ROOT, kept
 
 PIECES = {
@@ -63,11 +65,23 @@ JUNK = [
 def test_every_measure_equals_its_plain_version(preset, data):
     pieces = st.lists(st.sampled_from(PIECES[preset]), min_size=1, max_size=60)
     texts = data.draw(st.lists(pieces.map("".join), min_size=1, max_size=4)) * 2
-    measured = {name: v for measure in MEASURES[preset] for name, v in measure(texts).items()}
+    measured = {
+        name: v for measure in MEASURES[preset] for name, v in measure(Batch(texts)).items()
+    }
     assert measured.keys() >= {rule[4:] for rule in PRESETS[preset]} - {"prose_share"}
     for place, text in enumerate(texts):
         ours = {name: values[place] for name, values in measured.items()}
         assert ours == getattr(plain_quality, preset)(text)
+
+
+IN_LINES = [*"あカ漢aZ1.-( \t|│`\u3000\ud800é=", "\n", "\n", "```\n", "\n```py\n", ". ", "a.b"]
+
+
+@given(
+    st.lists(st.lists(st.sampled_from(IN_LINES), max_size=50).map("".join), min_size=1, max_size=9)
+)
+def test_prose_equals_its_plain_version(texts):
+    assert list(zip(*prose_of(texts), strict=True)) == list(map(plain_prose.prose_of, texts))
 
 
 @pytest.mark.parametrize("preset", PRESETS)

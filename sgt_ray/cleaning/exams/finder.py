@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sgt_ray.cleaning.exams.folding import PIECE, fold, piece_hashes, place_in, unescaped
+from sgt_ray.cleaning.exams.folding import PIECE, Sieve, fold, piece_hashes, place_in, unescaped
 from sgt_ray.cleaning.exams.wording import Wording
 from sgt_ray.documents import Document, Drop, batches
 from sgt_ray.sources.shard import Match, Tally
 
 _SHOWN_BEFORE, _SHOWN_CHARACTERS = 60, 400
 _WINDOW, _OVERLAP = 1 << 19, 1 << 16  # In characters, for a long document.
-_BATCH_CHARACTERS = 1 << 15  # So that the arrays stay in the processor's cache.
 _MOST_SHARERS = 32
 _MOST_OCCURRENCES = 1000
 
@@ -56,16 +55,13 @@ class _Index:
 
         order = np.argsort(hashes[is_used])
         self._hashes, self._owners = hashes[is_used][order], owners[is_used][order]
-        bits = min(len(order).bit_length() + 7, 26)
-        self._shift, self._may_hold = 64 - bits, np.zeros(1 << bits, bool)
-        self._may_hold[self._hashes >> self._shift] = True
+        self._sieve = Sieve.of(self._hashes)
 
     def candidates(self, texts: Sequence[bytes]) -> Iterator[tuple[int, int]]:
         """The texts and wordings that have enough pieces in common, wherever those stand."""
-        hashes = piece_hashes(b"\0".join(texts))
-        places = np.flatnonzero(self._may_hold.take((hashes >> self._shift).view(np.int64)))
-        firsts = self._hashes.searchsorted(hashes[places])
-        is_hit = self._hashes.take(firsts, mode="clip") == hashes[places]
+        places, hashes = self._sieve.sift(b"\0".join(texts))
+        firsts = self._hashes.searchsorted(hashes)
+        is_hit = self._hashes.take(firsts, mode="clip") == hashes
         text = np.cumsum([len(one) + 1 for one in texts]).searchsorted(places[is_hit], "right")
         text, firsts = np.divmod(np.unique(text << 32 | firsts[is_hit]), 1 << 32)
         sharers = self._hashes.searchsorted(self._hashes[firsts], "right") - firsts
@@ -112,7 +108,7 @@ class Finder:
             for start in range(0, len(text), _WINDOW)
         )
         found: dict[int, dict[int, Found]] = defaultdict(dict)
-        for batch in batches(windows, _BATCH_CHARACTERS, itemgetter(1)):
+        for batch in batches(windows, text_of=itemgetter(1)):
             places, some = zip(*batch, strict=True)
             folded = fold(some)
             for i, wording in self._index.candidates(folded):

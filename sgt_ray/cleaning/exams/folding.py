@@ -6,37 +6,37 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
+
+from sgt_ray.characters import Respelling, compiled, eights_of
 
 PIECE = 13
 """Texts are compared in pieces of so many bytes: a few English words, or four kana and a ?."""
 
 # The symbols that carry meaning in a question or in code. Rules, quotes and Markdown do not.
 _SYMBOLS = "?+/<>()[]{}^%&"
-_DROPPED, _BETWEEN_TEXTS, _SEVERAL = 0, 1, 0x110000
 _IDEOGRAPHS = range(0x20000, 0x40000)
 _ENTITY = re.compile(r"&(?:#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,31});")
 _MOST_ESCAPINGS = 3  # As in &amp;amp;quot;
-_JSON_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
+_JSON_ESCAPES = re.compile(
+    r"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*"
+)  # A fixed start is found fast.
 _ESCAPED_SPACE = re.compile(r"\\[nrt]")
 _INLINE_TAG = re.compile(
-    r"""(?i)</?(?:a|b|br|code|div|em|i|li|p|span|strong|su[bp]|u)"""
-    r"""(?: [\w-]+=["'][^<>]{0,300})? ?/?>"""
+    r"""<(?i:/?(?:a|b|br|code|div|em|i|li|p|span|strong|su[bp]|u)"""
+    r"""(?: [\w-]+=["'][^<>]{0,300})? ?/?>)"""
 )
-_ODD = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
+_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)
+_BITS_FOR_A_PIECE = 32
 
 
 @cache
-def _table() -> tuple[np.ndarray, re.Pattern[str]]:
-    """What each character becomes, and a pattern for those that become several, as ß does."""
-    table, several = np.zeros(0x110000, "<u4"), []
-    table[_IDEOGRAPHS.start : _IDEOGRAPHS.stop] = _IDEOGRAPHS
-    for letter in filter(str.isprintable, map(chr, range(_IDEOGRAPHS.start))):
-        if len(folded := _folded(letter)) > 1:
-            several.append(letter)
-        table[ord(letter)] = _SEVERAL if folded[1:] else ord(folded or "\0")
-    return table, re.compile(f"[{''.join(several)}]")
+def _folding() -> Respelling:
+    printable = [point for point in range(_IDEOGRAPHS.start) if chr(point).isprintable()]
+    return Respelling(_folded, printable, _IDEOGRAPHS)
 
 
 def _folded(letter: str) -> str:
@@ -45,10 +45,6 @@ def _folded(letter: str) -> str:
         letter = unicodedata.normalize("NFKD", letter)
     letter = letter.upper().casefold()
     return "".join([one for one in letter if one.isalnum() or one in _SYMBOLS])
-
-
-def _mapped(text: str) -> np.ndarray:
-    return _table()[0].take(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4"))
 
 
 def unescaped(text: str) -> str:
@@ -64,30 +60,58 @@ def unescaped(text: str) -> str:
 
 
 def fold(texts: Sequence[str]) -> list[bytes]:
-    if not texts:
-        return []
-    texts = [unicodedata.normalize("NFC", text) for text in texts]  # Hangul may come in parts.
-    if (points := _mapped(" ".join(texts) + " ")).max() == _SEVERAL:
-        texts = [_table()[1].sub(lambda letter: _folded(letter[0]), text) for text in texts]
-        points = _mapped(" ".join(texts) + " ")
-    points[np.cumsum([len(text) + 1 for text in texts]) - 1] = _BETWEEN_TEXTS
-    content = str(points.compress(points != _DROPPED).data, "utf-32-le").encode()
-    return content.split(bytes([_BETWEEN_TEXTS]))[:-1]
+    # Hangul may come in parts.
+    content, bounds = _folding()([unicodedata.normalize("NFC", text) for text in texts])
+    return [content[start:stop].tobytes() for start, stop in pairwise(bounds.tolist())]
 
 
 def place_in(text: str, folded_place: int) -> int:
     """About where in a text a byte of its folded form comes from."""
-    widths = np.searchsorted([1, 0x80, 0x800, 0x10000], _mapped(text), "right")
-    return int(np.cumsum(widths).searchsorted(folded_place, "right"))
+    return int(np.cumsum(_folding().sizes(text)).searchsorted(folded_place, "right"))
 
 
 def piece_hashes(content: bytes) -> np.ndarray:
     """One for the piece that starts at each byte, but for the last few."""
-    if len(content) < PIECE:
-        return np.empty(0, np.uint64)
-    halves = np.ndarray(len(content) - 7, "<u8", content, strides=(1,)).copy()
-    hashes = halves[: 8 - PIECE] * _ODD[0]
-    hashes ^= hashes >> 32
-    hashes += halves[PIECE - 8 :]
-    hashes *= _ODD[1]
-    return hashes
+    return Sieve.open().sift(content)[1]
+
+
+class Sieve(NamedTuple):
+    """A sieve passes the pieces that have certain hashes, and few others: it is a Bloom filter.
+
+    Each hash sets two bits of one word, so that a look costs one read from the processor's cache.
+    """
+
+    words: np.ndarray
+
+    @classmethod
+    def of(cls, hashes: np.ndarray) -> Self:
+        words = np.zeros(len(hashes) * _BITS_FOR_A_PIECE // 64 + 1, np.uint64)
+        bits = 1 << (hashes >> 20 & 63) | 1 << (hashes >> 26 & 63)
+        np.bitwise_or.at(words, (hashes >> 32) * len(words) >> 32, bits)
+        return cls(words)
+
+    @classmethod
+    def open(cls) -> Self:
+        """It passes all."""
+        return cls(np.array([2**64 - 1], np.uint64))
+
+    def sift(self, content: bytes) -> tuple[np.ndarray, np.ndarray]:
+        """Where the pieces that pass start, and their hashes."""
+        places, hashes = np.empty(len(content), np.int64), np.empty(len(content), np.uint64)
+        eights = eights_of(np.frombuffer(content + bytes(8), np.uint8))
+        count = _sift(eights, max(len(content) - PIECE + 1, 0), self.words, places, hashes)
+        return places[:count], hashes[:count]
+
+
+@compiled
+def _sift(
+    eights: np.ndarray, pieces: int, words: np.ndarray, places: np.ndarray, hashes: np.ndarray
+) -> int:
+    count, one, half, low = 0, np.uint64(1), np.uint64(32), np.uint64(63)
+    for place in range(np.uint64(pieces)):
+        value = eights[place] * _ODD[0]
+        value = ((value ^ value >> half) + eights[place + np.uint64(PIECE - 8)]) * _ODD[1]
+        bits = one << (value >> np.uint64(20) & low) | one << (value >> np.uint64(26) & low)
+        if words[(value >> half) * np.uint64(len(words)) >> half] & bits == bits:
+            places[count], hashes[count], count = place, value, count + 1
+    return count

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sgt_ray.cleaning.quality import code, english, japanese
-from sgt_ray.cleaning.quality.measures import Measures
+from sgt_ray.cleaning.quality.measures import Batch, Measures
 from sgt_ray.cleaning.quality.prose import prose_of
 from sgt_ray.recipe.quality import Quality, limits_of
 
-# Each function takes some of a preset's measures, in the order of its rules. The cheap ones come
-# first, as a text that breaks a rule is measured no further.
+# Each function takes some of a preset's measures, in the order of its rules.
 MEASURES = {"en": english.MEASURES, "ja": japanese.MEASURES, "code": code.MEASURES}
 
 
@@ -18,25 +17,22 @@ def measured(
     texts: Sequence[str], quality: Quality
 ) -> Iterator[tuple[str, float, np.ndarray, np.ndarray]]:
     """Each rule with its limit, the places of the texts that have come so far, and their values."""
-    limits, left = limits_of(quality), np.arange(len(texts))
+    limits, stays = limits_of(quality), np.ones(len(texts), bool)
 
     def judge(measures: Measures) -> Iterator[tuple[str, float, np.ndarray, np.ndarray]]:
-        nonlocal left
-        stays, places = np.ones(len(left), bool), left
         for rule, limit in limits.items():
             side, _, name = rule.partition("_")
-            if name in measures:
-                yield rule, limit, places[stays], measures[name][stays]
-                stays &= ~(measures[name] < limit if side == "min" else measures[name] > limit)
-        left = places[stays]
+            if (values := measures.get(name)) is not None:
+                yield rule, limit, np.flatnonzero(stays), values[stays]
+                stays[values < limit if side == "min" else values > limit] = False
 
     if quality["preset"] == "ja":
-        prose = list(map(prose_of, texts))
-        yield from judge({"prose_share": np.array([one.share for one in prose])})
-        texts = [one.text for one in prose]
+        texts, prose_shares = prose_of(texts)
+        yield from judge({"prose_share": prose_shares})
+    batch = Batch(texts)
     for measure in MEASURES[str(quality["preset"])]:
-        if len(left):
-            yield from judge(measure([texts[place] for place in left.tolist()]))
+        if stays.any():
+            yield from judge(measure(batch))
 
 
 def broken_rules(texts: Sequence[str], quality: Quality) -> list[str | None]:

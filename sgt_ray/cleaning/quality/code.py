@@ -1,13 +1,14 @@
 """Measures that tell source code from minified, generated and data files, and from other text."""
 
 import re
-from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
-from sgt_ray.cleaning.arrays import code_points, shares, sums
-from sgt_ray.cleaning.quality.measures import Measures, filled_lines, one_by_one
-from sgt_ray.cleaning.quality.repeats import repeated
+from sgt_ray.characters import CODE_POINTS
+from sgt_ray.cleaning.arrays import shares
+from sgt_ray.cleaning.quality.measures import Batch, Measures
+from sgt_ray.cleaning.quality.pieces import count_kinds
 
 _GENERATED = re.compile(
     r"auto-?generated|automatically generated|generated automatically|@generated"
@@ -15,29 +16,36 @@ _GENERATED = re.compile(
     re.IGNORECASE,
 )
 _HEAD_LINES = 5
-# By code point. The last entry stands for all beyond ASCII, which is mostly words in comments.
-_IS_ALPHANUMERIC = np.array([chr(point).isalnum() for point in range(128)] + [True])
-_IS_SYNTAX = np.array([chr(point) in '()[]{}<>=;:#$@*_\\"`' for point in range(129)])
+_ALPHANUMERIC, _SYNTAX = 1, 2
 
 
-@one_by_one
-def _of_lines(text: str) -> dict[str, float]:
-    lines = filled_lines(text)
-    lengths = list(map(len, lines))
+@cache
+def _kinds() -> np.ndarray:
+    """All beyond ASCII counts as alphanumeric, since it is mostly words in comments."""
+    kinds = np.full(CODE_POINTS, _ALPHANUMERIC, np.uint8)
+    kinds[:128] = [_ALPHANUMERIC if chr(point).isalnum() else 0 for point in range(128)]
+    kinds[list(b'()[]{}<>=;:#$@*_\\"`')] = _SYNTAX
+    return kinds
+
+
+def _of_lines(batch: Batch) -> Measures:
+    lines = batch.lines
+    places = np.arange(len(lines.starts)) - lines.bounds[:-1].repeat(lines.counts)
+    says_so, heads = np.zeros(len(places), bool), np.flatnonzero(places < _HEAD_LINES)
+    says_so[heads] = [bool(_GENERATED.search(line[:1000])) for line in lines.spelled(heads)]
     return {
-        "line_length": sum(lengths) / max(len(lines), 1),
-        "longest_line": max(lengths, default=0),
-        "generated": any(_GENERATED.search(line[:1000]) for line in lines[:_HEAD_LINES]),
-        **repeated("line", lines),
+        "line_length": lines.mean(lines.lengths),
+        "longest_line": lines.longest(),
+        "generated": lines.mean(says_so) > 0,
+        **lines.repeated("line"),
     }
 
 
-def _of_characters(texts: Sequence[str]) -> Measures:
-    points, bounds = code_points(texts)
-    kinds = {"alphanumeric_share": _IS_ALPHANUMERIC, "syntax_share": _IS_SYNTAX}
+def _of_characters(batch: Batch) -> Measures:
+    counts, sizes = count_kinds(batch.characters, _kinds()), batch.characters.sizes
     return {
-        name: shares(sums(table.take(points, mode="clip"), bounds), np.diff(bounds))
-        for name, table in kinds.items()
+        "alphanumeric_share": shares(counts[_ALPHANUMERIC], sizes),
+        "syntax_share": shares(counts[_SYNTAX], sizes),
     }
 
 

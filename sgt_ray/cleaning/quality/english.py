@@ -2,94 +2,107 @@
 
 import re
 import string
-from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cache
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from sgt_ray.cleaning.arrays import as_strings, shares, sums
-from sgt_ray.cleaning.quality.measures import Measures, filled_lines, one_by_one
-from sgt_ray.cleaning.quality.repeats import TOP_SIZES, on_heads, repeated, repeated_ngrams
+from sgt_ray.characters import compiled
+from sgt_ray.cleaning.arrays import matching, shares, table_of
+from sgt_ray.cleaning.quality.measures import Batch, Measures
+from sgt_ray.cleaning.quality.repeats import REPEATED_SIZES, TOP_SIZES, repeats_in
 
-_STOP_WORDS = pa.array(["the", "be", "to", "of", "and", "that", "have", "with"], pa.large_string())
+_STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
+_STOP_NUMBERS = tuple(int.from_bytes(word.encode()) for word in _STOP_WORDS)
+_LONGEST_STOP_WORD = max(map(len, _STOP_WORDS))
 _PUNCTUATION = string.punctuation + "“”‘’«»…–—"
+_BULLET_SIGNS = "•‣⁃∙▪■●○◦·"
 # Not `**Name:**`, `*emphasis*`, `-5`, `--flag` or a rule of hyphens.
-_BULLET = re.compile(r"[•‣⁃∙▪■●○◦·]|[-*](\s|$)|-[^\W\d_]{3}|\*[^\W\d_][^*]*$")
+_BULLET = re.compile(rf"[{_BULLET_SIGNS}]|[-*](\s|$)|-[^\W\d_]{{3}}|\*[^\W\d_][^*]*$")
 _ELLIPSES = ("...", "…")
-_PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class _Words(NamedTuple):
-    ids: np.ndarray
-    """Each word's place in `distinct`, text after text."""
-    bounds: np.ndarray
-    distinct: pa.Array
-
-    def each(self, of_distinct: pa.Array) -> np.ndarray:
-        return of_distinct.to_numpy(zero_copy_only=False)[self.ids]
+@cache
+def _tables() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """By code point: letters, punctuation, and what may be a bullet."""
+    return matching(r"\pL"), table_of(_PUNCTUATION), table_of(f"{_BULLET_SIGNS}-*")
 
 
-def _split(texts: Sequence[str]) -> _Words:
-    split = pc.utf8_split_whitespace(as_strings(texts))
-    encoded = split.flatten().dictionary_encode()
-    words = _Words(encoded.indices.to_numpy(), split.offsets.to_numpy(), encoded.dictionary)
-    # White space at a text's edge leaves an empty word.
-    is_word = words.each(pc.binary_length(words.distinct)) > 0
-    bounds = np.append(0, np.cumsum(sums(is_word, words.bounds)))
-    return _Words(words.ids[is_word], bounds, words.distinct)
+def _mended(batch: Batch) -> Batch:
+    """In a word, a lone surrogate counts as `?`."""
+    if not ((batch.characters.points >> 11) == 0xD800 >> 11).any():
+        return batch
+    return Batch([_SURROGATE.sub("?", text) for text in batch.texts])
 
 
-def _of_words(texts: Sequence[str]) -> Measures:
-    words = _split(texts)
-    distinct, bounds, counts = words.distinct, words.bounds, np.diff(words.bounds)
-
-    def mean(of_distinct: pa.Array) -> np.ndarray:
-        return shares(sums(words.each(of_distinct), bounds), counts)
-
-    bare = pc.ascii_lower(pc.utf8_trim(distinct, _PUNCTUATION))
-    stop_word = words.each(pc.index_in(bare, _STOP_WORDS).fill_null(-1))
-    has_stop_word = [sums(stop_word == i, bounds) > 0 for i in range(len(_STOP_WORDS))]
+def _of_words(batch: Batch) -> Measures:
+    words, texts = _mended(batch).words, batch.texts
+    with_letters, stop_words = np.zeros((2, len(texts)), np.int64)
+    spans = words.starts, words.stops, words.bounds
+    _look_at_words(words.texts.points, *spans, *_tables()[:2], with_letters, stop_words)
+    ellipses = np.array([sum(map(text.count, _ELLIPSES)) for text in texts])
     return {
-        "words": counts,
-        "word_length": mean(pc.utf8_length(distinct)),
-        "hashes": shares(np.array([text.count("#") for text in texts]), counts),
-        "ellipses": shares(np.array([sum(map(text.count, _ELLIPSES)) for text in texts]), counts),
-        "words_with_letters": mean(pc.match_substring_regex(distinct, r"\pL")),
-        "stop_words": np.sum(has_stop_word, axis=0),
+        "words": words.counts,
+        "word_length": words.mean(words.lengths),
+        "hashes": shares(np.array([text.count("#") for text in texts]), words.counts),
+        "ellipses": shares(ellipses, words.counts),
+        "words_with_letters": shares(with_letters, words.counts),
+        "stop_words": np.bitwise_count(stop_words),
     }
 
 
-@one_by_one
-def _of_lines(text: str) -> dict[str, float]:
-    lines = filled_lines(text)
-    paragraphs = list(filter(None, map(str.strip, _PARAGRAPH_BREAK.split(text))))
+@compiled
+def _look_at_words(
+    points: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    bounds: np.ndarray,
+    is_letter: np.ndarray,
+    is_punctuation: np.ndarray,
+    with_letters: np.ndarray,
+    stop_words: np.ndarray,
+) -> None:
+    """For each text, count the words that have a letter, and set a bit for each stop word."""
+    for text in range(len(bounds) - 1):
+        for word in range(bounds[text], bounds[text + 1]):
+            start, stop = starts[word], stops[word]
+            for place in range(start, stop):
+                if is_letter[points[place]]:
+                    with_letters[text] += 1
+                    break
+            while start < stop and is_punctuation[points[stop - 1]]:
+                stop -= 1
+            while start < stop and is_punctuation[points[start]]:
+                start += 1
+            if stop - start <= _LONGEST_STOP_WORD:
+                lowered = 0
+                for place in range(start, stop):
+                    lowered = lowered << 8 | min(points[place] | 0x20, 0xFF)
+                for bit, number in enumerate(_STOP_NUMBERS):
+                    stop_words[text] |= (lowered == number) << bit
+
+
+def _of_lines(batch: Batch) -> Measures:
+    lines = batch.lines
+    is_bullet = _tables()[2][batch.characters.points[lines.starts]]
+    likely = np.flatnonzero(is_bullet)
+    is_bullet[likely] = [bool(_BULLET.match(line)) for line in lines.spelled(likely)]
     return {
-        "bullet_lines": sum(map(bool, map(_BULLET.match, lines))) / max(len(lines), 1),
-        "ellipsis_lines": sum([line.endswith(_ELLIPSES) for line in lines]) / max(len(lines), 1),
-        **repeated("paragraph", paragraphs),
-        **repeated("line", lines),
+        "bullet_lines": lines.mean(is_bullet),
+        "ellipsis_lines": lines.mean(lines.end_in(_ELLIPSES)),
+        **batch.words.paragraphs().repeated("paragraph"),
+        **lines.repeated("line"),
     }
 
 
-@on_heads
-def _of_ngrams(texts: Sequence[str]) -> Measures:
+def _of_ngrams(batch: Batch) -> Measures:
     """Shares of the text's characters: in the commonest n-gram, or in any that came before."""
-    words, sizes = _split(texts), np.array([len(text) for text in texts])
-    before = np.append(0, np.cumsum(words.each(pc.utf8_length(words.distinct))))
-    measures = {}
-    for repeats in repeated_ngrams(words.ids, words.bounds):
-        if (n := repeats.size) in TOP_SIZES:
-            starts = repeats.starts[repeats.is_first]
-            lengths = before[starts + n] - before[starts] + n - 1
-            measures[f"top_{n}gram"] = shares(repeats.commonest(len(texts), lengths), sizes)
-        else:
-            starts = np.sort(repeats.starts[~repeats.is_first])
-            ends = np.minimum(starts + n, np.append(starts[1:], len(before)))  # Overlaps once.
-            covered = sums(before[ends] - before[starts], starts.searchsorted(words.bounds))
-            measures[f"repeated_{n}grams"] = shares(covered, sizes)
-    return measures
+    words = _mended(batch.heads).words
+    repeats, sizes = repeats_in(words.firsts, words.bounds, words.lengths), words.texts.sizes
+    top = {n: repeats.top_count[n] * (repeats.top_length[n] + n - 1) for n in TOP_SIZES}
+    return {f"top_{n}gram": shares(top[n], sizes) for n in TOP_SIZES} | {
+        f"repeated_{n}grams": shares(repeats.covered[n], sizes) for n in REPEATED_SIZES
+    }
 
 
 MEASURES = (_of_words, _of_lines, _of_ngrams)

@@ -1,64 +1,101 @@
 """The measures of Swallow's rules. Japanese has no spaces, so n-grams are of characters."""
 
-import re
-from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
-from sgt_ray.cleaning.arrays import code_points, shares, sums
-from sgt_ray.cleaning.quality.measures import Measures, filled_lines, one_by_one
-from sgt_ray.cleaning.quality.repeats import TOP_SIZES, on_heads, repeated, repeated_ngrams
+from sgt_ray.characters import CODE_POINTS, compiled
+from sgt_ray.cleaning.arrays import shares, table_of
+from sgt_ray.cleaning.quality.measures import Batch, Measures
+from sgt_ray.cleaning.quality.pieces import Pieces, count_kinds, spaces
+from sgt_ray.cleaning.quality.repeats import REPEATED_SIZES, TOP_SIZES, repeats_in
 
 _HIRAGANA, _KATAKANA, _OTHER_JAPANESE = 1, 2, 3
-_KINDS = np.zeros(0x110000, np.uint8)
-_KINDS[0x3041:0x3097] = _HIRAGANA
-_KINDS[0x30A1:0x30FB] = _KINDS[0xFF66:0xFF9E] = _KATAKANA
-_KINDS[0x3400:0xA000] = _KINDS[0xF900:0xFB00] = _KINDS[0x20000:0x30000] = _OTHER_JAPANESE
-_KINDS[list(map(ord, "々〇〻、，。．！？"))] = _OTHER_JAPANESE
-# A closing bracket stays with its sentence. Alone, each would count as a repeated sentence.
-_SENTENCE = re.compile(r"[^\s。．！？!?][^\n。．！？!?]*[。．！？!?]*[」』）)]*")
 _ELLIPSES = ("…", "‥", "・・", "...")
+_LINE_BREAK = ord("\n")
 
 
-def _of_letters(texts: Sequence[str]) -> Measures:
-    points, bounds = code_points(texts)
-    kinds = _KINDS.take(points)
-    japanese = sums(kinds > 0, bounds)
+@cache
+def _kinds() -> np.ndarray:
+    kinds = np.zeros(CODE_POINTS, np.uint8)
+    kinds[0x3041:0x3097] = _HIRAGANA
+    kinds[0x30A1:0x30FB] = kinds[0xFF66:0xFF9E] = _KATAKANA
+    kinds[0x3400:0xA000] = kinds[0xF900:0xFB00] = kinds[0x20000:0x30000] = _OTHER_JAPANESE
+    kinds[list(map(ord, "々〇〻、，。．！？"))] = _OTHER_JAPANESE
+    return kinds
+
+
+@cache
+def _signs() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """By code point: white space, what ends a sentence, and closing brackets."""
+    return spaces(), table_of("。．！？!?"), table_of("」』）)")
+
+
+def _of_letters(batch: Batch) -> Measures:
+    counts = count_kinds(batch.characters, _kinds())
+    japanese = counts[1:].sum(0)
     return {
         "japanese_letters": japanese,
-        "japanese_share": shares(japanese, np.diff(bounds)),
-        "hiragana_share": shares(sums(kinds == _HIRAGANA, bounds), japanese),
-        "katakana_share": shares(sums(kinds == _KATAKANA, bounds), japanese),
+        "japanese_share": shares(japanese, batch.characters.sizes),
+        "hiragana_share": shares(counts[_HIRAGANA], japanese),
+        "katakana_share": shares(counts[_KATAKANA], japanese),
     }
 
 
-@one_by_one
-def _of_sentences(text: str) -> dict[str, float]:
-    sentences = list(map(str.rstrip, _SENTENCE.findall(text)))
-    lengths, count = list(map(len, sentences)), max(len(sentences), 1)
+def _of_sentences(batch: Batch) -> Measures:
+    texts = batch.characters
+    spans = np.empty((2, len(texts.points) // 2 + len(texts.bounds)), np.int64)
+    count = _find_sentences(texts.points, texts.bounds, *_signs(), *spans)
+    sentences = Pieces(texts, *spans[:, :count])
     return {
-        "sentence_length": sum(lengths) / count,
-        "longest_sentence": max(lengths, default=0),
-        "ellipsis_sentences": sum([one.endswith(_ELLIPSES) for one in sentences]) / count,
-        **repeated("sentence", sentences),
-        **repeated("line", filled_lines(text)),
+        "sentence_length": sentences.mean(sentences.lengths),
+        "longest_sentence": sentences.longest(),
+        "ellipsis_sentences": sentences.mean(sentences.end_in(_ELLIPSES)),
+        **sentences.repeated("sentence"),
+        **batch.lines.repeated("line"),
     }
 
 
-@on_heads
-def _of_ngrams(texts: Sequence[str]) -> Measures:
+@compiled
+def _find_sentences(
+    points: np.ndarray,
+    bounds: np.ndarray,
+    is_space: np.ndarray,
+    is_end: np.ndarray,
+    is_bracket: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+) -> int:
+    """A closing bracket stays with its sentence. Alone, each would count as a repeated one."""
+    count, one = 0, np.uint64(1)
+    for text in range(len(bounds) - 1):
+        place, end = np.uint64(bounds[text]), np.uint64(bounds[text + 1])
+        while place < end:
+            if is_space[points[place]] or is_end[points[place]]:
+                place += one
+                continue
+            starts[count] = place
+            while place < end and not is_end[points[place]] and points[place] != _LINE_BREAK:
+                place += one
+            while place < end and is_end[points[place]]:
+                place += one
+            while place < end and is_bracket[points[place]]:
+                place += one
+            stops[count] = place
+            while is_space[points[stops[count] - 1]]:
+                stops[count] -= 1
+            count += 1
+    return count
+
+
+def _of_ngrams(batch: Batch) -> Measures:
     """The commonest n-gram's share of all, or the share of the distinct ones that repeat."""
-    points, bounds = code_points(texts)
-    measures = {}
-    for repeats in repeated_ngrams(points, bounds):
-        ngrams = np.diff(bounds) - (n := repeats.size) + 1
-        if n in TOP_SIZES:
-            measures[f"top_{n}gram"] = shares(repeats.commonest(len(texts)), ngrams)
-        else:
-            firsts = np.bincount(repeats.owners[repeats.is_first], minlength=len(texts))
-            copies = np.bincount(repeats.owners, minlength=len(texts)) - firsts
-            measures[f"repeated_{n}grams"] = shares(firsts, ngrams - copies)
-    return measures
+    texts = batch.heads.characters
+    repeats = repeats_in(texts.points, texts.bounds)
+    others = {n: texts.sizes - n + 1 - repeats.copies[n] for n in REPEATED_SIZES}
+    return {
+        f"top_{n}gram": shares(repeats.top_count[n], texts.sizes - n + 1) for n in TOP_SIZES
+    } | {f"repeated_{n}grams": shares(repeats.distinct[n], others[n]) for n in REPEATED_SIZES}
 
 
 MEASURES = (_of_letters, _of_sentences, _of_ngrams)

@@ -1,23 +1,43 @@
-"""What the presets' measures share. A measure takes texts, and gives numbers for each."""
+"""What the presets' measures share. A measure takes a batch, and gives numbers for each text."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from sgt_ray.characters import Characters
+from sgt_ray.cleaning.quality.pieces import Pieces, Words
+
+_JUDGED_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A batch is some texts, with the words and lines that all their measures share."""
+
+    texts: Sequence[str]
+
+    @cached_property
+    def characters(self) -> Characters:
+        return Characters.of(self.texts)
+
+    @cached_property
+    def words(self) -> Words:
+        return Words.of(self.characters)
+
+    @cached_property
+    def lines(self) -> Pieces:
+        return self.words.lines()
+
+    @property
+    def heads(self) -> "Batch":
+        """Counting n-grams takes some 40 bytes for each unit, so a huge text is cut first."""
+        if self.characters.sizes.max() <= _JUDGED_CHARACTERS:
+            return self
+        return Batch([text[:_JUDGED_CHARACTERS] for text in self.texts])
+
+
 Measures = Mapping[str, np.ndarray]
 """By name, with a value for each text."""
-Measure = Callable[[Sequence[str]], Measures]
-
-
-def one_by_one(measure: Callable[[str], Mapping[str, float]]) -> Measure:
-    @wraps(measure)
-    def of_all(texts: Sequence[str]) -> Measures:
-        rows = [measure(text) for text in texts]
-        return {name: np.array([row[name] for row in rows]) for name in rows[0]}
-
-    return of_all
-
-
-def filled_lines(text: str) -> list[str]:
-    return list(filter(None, map(str.strip, text.split("\n"))))
+Measure = Callable[[Batch], Measures]

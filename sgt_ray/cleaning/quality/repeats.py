@@ -1,75 +1,96 @@
-"""What repeats within a text: lines, paragraphs, sentences and n-grams."""
+"""The n-grams that repeat within a text. A unit is a word or a character, as a number."""
 
-from collections.abc import Iterator, Sequence
-from functools import wraps
 from typing import NamedTuple
 
 import numpy as np
 
-from sgt_ray.cleaning.quality.measures import Measure, Measures
-from sgt_ray.documents import batches
+from sgt_ray.characters import compiled
+from sgt_ray.cleaning.quality.pieces import table_for
 
 TOP_SIZES, REPEATED_SIZES = range(2, 5), range(5, 11)
-_JUDGED_CHARACTERS = 1_000_000
-_BATCH_CHARACTERS = 1 << 16  # So that the arrays stay in the processor's cache.
-_BITS = 21  # Holds a code point, or a place in a batch of cut texts. Three fit in one number.
-
-
-def on_heads(measure: Measure) -> Measure:
-    """Counting n-grams takes some 60 bytes for each unit, so a huge text is cut first."""
-
-    @wraps(measure)
-    def of_all(texts: Sequence[str]) -> Measures:
-        heads = (text[:_JUDGED_CHARACTERS] for text in texts)
-        parts = list(map(measure, batches(heads, _BATCH_CHARACTERS, text_of=str)))
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-    return of_all
-
-
-def repeated(kind: str, pieces: Sequence[str]) -> dict[str, float]:
-    """The share of the pieces that equal an earlier one, by their number and by their length."""
-    distinct, length = set(pieces), sum(map(len, pieces))
-    return {
-        f"repeated_{kind}s": (len(pieces) - len(distinct)) / max(len(pieces), 1),
-        f"repeated_{kind}_text": (length - sum(map(len, distinct))) / max(length, 1),
-    }
+_LARGEST = REPEATED_SIZES[-1]
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Repeats(NamedTuple):
-    """The n-grams of one size that occur more than once within their texts."""
+    """These count the n-grams that occur more than once. Each goes by n, and then by the text."""
 
-    size: int
-    starts: np.ndarray
-    """Where each occurrence starts. Those of one n-gram stand together, the earliest first."""
-    is_first: np.ndarray
-    owners: np.ndarray
-    """The text that each occurrence is in."""
-
-    def commonest(self, texts: int, lengths: np.ndarray | int = 1) -> np.ndarray:
-        """For each text, its commonest n-gram's count times its length. Ties go to the longest."""
-        firsts = np.flatnonzero(self.is_first)
-        best = np.zeros(texts, np.int64)
-        counts = np.diff(firsts, append=len(self.starts))
-        np.maximum.at(best, self.owners[firsts], counts << 32 | lengths)
-        return (best >> 32) * (best & 0xFFFFFFFF)
+    distinct: np.ndarray
+    copies: np.ndarray
+    """Their occurrences after the first."""
+    covered: np.ndarray
+    """The characters in those copies. Where they overlap, each counts once."""
+    top_count: np.ndarray
+    top_length: np.ndarray
+    """The characters in the commonest. Of several such, the longest counts."""
 
 
-def repeated_ngrams(units: np.ndarray, bounds: np.ndarray) -> Iterator[Repeats]:
-    """For each size from 2. `units` are numbers for words or characters, text after text.
+def repeats_in(units: np.ndarray, bounds: np.ndarray, lengths: np.ndarray | None = None) -> Repeats:
+    """`units` has those of text after text. Without their `lengths`, no characters are counted."""
+    counts = np.diff(bounds)
+    before = np.zeros(0, np.int64) if lengths is None else np.append(0, np.cumsum(lengths))
+    found = np.zeros((len(Repeats._fields), _LARGEST + 1, len(counts)), np.int64)
+    scratch = np.empty((4, counts.max()), np.uint32)
+    _count(units.view(np.uint32).copy(), bounds, before, table_for(counts), *scratch, found)
+    return Repeats(*found)
 
-    An n-gram can repeat only if it starts with a shorter one that does, so each round sorts fewer.
+
+@compiled
+def _count(
+    all_units: np.ndarray,
+    bounds: np.ndarray,
+    all_before: np.ndarray,
+    slots: np.ndarray,
+    starts: np.ndarray,
+    heads: np.ndarray,
+    firsts: np.ndarray,
+    times: np.ndarray,
+    found: np.ndarray,
+) -> None:
+    """An n-gram can repeat only if it starts with a shorter one that does, so each round has fewer.
+
+    A candidate has its start, and in `heads` a number that stands for all its units but the last.
     """
-    units, owner = units.astype(np.int64), np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-    starts, owners, prefixes = np.arange(len(units)), owner, owner
-    for size in range(1, REPEATED_SIZES[-1] + 1):
-        fits = np.flatnonzero(starts + size <= bounds[1:][owners])
-        starts = starts[fits]
-        keys = np.sort((prefixes[fits] << _BITS | units[starts + (size - 1)]) << _BITS | starts)
-        is_new = np.ones(len(keys) + 1, bool)
-        is_new[1:-1] = (keys[1:] ^ keys[:-1]) >> _BITS != 0
-        recurring = np.flatnonzero(~(is_new[:-1] & is_new[1:]))
-        starts, is_first = keys[recurring] & ((1 << _BITS) - 1), is_new[recurring]
-        owners, prefixes = owner[starts], np.cumsum(is_first)
-        if size > 1:
-            yield Repeats(size, starts, is_first, owners)
+    for text in range(len(bounds) - 1):
+        units = all_units[bounds[text] : bounds[text + 1]]
+        before = all_before[bounds[text] : bounds[text + 1] + 1]
+        left = len(units)
+        for place in range(left):
+            starts[place], heads[place] = place, units[place]
+        for n in range(2, _LARGEST + 1):
+            if left and starts[left - 1] + n > len(units):
+                left -= 1
+            size, lasts = 4 * left, units[n - 1 :]
+            slots[:size] = -1
+            for own in range(np.uint64(left)):
+                head, last = heads[own], lasts[starts[own]]
+                hashed = (np.uint64(head) << np.uint64(24) ^ np.uint64(last)) * _ODD
+                slot = (hashed >> np.uint64(32)) * np.uint64(size) >> np.uint64(32)
+                while slots[slot] >= 0:
+                    first = np.uint64(slots[slot])
+                    if heads[first] == head and lasts[starts[first]] == last:
+                        break
+                    slot = slot + np.uint64(1) if slot + np.uint64(1) < size else np.uint64(0)
+                else:
+                    first, slots[slot], times[own] = own, own, 0
+                firsts[own] = first
+                times[first] += 1
+
+            kept = distinct = covered = reach = top_count = top_length = 0
+            for own in range(np.uint64(left)):
+                start, first = starts[own], firsts[own]
+                count = np.int64(times[first])
+                starts[kept], heads[kept] = start, first
+                kept += count > 1
+                distinct += (count > 1) & (first == own)
+                if len(before) and count > 1:
+                    if first != own:
+                        covered += before[start + n] - before[max(start, reach)]
+                        reach = start + n
+                    if count >= top_count:
+                        length = before[start + n] - before[start]
+                        top_length = max(length, top_length if count == top_count else 0)
+                top_count = max(top_count, count if count > 1 else 0)
+            found[0, n, text], found[1, n, text] = distinct, kept - distinct
+            found[2, n, text], found[3, n, text], found[4, n, text] = covered, top_count, top_length
+            left = kept

@@ -9,10 +9,13 @@ character, and not 128. This is "fast similarity sketching" (Dahlgaard, Knudsen 
 Caches hold these signatures, and blocks follow from them: any change needs a new rule version.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
+from sgt_ray.characters import CODE_POINTS, Respelling, compiled, eights_of
+from sgt_ray.documents import batches
 from sgt_ray.tokenizer.spacing import without_spaces
 
 NGRAM = 12
@@ -20,77 +23,101 @@ NGRAM = 12
 SIZE = 128
 """The places in a signature. Each holds a byte."""
 
-_END = b"\0\0\0"  # So that some n-gram reaches a text's last byte.
-_ODD = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
-# Without its type the array would be `ulonglong`, on which `minimum.at` is twenty times slower.
+_END = 3  # Zeros, so that some n-gram reaches a text's last byte.
+_ODD = tuple(map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)))
 _EMPTY = np.uint64(2**64 - 1)
 _HASH_BITS, _ROUND_SHIFT = 52, 48
-_AT_A_TIME, _MOST_DOCUMENTS = 1 << 15, 512  # So that the arrays stay in the processor's cache.
+_UNCASED = 0x1F000
+"""No character from here on has a capital."""
+_SLOTS = 1 << 14
+"""A text that leaves a place empty has few distinct n-grams: far fewer than these."""
 
 
 def signatures(texts: Sequence[str]) -> np.ndarray:
     """A row for each text."""
-    folded = [
-        (without_spaces(text.upper().replace("İ", "I")) + _END).ljust(NGRAM, b"\0")
-        for text in texts
-    ]
-    content, bounds = b"".join(folded), np.cumsum([0, *map(len, folded)])
-    result = np.empty((len(texts), SIZE), np.uint8)
-    for first, last in _batches(bounds):
-        lowest = np.full((last - first, SIZE), _EMPTY)
-        for start in range(bounds[first], bounds[last] - NGRAM + 1, _AT_A_TIME):
-            stop = min(start + _AT_A_TIME + NGRAM - 1, bounds[last])
-            ends = np.minimum(bounds[first + 1 : last + 1], stop) - start
-            _lower(lowest, *_ngrams(content[start:stop], ends))
-        result[first:last] = lowest  # The lowest byte.
+    result, done = np.empty((len(texts), SIZE), np.uint8), 0
+    scratch = np.empty(SIZE, np.uint64), np.full(_SLOTS, _EMPTY), np.empty(_SLOTS, np.int64)
+    for batch in batches(texts, text_of=str):
+        content, bounds = _folding()(batch, gap=NGRAM)
+        _sign(content, eights_of(content), bounds, result[done:], *scratch)
+        done += len(batch)
     return result
 
 
-def _batches(bounds: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Several short documents, or one long one."""
-    last = 0
-    while (first := last) < len(bounds) - 1:
-        fitting = int(bounds.searchsorted(bounds[first] + _AT_A_TIME, "right")) - 1
-        last = min(max(fitting, first + 1), first + _MOST_DOCUMENTS)
-        yield first, last
+@cache
+def _folding() -> Respelling:
+    def fold(letter: str) -> str:
+        return without_spaces(letter.upper().replace("İ", "I")).decode()
+
+    return Respelling(fold, range(_UNCASED), range(_UNCASED, CODE_POINTS))
 
 
-def _ngrams(content: bytes, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The hash of each n-gram, and which of the texts that end at `ends` it is in."""
-    is_start = np.frombuffer(content, np.int8) >= -0x40  # Not a character's later byte.
-    is_start[np.maximum(ends[:, None] - np.arange(1, NGRAM), 0)] = False
-    starts = np.flatnonzero(is_start)
-    eights = np.ndarray(len(content) - 7, "<u8", content, strides=(1,)).copy()
-    hashes = eights.take(starts) * _ODD[0]
-    hashes ^= hashes >> 32
-    hashes += eights[NGRAM - 8 :].take(starts)
-    hashes *= _ODD[0]
-    hashes >>= 64 - _HASH_BITS
-    return hashes, np.repeat(np.arange(len(ends)), np.diff(starts.searchsorted(ends), prepend=0))
+@compiled
+def _sign(
+    content: np.ndarray,
+    eights: np.ndarray,
+    bounds: np.ndarray,
+    result: np.ndarray,
+    lowest: np.ndarray,
+    seen: np.ndarray,
+    taken: np.ndarray,
+) -> None:
+    """`seen` is a set of n-grams by their hashes, of which `taken` lists the slots in use."""
+    for text in range(len(bounds) - 1):
+        first = bounds[text]
+        stop = max(bounds[text + 1] - NGRAM + _END - NGRAM, first) + 1
+        starts = range(np.uint64(first), np.uint64(stop))
+        lowest[:] = _EMPTY
+        for start in starts:
+            if content[start] & 0xC0 != 0x80:  # Not a character's later byte.
+                _lower(lowest, _ngram(eights, start), 0)
+        if _highest(lowest) == _EMPTY:
+            count = 0  # A long text that repeats itself would take long, so each n-gram goes once.
+            for start in starts:
+                if content[start] & 0xC0 != 0x80 and count < len(seen) - 1:
+                    ngram = _ngram(eights, start)
+                    slot = np.int64(ngram >> np.uint64(20)) % _SLOTS
+                    while seen[slot] != _EMPTY and seen[slot] != ngram:
+                        slot = (slot + 1) % _SLOTS
+                    if seen[slot] == _EMPTY:
+                        seen[slot], taken[count], count = ngram, slot, count + 1
+            round = 1
+            while _highest(lowest) == _EMPTY:
+                for slot in taken[:count]:
+                    _lower(lowest, seen[slot], round)
+                round += 1
+            for slot in taken[:count]:
+                seen[slot] = _EMPTY
+        for place in range(SIZE):
+            result[text, place] = lowest[place]  # The lowest byte.
 
 
-def _lower(lowest: np.ndarray, ngrams: np.ndarray, owners: np.ndarray) -> None:
-    """A hash from an earlier round always wins, so it does no harm to run too many."""
-    hashes = mixed(ngrams)
-    np.minimum.at(lowest.ravel(), owners * SIZE + _places(hashes), hashes >> 16)
-    done = 1
-    while True:
-        is_open = lowest.max(axis=1) >= done << _ROUND_SHIFT
-        if not is_open.any() or not len(left := np.flatnonzero(is_open[owners])):
-            return
-        ngrams, owners = ngrams[left], owners[left]
-        if done == 1:  # A long text that repeats itself would take hundreds of rounds.
-            both = distinct(owners.astype(np.uint64) << _HASH_BITS | ngrams)
-            ngrams, owners = both & ((1 << _HASH_BITS) - 1), (both >> _HASH_BITS).astype(np.intp)
-        rounds = np.arange(done, done + done // 2 + 1, dtype=np.uint64)[:, None]
-        done += len(rounds)
-        hashes = mixed(ngrams + rounds * _ODD[0])
-        places, values = owners * SIZE + _places(hashes), hashes >> 16 | rounds << _ROUND_SHIFT
-        np.minimum.at(lowest.ravel(), places.ravel(), values.ravel())
+@compiled
+def _ngram(eights: np.ndarray, start: int) -> np.uint64:
+    value = eights[start] * _ODD[0]
+    value = (value ^ value >> np.uint64(32)) + eights[start + np.uint64(NGRAM - 8)]
+    return value * _ODD[0] >> np.uint64(64 - _HASH_BITS)
 
 
-def _places(hashes: np.ndarray) -> np.ndarray:
-    return (hashes >> 57).view(np.int64)
+@compiled
+def _lower(lowest: np.ndarray, ngram: np.uint64, round: int) -> None:
+    """A hash from an earlier round always wins."""
+    value = (ngram + np.uint64(round) * _ODD[0]) * _ODD[1]
+    value = (value ^ value >> np.uint64(32)) * _ODD[2]
+    place, ranked = (
+        value >> np.uint64(57),
+        value >> np.uint64(16) | np.uint64(round << _ROUND_SHIFT),
+    )
+    if ranked < lowest[place]:
+        lowest[place] = ranked
+
+
+@compiled
+def _highest(values: np.ndarray) -> np.uint64:
+    highest = values[0]
+    for value in values:
+        highest = max(highest, value)
+    return highest
 
 
 def mixed(values: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ def text_of(numbers):
 @given(st.lists(st.text("aAß \né日𠮷", max_size=40), max_size=5))
 def test_a_signature_equals_the_plain_one_however_the_work_is_cut(texts):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(minhash, "_AT_A_TIME", 16)
+        patch.setattr("sgt_ray.documents._BATCH_CHARACTERS", 16)
         assert signatures(texts).tolist() == list(map(plain_signature, texts))
 
 
