@@ -50,17 +50,14 @@ class Characters(NamedTuple):
     """Where each text starts, and where the last ends."""
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> Self:
+    def of(cls, texts: Sequence[str], errors: str = "surrogatepass") -> Self:
         content = "".join(texts)
-        points = np.frombuffer(content.encode("utf-32-le", "surrogatepass"), "<u4")
+        points = np.frombuffer(content.encode("utf-32-le", errors), "<u4")
         return cls(content, points, np.cumsum([0, *map(len, texts)]))
 
     @property
     def sizes(self) -> np.ndarray:
         return np.diff(self.bounds)
-
-    def texts(self) -> list[str]:
-        return [self.content[start:stop] for start, stop in pairwise(self.bounds.tolist())]
 
 
 class Respelling:
@@ -80,13 +77,14 @@ class Respelling:
             if len(spelling) > _LONGEST_SPELLING:
                 self._table[point], self._long[point] = _SEVERAL_WORDS, spelling.decode()
 
-    def __call__(self, texts: Sequence[str], gap: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, texts: Characters, gap: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """All the bytes, and the bounds between the texts. Each ends in `gap` zeros."""
-        _, points, bounds = Characters.of(texts)
-        content = np.empty(_LONGEST_SPELLING * len(points) + gap * len(texts) + 16, np.uint8)
+        joined, points, bounds = texts
+        content = np.empty(_LONGEST_SPELLING * len(points) + gap * len(bounds) + 16, np.uint8)
         new_bounds = np.zeros_like(bounds)
         if not _respell(points, bounds, self._table, gap, eights_of(content), new_bounds):
-            return self([text.translate(self._long) for text in texts], gap)
+            each = (joined[start:stop] for start, stop in pairwise(bounds.tolist()))
+            return self(Characters.of([text.translate(self._long) for text in each]), gap)
         return content[: new_bounds[-1]], new_bounds
 
     def sizes(self, text: str) -> np.ndarray:

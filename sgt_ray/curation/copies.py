@@ -15,6 +15,7 @@ from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.near_duplicates.bands import Bands
 from sgt_ray.pipeline.near_duplicates.minhash import SIZE
+from sgt_ray.pipeline.near_duplicates.sheets import SheetWriter
 from sgt_ray.pipeline.near_duplicates.step import Search
 from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.pipeline.tokenize.step import Supply
@@ -65,7 +66,8 @@ def find_copies(
         inputs.recipe.near_duplicates,
     )
     search = Search(similarity, inputs.tokenizer, cache, scratch, executor) if similarity else None
-    worker = Tokenize(inputs.tokenizer, inputs.reading, {}, cache, scratch)
+    signer = SheetWriter if similarity else None
+    worker = Tokenize(inputs.tokenizer, inputs.reading, {}, cache, scratch, signer=signer)
     supply = Supply(shards, None, worker, executor, progress, search)
     everything = Mixture(None, dict.fromkeys(shards, Fraction(1)), None, 0, dedup=True)
     try:

@@ -17,6 +17,7 @@ from sgt_ray.pipeline.defaults import min_shards
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.executor.nodes import Access
 from sgt_ray.pipeline.inputs import Inputs, list_inputs, record_commits, state_folder
+from sgt_ray.pipeline.near_duplicates.sheets import SheetWriter
 from sgt_ray.pipeline.near_duplicates.step import Search
 from sgt_ray.pipeline.output.copy import Copy
 from sgt_ray.pipeline.output.counts import used_in
@@ -175,7 +176,10 @@ def _output_for(inputs: Inputs, sink: Sink, state: str) -> Output:
 def _supply(inputs: Inputs, scratch: str, executor: Executor, progress: Progress) -> Supply:
     cache, similarity = inputs.cache, inputs.recipe.near_duplicates
     exams, least = inputs.exams.finder, min_shards(inputs.recipe, inputs.defaults)
-    worker = Tokenize(inputs.tokenizer, inputs.reading, inputs.cleaners, cache, scratch, exams)
+    signer = SheetWriter if similarity else None
+    worker = Tokenize(
+        inputs.tokenizer, inputs.reading, inputs.cleaners, cache, scratch, exams, signer
+    )
     search = Search(similarity, inputs.tokenizer, cache, scratch, executor) if similarity else None
     return Supply(inputs.shards, inputs.borrowed, worker, executor, progress, search, least)
 

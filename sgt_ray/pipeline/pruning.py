@@ -11,7 +11,7 @@ from sgt_ray.pipeline.inputs import state_folder
 from sgt_ray.pipeline.shuffle.scratch import keys_in_use, pruning_lock
 from sgt_ray.recipe import Recipe
 
-_OURS = re.compile(r"([0-9a-f]{32})\.(tokens|index|\d+\.minhash|pages|scores)")
+_OURS = re.compile(r"([0-9a-f]{32})\.(tokens|index|\d+\.minhash|\w{32}\.verdicts|pages|scores)")
 
 
 @dataclass

@@ -37,7 +37,8 @@ _OF_AN_OUTPUT = re.compile(
     r"|(manifest|tokenizer)\.json|report\.html)"
 )
 _OF_A_CACHE = re.compile(
-    r"(.*)/(builds/[0-9a-f]{32}/.*|tokens/[0-9a-f]{32}\.(tokens|index|\d+\.minhash)"
+    r"(.*)/(builds/[0-9a-f]{32}/.*"
+    r"|tokens/[0-9a-f]{32}\.(tokens|index|\d+\.minhash|\w{32}\.verdicts)"
     r"|text/[0-9a-f]{32}\.(pages|scores))"
 )
 _OF_A_CURATION = re.compile(

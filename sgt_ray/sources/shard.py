@@ -107,6 +107,11 @@ class Part:
     def size(self) -> int:
         return self.shard.file.size // self.count
 
+    @property
+    def is_of_an_archive(self) -> bool:
+        """Then it has the lines that come out of its stretch of the compressed bytes."""
+        return self.count > 1 and not self.shard.splittable
+
     def place(self, row: int) -> str:
         if self.shard.bundled:
             return self.shard.origin(row)[0]
@@ -220,6 +225,8 @@ class Tally:
     """
 
     rows: int = 0
+    rows_before: int = 0
+    """For a part of an archive: those that were passed over to reach it."""
     characters: int = 0
     unknown_tokens: int = 0
     lost_line_breaks: int = 0

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sgt_ray.characters import Respelling, compiled, eights_of
+from sgt_ray.characters import Characters, Respelling, compiled, eights_of
 
 PIECE = 13
 """Texts are compared in pieces of so many bytes: a few English words, or four kana and a ?."""
@@ -60,8 +60,8 @@ def unescaped(text: str) -> str:
 
 
 def fold(texts: Sequence[str]) -> list[bytes]:
-    # Hangul may come in parts.
-    content, bounds = _folding()([unicodedata.normalize("NFC", text) for text in texts])
+    composed = [unicodedata.normalize("NFC", text) for text in texts]  # Hangul may come in parts.
+    content, bounds = _folding()(Characters.of(composed))
     return [content[start:stop].tobytes() for start, stop in pairwise(bounds.tolist())]
 
 

@@ -14,8 +14,9 @@ from functools import cache
 
 import numpy as np
 
-from sgt_ray.characters import CODE_POINTS, Respelling, compiled, eights_of
+from sgt_ray.characters import CODE_POINTS, Characters, Respelling, compiled, eights_of
 from sgt_ray.documents import batches
+from sgt_ray.tokenizer.encode import mend_surrogates
 from sgt_ray.tokenizer.spacing import without_spaces
 
 NGRAM = 12
@@ -38,7 +39,11 @@ def signatures(texts: Sequence[str]) -> np.ndarray:
     result, done = np.empty((len(texts), SIZE), np.uint8), 0
     scratch = np.empty(SIZE, np.uint64), np.full(_SLOTS, _EMPTY), np.empty(_SLOTS, np.int64)
     for batch in batches(texts, text_of=str):
-        content, bounds = _folding()(batch, gap=NGRAM)
+        try:
+            characters = Characters.of(batch, "strict")
+        except UnicodeEncodeError:  # The tokens have the mended text.
+            characters = Characters.of(list(map(mend_surrogates, batch)))
+        content, bounds = _folding()(characters, gap=NGRAM)
         _sign(content, eights_of(content), bounds, result[done:], *scratch)
         done += len(batch)
     return result

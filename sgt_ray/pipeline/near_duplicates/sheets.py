@@ -1,13 +1,10 @@
 """Signatures in the cache. A sheet holds those of some segments of one token shard."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import xxhash
 
-from sgt_ray import storage
 from sgt_ray.pipeline.near_duplicates.minhash import SIZE, signatures
 from sgt_ray.pipeline.plan.corpus import Corpus, Segment
 from sgt_ray.pipeline.shuffle.runs import Stretch, read_stretches
@@ -16,7 +13,6 @@ from sgt_ray.recipe.versions import VERSIONS
 from sgt_ray.tokenizer.spacing import Spellings
 
 _MOST_DOCUMENTS, _MOST_TOKENS = 1 << 17, 1 << 26
-_CHECKSUM_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -41,12 +37,8 @@ class Sheet:
 
     def read(self, cache: Cache) -> np.ndarray | None:
         """None if the cache does not hold it, whole, for these tokens and in today's version."""
-        with suppress(FileNotFoundError):
-            content = memoryview(storage.read(cache.signatures_url(self.key, self.number)))
-            body = content[:-_CHECKSUM_BYTES]
-            if content[-_CHECKSUM_BYTES:] == self._checksum(body):
-                return np.frombuffer(body, np.uint8).reshape(-1, SIZE)
-        return None
+        body = cache.read_checked(cache.signatures_url(self.key, self.number), self.made_of)
+        return None if body is None else np.frombuffer(body, np.uint8).reshape(-1, SIZE)
 
     def make(self, cache: Cache, spellings: Spellings, staging: str) -> np.ndarray | None:
         """None if the tokens are damaged."""
@@ -65,12 +57,12 @@ class Sheet:
         return made
 
     def save(self, rows: np.ndarray, cache: Cache, staging: str | None) -> None:
-        body, url = rows.tobytes(), cache.signatures_url(self.key, self.number)
-        storage.write(url, body + self._checksum(body), staging=staging)
+        url = cache.signatures_url(self.key, self.number)
+        cache.write_checked(url, rows.tobytes(), self.made_of, staging)
 
-    def _checksum(self, body: bytes | memoryview) -> bytes:
-        made_of = VERSIONS["near_duplicates"], [tuple(one) for one in self.segments]
-        return xxhash.xxh3_64_digest(body, xxhash.xxh3_64_intdigest(repr(made_of).encode()))
+    @property
+    def made_of(self) -> object:
+        return VERSIONS["near_duplicates"], [tuple(one) for one in self.segments]
 
 
 def sheets_of(corpus: Corpus) -> Iterator[Sheet]:
@@ -88,9 +80,33 @@ def _divided(segments: list[Segment]) -> Iterator[list[Segment]]:
     some: list[Segment] = []
     for segment in filter(lambda segment: segment.documents, segments):
         some.append(segment)
-        documents, tokens, _ = map(sum, zip(*some, strict=True))
-        if documents >= _MOST_DOCUMENTS or tokens >= _MOST_TOKENS:
+        if _fill_a_sheet(some):
             yield some
             some = []
     if some:
         yield some
+
+
+def _fill_a_sheet(segments: list[Segment]) -> bool:
+    documents, tokens, _ = map(sum, zip(*segments, strict=True))
+    return documents >= _MOST_DOCUMENTS or tokens >= _MOST_TOKENS
+
+
+class SheetWriter:
+    """A sheet writer signs a token shard's documents while they are being tokenized."""
+
+    def __init__(self, cache: Cache, key: str, staging: str) -> None:
+        self._cache, self._staging = cache, staging
+        self._sheet = Sheet("", key, 0, 0, 0, [])
+        self._rows: list[np.ndarray] = []
+
+    def add(self, texts: Sequence[str]) -> None:
+        self._rows.append(signatures(texts))
+
+    def end_segment(self, segment: Segment, is_last: bool) -> None:
+        """It has all the documents that were added since the one before."""
+        sheet = self._sheet
+        sheet.segments.extend([segment] if segment.documents else [])
+        if sheet.segments and (is_last or _fill_a_sheet(sheet.segments)):
+            sheet.save(np.concatenate(self._rows), self._cache, self._staging)
+            self._sheet, self._rows = replace(sheet, number=sheet.number + 1, segments=[]), []

@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from xxhash import xxh3_128_hexdigest
 
 from sgt_ray import storage
 from sgt_ray.pipeline.executor import Executor
+from sgt_ray.pipeline.identity import digest
 from sgt_ray.pipeline.near_duplicates import workers
 from sgt_ray.pipeline.near_duplicates.bands import Bands
 from sgt_ray.pipeline.near_duplicates.groups import Groups
@@ -18,7 +20,6 @@ from sgt_ray.pipeline.plan.divide import NEAR_DUPLICATE
 from sgt_ray.pipeline.shuffle.runs import Stretch, read_scratch, write_run
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.tokenizer import Tokenizer
-from sgt_ray.tokenizer.spacing import Spellings
 
 _BUCKETS_IN_A_PARTITION = 4_000_000
 _DOCUMENTS_IN_A_JOB = 250_000
@@ -36,9 +37,29 @@ class Search:
     def __call__(
         self, corpus: Corpus, wanted: np.ndarray, mend: Callable[[Collection[str]], None]
     ) -> np.ndarray:
-        """The near-duplicates among the `wanted` documents, in order."""
+        """The near-duplicates among the `wanted` documents, in order.
+
+        The cache keeps them, for any other build that reads the same documents.
+        """
+        if not (sheets := list(sheets_of(corpus))):
+            return np.empty(0, NEAR_DUPLICATE)
+        signed = [sheet.made_of for sheet in sheets]
+        search = digest([self.similarity, signed, xxh3_128_hexdigest(wanted.data)])
+        url = self.cache.verdicts_url(sheets[0].key, search)
+        if (kept := self.cache.read_checked(url, search)) is not None:
+            return np.frombuffer(kept, NEAR_DUPLICATE)
+        found = self._search(_batches(sheets), wanted, mend)
+        self.cache.write_checked(url, found.tobytes(), search, self.scratch)
+        return found
+
+    def _search(
+        self,
+        batches: Sequence[list[Sheet]],
+        wanted: np.ndarray,
+        mend: Callable[[Collection[str]], None],
+    ) -> np.ndarray:
         self.executor.connect()
-        bands, batches = Bands.for_similarity(self.similarity), _batches(list(sheets_of(corpus)))
+        bands = Bands.for_similarity(self.similarity)
         signed = self._sign(batches, wanted, bands, mend)
         links = [written.pop(LINKS) for written in signed]
         joined = self.executor.results("link", workers.link, self._jobs_on_results("link", signed))
@@ -71,9 +92,7 @@ class Search:
         mend: Callable[[Collection[str]], None],
     ) -> list[Written]:
         partitions = np.count_nonzero(wanted) * bands.number // _BUCKETS_IN_A_PARTITION + 1
-        sign = workers.Sign(
-            self.cache, Spellings(self.tokenizer), self.scratch, bands, int(partitions)
-        )
+        sign = workers.Sign(self.cache, self.tokenizer, self.scratch, bands, int(partitions))
         inputs = (np.packbits(wanted[slice(*_bounds(sheets))]) for sheets in batches)
         left, signed = self._jobs_on_sheets("minhash", batches, inputs), []
         while left:

@@ -1,6 +1,7 @@
 """The four kinds of job. Each reads from storage, and writes its result to a scratch file."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from sgt_ray.pipeline.near_duplicates.sheets import Sheet
 from sgt_ray.pipeline.plan.divide import NEAR_DUPLICATE
 from sgt_ray.pipeline.shuffle.runs import Stretch, by_number, lost, read_scratch, write_run
 from sgt_ray.pipeline.tokenize.cache import Cache
+from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.spacing import Spellings
 
 LINKS = -1
@@ -38,10 +40,15 @@ class Sign:
     """
 
     cache: Cache
-    spellings: Spellings
+    tokenizer: Tokenizer
     staging: str
     bands: Bands
     partitions: int
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        """Only for tokens that were cached without signatures."""
+        return Spellings(self.tokenizer)
 
     def __call__(self, job: Job) -> Written | str:
         """Gives the URL of a token shard instead, if that is damaged."""
@@ -49,7 +56,7 @@ class Sign:
         for sheet in job.sheets:
             signatures = sheet.read(self.cache)
             if signatures is None:
-                signatures = sheet.make(self.cache, self.spellings, self.staging)
+                signatures = sheet.make(self.cache, self._spellings, self.staging)
             if signatures is None:
                 return self.cache.tokens_url(sheet.key)
             found.append(signatures)

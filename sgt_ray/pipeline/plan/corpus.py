@@ -49,6 +49,12 @@ class TokenShard:
     def tokens(self) -> int:
         return sum(segment.tokens for segment in self.segments)
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """For the dashboard."""
+        bad_rows = len(self.tally.bad_rows)
+        return {"tokens": self.tokens, "documents": len(self.lengths), "bad_rows": bad_rows}
+
 
 def row_steps(rows: np.ndarray) -> np.ndarray:
     steps = np.diff(rows, prepend=0)

@@ -2,7 +2,8 @@
 
 KEY.tokens holds the documents' tokens end to end, each with its EOS. KEY.index is a zip of arrays
 that describe them. It is written last, and its checksums cover both files. With
-`near_duplicates`, each KEY.N.minhash holds the signatures of some of the documents.
+`near_duplicates`, each KEY.N.minhash holds the signatures of some of the documents, and
+KEY.DIGEST.verdicts what a search found in a corpus that starts with this token shard.
 """
 
 import io
@@ -14,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
@@ -22,6 +24,7 @@ from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
 from sgt_ray.sources.shard import BadRow, BadRows, Example, Match, Part, Shard, Tally
 
 _VERSION = 1
+_CHECKSUM_BYTES = 8
 _OPTIONAL = ("text_hashes", "original_hashes")
 
 
@@ -58,6 +61,22 @@ class Cache:
 
     def signatures_url(self, key: str, number: int) -> str:
         return f"{self.folder}/tokens/{key}.{number}.minhash"
+
+    def verdicts_url(self, key: str, search: str) -> str:
+        return f"{self.folder}/tokens/{key}.{search}.verdicts"
+
+    def write_checked(self, url: str, body: bytes, made_of: object, staging: str | None) -> None:
+        """Its checksum also covers the `repr` of what it was made of."""
+        storage.write(url, body + _checksum(body, made_of), staging=staging)
+
+    def read_checked(self, url: str, made_of: object) -> memoryview | None:
+        """None if it is missing, damaged, or made of something else."""
+        try:
+            content = memoryview(storage.read(url))
+        except FileNotFoundError:
+            return None
+        body = content[:-_CHECKSUM_BYTES]
+        return body if content[-_CHECKSUM_BYTES:] == _checksum(body, made_of) else None
 
     def _index_url(self, key: str) -> str:
         return f"{self.folder}/tokens/{key}.index"
@@ -113,7 +132,8 @@ class Cache:
         if stored := self.read_index(shard.key):  # For its bad rows.
             self.save(replace(stored, key=key), None)
 
-    def read_index(self, key: str) -> TokenShard | None:
+    def read_index(self, key: str, with_hashes: bool = False) -> TokenShard | None:
+        """The texts' hashes are left out, unless they are asked for or there is a val split."""
         try:
             content = storage.read(self._index_url(key))
         except FileNotFoundError:
@@ -126,7 +146,7 @@ class Cache:
                 optional = {
                     name: np.load(io.BytesIO(arrays.read(f"{name}.npy")))
                     for name in _OPTIONAL
-                    if self.has_val and f"{name}.npy" in arrays.namelist()
+                    if (with_hashes or self.has_val) and f"{name}.npy" in arrays.namelist()
                 }
                 has_bad_rows = "bad_rows.npy" in arrays.namelist()
                 packed = np.load(io.BytesIO(arrays.read("bad_rows.npy"))) if has_bad_rows else b""
@@ -144,6 +164,10 @@ class Cache:
         optional["user_files"] = notes.pop("user_files", None)
         tally = Tally(**notes)
         return TokenShard(key, lengths, row_steps(rows), hashes, segments, tally, **optional)
+
+
+def _checksum(body: bytes | memoryview, made_of: object) -> bytes:
+    return xxhash.xxh3_64_digest(body, xxhash.xxh3_64_intdigest(repr(made_of).encode()))
 
 
 def _bad_rows(noted: Any, packed: bytearray) -> BadRows:

@@ -15,6 +15,7 @@ from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.plan.chunks import packed
 from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
 from sgt_ray.pipeline.plan.shares import Mixture
+from sgt_ray.pipeline.tokenize.archives import Join, JoinJob, may_be_shared, parts_for
 from sgt_ray.pipeline.tokenize.freshness import Freshness
 from sgt_ray.pipeline.tokenize.sample import sample
 from sgt_ray.pipeline.tokenize.select_shards import Selection
@@ -139,17 +140,47 @@ class Supply:
 
     def _tokenize(self, parts: list[Part]) -> dict[Part, TokenShard]:
         self._executor.connect()
-        with self._progress.step("tokenize", sum(part.size for part in parts)) as step:
-            for part, counts in self._run(parts):
-                self.fresh |= _files([part])
-                self._executor.count(self._source_of.get(part.shard, BORROWED), **counts)
-                step.advance(part.size, counts["tokens"])
+        shared = self._shared_archives(parts)
+        self._run_all([one for part in parts for one in shared.get(part, [part])])
+        jobs = [JoinJob(archive.name, some) for archive, some in shared.items()]
+        joined = self._executor.results("join", Join(self._cache, self._worker.staging), jobs)
+        for archive, counts in zip(shared, joined, strict=True):
+            if counts:
+                self._count(archive, counts)
+        if failed := [
+            archive for archive, counts in zip(shared, joined, strict=True) if not counts
+        ]:
+            self._run_all(failed)
         loaded, _ = self._cache.load(parts)
         if len(loaded) < len(parts):
             raise SgtError(
                 f"What the workers wrote to {self._cache.folder} cannot be read back from it."
             )
         return loaded
+
+    def _shared_archives(self, parts: list[Part]) -> dict[Part, list[Part]]:
+        """Those that one CPU would take too long over, each with its parts.
+
+        A score may depend on what else is in its batch, so a source that has one is never shared.
+        """
+        scored = {name for name, one in self._worker.cleaners.items() if one.settings.score}
+        large = [one for one in parts if may_be_shared(one) and one.shard.cleaner not in scored]
+        if not large:
+            return {}
+        fair_share = sum(part.size for part in parts) / max(self._executor.capacity().cpus, 1)
+        divided = {archive: parts_for(archive, fair_share) for archive in large}
+        return {archive: some for archive, some in divided.items() if len(some) > 1}
+
+    def _run_all(self, parts: list[Part]) -> None:
+        with self._progress.step("tokenize", sum(part.size for part in parts)) as step:
+            for part, counts in self._run(parts):
+                if not part.is_of_an_archive:
+                    self._count(part, counts)
+                step.advance(part.size, counts["tokens"])
+
+    def _count(self, part: Part, counts: dict[str, int]) -> None:
+        self.fresh |= _files([part])
+        self._executor.count(self._source_of.get(part.shard, BORROWED), **counts)
 
     def _run(self, parts: list[Part]) -> Iterator[tuple[Part, dict[str, int]]]:
         """Sources that are scored on GPUs go to actors of their own, before the others."""

@@ -1,10 +1,11 @@
 """A tokenize actor's job: a part of a shard to a token shard, streamed."""
 
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, pairwise
+from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -16,16 +17,25 @@ from sgt_ray.cleaning.stream import clean, in_one_process, original_hash, read
 from sgt_ray.documents import Document, batches
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
+from sgt_ray.pipeline.tokenize.archives import in_scratch
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.sources.bad_rows import refuse_mostly_bad
 from sgt_ray.sources.shard import Part, Reading, Tally
 from sgt_ray.tokenizer import Encoder, Tokenizer
 from sgt_ray.tokenizer.encode import use_one_thread
-from sgt_ray.tokenizer.spacing import text_hash
+from sgt_ray.tokenizer.spacing import Spellings, text_hash
 from sgt_ray.tokenizer.spec import keeps_every_byte, unknown_id
 
 _SEGMENT_TOKENS = 1 << 21
 _CHECKED_CHARACTERS = 8192
+
+
+class Signer(Protocol):
+    """A signer makes the signatures of a token shard's documents, for `near_duplicates`."""
+
+    def add(self, texts: Sequence[str]) -> None: ...
+
+    def end_segment(self, segment: Segment, is_last: bool) -> None: ...
 
 
 @dataclass
@@ -38,6 +48,8 @@ class Tokenize:
     cache: Cache
     staging: str
     exams: Finder | None = None
+    signer: Callable[[Cache, str, str], Signer] | None = None
+    """It takes the cache, the token shard's key, and `staging`."""
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -49,21 +61,37 @@ class Tokenize:
         return in_one_process(self.cleaners)
 
     @cached_property
-    def _hashes_texts(self) -> bool:
-        """That takes time, so it can be left for later if the tokens have the text."""
-        return self.cache.has_val or not keeps_every_byte(self._encoder.spec)
+    def _is_lossless(self) -> bool:
+        return keeps_every_byte(self._encoder.spec)
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self.tokenizer)
 
     def __call__(self, part: Part) -> dict[str, int]:
-        key, tally, cleaner = self.cache.key(part), Tally(), self._cleaners.get(part.shard.cleaner)
+        if not part.is_of_an_archive:
+            return self._tokenize(part, self.cache, self.signer)
+        try:
+            return self._tokenize(part, in_scratch(self.cache, self.staging), None)
+        except SgtError:  # The whole archive is then read in one go, which says where the fault is.
+            return {"tokens": 0}
+
+    def _tokenize(
+        self, part: Part, cache: Cache, signing: Callable[[Cache, str, str], Signer] | None
+    ) -> dict[str, int]:
+        key, tally, cleaner = cache.key(part), Tally(), self._cleaners.get(part.shard.cleaner)
+        signer = signing(cache, key, self.staging) if signing else None
         changes_text = bool(part.shard.original_field or (cleaner and cleaner.changes_text))
-        hashes_texts = part.shard.format != "tokens" and (self._hashes_texts or changes_text)
+        # Hashing the texts takes time, so it is left for later if the tokens have the text.
+        needs_hashes = cache.has_val or changes_text or not self._is_lossless
+        hashes_texts = part.shard.format != "tokens" and needs_hashes
         text_hashes, original_hashes = array("Q"), array("Q")
         lengths, rows, hashes = array("I"), array("I"), array("Q")
         segments: list[Segment] = []
         eos = np.array(self.tokenizer.eos_id, self.tokenizer.dtype).tobytes()
         bos = np.array(self.tokenizer.opening, self.tokenizer.dtype).tobytes()
         marks = 1 + len(self.tokenizer.opening)
-        with storage.create(self.cache.tokens_url(key), staging=self.staging) as stream:
+        with storage.create(cache.tokens_url(key), staging=self.staging) as stream:
             for batch, documents in self._encoded(part, tally):
                 content = b"".join([bos, (eos + bos).join(documents), eos]) if documents else b""
                 stream.write(content)
@@ -77,14 +105,20 @@ class Tokenize:
                         original_hashes.extend([before or now for before, now in own])
 
                 if not segments or segments[-1].tokens >= _SEGMENT_TOKENS:
+                    if signer and segments:
+                        signer.end_segment(segments[-1], is_last=False)
                     segments.append(Segment(0, 0, 0))
                     checksum = xxhash.xxh3_64()
+                if signer and documents:
+                    signer.add(self._as_tokenized(batch, documents))
                 checksum.update(content)
                 segments[-1] = Segment(
                     segments[-1].documents + len(documents),
                     segments[-1].tokens + len(content) // len(eos),
                     checksum.intdigest(),
                 )
+        if signer and segments:
+            signer.end_segment(segments[-1], is_last=True)
         # As from a wrong `text_field`: better known now than after every shard.
         if not part.number:
             good = len(rows) + tally.filtered
@@ -94,8 +128,15 @@ class Tokenize:
         shard.text_hashes = np.asarray(text_hashes) if hashes_texts else None
         shard.original_hashes = np.asarray(original_hashes) if changes_text else None
         shard.user_files = cleaner.files_read() if cleaner else {}
-        self.cache.save(shard, self.staging)
-        return {"tokens": shard.tokens, "documents": len(rows), "bad_rows": len(tally.bad_rows)}
+        cache.save(shard, self.staging)
+        return shard.counts
+
+    def _as_tokenized(self, batch: list[Document], documents: list[memoryview]) -> list[str]:
+        """The texts that the tokens spell, so that signing a cached shard gives the same."""
+        if self._is_lossless and isinstance(batch[0].text, str):
+            return [document.text for document in batch]
+        tokens = np.frombuffer(b"".join(documents), self.tokenizer.dtype)
+        return list(self._spellings.texts(tokens, np.cumsum([0, *map(len, documents)])))
 
     def _encoded(
         self, part: Part, tally: Tally
@@ -131,7 +172,7 @@ class Tokenize:
 
     @cached_property
     def _loses_line_breaks(self) -> bool:
-        if keeps_every_byte(self._encoder.spec):
+        if self._is_lossless:
             return False
         return "\n" not in self._encoder.decode(self._encoder.ids("a\nb"))
 

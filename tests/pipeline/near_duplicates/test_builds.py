@@ -112,11 +112,38 @@ def test_neither_tokens_nor_signatures_are_made_twice(project, mirrored, capsys)
     before = mtimes(project.folder, "cache/tokens/*")
     assert sum(path.suffix == ".minhash" for path in before) == 7
     project.build(overwrite=True, near_duplicates=1)
-    assert len(project.texts()) > 110 and mtimes(project.folder, "cache/tokens/*") == before
+    assert (
+        len(project.texts()) > 110
+        and mtimes(project.folder, "cache/tokens/*").items() > before.items()
+    )
 
     project.build(overwrite=True, sources={"a": {"path": "a"}})
     succeed("cache", project.path, "--prune")
     assert len(list(project.folder.glob("cache/tokens/*.minhash"))) == 4
+
+
+def test_a_new_seed_repeats_no_search(project, mirrored, inline):
+    project.build()
+    expected, searched = matches(project), len(inline["minhash"])
+    project.build(overwrite=True, seed=5)
+    assert matches(project) == expected != [] and len(inline["minhash"]) == searched
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes.json", "google-bert/bert-base-uncased"])
+def test_signing_while_tokenizing_equals_signing_the_cache(project, monkeypatch, tokenizer):
+    monkeypatch.setattr("sgt_ray.documents._BATCH_CHARACTERS", 300)
+    monkeypatch.setattr("sgt_ray.pipeline.tokenize.worker._SEGMENT_TOKENS", 200)
+    monkeypatch.setattr("sgt_ray.pipeline.near_duplicates.sheets._MOST_DOCUMENTS", 7)
+    project.add("a", [f"Café {n} \ud800 " * (n % 9) + "\u200b" for n in range(60)])
+    project.settings |= {"tokenizer": tokenizer, "allow": ["lossy_tokenizer"]}
+    project.build(cache="later")
+    project.build(cache="later", near_duplicates=True, overwrite=True)
+    monkeypatch.delattr("sgt_ray.pipeline.near_duplicates.sheets.Sheet.make")
+    project.build(cache="at_once", near_duplicates=True, output="other")
+    later, at_once = (
+        contents(project.folder / name, "*/*.minhash") for name in ("later", "at_once")
+    )
+    assert later == at_once and len(later) > 3
 
 
 def test_neither_the_jobs_sizes_nor_damage_change_the_result(project, mirrored, monkeypatch):
@@ -129,6 +156,8 @@ def test_neither_the_jobs_sizes_nor_damage_change_the_result(project, mirrored, 
     first, second, *_ = sorted(project.folder.glob("cache/tokens/*.minhash"))
     whole = first.read_bytes()
     flip(first, 3)
+    for verdicts in project.folder.glob("cache/tokens/*.verdicts"):
+        flip(verdicts, 3)
     second.unlink()
     flip(second.with_name(second.name.replace("0.minhash", "tokens")), 3)
     assert result("mended") == expected and first.read_bytes() == whole
