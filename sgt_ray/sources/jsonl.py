@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from typing import Any, BinaryIO, TypeVar
 
 from sgt_ray import storage
@@ -49,11 +49,9 @@ def _parsed(
     parse: Callable[[str, int], T | BadRow | None],
 ) -> Iterator[tuple[int, T]]:
     shard = part.shard
-    if part.is_of_an_archive:
-        start, plain = 0, _part_of_an_archive(stream, part, tally)
-    else:
-        start, end = (_next_line(stream, offset) for offset in part.stretch(shard.file.size))
-        plain = plain_chunks(_read_between(stream, start, end), shard.file.name)
+    whole = Part(shard) if part.is_of_an_archive else part
+    start, end = (_next_line(stream, offset) for offset in whole.stretch(shard.file.size))
+    plain = plain_chunks(_read_between(stream, start, end), shard.file.name)
     compression = compression_of(shard.file.name)
 
     def line_in_file(row: int) -> int:
@@ -74,13 +72,13 @@ def _parsed(
 
     try:
         lines, unit = _lines(chunks, reading.max_line_bytes), "line"
-        if part.stretch(shard.file.size)[0] == 0:
+        if start == 0:
             lines, unit = _from_the_start(chunks, shard, reading.max_line_bytes)
-        if unit == "item" and part.count > 1:
+        if unit == "item" and whole.count > 1:
             raise SgtError(f"{shard.file.name}: a large JSON array. End its name in .json.")
         for row, line in enumerate(lines, 1):
             tally.rows = row
-            if line.isspace():
+            if line.isspace() or (whole is not part and not part.has_row(row)):
                 continue
             try:
                 decoded = line.decode()
@@ -163,31 +161,6 @@ def _next_line(stream: BinaryIO, offset: int) -> int:
     while (piece := stream.readline(_CHUNK_BYTES)) and not piece.endswith(b"\n"):
         pass
     return stream.tell()
-
-
-def _part_of_an_archive(stream: BinaryIO, part: Part, tally: Tally) -> Iterator[bytes]:
-    """A part starts after the first line break that comes out of its own compressed bytes."""
-    size, reached = part.shard.file.size, 0
-    start, end = part.stretch(size)
-
-    def compressed() -> Iterator[bytes]:
-        nonlocal reached
-        for reached, stop in pairwise(sorted({0, start, end, size})):
-            yield from _read_between(stream, reached, stop)
-
-    has_begun = start == 0
-    for chunk in plain_chunks(compressed(), part.name):
-        if reached < start:
-            tally.rows_before += chunk.count(b"\n")
-            continue
-        line, line_break, rest = chunk.partition(b"\n")
-        if has_begun:
-            yield line + line_break if reached == end else chunk
-        elif line_break:
-            has_begun, tally.rows_before = True, tally.rows_before + 1
-            yield b"" if reached == end else rest
-        if line_break and reached == end:
-            return
 
 
 def _read_between(stream: BinaryIO, start: int, end: int) -> Iterator[bytes]:

@@ -20,6 +20,7 @@ from sgt_ray.storage import File
 PART_BYTES = 64 << 20
 EXAMPLES, EXAMPLE_CHARACTERS = 3, 300
 _UNPACKED_ROWS = 4096
+_ROWS_IN_A_TURN = 64
 INVALID_TEXT = "invalid_encoding"
 BETWEEN_STRINGS = "\0"
 PAGE_COLUMNS = ("url", "date")
@@ -109,8 +110,12 @@ class Part:
 
     @property
     def is_of_an_archive(self) -> bool:
-        """Then it has the lines that come out of its stretch of the compressed bytes."""
+        """Such parts take turns at the rows, which keep the numbers that they have in the shard."""
         return self.count > 1 and not self.shard.splittable
+
+    def has_row(self, row: int) -> bool:
+        """For a part of an archive."""
+        return row // _ROWS_IN_A_TURN % self.count == self.number
 
     def place(self, row: int) -> str:
         if self.shard.bundled:
@@ -225,8 +230,6 @@ class Tally:
     """
 
     rows: int = 0
-    rows_before: int = 0
-    """For a part of an archive: those that were passed over to reach it."""
     characters: int = 0
     unknown_tokens: int = 0
     lost_line_breaks: int = 0

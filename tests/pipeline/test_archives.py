@@ -9,7 +9,7 @@ import pytest
 from sgt_ray import SgtError
 from sgt_ray.pipeline.executor import Executor, nodes
 from sgt_ray.sources.compression import zstd
-from tests.helpers import contents
+from tests.helpers import contents, write_rows
 
 COMPRESS = {"gz": gzip.compress, "zst": zstd.compress}
 
@@ -23,6 +23,9 @@ def lines(count=300, longest=400):
 @pytest.fixture
 def on_cpus(project, inline, monkeypatch):
     monkeypatch.setattr("sgt_ray.pipeline.tokenize.archives._LEAST_BYTES", 100)
+    monkeypatch.setattr("sgt_ray.sources.shard._ROWS_IN_A_TURN", 7)
+    monkeypatch.setattr("sgt_ray.documents._BATCH_CHARACTERS", 700)
+    monkeypatch.setattr("sgt_ray.pipeline.tokenize.segments._SEGMENT_TOKENS", 2000)
 
     def build(cpus, **settings):
         """Gives all that the output holds, and how many jobs tokenized it."""
@@ -42,6 +45,11 @@ def test_the_output_is_the_same(project, on_cpus, kind):
     rows[70:70] = [b"\n", b"{broken\n", *lines(3, 30_000), b'{"text": ""}\n']
     rows[250] = b"[]\n"
     members = [COMPRESS[kind](b"".join(rows[first : first + 40])) for first in range(0, 400, 40)]
+    write_rows(
+        project.folder / "exam.jsonl",
+        [{"question": json.loads(row)["text"]} for row in rows[:60:6]],
+    )
+    project.settings["decontaminate"] = "exam.jsonl"
     filters = {"min_characters": 60, "mask_pii": True}
     project.add_file(f"all.jsonl.{kind}", b"".join(members), filters=filters)
     settings = {"on_bad_row": "skip", "validation_tokens": 2000, "near_duplicates": True}
@@ -64,6 +72,6 @@ def test_a_fault_is_named_as_on_one_cpu(project, on_cpus, spoil, words):
         on_cpus(4)
 
 
-def test_a_json_array_is_read_in_one_go(project, on_cpus):
+def test_a_json_array_is_shared_too(project, on_cpus):
     project.add_file("all.json.gz", gzip.compress(b"[" + b",".join(lines()) + b"]"))
-    assert on_cpus(3, on_bad_row="skip") == (on_cpus(1)[0], 3 + 1)
+    assert on_cpus(3, on_bad_row="skip") == (on_cpus(1)[0], 3)

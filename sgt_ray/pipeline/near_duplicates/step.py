@@ -23,7 +23,7 @@ from sgt_ray.tokenizer import Tokenizer
 
 _BUCKETS_IN_A_PARTITION = 4_000_000
 _DOCUMENTS_IN_A_JOB = 250_000
-_TOKENS_IN_A_JOB, _USUAL_MOST_JOBS = 8_000_000, 512
+_TOKENS_IN_A_JOB, _USUAL_MOST_JOBS = 32_000_000, 512
 
 
 @dataclass(frozen=True)

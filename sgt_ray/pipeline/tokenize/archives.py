@@ -1,22 +1,28 @@
 """Sharing a large gz or zst file among CPUs that would otherwise wait for it.
 
-Such a file can only be inflated from its start. But that is 15 to 70 times as fast as cleaning and
-encoding, so each worker inflates as far as its own part, and then does that part. The parts' tokens
-are joined into the one token shard that a single worker would have made.
+Such a file can only be inflated from its start. But that takes a tenth of the time of encoding, and
+far less than cleaning. So each of several workers inflates it all, and they take turns at its rows.
+Their tokens are then joined in order, into the token shard that one worker would have made.
 """
 
+import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
+import xxhash
 
 from sgt_ray import storage
+from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.plan.corpus import TokenShard, row_steps
 from sgt_ray.pipeline.tokenize.cache import Cache
+from sgt_ray.pipeline.tokenize.segments import SegmentWriter
 from sgt_ray.sources.compression import compression_of
-from sgt_ray.sources.decoding import is_utf8
 from sgt_ray.sources.shard import EXAMPLES, INVALID_TEXT, BadRows, Part, Tally
 
 _LEAST_BYTES = 8 << 20
@@ -29,8 +35,7 @@ def may_be_shared(part: Part) -> bool:
     shard = part.shard
     is_near = storage.is_local(shard.file.url) or shard.file.url.startswith("s3://")
     is_quick = compression_of(shard.file.name) in ("gz", "zst", "zstd")
-    is_lines = shard.format == "jsonl" and is_utf8(shard.encoding)
-    return is_near and is_quick and is_lines and part.size >= 2 * _LEAST_BYTES
+    return is_near and is_quick and shard.format == "jsonl" and part.size >= 2 * _LEAST_BYTES
 
 
 def parts_for(archive: Part, fair_share: float) -> list[Part]:
@@ -60,50 +65,87 @@ class Join:
     def __call__(self, job: JoinJob) -> dict[str, int] | None:
         """Gives its counts, or None if the archive must be read in one go."""
         waiting = in_scratch(self.cache, self.scratch)
-        urls = [waiting.tokens_url(waiting.key(part)) for part in job.parts]
-        found = [waiting.read_index(waiting.key(part), with_hashes=True) for part in job.parts]
-        whole = _joined(self.cache.key(Part(job.parts[0].shard)), found)
-        if whole:
-            with storage.create(self.cache.tokens_url(whole.key), staging=self.scratch) as target:
-                for url in urls:
-                    with storage.open_file(storage.stat(url)) as source:
-                        target.writelines(storage.chunks(source))
-            self.cache.save(whole, self.scratch)
-        waiting.discard(urls)
-        storage.remove(urls)
-        return whole.counts if whole else None
-
-
-def _joined(key: str, found: Sequence[TokenShard | None]) -> TokenShard | None:
-    parts, tally, rows, bad_rows = list(filter(None, found)), Tally(), [], BadRows()
-    if len(parts) < len(found):
-        return None
-    for part in parts:
+        keys = list(map(waiting.key, job.parts))
+        parts = [part for key in keys if (part := waiting.read_index(key, with_hashes=True))]
         # Whether undecodable rows mean another encoding is judged on the whole file.
-        if part.tally.rows_before != tally.rows or part.tally.bad_rows.reasons[INVALID_TEXT]:
-            return None
-        rows.append(tally.rows + np.cumsum(part.row_steps, dtype=np.uint32))
-        for bad in part.tally.bad_rows:
-            bad_rows.append(bad._replace(row=tally.rows + bad.row))
-        tally.extend(part.tally)
-    examples, shown = tally.examples, Counter[str]()
-    tally.bad_rows, tally.examples = bad_rows, []
+        is_sound = not any(part.tally.bad_rows.reasons[INVALID_TEXT] for part in parts)
+        counts = None
+        if is_sound and len(parts) == len(keys):
+            whole = self._joined(self.cache.key(Part(job.parts[0].shard)), parts, waiting)
+            self.cache.save(whole, self.scratch)
+            counts = whole.counts
+        storage.remove(list(map(waiting.tokens_url, keys)))
+        return counts
+
+    def _joined(self, key: str, parts: Sequence[TokenShard], waiting: Cache) -> TokenShard:
+        rows = np.concatenate([np.cumsum(part.row_steps, dtype=np.uint32) for part in parts])
+        order = rows.argsort(kind="stable")
+
+        def in_order(column: str) -> Any:
+            arrays = [getattr(part, column) for part in parts]
+            return None if arrays[0] is None else np.concatenate(arrays)[order]
+
+        lengths = in_order("lengths")
+        owners = np.arange(len(parts)).repeat([len(part.lengths) for part in parts])[order]
+        turns = np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()
+        readers = [_Tokens(part, waiting) for part in parts]
+        with storage.create(self.cache.tokens_url(key), staging=self.scratch) as stream:
+            writer = SegmentWriter(stream, self.cache.itemsize)
+            for first, last in pairwise(turns):
+                for content, documents in readers[owners[first]].take(last - first):
+                    writer.write(content, documents)
+        return TokenShard(
+            key,
+            lengths,
+            row_steps(rows[order]),
+            in_order("hashes"),
+            writer.finish(),
+            _joined_tally([part.tally for part in parts]),
+            in_order("text_hashes"),
+            in_order("original_hashes"),
+            {name: hash for part in parts for name, hash in (part.user_files or {}).items()},
+        )
+
+
+class _Tokens:
+    """These are a token shard's documents, read a segment at a time against its checksum."""
+
+    def __init__(self, shard: TokenShard, cache: Cache) -> None:
+        self._url, self._segments = cache.tokens_url(shard.key), iter(shard.segments)
+        self._offsets = np.append(0, np.cumsum(shard.lengths, dtype=np.int64)) * cache.itemsize
+        self._taken = self._read = 0
+        largest = max((segment.tokens for segment in shard.segments), default=0)
+        self._buffer = self._rest = memoryview(bytearray(largest * cache.itemsize))
+
+    def take(self, documents: int) -> Iterator[tuple[memoryview, int]]:
+        """The next so many: their tokens, in pieces, each with its number of documents."""
+        while documents:
+            start = int(self._offsets[self._taken])
+            if self._taken == self._read:
+                segment = next(self._segments)
+                self._read += segment.documents
+                self._rest = self._buffer[: int(self._offsets[self._read]) - start]
+                storage.read_into(self._url, start, self._rest)
+                if xxhash.xxh3_64_intdigest(self._rest) != segment.checksum:
+                    raise SgtError(f"{self._url} was damaged as the build ran. Check its disk.")
+            count = min(documents, self._read - self._taken)
+            self._taken, documents = self._taken + count, documents - count
+            size = int(self._offsets[self._taken]) - start
+            yield self._rest[:size], count
+            self._rest = self._rest[size:]
+
+
+def _joined_tally(tallies: Sequence[Tally]) -> Tally:
+    """Each has counted all the rows, and has its own by their numbers in the whole file."""
+    whole, shown = Tally(), Counter[str]()
+    for tally in tallies:
+        whole.extend(replace(tally, rows=0, bad_rows=BadRows()))
+    for bad in heapq.merge(*(tally.bad_rows for tally in tallies)):
+        whole.bad_rows.append(bad)
+    examples, whole.examples = sorted(whole.examples, key=attrgetter("row")), []
     for example in examples:
         shown[example.reason] += 1
-        tally.examples += [example] if shown[example.reason] <= EXAMPLES else []
-
-    def column(of: Callable[[TokenShard], np.ndarray | None]) -> np.ndarray | None:
-        arrays = [array for part in parts if (array := of(part)) is not None]
-        return np.concatenate(arrays) if arrays else None
-
-    return TokenShard(
-        key,
-        np.concatenate([part.lengths for part in parts]),
-        row_steps(np.concatenate(rows)),
-        np.concatenate([part.hashes for part in parts]),
-        [segment for part in parts for segment in part.segments],
-        tally,
-        column(lambda part: part.text_hashes),
-        column(lambda part: part.original_hashes),
-        {name: hash for part in parts for name, hash in (part.user_files or {}).items()},
+        whole.examples += [example] if shown[example.reason] <= EXAMPLES else []
+    return replace(
+        whole, rows=tallies[0].rows, matches=sorted(whole.matches, key=attrgetter("row"))
     )

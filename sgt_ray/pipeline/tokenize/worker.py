@@ -1,11 +1,10 @@
 """A tokenize actor's job: a part of a shard to a token shard, streamed."""
 
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, pairwise
-from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -16,9 +15,10 @@ from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.cleaning.stream import clean, in_one_process, original_hash, read
 from sgt_ray.documents import Document, batches
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
+from sgt_ray.pipeline.plan.corpus import TokenShard, row_steps
 from sgt_ray.pipeline.tokenize.archives import in_scratch
 from sgt_ray.pipeline.tokenize.cache import Cache
+from sgt_ray.pipeline.tokenize.segments import SegmentWriter, Signer
 from sgt_ray.sources.bad_rows import refuse_mostly_bad
 from sgt_ray.sources.shard import Part, Reading, Tally
 from sgt_ray.tokenizer import Encoder, Tokenizer
@@ -26,16 +26,7 @@ from sgt_ray.tokenizer.encode import use_one_thread
 from sgt_ray.tokenizer.spacing import Spellings, text_hash
 from sgt_ray.tokenizer.spec import keeps_every_byte, unknown_id
 
-_SEGMENT_TOKENS = 1 << 21
 _CHECKED_CHARACTERS = 8192
-
-
-class Signer(Protocol):
-    """A signer makes the signatures of a token shard's documents, for `near_duplicates`."""
-
-    def add(self, texts: Sequence[str]) -> None: ...
-
-    def end_segment(self, segment: Segment, is_last: bool) -> None: ...
 
 
 @dataclass
@@ -87,14 +78,15 @@ class Tokenize:
         hashes_texts = part.shard.format != "tokens" and needs_hashes
         text_hashes, original_hashes = array("Q"), array("Q")
         lengths, rows, hashes = array("I"), array("I"), array("Q")
-        segments: list[Segment] = []
         eos = np.array(self.tokenizer.eos_id, self.tokenizer.dtype).tobytes()
         bos = np.array(self.tokenizer.opening, self.tokenizer.dtype).tobytes()
         marks = 1 + len(self.tokenizer.opening)
         with storage.create(cache.tokens_url(key), staging=self.staging) as stream:
+            writer = SegmentWriter(stream, cache.itemsize, signer)
             for batch, documents in self._encoded(part, tally):
                 content = b"".join([bos, (eos + bos).join(documents), eos]) if documents else b""
-                stream.write(content)
+                texts = self._as_tokenized(batch, documents) if signer and documents else []
+                writer.write(content, len(documents), texts)
                 rows.extend([one.row for one in batch])
                 lengths.extend([len(document) + marks for document in documents])
                 hashes.extend(map(xxhash.xxh3_64_intdigest, documents))
@@ -103,28 +95,12 @@ class Tokenize:
                     if changes_text:
                         own = zip(map(original_hash, batch), latest, strict=True)
                         original_hashes.extend([before or now for before, now in own])
-
-                if not segments or segments[-1].tokens >= _SEGMENT_TOKENS:
-                    if signer and segments:
-                        signer.end_segment(segments[-1], is_last=False)
-                    segments.append(Segment(0, 0, 0))
-                    checksum = xxhash.xxh3_64()
-                if signer and documents:
-                    signer.add(self._as_tokenized(batch, documents))
-                checksum.update(content)
-                segments[-1] = Segment(
-                    segments[-1].documents + len(documents),
-                    segments[-1].tokens + len(content) // len(eos),
-                    checksum.intdigest(),
-                )
-        if signer and segments:
-            signer.end_segment(segments[-1], is_last=True)
         # As from a wrong `text_field`: better known now than after every shard.
-        if not part.number:
+        if not (part.number or part.is_of_an_archive):
             good = len(rows) + tally.filtered
             refuse_mostly_bad(part.name, tally.bad_rows, good, self.reading.max_bad_share)
         columns = np.asarray(lengths), row_steps(np.asarray(rows)), np.asarray(hashes)
-        shard = TokenShard(key, *columns, segments, tally)
+        shard = TokenShard(key, *columns, writer.finish(), tally)
         shard.text_hashes = np.asarray(text_hashes) if hashes_texts else None
         shard.original_hashes = np.asarray(original_hashes) if changes_text else None
         shard.user_files = cleaner.files_read() if cleaner else {}
