@@ -35,6 +35,7 @@ from sgt_ray.blocks.manifest import Block
 from sgt_ray.pipeline.executor import Executor, nodes
 from sgt_ray.pipeline.near_duplicates.minhash import SIZE
 from sgt_ray.pipeline.near_duplicates.sheets import Sheet, _divided
+from sgt_ray.pipeline.output.folder import Output
 from sgt_ray.pipeline.output.sink import Delivery
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard
 from sgt_ray.pipeline.shuffle.assemble import Assembled
@@ -224,9 +225,12 @@ class Meeting:
 
 
 def _wake_all(executor: Executor, sleeper: Sleeper, work: Path, cores: int) -> float:
+    """It has as many jobs as the build, so that these same workers last to the build's end."""
     started = time.perf_counter()
     (place := work / "meeting").mkdir()
-    rows = [[Recorded(place, place)] for _ in range(cores)]
+    rows = [
+        [Recorded(place, place)] for _ in range(max(cores, len(list(work.glob("jobs/*[0-9]")))))
+    ]
     list(_RUN(executor, "start", Meeting(sleeper, cores), rows, actors=True))
     return time.perf_counter() - started
 
@@ -240,6 +244,7 @@ def main() -> None:
     parser.add_argument("--recipes", nargs="+", choices=["plain", FULL], default=["plain", FULL])
     parser.add_argument("--rates", type=json.loads, default={}, help="those of an earlier run")
     options, rows = parser.parse_args(), []
+    patch.object(Output, "finish").start()  # It would miss the blocks.
     for name in options.recipes:
         with tempfile.TemporaryDirectory() as folder:
             overrides = variants(options.corpus, Path(folder, "words"), options.exams)[name]

@@ -33,6 +33,8 @@ class _Rows:
     prefix: str
     seen: int = 0
     """How many of them this process has looked at."""
+    is_behind: bool | None = None
+    """Whether rows that it has not looked at may be its own, from before a restart."""
 
     def add(self, first: int, worker: Worker, rows: Sequence[bytes]) -> None:
         key = f"{self.prefix}worker/{first}"
@@ -60,14 +62,24 @@ class _Rows:
         return number, results
 
     def _take(self) -> int:
-        """Rows belong to actors. One that Ray restarts looks through all, and finds its own."""
+        """Rows belong to actors. One that Ray restarts looks through all, and finds its own.
+
+        Any other skips to the last that was taken, or the requests would grow as rows times actors.
+        """
         import ray
 
         actor = str(ray.get_runtime_context().get_actor_id()).encode()
+        if self.is_behind is None:
+            self.is_behind = bool(store().get(began := f"{self.prefix}began/{actor.decode()}"))
+            store().put(began, b"yes")
         while True:
+            if not self.is_behind:
+                self.seen = max(self.seen, int(store().get(f"{self.prefix}taken") or 0))
             key, self.seen = f"{self.prefix}taker/{self.seen}", self.seen + 1
             if not store().get(key):
                 store().put(key, actor, overwrite=False)
+                store().put(f"{self.prefix}taken", b"%d" % self.seen)
+                self.is_behind = False
             if store().get(key) == actor:
                 return self.seen - 1
 

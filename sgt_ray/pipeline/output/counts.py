@@ -37,17 +37,20 @@ def stage_counts(inputs: Inputs, corpus: Corpus, streams: Sequence[Stream]) -> l
 
 def used_in(corpus: Corpus, stream: Stream) -> dict[str, Amount]:
     """Each source's documents and tokens in a stream."""
-    documents, tokens = np.zeros((2, len(corpus.shards)), np.int64)
-    ends = stream.ends
+    # A source's shards mostly stand together, and few bounds are searched much faster than many.
+    names = [read.source for read in corpus.shards]
+    firsts = [n for n, name in enumerate(names) if not n or name != names[n - 1]]
+    bounds = np.array([corpus.shard_bounds[first] for first in firsts[1:]], np.uint32)
+    (documents, tokens), ends = np.zeros((2, len(firsts)), np.int64), stream.ends
     for some in slices(len(stream.documents)):
-        shards = np.searchsorted(corpus.shard_bounds, stream.documents[some], "right") - 1
+        stretches = bounds.searchsorted(stream.documents[some], "right")
         lengths = np.diff(ends[some], prepend=ends[some.start - 1] if some.start else 0)
-        documents += np.bincount(shards, minlength=len(documents))
-        tokens += np.bincount(shards, lengths, minlength=len(tokens)).astype(np.int64)
-    used = {read.source: Amount(documents=0, tokens=0) for read in corpus.shards}
-    for read, count, size in zip(corpus.shards, documents.tolist(), tokens.tolist(), strict=True):
-        used[read.source].documents += count
-        used[read.source].tokens += size
+        documents += np.bincount(stretches, minlength=len(firsts))
+        tokens += np.bincount(stretches, lengths, minlength=len(firsts)).astype(np.int64)
+    used = {name: Amount(documents=0, tokens=0) for name in names}
+    for first, count, size in zip(firsts, documents.tolist(), tokens.tolist(), strict=True):
+        used[names[first]].documents += count
+        used[names[first]].tokens += size
     return used
 
 

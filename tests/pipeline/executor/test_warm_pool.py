@@ -65,3 +65,20 @@ def test_a_ticket_that_has_answered_takes_no_other_row(monkeypatch):
     assert restarted(b"first") == (None, [])
     assert restarted(b"second") == (1, b"B")
     assert warm_pool._Rows("test/")(b"third") == (1, b"B")  # That answer never arrived.
+
+
+def test_the_requests_do_not_grow_with_the_actors(monkeypatch):
+    def requests_of(actors):
+        entries, asked, context = {}, [], SimpleNamespace()
+        get = lambda key: asked.append(key) or entries.get(key)  # noqa: E731
+        store = SimpleNamespace(get=get, put=lambda key, it, **_: entries.update({key: it}))
+        monkeypatch.setattr(warm_pool, "store", lambda: store)
+        monkeypatch.setattr("ray.get_runtime_context", lambda: context)
+        pool = [warm_pool._Rows("many/") for _ in range(actors)]
+        pool[0].add(0, bytes.upper, [b"a"] * 400)
+        for row in range(400):
+            context.get_actor_id = lambda row=row: row % actors
+            assert pool[row % actors](b"%d" % row) == (row, b"A")
+        return len(asked)
+
+    assert requests_of(40) < 1.1 * requests_of(2)
