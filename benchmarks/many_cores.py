@@ -6,7 +6,8 @@ search for near-duplicates does its real work there. Last, the build runs again 
 worker sleeps for its job's time and gives the recorded result.
 
 For more workers than --ray, which memory limits, the rehearsal's figure stands alone. It has
-the driver's real time, and hands out the jobs at no cost.
+the driver's real time, and hands out the jobs at no cost. What the driver gives to threads is timed
+piece by piece and handed out in the same way, to 16 of them.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ from sgt_ray.pipeline.near_duplicates.minhash import SIZE
 from sgt_ray.pipeline.near_duplicates.sheets import Sheet, _divided
 from sgt_ray.pipeline.output.folder import Output
 from sgt_ray.pipeline.output.sink import Delivery
+from sgt_ray.pipeline.plan import chunks
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard
 from sgt_ray.pipeline.shuffle.assemble import Assembled
 from sgt_ray.pipeline.shuffle.runs import Stretch
@@ -71,23 +73,37 @@ class Rehearsal:
 
     def __init__(self, rates: dict[str, float], folder: Path) -> None:
         self._rates, self._folder = rates, folder
-        self.steps: list[tuple[str, list[list[float]]]] = []
-        """Each with the seconds of each row's jobs."""
-        self.own_seconds = 0.0
+        self.steps: list[tuple[str, list[float], float]] = []
+        """Each with the seconds of its rows, and those that the driver spent on their results."""
+        self.own_seconds = self.spared_seconds = 0.0
+        """The time in steps, and what the driver's threads would save."""
         folder.mkdir()
 
     def run(self, step: str, work: Any, rows: Sequence[Sequence[Any]], **_: Any) -> Iterator[Any]:
-        self.steps.append((step, []))
+        started, times, results = time.perf_counter(), [], list[Any]()
         for row in rows:
-            self.steps[-1][1].append([])
+            times.append(0.0)
             for job in row:
-                started, number = time.perf_counter(), sum(map(len, self.steps[-1][1]))
-                file = self._folder / f"{len(self.steps)}-{number}"
+                file = self._folder / f"{len(self.steps) + 1}-{len(results)}"
                 result, seconds = getattr(self, f"_{step}", self._really)(work, job, file)
                 file.write_bytes(pickle.dumps((seconds, result)))
-                self.steps[-1][1][-1].append(seconds)
-                self.own_seconds += time.perf_counter() - started
-                yield job, result
+                times[-1] += seconds
+                results.append((job, result))
+        finished = time.perf_counter()
+        yield from results
+        self.steps.append((step, times, time.perf_counter() - finished))
+        self.own_seconds += time.perf_counter() - started
+
+    def in_threads(self, work: Any, items: Iterable[Any], threads: int) -> Iterator[Any]:
+        times = []
+        try:
+            for item in items:
+                started = time.perf_counter()
+                result = work(item)
+                times.append(time.perf_counter() - started)
+                yield result
+        finally:
+            self.spared_seconds += sum(times) - _span(times, threads)
 
     def _really(self, work: Any, job: Any, file: Path) -> tuple[Any, float]:
         started = time.process_time()
@@ -132,17 +148,19 @@ class Rehearsal:
 
     @property
     def work_seconds(self) -> float:
-        return sum(sum(row) for _, rows in self.steps for row in rows)
+        return sum(sum(times) for _, times, _ in self.steps)
 
     def seconds_on(self, cores: int) -> float:
-        """Each row goes to the first core that is free, and a step waits for the one before."""
-        seconds = 0.0
-        for _, rows in self.steps:
-            free = [0.0] * cores
-            for row in rows:
-                heapq.heapreplace(free, free[0] + sum(row))
-            seconds += max(free)
-        return seconds
+        """A step waits for the one before, and for the driver to take its results."""
+        return sum(max(_span(times, cores), driver) for _, times, driver in self.steps)
+
+
+def _span(times: Sequence[float], cores: int) -> float:
+    """How long they all take, if each goes to the first core that is free."""
+    free = [0.0] * cores
+    for seconds in times:
+        heapq.heapreplace(free, free[0] + seconds)
+    return max(free)
 
 
 @dataclass(frozen=True)
@@ -175,10 +193,11 @@ class Sleeper:
 
 
 def rehearse(recipe: Recipe, rehearsal: Rehearsal, cores: int) -> float:
-    """Gives the driver's own seconds."""
+    """Gives the driver's seconds between the steps, on one thread."""
     idle = dict.fromkeys(["start_early", "connect", "count"], lambda *_, **__: None)
     stand_ins: Any = {"run": rehearsal.run, "capacity": lambda _: nodes.Capacity(cores, 0, False)}
-    with patch.multiple(Executor, **idle, **stand_ins):
+    threads = patch.multiple(chunks, THREADS=16, in_order=rehearsal.in_threads)
+    with patch.multiple(Executor, **idle, **stand_ins), threads:
         started = time.perf_counter()
         build(recipe, quiet=True)
         return time.perf_counter() - started - rehearsal.own_seconds
@@ -225,12 +244,9 @@ class Meeting:
 
 
 def _wake_all(executor: Executor, sleeper: Sleeper, work: Path, cores: int) -> float:
-    """It has as many jobs as the build, so that these same workers last to the build's end."""
     started = time.perf_counter()
     (place := work / "meeting").mkdir()
-    rows = [
-        [Recorded(place, place)] for _ in range(max(cores, len(list(work.glob("jobs/*[0-9]")))))
-    ]
+    rows = [[Recorded(place, place)]] * cores
     list(_RUN(executor, "start", Meeting(sleeper, cores), rows, actors=True))
     return time.perf_counter() - started
 
@@ -255,14 +271,15 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 recipe = made_up_recipe(Path(folder), tokens, name == FULL)
                 rehearsal = Rehearsal(rates, Path(folder, "jobs"))
-                driver, workers = rehearse(recipe, rehearsal, cores), rehearsal.seconds_on(cores)
+                alone, workers = rehearse(recipe, rehearsal, cores), rehearsal.seconds_on(cores)
                 real = on_ray(recipe, Path(folder), cores) if cores <= options.ray else None
-            ideal = rehearsal.work_seconds / cores
-            seconds = [f"{one:.1f}" for one in (ideal, workers, driver)]
+            ideal, driver = rehearsal.work_seconds / cores, alone - rehearsal.spared_seconds
+            seconds = [f"{one:.1f}" for one in (ideal, workers, alone, driver)]
             busy = [f"{ideal / one:.0%}" if one else "" for one in (workers + driver, real)]
             rows.append([name, str(cores), terminal.count(tokens), *seconds, *busy])
             print(*rows[-1], flush=True)
-    header = ["recipe", "cores", "tokens", "work / cores", "steps", "driver", "busy", "on Ray"]
+    header = ["recipe", "cores", "tokens", "work / cores", "steps", "driver", "in threads"]
+    header += ["busy", "on Ray"]
     print(terminal.table(header, rows))
 
 

@@ -11,7 +11,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
 from multiprocessing.connection import Connection as Channel
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -91,8 +90,6 @@ def _connect(wanted: "Options", note: Callable[[str], None]) -> None:
             return
         if not (dashboard or verbose):
             ray_internals.start_leanly(runtime_environments)
-        # Ray Data will need it, and `init` mostly waits for other processes.
-        threading.Thread(target=import_module, args=["pandas"], daemon=True).start()
         url = ray.init("local", num_cpus=cpus, include_dashboard=dashboard, **options).dashboard_url
     except Exception as error:
         if address != "local":

@@ -19,8 +19,6 @@ LOOPBACK = {
     "RAY_AUTH_MODE": "token",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
-# Ray starts a worker for each CPU at once. This way they import while they wait for work.
-_PRELOAD = {"RAY_preload_python_modules": "ray.data"}
 _VITAL = ("gcs_server", "raylet")
 
 
@@ -31,7 +29,7 @@ def offline_environment() -> Iterator[dict[str, str]]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         # botocore notes where SSO's tokens are as it is imported, when this may still be the home.
         Path(home, ".aws").symlink_to(Path("~/.aws").expanduser())
-        yield LOOPBACK | _PRELOAD | {"HOME": home, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        yield LOOPBACK | {"HOME": home, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 class Vitals:

@@ -1,10 +1,8 @@
 """Every use of Ray's private interfaces. `pyproject.toml` admits only the versions tested."""
 
 import os
-import uuid
 from typing import Any
 
-import ray
 from ray._private import services
 from ray._private.node import Node
 from ray.experimental import internal_kv
@@ -30,18 +28,6 @@ def delete(prefix: str) -> None:
     internal_kv._internal_kv_del(prefix, del_by_prefix=True)
 
 
-class _Nothing:
-    """Takes any call, and does nothing."""
-
-    def __getattr__(self, name: str) -> "_Nothing":
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *arguments: object, **options: object) -> None:
-        return None
-
-
 def _replace(owner: object, name: str, value: object) -> None:
     getattr(owner, name)  # Raises if Ray has renamed it.
     setattr(owner, name, value)
@@ -50,11 +36,11 @@ def _replace(owner: object, name: str, value: object) -> None:
 def start_leanly(runtime_environments: bool) -> None:
     """Keep `ray.init()` from starting what only serves the dashboard, log relays and scaling.
 
-    Each is a Python process of about a second of CPU. Like `without_data_helpers`, this lasts, so
-    it is only for a process of our own, and a Ray on one machine that nobody watches.
+    Each is a Python process of about a second of CPU. This lasts, so it is only for a process of
+    our own, and a Ray on one machine that nobody watches.
     """
     for method in ("start_api_server", "start_log_monitor", "start_monitor"):
-        _replace(Node, method, _Nothing())
+        _replace(Node, method, lambda *_, **__: None)
     start, flags = services.start_ray_process, _NO_DASHBOARD_AGENT
     if not (runtime_environments or any(map(os.environ.get, _BRING_RUNTIME_ENVIRONMENTS))):
         flags = flags + _NO_RUNTIME_ENV_AGENT
@@ -65,20 +51,3 @@ def start_leanly(runtime_environments: bool) -> None:
         return start(command, *arguments, **options)
 
     _replace(services, "start_ray_process", without_agents)
-
-
-def without_data_helpers() -> None:
-    """The same for Ray Data's three actors, which keep statistics, scale and locate actors."""
-    from ray.data import ExecutionResources
-    from ray.data._internal import stats
-    from ray.data._internal.execution import streaming_executor
-    from ray.data._internal.execution.operators import actor_pool_map_operator
-
-    cluster: Any = _Nothing()
-    everything = ExecutionResources.from_resource_dict(ray.cluster_resources())
-    cluster.get_total_resources = lambda: everything
-    _replace(streaming_executor, "create_cluster_autoscaler", lambda *_, **__: cluster)
-    _replace(actor_pool_map_operator, "get_or_create_actor_location_tracker", _Nothing)
-    _replace(actor_pool_map_operator, "get_actor_locations", lambda actors: {})
-    _replace(stats._StatsManager, "gen_dataset_id_from_stats_actor", lambda: uuid.uuid4().hex)
-    _replace(stats, "get_or_create_stats_actor", _Nothing)

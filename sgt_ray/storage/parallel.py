@@ -28,12 +28,14 @@ def started(work: Callable[[], R]) -> Future[R]:
     return future
 
 
-def in_order(request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map`, with up to `CONNECTIONS` results under way or waiting to be taken."""
+def in_order(
+    request: Callable[[T], R], items: Iterable[T], at_once: int = CONNECTIONS
+) -> Iterator[R]:
+    """`map`, with up to `at_once` results under way or waiting to be taken."""
     coming: deque[Future[R]] = deque()
     for item in items:
         coming.append(started(partial(request, item)))
-        if len(coming) == CONNECTIONS:
+        if len(coming) == at_once:
             yield coming.popleft().result()
     while coming:
         yield coming.popleft().result()

@@ -47,7 +47,7 @@ def mapped(
         function = type(name, (), {"__call__": staticmethod(task)})
         compute = _actor_pool(min(len(rows), cpus or len(rows)), rows_per_actor or 1)
     needs: dict[str, Any] = {"num_cpus": 1, "batch_size": None}
-    if gpus:  # They ask for no CPU, as the build's warm actors may hold them all.
+    if gpus:  # They ask for no CPU, as the build's actor pool may hold them all.
         dataset.context.execution_options.label_selector = nodes.gpu_label_selector()
         size = min(gpus * per_gpu, len(rows))
         needs = {"num_cpus": 0, "num_gpus": 1 / per_gpu, "batch_size": 1}

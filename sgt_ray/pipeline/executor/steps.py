@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from sgt_ray.cluster import Connection, Link
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.executor import metrics, nodes, ray_data
+from sgt_ray.pipeline.executor import metrics, nodes, on_ray
 from sgt_ray.pipeline.executor.worker import Worker
 from sgt_ray.progress import Progress
 
@@ -54,13 +54,13 @@ class Executor:
             environment = {**self.access.environment, **link.environment}
             self.access = replace(self.access, environment=environment)
             to_prove = None if link.is_private else self.access
-            [self.local_memory] = link.stream(ray_data.prepare, to_prove)
+            [self.local_memory] = link.stream(on_ray.prepare, to_prove)
         self._is_connected = True
 
     def capacity(self) -> nodes.Capacity:
         """What the cluster has now, within the user's limit on CPUs."""
         self.connect()
-        [found] = self._link.stream(ray_data.capacity)
+        [found] = self._link.stream(on_ray.capacity)
         return found._replace(cpus=min(found.cpus, self._connection.cpus or found.cpus))
 
     def run(
@@ -87,8 +87,8 @@ class Executor:
         # Where someone may look at the dashboard, each step shows there as a dataset.
         shares_pool = self._link.is_private and not self._connection.is_watched and not gpus
         cpus = self._connection.cpus
-        step = ray_data.Step(name, worker, pickled, names, actors, shares_pool, cpus, gpus, per_gpu)
-        for number, content in self._link.stream(ray_data.run, step):
+        step = on_ray.Step(name, worker, pickled, names, actors, shares_pool, cpus, gpus, per_gpu)
+        for number, content in self._link.stream(on_ray.run, step):
             if isinstance(result := pickle.loads(content), SgtError):
                 raise result
             yield jobs[number], result

@@ -6,7 +6,7 @@ from sgt_ray.pipeline.plan.chunks import slices
 
 LARGEST_GROUP = 2_000_000
 """A larger one is judged in pieces, so that a worker's memory is bounded."""
-_DOCUMENTS_IN_A_JOB = 100_000
+_DOCUMENTS_IN_A_JOB = 25_000
 
 
 class Groups:
@@ -36,9 +36,8 @@ class Groups:
         parents, is_linked = self._parents, np.zeros(len(self._parents), bool)
         for some in slices(len(parents)):
             documents = np.arange(some.start, some.stop, dtype=np.uint32)
-            roots = self._roots(documents)
-            later = roots != documents
-            is_linked[documents[later]] = is_linked[roots[later]] = True
+            later = documents[parents[some] != documents]
+            is_linked[later] = is_linked[self._roots(later)] = True
         members = np.flatnonzero(is_linked).astype(np.uint32)
         roots = parents[members]
         order = np.argsort(roots, kind="stable")

@@ -7,7 +7,7 @@ import numpy as np
 
 from sgt_ray.blocks.manifest import Amount, SourceCounts, StageCounts, StageSource, count_blocks
 from sgt_ray.pipeline.inputs import Inputs
-from sgt_ray.pipeline.plan.chunks import slices, total
+from sgt_ray.pipeline.plan.chunks import by_chunk, total
 from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.mix import Stream
@@ -41,12 +41,14 @@ def used_in(corpus: Corpus, stream: Stream) -> dict[str, Amount]:
     names = [read.source for read in corpus.shards]
     firsts = [n for n, name in enumerate(names) if not n or name != names[n - 1]]
     bounds = np.array([corpus.shard_bounds[first] for first in firsts[1:]], np.uint32)
-    (documents, tokens), ends = np.zeros((2, len(firsts)), np.int64), stream.ends
-    for some in slices(len(stream.documents)):
-        stretches = bounds.searchsorted(stream.documents[some], "right")
+
+    def amounts(some: slice) -> np.ndarray:
+        stretches, ends = bounds.searchsorted(stream.documents[some], "right"), stream.ends
         lengths = np.diff(ends[some], prepend=ends[some.start - 1] if some.start else 0)
-        documents += np.bincount(stretches, minlength=len(firsts))
-        tokens += np.bincount(stretches, lengths, minlength=len(firsts)).astype(np.int64)
+        return np.array([np.bincount(stretches, w, len(firsts)) for w in (None, lengths)], np.int64)
+
+    each = (own for _, own in by_chunk(amounts, len(stream.documents)))
+    documents, tokens = sum(each, np.zeros((2, len(firsts)), np.int64))
     used = {name: Amount(documents=0, tokens=0) for name in names}
     for first, count, size in zip(firsts, documents.tolist(), tokens.tolist(), strict=True):
         used[names[first]].documents += count

@@ -13,7 +13,7 @@ from sgt_ray import storage
 from sgt_ray.blocks import manifest as form
 from sgt_ray.cleaning.exams.reading import Exams, Item
 from sgt_ray.pipeline.output.file_names import FileNames
-from sgt_ray.pipeline.plan.chunks import slices
+from sgt_ray.pipeline.plan.chunks import in_threads, slices
 from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.tokenizer import Encoder
@@ -63,16 +63,20 @@ def _near_duplicates(corpus: Corpus, near: np.ndarray) -> Iterator[pa.Table]:
     if not len(near):
         return  # `_Places` takes memory for every document of the corpus.
     places = _Places(corpus)
-    for some in slices(len(near), 100_000):
+
+    def table(some: slice) -> pa.Table:
         pairs = near[some]
+        no_others = np.zeros(len(pairs) + 1, np.int32), pa.array([], pa.struct(_PLACE))
         columns = [
             pa.repeat("near_duplicate", len(pairs)),
             *places.of(pairs["document"]),
             *places.of(pairs["original"]),
             pa.array(pairs["similarity"].astype(np.float32)),
-            pa.repeat(pa.scalar([], _SCHEMA.types[-1]), len(pairs)),
+            pa.ListArray.from_arrays(*no_others),
         ]
-        yield pa.table(columns, schema=_SCHEMA)
+        return pa.table(columns, schema=_SCHEMA)
+
+    yield from in_threads(table, slices(len(near), 100_000))
 
 
 def _contaminated(corpus: Corpus, exams: Exams) -> Iterator[dict[str, Any]]:

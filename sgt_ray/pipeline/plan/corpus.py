@@ -12,7 +12,7 @@ import xxhash
 from sgt_ray import terminal
 from sgt_ray.errors import SgtError
 from sgt_ray.memory_limit import total_memory
-from sgt_ray.pipeline.plan.chunks import release_memory
+from sgt_ray.pipeline.plan.chunks import CHUNK, in_threads, packed, release_memory
 from sgt_ray.sources.shard import Part, Shard, Tally
 
 BYTES_PER_DOCUMENT = 34
@@ -103,9 +103,14 @@ class Corpus:
     def _pooled(self, column: str, dtype: str) -> np.ndarray:
         """The parts' arrays as one, of which they become views."""
         pooled = np.empty(self._part_bounds[-1], dtype)
-        for part, (first, last) in zip(self.parts, pairwise(self._part_bounds), strict=True):
-            pooled[first:last] = getattr(part, column)
-            setattr(part, column, pooled[first:last])
+
+        def move(parts: list[tuple[TokenShard, int]]) -> None:
+            for part, first in parts:
+                view = pooled[first : first + len(part.lengths)]
+                view[:] = getattr(part, column)
+                setattr(part, column, view)
+
+        list(in_threads(move, packed(self.parts_with_firsts(), lambda p: len(p[0].lengths), CHUNK)))
         release_memory()
         return pooled
 

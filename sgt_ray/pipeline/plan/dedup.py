@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from sgt_ray.pipeline.plan.chunks import slices
+from sgt_ray.pipeline.plan import chunks
+from sgt_ray.pipeline.plan.chunks import by_chunk, in_threads
 
 _AT_A_TIME = 1 << 24
 
@@ -22,14 +23,16 @@ def firsts_by_hash(hashes: np.ndarray) -> np.ndarray:
 
 def first_of_each(hashes: np.ndarray) -> np.ndarray:
     """True where a hash stands for the first time. It takes a share of the hashes at a time."""
-    bits = min((len(hashes) // _AT_A_TIME).bit_length(), 8)
-    shares = np.empty(len(hashes), np.uint8)
-    for some in slices(len(hashes)):
-        shares[some] = hashes[some] >> np.uint64(56) >> np.uint64(8 - bits)
-    keep = np.empty(len(hashes), bool)
-    for share in range(1 << bits):
+    bits = min((len(hashes) * chunks.THREADS // _AT_A_TIME).bit_length(), 8)
+    shares, keep = np.empty(len(hashes), np.uint8), np.empty(len(hashes), bool)
+    for some, tops in by_chunk(lambda s: (hashes[s] >> 56).astype(np.uint8), len(hashes)):
+        shares[some] = tops >> 8 - bits
+
+    def mark(share: int) -> None:
         places = np.flatnonzero(shares == share)
         keep[places] = _first_of_each(hashes[places])
+
+    list(in_threads(mark, range(1 << bits)))
     return keep
 
 

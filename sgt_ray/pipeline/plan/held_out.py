@@ -6,12 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from sgt_ray.pipeline.plan.chunks import filtered, packed
+from sgt_ray.pipeline.plan.chunks import CHUNK, filtered, in_threads, packed
 from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.dedup import among
 from sgt_ray.pipeline.plan.divide import Division
-
-_AT_A_TIME = 1 << 22
 
 
 def keep_out(
@@ -29,8 +27,9 @@ def keep_out(
 
     # Texts count without their white space, and both before and after the filters.
     taken = np.concatenate([texts, *(own[is_held_out[some]] for some, own in _text_hashes(corpus))])
-    for batch in packed(list(_text_hashes(corpus)), lambda pair: len(pair[1]), _AT_A_TIME):
-        found = among(np.concatenate([hashes for _, hashes in batch]), taken)
+    batches = packed(_text_hashes(corpus), lambda pair: len(pair[1]), CHUNK)
+    verdicts = in_threads(lambda b: among(np.concatenate([own for _, own in b]), taken), batches)
+    for batch, found in zip(batches, verdicts, strict=True):
         for some, hashes in batch:
             is_related[some] |= found[: len(hashes)]
             found = found[len(hashes) :]

@@ -11,7 +11,7 @@ import xxhash
 from sgt_ray.blocks.order import permutation
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.plan import chunks
-from sgt_ray.pipeline.plan.chunks import running_totals, slices, total
+from sgt_ray.pipeline.plan.chunks import by_chunk, in_threads, running_totals, total
 from sgt_ray.pipeline.plan.shares import natural_shares, quotas
 
 
@@ -127,8 +127,8 @@ def _pick(
 
 def _permuted(documents: np.ndarray, *entropy: int) -> np.ndarray:
     order = permutation(len(documents), *entropy)
-    for some in slices(len(order)):
-        order[some] = documents[order[some]]
+    for some, taken in by_chunk(lambda some: documents[order[some]], len(order)):
+        order[some] = taken
     return order
 
 
@@ -148,7 +148,7 @@ def _merge(
     """
     count = sum(len(documents) for documents, _ in picks)
     documents, epochs, filled = np.empty(count, np.uint32), np.empty(count, np.uint16), 0
-    for more, their_epochs in _interleaved(lengths, picks, wanted):
+    for more, their_epochs in in_threads(_interleaved, _rounds(lengths, picks, wanted)):
         places = slice(filled, filled + len(more))
         documents[places], epochs[places] = more, their_epochs
         filled = places.stop
@@ -159,29 +159,36 @@ def _merge(
     return Stream(documents, epochs, ends)
 
 
-def _interleaved(
+def _rounds(
     lengths: np.ndarray, picks: Sequence[tuple[np.ndarray, np.ndarray]], wanted: Sequence[int]
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Documents and epochs in the order of their fractions. Ties go to the earlier source."""
+) -> Iterator[list[tuple[np.ndarray, ...]]]:
+    """In each round, every source's next fractions, documents and epochs, up to one fraction."""
     done, tokens = [0] * len(picks), [0] * len(picks)
+
+    def look_ahead(i: int) -> tuple[np.ndarray, np.ndarray]:
+        # By the source's share of what is left, so that all reach about as far.
+        sizes = lengths[picks[i][0][done[i] :][: left[i] * chunks.CHUNK // sum(left) + 64]]
+        ends = tokens[i] + np.cumsum(sizes, dtype=np.int64)
+        return ends, (ends - sizes / 2) / max(wanted[i], 1)
+
     while any(left := [len(pick[0]) - count for pick, count in zip(picks, done, strict=True)]):
-        # Look ahead in each source by its share of what is left, so that all reach about as far.
-        ahead, horizon = [], math.inf
-        for i, (documents, _) in enumerate(picks):
-            sizes = lengths[documents[done[i] :][: left[i] * chunks.CHUNK // sum(left) + 64]]
-            ends = tokens[i] + np.cumsum(sizes, dtype=np.int64)
-            ahead.append((ends, (ends - sizes / 2) / max(wanted[i], 1)))
-            if len(sizes) < left[i]:
-                horizon = min(horizon, ahead[i][1][-1])
-        taken = []
+        ahead = list(in_threads(look_ahead, range(len(picks))))
+        taken: list[tuple[np.ndarray, ...]] = []
+        unfinished = [own[-1] for i, (_, own) in enumerate(ahead) if len(own) < left[i]]
+        horizon = min(unfinished, default=math.inf)
         for i, (ends, fractions) in enumerate(ahead):
             if count := int(fractions.searchsorted(horizon, "right")):
                 some = slice(done[i], done[i] + count)
                 taken.append((fractions[:count], picks[i][0][some], picks[i][1][some]))
                 done[i], tokens[i] = some.stop, int(ends[count - 1])
-        reached, documents, epochs = map(np.concatenate, zip(*taken, strict=True))
-        order = np.argsort(reached, kind="stable")
-        yield documents[order], epochs[order]
+        yield taken
+
+
+def _interleaved(taken: Sequence[tuple[np.ndarray, ...]]) -> tuple[np.ndarray, np.ndarray]:
+    """Documents and epochs in the order of their fractions. Ties go to the earlier source."""
+    reached, documents, epochs = map(np.concatenate, zip(*taken, strict=True))
+    order = np.argsort(reached, kind="stable")
+    return documents[order], epochs[order]
 
 
 def _cut(stream: Stream, tokens: int) -> Stream:

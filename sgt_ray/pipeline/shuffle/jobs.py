@@ -5,12 +5,12 @@ Cutting documents at the blocks' edges, ordering them and making the indexes are
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, groupby
 
 import numpy as np
 
-from sgt_ray import storage
-from sgt_ray.pipeline.plan.chunks import packed, release_memory, slices
+from sgt_ray.pipeline.plan.chunks import in_threads, packed, release_memory, slices
 from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.pipeline.plan.windows import Window
@@ -19,8 +19,9 @@ from sgt_ray.pipeline.shuffle.merge import MergeJob
 from sgt_ray.pipeline.shuffle.runs import Stretch, write_run
 from sgt_ray.pipeline.shuffle.scatter import PLACEMENT, ScatterJob
 from sgt_ray.pipeline.shuffle.spans import starts_of
+from sgt_ray.storage.parallel import CONNECTIONS
 
-# Each batch of jobs takes one pass over the plan, and 70 bytes for each of its documents.
+# Each batch of jobs takes one pass over the plan, and 22 bytes for each of its documents.
 _BATCHES = 32
 _MIN_BATCH = 1 << 22
 # So that short or repeated documents do not make a job's arrays larger than its tokens.
@@ -77,8 +78,12 @@ def scatter_jobs(
 ) -> list[ScatterJob]:
     """The jobs that have documents in these blocks. Their placements are written to the folder."""
 
-    def job(placed: tuple[Group, np.ndarray]) -> ScatterJob:
-        group, placements = placed
+    def job(placed: tuple[Group, Sequence[np.ndarray]]) -> ScatterJob:
+        group, placements = placed[0], np.concatenate(placed[1])
+        documents = placements["start"] - np.uint32(group.first)
+        span = slice(group.first, group.first + group.documents)
+        placements["row"] = corpus.rows(span)[documents]
+        placements["start"] = starts_of(corpus.lengths[span])[documents]
         url = f"{folder}/placements/run_{group.number:05}"
         [written] = write_run(url, [(0, [placements.view(np.uint8).data])]).values()
         first, *others = dict.fromkeys(origins[part].shard for part in group.parts)
@@ -86,59 +91,48 @@ def scatter_jobs(
         tokens = int(placements["length"].sum(dtype=np.int64))
         return ScatterJob(name, group.number, group.inputs, group.parts, written, tokens)
 
-    ranges = list(_ranges(blocks))
     before = [0, *accumulate(group.uses for group in groups)]
-    batch = max(before[-1] // _BATCHES, _MIN_BATCH)
-    jobs = []
-    for _, some in groupby(groups, lambda group: before[group.number] // batch):
-        jobs += storage.each(folder, job, _placements(corpus, list(some), ranges))
+    size = max(before[-1] // _BATCHES, _MIN_BATCH)
+    chunks, jobs = list(_chunks(blocks)), list[ScatterJob]()
+    for _, some in groupby(groups, lambda group: before[group.number] // size):
+        batch = list(some)
+        numbers = np.arange(len(batch), dtype=np.min_scalar_type(len(batch)))
+        group_of = numbers.repeat([group.documents for group in batch])
+        by_group = zip(*in_threads(partial(_placements, batch, group_of), chunks), strict=True)
+        placed = [pair for pair in zip(batch, by_group, strict=True) if any(map(len, pair[1]))]
+        jobs += in_threads(job, placed, at_least=CONNECTIONS)
+        del by_group, placed
         release_memory()
     return jobs
 
 
-def _ranges(blocks: Sequence[Window]) -> Iterator[tuple[Stream, int, range]]:
+def _chunks(blocks: Sequence[Window]) -> Iterator[tuple[Stream, int, slice]]:
     """The streams' documents that have tokens in the blocks, each once, with its stream's base."""
     for base, some in groupby(blocks, lambda block: block.base):
-        done = 0
+        ranges: list[range] = []
         for block in some:
             places = block.places
-            yield block.stream, base, range(max(places.start, done), places.stop)
-            done = places.stop
+            is_adjacent = ranges and places.start <= ranges[-1].stop
+            ranges.append(range(ranges.pop().start, places.stop) if is_adjacent else places)
+        for places in ranges:
+            for own in slices(len(places)):
+                yield block.stream, base, slice(places.start + own.start, places.start + own.stop)
 
 
 def _placements(
-    corpus: Corpus, groups: Sequence[Group], ranges: Sequence[tuple[Stream, int, range]]
-) -> Iterator[tuple[Group, np.ndarray]]:
-    first, count = groups[0].first, sum(group.documents for group in groups)
-    placements = np.concatenate([np.empty(0, PLACEMENT), *_placed(ranges, first, count)])
-    numbers = np.arange(len(groups), dtype=np.min_scalar_type(len(groups)))
-    group_of = numbers.repeat([group.documents for group in groups])[placements["start"]]
-    order = np.argsort(group_of, kind="stable")
-    edges = np.append(0, np.cumsum(np.bincount(group_of, minlength=len(groups))))
-    for place, group in enumerate(groups):
-        if len(own := placements.take(order[edges[place] : edges[place + 1]])):
-            documents = own["start"] - np.uint32(group.first - first)
-            span = slice(group.first, group.first + group.documents)
-            own["row"] = corpus.rows(span)[documents]
-            own["start"] = starts_of(corpus.lengths[span])[documents]
-            yield group, own
-
-
-def _placed(
-    ranges: Sequence[tuple[Stream, int, range]], first: int, count: int
-) -> Iterator[np.ndarray]:
-    """The placements of some consecutive documents. For now, `start` says which of them it is."""
-    for stream, base, places in ranges:
-        for some in slices(len(places)):
-            begin = places.start + some.start
-            numbers = stream.documents[begin : places.start + some.stop] - np.uint32(first)
-            found = np.flatnonzero(numbers < count)  # Those before `first` have wrapped round.
-            at = begin + found
-            starts = np.where(at, stream.ends[at - 1], 0)
-            placements = np.empty(len(at), PLACEMENT)
-            placements["position"], placements["length"] = base + starts, stream.ends[at] - starts
-            placements["start"], placements["epoch"] = numbers[found], stream.epochs[at]
-            yield placements
+    batch: Sequence[Group], group_of: np.ndarray, chunk: tuple[Stream, int, slice]
+) -> list[np.ndarray]:
+    """For each group, those in one chunk. For now, `start` has the document's number."""
+    stream, base, places = chunk
+    numbers = stream.documents[places] - np.uint32(batch[0].first)
+    found = np.flatnonzero(numbers < len(group_of))  # Those before the batch have wrapped round.
+    groups = group_of[numbers[found]]
+    at = places.start + found[np.argsort(groups, kind="stable")]
+    starts = np.where(at, stream.ends[at - 1], 0)
+    placements = np.empty(len(at), PLACEMENT)
+    placements["position"], placements["length"] = base + starts, stream.ends[at] - starts
+    placements["start"], placements["epoch"] = stream.documents[at], stream.epochs[at]
+    return np.split(placements, np.bincount(groups, minlength=len(batch)).cumsum()[:-1])
 
 
 def merge_jobs(runs: Sequence[Stretch], most: int, folder: str) -> list[MergeJob]:

@@ -97,11 +97,9 @@ class Cache:
         files = storage.walk(f"{self.folder}/tokens")
 
         def whole(key: str) -> TokenShard | None:
-            shard, tokens = self.read_index(key), files.get(f"{key}.tokens")
-            if shard and tokens and tokens.size == shard.tokens * self.itemsize:
-                shard.tally.bad_rows.packed = bytearray()
-                return shard
-            return None
+            shard, tokens = self.for_planning(key), files.get(f"{key}.tokens")
+            is_whole = shard and tokens and tokens.size == shard.tokens * self.itemsize
+            return shard if is_whole else None
 
         keys = {}
         for released in (True, False):  # The current key comes last, so it wins.
@@ -113,8 +111,14 @@ class Cache:
         loaded = {part: shard for part, shard in zip(keys, shards, strict=True) if shard}
         return loaded, len(keys) - len(loaded)
 
+    def for_planning(self, key: str) -> TokenShard | None:
+        """A token shard without the list of its bad rows, which may be long."""
+        if shard := self.read_index(key):
+            shard.tally.bad_rows.packed = bytearray()
+        return shard
+
     def bad_rows(self, shard: TokenShard) -> Iterable[BadRow]:
-        """Read those that `load` has left in the cache."""
+        """Read those that `for_planning` has left in the cache."""
         if not shard.tally.bad_rows:
             return ()
         if not (stored := self.read_index(shard.key)):

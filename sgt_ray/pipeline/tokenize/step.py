@@ -1,7 +1,8 @@
 """The tokenize step, as the driver sees it: which shards are cached, and which go to the actors."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property, partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from sgt_ray.pipeline.tokenize.worker import Tokenize
 from sgt_ray.progress import Progress, watching
 from sgt_ray.sources.bad_rows import refuse_mostly_bad
 from sgt_ray.sources.shard import Part, Reading, Shard
+from sgt_ray.storage.parallel import in_order
 from sgt_ray.tokenizer import Encoder
 
 _SAMPLE_BYTES = 1 << 18
@@ -139,24 +141,35 @@ class Supply:
                 self._cache.copy_tokens(fresh, key)
 
     def _tokenize(self, parts: list[Part]) -> dict[Part, TokenShard]:
+        """The driver reads each index while the workers go on with other parts."""
         self._executor.connect()
+
+        def read_back(part: Part) -> tuple[Part, TokenShard]:
+            if not (shard := self._cache.for_planning(self._cache.key(part))):
+                raise SgtError(
+                    f"What the workers wrote to {self._cache.folder} cannot be read back from it."
+                )
+            return part, shard
+
+        with closing(self._finished(parts)) as finished:
+            loaded = dict(in_order(read_back, finished))
+        return {part: loaded[part] for part in parts}
+
+    def _finished(self, parts: list[Part]) -> Generator[Part, None, None]:
+        """Tokenize them, and give each once its token shard is in the cache."""
         shared = self._shared_archives(parts)
-        self._run_all([one for part in parts for one in shared.get(part, [part])])
+        yield from self._run_all([one for part in parts for one in shared.get(part, [part])])
         jobs = [JoinJob(archive.name, some) for archive, some in shared.items()]
         joined = self._executor.results("join", Join(self._cache, self._worker.staging), jobs)
+        failed = []
         for archive, counts in zip(shared, joined, strict=True):
             if counts:
                 self._count(archive, counts)
-        if failed := [
-            archive for archive, counts in zip(shared, joined, strict=True) if not counts
-        ]:
-            self._run_all(failed)
-        loaded, _ = self._cache.load(parts)
-        if len(loaded) < len(parts):
-            raise SgtError(
-                f"What the workers wrote to {self._cache.folder} cannot be read back from it."
-            )
-        return loaded
+                yield archive
+            else:
+                failed.append(archive)
+        if failed:
+            yield from self._run_all(failed)
 
     def _shared_archives(self, parts: list[Part]) -> dict[Part, list[Part]]:
         """Those that one CPU would take too long over, each with its parts.
@@ -171,11 +184,12 @@ class Supply:
         divided = {archive: parts_for(archive, fair_share) for archive in large}
         return {archive: some for archive, some in divided.items() if len(some) > 1}
 
-    def _run_all(self, parts: list[Part]) -> None:
+    def _run_all(self, parts: list[Part]) -> Iterator[Part]:
         with self._progress.step("tokenize", sum(part.size for part in parts)) as step:
             for part, counts in self._run(parts):
                 if not part.is_of_an_archive:
                     self._count(part, counts)
+                    yield part
                 step.advance(part.size, counts["tokens"])
 
     def _count(self, part: Part, counts: dict[str, int]) -> None:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from sgt_ray import SgtError
-from sgt_ray.pipeline.executor import datasets, ledger, nodes, ray_data
+from sgt_ray.pipeline.executor import datasets, ledger, nodes, on_ray
 from sgt_ray.pipeline.executor.worker import Worker
 
 
@@ -94,8 +94,8 @@ def test_a_stalled_step_names_the_job_that_it_waits_for(cluster, monkeypatch):
     monkeypatch.setattr(datasets, "mapped", lambda _, worker, rows, *__: (worker(r) for r in rows))
     worker = worker_for(lambda job: job.name != "stuck" or named.wait(30))
     rows = [row_of(name, first=number) for number, name in enumerate(names)]
-    step = ray_data.Step("tokenize", worker, rows, names, True, False, None)
-    assert [pickle.loads(result) for _, result in ray_data.run(note, step)] == [True] * 3
+    step = on_ray.Step("tokenize", worker, rows, names, True, False, None)
+    assert [pickle.loads(result) for _, result in on_ray.run(note, step)] == [True] * 3
 
 
 def test_a_filter_that_calls_exit_is_named_with_its_row(project, inline):

@@ -1,4 +1,4 @@
-"""Running a step on Ray Data, in the process that is connected to Ray.
+"""Running a step, in the process that is connected to Ray.
 
 Jobs and results pass through here still pickled.
 """
@@ -11,8 +11,8 @@ from functools import cache
 
 from sgt_ray.cluster import Note
 from sgt_ray.pipeline.executor import datasets, metrics, nodes
+from sgt_ray.pipeline.executor.actor_pool import ActorPool
 from sgt_ray.pipeline.executor.ledger import Ledger
-from sgt_ray.pipeline.executor.warm_pool import WarmPool
 from sgt_ray.pipeline.executor.worker import Worker
 from sgt_ray.progress import watching
 
@@ -28,25 +28,18 @@ class Step:
     job_names: list[str]
     actors: bool
     shares_pool: bool
-    """Whether it runs on the build's warm actors, rather than as a dataset of its own."""
+    """Whether it runs on the build's one actor pool, rather than as a dataset of its own."""
     max_cpus: int | None
     gpus: int = 0
     per_gpu: int = 1
 
 
-@cache
-def _warm_pool(max_cpus: int | None) -> WarmPool:
-    """Only in a child process, which serves one build."""
-    from sgt_ray.cluster import ray_internals
-
-    ray_internals.without_data_helpers()
-    return WarmPool(max_cpus)
+_actor_pool = cache(ActorPool)
+"""Only in a child process, which serves one build."""
 
 
 def prepare(note: Note, to_prove: nodes.Access | None) -> Iterator[int]:
     """Gives the memory that can hold the cache."""
-    import ray.data  # noqa: F401
-
     metrics.register()
     if to_prove:
         nodes.prove(to_prove)
@@ -63,7 +56,7 @@ def run(note: Note, step: Step) -> Iterator[tuple[int, bytes]]:
     """Each job's number with its result, as they finish."""
     worker, unfinished = step.worker, dict(enumerate(step.job_names))
     if step.shares_pool:
-        rows = _warm_pool(step.max_cpus).mapped(worker, step.rows)
+        rows = _actor_pool().mapped(worker, step.rows)
     elif step.gpus:
         nodes.refuse_too_few_gpus(step.gpus)
         rows = datasets.mapped(step.name, worker, step.rows, None, 1, step.gpus, step.per_gpu)
