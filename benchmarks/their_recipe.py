@@ -45,7 +45,7 @@ def index_exams(exams: list[str], language: str, folder: Path) -> None:
 def prepare(folder: Path, work: Path, language_model: str, exams: list[str]) -> None:
     language = "ja" if folder.name == "ja" else "en"
     index_exams(exams, language, own := work / folder.name / "exams")
-    detect = LanguageFilter([language])
+    detect = LanguageFilter([language], language_threshold=0.2)  # Its 0.65 drops nearly all code.
     detect.model.MODEL_URL = language_model
     quality: list[Any] = (
         [] if folder.name == "code" else [GopherRepetitionFilter(language=language)]
