@@ -15,7 +15,7 @@ from measure import SGT, measure, write_recipe
 # The limits suit a corpus of about 15M tokens.
 ROUTES: dict[str, dict[str, object]] = {
     "direct": {},
-    "runs": {"shuffle_in_memory": False, "scratch_limit": "20MB"},
+    "spills": {"shuffle_in_memory": False, "scratch_limit": "20MB"},
     "merged": {"shuffle_in_memory": False, "scratch_limit": "6MB"},
 }
 

@@ -35,14 +35,14 @@ from sgt_ray import Recipe, build, terminal
 from sgt_ray.blocks.manifest import Block
 from sgt_ray.pipeline.executor import Executor, nodes
 from sgt_ray.pipeline.near_duplicates.minhash import SIZE
-from sgt_ray.pipeline.near_duplicates.sheets import Sheet, _divided
+from sgt_ray.pipeline.near_duplicates.signature_files import SignatureFile, _divided
 from sgt_ray.pipeline.output.folder import Output
 from sgt_ray.pipeline.output.sink import Delivery
 from sgt_ray.pipeline.plan import chunks
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard
 from sgt_ray.pipeline.shuffle.assemble import Assembled
-from sgt_ray.pipeline.shuffle.runs import Stretch
 from sgt_ray.pipeline.shuffle.scatter import Scattered
+from sgt_ray.pipeline.shuffle.spills import ByteRange
 from sgt_ray.sources.shard import Tally
 
 _SHARD_TOKENS, _DOCUMENT_TOKENS, _SEGMENT_DOCUMENTS = 25_000_000, 1600, 1300
@@ -109,7 +109,7 @@ class Rehearsal:
         started = time.process_time()
         written = work(job)
         os.link(job.url, kept := f"{file}.run")
-        moved = {number: stretch._replace(url=kept) for number, stretch in written.items()}
+        moved = {number: byte_range._replace(url=kept) for number, byte_range in written.items()}
         return moved, time.process_time() - started
 
     def _tokenize(self, work: Any, part: Any, file: Path) -> tuple[Any, float]:
@@ -133,14 +133,14 @@ class Rehearsal:
             )
             signatures[-near:, 10:] = signatures[copies : copies + near, 10:]
             [whole] = _divided(segments)
-            Sheet("", key, 0, 0, 0, whole).save(signatures, cache, None)
+            SignatureFile("", key, 0, 0, 0, whole).save(signatures, cache, None)
         return shard.counts, shard.tokens * self._rates["tokenize"]
 
     def _scatter(self, scatter: Any, job: Any, file: Path) -> tuple[Any, float]:
-        url, blocks = f"{scatter.folder}/run_{job.number:05}", range(len(scatter.starts))
-        stretches = [(block, Stretch(url, block, [(1, 2**63 + block)])) for block in blocks]
+        url, blocks = f"{scatter.folder}/spill_{job.number:05}", range(len(scatter.starts))
+        ranges = [(block, ByteRange(url, block, [(1, 2**63 + block)])) for block in blocks]
         tokens = sum(one.size for one in job.inputs) // scatter.dtype.itemsize
-        return Scattered(stretches, []), tokens * self._rates["scatter"]
+        return Scattered(ranges, []), tokens * self._rates["scatter"]
 
     def _assemble(self, assemble: Any, job: Any, file: Path) -> tuple[Any, float]:
         block = Block(name=job.name, tokens=job.tokens, documents=0, sha256="", index_sha256="")

@@ -16,7 +16,7 @@ from measure import measure
 from sgt_ray.cluster import Connection
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.near_duplicates.minhash import SIZE
-from sgt_ray.pipeline.near_duplicates.sheets import sheets_of
+from sgt_ray.pipeline.near_duplicates.signature_files import signature_files_of
 from sgt_ray.pipeline.near_duplicates.step import Search
 from sgt_ray.pipeline.plan.corpus import Corpus, Segment, TokenShard
 from sgt_ray.pipeline.tokenize.cache import Cache
@@ -49,7 +49,7 @@ def fill(corpus: Corpus, cache: Cache) -> None:
         return np.random.default_rng(seed).integers(256, size=(_EACH, SIZE), dtype=np.uint8)
 
     rng, (page, link) = np.random.default_rng(2**40), fresh(2**41)[:2]
-    for number, sheet in enumerate(sheets_of(corpus)):
+    for number, file in enumerate(signature_files_of(corpus)):
         own, noise = fresh(number), fresh(number + 2**32)
         own[_COPIES], own[_OF_ONE_PAGE] = (
             fresh(int(rng.integers(number + 1)))[-_COPIES.stop :],
@@ -60,7 +60,7 @@ def fill(corpus: Corpus, cache: Cache) -> None:
         for row in _IN_THE_CHAIN:
             link[rng.integers(SIZE)] = rng.integers(256)
             own[row] = link
-        sheet.save(own, cache, None)
+        file.save(own, cache, None)
 
 
 def search(documents: int, work: str) -> None:

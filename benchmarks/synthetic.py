@@ -17,17 +17,23 @@ import numpy as np
 from sgt_ray.blocks.manifest import Block
 from sgt_ray.pipeline.output.receipts import Receipts
 from sgt_ray.pipeline.output.sink import Delivery, FolderSink
+from sgt_ray.pipeline.plan.blocks import PlannedBlock, cut_into_blocks
 from sgt_ray.pipeline.plan.corpus import Corpus, Segment, TokenShard
+from sgt_ray.pipeline.plan.divide import (
+    NO_NEAR_DUPLICATES,
+    Division,
+    Selection,
+    divide_stage,
+    unique_documents,
+)
 from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.pipeline.plan.step import Plan
-from sgt_ray.pipeline.plan.windows import Window, windows
-from sgt_ray.pipeline.shuffle import runs
+from sgt_ray.pipeline.shuffle import spills
 from sgt_ray.pipeline.shuffle.assemble import Assembled
-from sgt_ray.pipeline.shuffle.runs import Stretch
 from sgt_ray.pipeline.shuffle.scatter import PLACEMENT, Scatter, Scattered, ScatterJob
-from sgt_ray.pipeline.shuffle.step import Room, shuffle
+from sgt_ray.pipeline.shuffle.spills import ByteRange
+from sgt_ray.pipeline.shuffle.step import ScratchSpace, shuffle
 from sgt_ray.pipeline.tokenize.cache import Cache
-from sgt_ray.pipeline.tokenize.select_shards import Selection
 from sgt_ray.progress import Progress
 from sgt_ray.sources.shard import Part, Shard, Tally
 from sgt_ray.storage import File
@@ -38,7 +44,7 @@ _UPLOAD_PART_BYTES = 16 << 20
 _REQUESTS_FOR_A_BLOCK = 9  # Its index, receipts and checks.
 
 
-def planned(documents: int, mean_tokens: int, total: int) -> tuple[Corpus, list[Window], Any]:
+def planned(documents: int, mean_tokens: int, total: int) -> tuple[Corpus, list[PlannedBlock], Any]:
     """8 sources with 5% duplicates, dedup and validation."""
     rng, each = np.random.default_rng(0), documents // _SHARDS
     sources: dict[str, list[Shard]] = {f"source {i}": [] for i in range(_SOURCES)}
@@ -55,13 +61,17 @@ def planned(documents: int, mean_tokens: int, total: int) -> tuple[Corpus, list[
 
     shares = [Fraction(1, _SOURCES)] * _SOURCES
     mixture = Mixture(shares, dict.fromkeys(sources, Fraction(2)), total, 10**7, dedup=True)
-    selection = Selection(sources, lambda parts: {p: token_shard(p) for p in parts}, lambda _: 1)
-    selection.extend(mixture, dict.fromkeys(sources, 0), {})
-    selection.corpus.digest()
-    selection.corpus.forget_hashes()
+    shards = [(name, shard) for name, some in sources.items() for shard in some]
+    corpus = Corpus(shards, {part: token_shard(part) for _, one in shards for part in one.parts})
+    nothing = Selection([], {name: Division() for name in sources})
+    is_unique = unique_documents(corpus.hashes, nothing)
+    divisions = divide_stage(corpus, mixture, nothing, is_unique, NO_NEAR_DUPLICATES, {}).divisions
+    del is_unique
+    corpus.digest()
+    corpus.forget_hashes()
     plan = Plan(seed=0)
-    plan.add_stage(selection.corpus.lengths, selection.divisions, mixture)
-    return selection.corpus, windows(plan.streams, 10**8), selection.divisions
+    plan.add_stage(corpus.lengths, divisions, mixture)
+    return corpus, cut_into_blocks(plan.streams, 10**8), divisions
 
 
 class Counting:
@@ -93,22 +103,24 @@ class Counting:
     def _scatter(self, scatter: Scatter, job: ScatterJob) -> Scattered:
         self.requests["scatter reads"] += len(job.inputs) + 1
         self._write("plan", job.placements.size)
-        placements = runs.read_scratch([job.placements]).view(PLACEMENT)
+        placements = spills.read_scratch([job.placements]).view(PLACEMENT)
         blocks, _, _, lengths = scatter.spans(job, placements)
-        waves, stretches = np.array(scatter.wave_of)[blocks], []
-        for wave, size in enumerate(np.bincount(waves, 2 * lengths + runs.SPAN.itemsize).tolist()):
+        waves, ranges = np.array(scatter.wave_of)[blocks], []
+        for wave, size in enumerate(
+            np.bincount(waves, 2 * lengths + spills.SPAN.itemsize).tolist()
+        ):
             if size:
                 url = f"{wave}/{job.number}"
                 self._blocks_in[url] = np.unique(blocks[waves == wave]).astype(np.uint16)
                 self._write("scatter", int(size))
-                stretches.append((wave, Stretch(url, 0, [(int(size), 0)])))
-        return Scattered(stretches, [])
+                ranges.append((wave, ByteRange(url, 0, [(int(size), 0)])))
+        return Scattered(ranges, [])
 
-    def _merge(self, merge: Any, job: Any) -> dict[int, Stretch]:
+    def _merge(self, merge: Any, job: Any) -> dict[int, ByteRange]:
         self.requests["merge reads"] += len(job.inputs)
-        self._write("merge", sum(run.size for run in job.inputs))
-        blocks = np.unique(np.concatenate([self._blocks_in.pop(run.url) for run in job.inputs]))
-        return {block: Stretch(job.url, 0, [(1, 0)]) for block in blocks.tolist()}
+        self._write("merge", sum(spill.size for spill in job.inputs))
+        blocks = np.unique(np.concatenate([self._blocks_in.pop(spill.url) for spill in job.inputs]))
+        return {block: ByteRange(job.url, 0, [(1, 0)]) for block in blocks.tolist()}
 
     def _assemble(self, assemble: Any, job: Any) -> Assembled:
         self.requests["assemble reads"] += len(job.packets)
@@ -126,7 +138,7 @@ def measure(work: str, documents: int, mean_tokens: int, total: int) -> None:
         f"{len(blocks):,} blocks. Planned in {time.monotonic() - started:.0f} s, at {_peak()}."
     )
     executor: Any = Counting()
-    room, progress = Room(work, 64 * 10**9, may_use_memory=False), Progress(quiet=True)
+    room, progress = ScratchSpace(work, 64 * 10**9, may_use_memory=False), Progress(quiet=True)
     places = FolderSink(work), Receipts(work)
     shuffle(blocks, corpus, Cache("/", "", 2), print, room, *places, executor, progress)
     print(f"The shuffle's jobs took the driver {progress.seconds['plan']:.0f} s, at {_peak()}.")

@@ -7,10 +7,10 @@ from sgt_ray.errors import SgtError
 
 if TYPE_CHECKING:
     from sgt_ray.blocks.reader import Blocks
-    from sgt_ray.blocks.verify import verify
     from sgt_ray.curation.step import curate
     from sgt_ray.pipeline.build import build
     from sgt_ray.recipe import Recipe, Source, Stage
+    from sgt_ray.verification.verify import verify
 
 __all__ = ["Blocks", "Recipe", "SgtError", "Source", "Stage", "build", "curate", "verify"]
 
@@ -22,7 +22,7 @@ _HOMES = {
     "Stage": "recipe",
     "build": "pipeline.build",
     "curate": "curation.step",
-    "verify": "blocks.verify",
+    "verify": "verification.verify",
 }
 
 

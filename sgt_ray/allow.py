@@ -10,6 +10,7 @@ ForBuilds = Literal[
     "missed_shares",
     "public_output",
     "repeated_files",
+    "undecodable_rows",
     "uneven_validation",
     "unmatched_where",
     "unread_files",

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 ABSENT = object()
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 URL_COLUMNS = ("url", "meta.url", "metadata.url")
 _BATCH_CHARACTERS = 1 << 18
 

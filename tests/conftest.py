@@ -103,7 +103,9 @@ def no_waiting(monkeypatch):
     """Retries do not sleep, and know nothing of other tests. Their pauses are kept."""
     pauses = []
     monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
-    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: sum(pauses)))
+    clock = SimpleNamespace(monotonic=lambda: sum(pauses))
+    monkeypatch.setattr("tenacity.time", clock)
+    monkeypatch.setattr(retry, "time", clock)
     monkeypatch.setattr(retry, "_quiet_until", 0)
     monkeypatch.setattr(servers, "_answered", set())
     monkeypatch.delenv("SGT_ANSWERED_SERVERS", raising=False)

@@ -11,9 +11,9 @@ from sgt_ray.blocks.manifest import DROPPED, MANIFEST, REPORT, Manifest
 from sgt_ray.blocks.ownership import exists
 from sgt_ray.errors import SgtError
 from sgt_ray.migrations.outputs import upgrade_claim
-from sgt_ray.sources.choosing import CLAIM
 from sgt_ray.storage.retry import briefly
 
+CLAIM = ".sgt-build.json"
 CLAIM_VERSION = 1
 UNLISTED = (MANIFEST, DROPPED, REPORT)
 """A build's files for which its manifest has no checksum."""

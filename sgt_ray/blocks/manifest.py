@@ -168,7 +168,7 @@ class Manifest(BaseModel):
     digests: dict[str, str] = {}
     """Of the documents behind `val`, and behind each stage: `train/0`, `train/1` and so on."""
     defaults: dict[str, Any] = {}
-    """The older release's defaults with which it was begun, and which it keeps."""
+    """The defaults of an earlier version, if it was begun with those. It keeps them."""
     user_files: dict[str, dict[str, str]] = {}
     """By source, the SHA-256 of each file that the user's functions read or imported."""
     rule_versions: dict[str, int] = {}

@@ -87,8 +87,8 @@ _order = lru_cache(8)(Order)  # Kept here, so that a `StagedOrder` can be pickle
 class StagedOrder:
     """The stages in turn, each in an `Order` of its own. So a later stage moves no earlier batch.
 
-    `gains` is for a run that had started another epoch when its data gained a stage. Each is how
-    many stages there were, and the step at which the new one starts.
+    `added_stages` is for a run that had started another epoch when its data gained a stage. Each
+    item is how many stages there were, and the step at which the new one starts.
     """
 
     def __init__(
@@ -98,12 +98,12 @@ class StagedOrder:
         seq_len: int,
         global_batch: int,
         seed: int,
-        gains: Sequence[tuple[int, int]] = (),
+        added_stages: Sequence[tuple[int, int]] = (),
     ) -> None:
         """`stages` has the tokens of each, by name."""
         self._tokens = list(stages.values())
         self._settings = block_tokens, seq_len, global_batch, seed
-        self._gains = [(count, step) for count, step in gains if count < len(stages)]
+        self._added_stages = [(count, step) for count, step in added_stages if count < len(stages)]
         self.steps: list[range] = []
         """For each stage, the steps that serve it for the first time."""
         for number, (name, tokens) in enumerate(stages.items()):
@@ -112,12 +112,14 @@ class StagedOrder:
                     f"The stage {name!r} has {tokens:,} tokens, and one batch of {global_batch} x "
                     f"{seq_len} needs more. Lower global_batch or seq_len."
                 )
-            start = dict(self._gains).get(number, self.steps[-1].stop if number else 0)
+            start = dict(self._added_stages).get(number, self.steps[-1].stop if number else 0)
             self.steps.append(range(start, start + _order(tokens, *self._settings).steps_per_epoch))
         self.steps_per_epoch = sum(map(len, self.steps))
 
     def starts(self, step: int) -> np.ndarray:
-        count = next((count for count, until in self._gains if step < until), len(self.steps))
+        count = next(
+            (count for count, until in self._added_stages if step < until), len(self.steps)
+        )
         if step < self.steps[count - 1].stop:
             stage = next(number for number, steps in enumerate(self.steps) if step < steps.stop)
             return self._starts_in(stage, step - self.steps[stage].start, [stage] if stage else [])

@@ -15,13 +15,13 @@ from sgt_ray.errors import SgtError
 _HEAD_BYTES = 1024
 _REPORT_HEAD = re.compile(
     rb'<!doctype html>\s<html lang="en">\s(<meta [^>]*>\s)*'
-    # Pages of earlier releases have only the title.
+    # Pages of sgt-ray 0.1.0 have only the title.
     rb'(<meta name="generator" content="sgt-ray">|<title>[^<]* tokens: sgt-ray report</title>)'
 )
 
 
 def is_our_report(url: str) -> bool:
-    """Whether a page of `sgt report` is there, from this release or an earlier one."""
+    """Whether a page of `sgt report` is there."""
     head = bytearray(_HEAD_BYTES)
     try:
         storage.read_into(url, 0, memoryview(head))

@@ -129,11 +129,15 @@ class Blocks:
         return next(stage for stage in self.stages if position < stage.stop)
 
     def order(
-        self, seq_len: int, global_batch: int, seed: int, gains: Sequence[tuple[int, int]] = ()
+        self,
+        seq_len: int,
+        global_batch: int,
+        seed: int,
+        added_stages: Sequence[tuple[int, int]] = (),
     ) -> StagedOrder:
         """The one in which training reads it."""
         stages = {stage.name: stage.stop - stage.start for stage in self.stages}
-        return StagedOrder(stages, self.block_tokens, seq_len, global_batch, seed, gains)
+        return StagedOrder(stages, self.block_tokens, seq_len, global_batch, seed, added_stages)
 
     def _index(self, number: int) -> "pa.Table":
         import pyarrow as pa

@@ -85,14 +85,15 @@ class Cleaner:
                 return True
             return re.sub(r"(?s).*\.py:", ".py:", place)
 
-        return self._with_places(unplaced)
+        return self.with_places(unplaced)
 
     @property
     def with_file_names(self) -> dict[str, Any]:
         """The same, with the files' names but not their folders."""
-        return self._with_places(lambda key, place: without_secrets(place).rpartition("/")[2])
+        return self.with_places(lambda key, place: without_secrets(place).rpartition("/")[2])
 
-    def _with_places(self, spell: Callable[[str, str], object]) -> dict[str, Any]:
+    def with_places(self, spell: Callable[[str, str], object]) -> dict[str, Any]:
+        """Give the settings in use. `spell` takes a key and its file, and says how to write it."""
         settings = deciding(self.settings, Decides.TOKENS)
         for group in (settings, settings.get("score", {})):
             for key in group.keys() & {*_LISTS, "transform", "function", "model"}:
@@ -104,24 +105,9 @@ class Cleaner:
     @cached_property
     def digest(self) -> str:
         """Covers the settings and their files' content. Empty if there is nothing to do."""
-        return self._digest(self.placeless) if self.placeless else ""
+        return self.digest_of(self.placeless) if self.placeless else ""
 
-    def as_released(self, places: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-        """The settings and digest as the first release spelled them, with files at `places`."""
-        settings = deciding(self.settings, Decides.TOKENS)
-        if "blocklist" in settings:
-            settings["blocklist"] = places.get("blocklist") or without_secrets(
-                settings["blocklist"]
-            )
-        if "function" in settings and (earlier := places.get("function")):
-            file, name = earlier.rpartition(":")[0], settings["function"].rpartition(":")[2]
-            if file.endswith(".py") and ".py:" in settings["function"]:
-                settings["function"] = f"{file}:{name}"
-        if self.classifier and self.gpus:  # That release scored in fp32, so nothing of it fits.
-            settings["score"]["precision"] = GPU_PRECISION
-        return settings, self._digest(settings)
-
-    def _digest(self, settings: Mapping[str, Any]) -> str:
+    def digest_of(self, settings: Mapping[str, Any]) -> str:
         rules = {key: value for key, value in settings.items() if key not in _LISTS}
         code = {key: function.code for key, function in self.functions.items()}
         covered = (rules, self.words, code.pop("function", b""), *code.values())

@@ -58,7 +58,7 @@ def _passing(
 
 def original_hash(document: Document) -> int | None:
     """The hash that its text had before any filter, also a curation's. None if it is the same."""
-    if (field := document.part.shard.original_field) and (stored := document.value(field)):
+    if (field := document.part.shard.layout.original_field) and (stored := document.value(field)):
         if not re.fullmatch("[0-9a-f]{16}", str(stored)):
             raise SgtError(f"{document.place}: {field!r} holds no hash that `sgt curate` wrote.")
         return int(stored, 16)

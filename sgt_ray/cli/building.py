@@ -65,7 +65,7 @@ def plan(
     refuse_flags({"--gpus": gpus, "--gpu": gpu, "--days": days, "--mfu": mfu}, "a recipe")
     loaded = Recipe.load(file, overrides or ())
 
-    from sgt_ray.pipeline.estimate import estimate
+    from sgt_ray.forecast.estimate import estimate
     from sgt_ray.progress import Progress
     from sgt_ray.report.forecast import forecast
 

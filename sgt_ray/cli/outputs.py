@@ -29,7 +29,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every file of an output. Exits with 1 if any is faulty."""
-    from sgt_ray.blocks.verify import verify
+    from sgt_ray.verification.verify import verify
 
     verdict = verify(output, sample, recipe=recipe, quiet=False)
     print_result(as_json, vars(verdict) | {"ok": verdict.ok}, str(verdict))

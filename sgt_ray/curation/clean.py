@@ -22,7 +22,7 @@ from sgt_ray.curation.cleaned import KEPT, Notes
 from sgt_ray.curation.scores import Cut, KnownScores, hash_of
 from sgt_ray.curation.verdicts import DROPS, Verdicts, shown
 from sgt_ray.documents import Document, batches
-from sgt_ray.pipeline.shuffle.runs import Stretch
+from sgt_ray.pipeline.shuffle.spills import ByteRange
 from sgt_ray.sources.bad_rows import refuse_mostly_bad
 from sgt_ray.sources.shard import EXAMPLES, Part, Reading
 from sgt_ray.tokenizer.encode import mend_surrogates
@@ -40,7 +40,7 @@ class Job:
     """What the names of its results start with."""
     only_prepares: bool = False
     """Whether it stops before `repeated_lines`, so that those can be counted."""
-    repeated: Sequence[Stretch] = ()
+    repeated: Sequence[ByteRange] = ()
     cut: Cut | None = None
 
     @property
@@ -103,7 +103,7 @@ class Clean:
     def _original(self, document: Document) -> str | None:
         """By this a build knows a val document's twins, which the filters made look different."""
         part = document.part
-        if not part.shard.bundled and part.shard.file.fingerprint in self.read_twice:
+        if part.shard.has_rows and part.shard.file.fingerprint in self.read_twice:
             return f"{hash_of(f'{part.shard.version} {part.number} {document.row}'):016x}"
         return f"{own:016x}" if (own := stream.original_hash(document)) else None
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from sgt_ray import storage
 from sgt_ray.curation import tables
 from sgt_ray.curation.verdicts import Seen, Shown
+from sgt_ray.sources.file_names import FileNames
 from sgt_ray.sources.shard import Shard
 
 KEPT = pa.schema(
@@ -63,10 +64,8 @@ class Cleaned:
 
     def origins(self, rows: np.ndarray) -> tuple[pa.Array, np.ndarray]:
         """The file of each of the part's rows, and its row there."""
-        names = pa.array([file.name for file in self.shard.files])
-        if self.shard.bundled:
-            return names.take(rows - 1), np.ones_like(rows)
-        return names.take(np.zeros_like(rows)), rows + self.rows_before
+        files = FileNames([self.shard.file_names])
+        return files.origins(np.zeros_like(rows), rows + self.rows_before)
 
 
 class Piece(NamedTuple):

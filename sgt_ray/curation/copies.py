@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from itertools import pairwise
 
 import numpy as np
@@ -15,13 +14,16 @@ from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.near_duplicates.bands import Bands
 from sgt_ray.pipeline.near_duplicates.minhash import SIZE
-from sgt_ray.pipeline.near_duplicates.sheets import SheetWriter
+from sgt_ray.pipeline.near_duplicates.signature_files import SignatureWriter
 from sgt_ray.pipeline.near_duplicates.step import Search
-from sgt_ray.pipeline.plan.shares import Mixture
-from sgt_ray.pipeline.tokenize.step import Supply
+from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
+from sgt_ray.pipeline.plan.dedup import first_of_each
+from sgt_ray.pipeline.plan.divide import NO_NEAR_DUPLICATES
+from sgt_ray.pipeline.plan.selection import missing_parts
+from sgt_ray.pipeline.tokenize.step import TokenShardLoader
 from sgt_ray.pipeline.tokenize.worker import Tokenize
 from sgt_ray.progress import Progress
-from sgt_ray.sources.shard import Shard
+from sgt_ray.sources.shard import Part, Shard
 from sgt_ray.sources.version import version_of
 
 COPY = np.dtype(
@@ -57,7 +59,7 @@ def find_copies(
 ) -> Copies:
     """Of equal documents the first stays, by source, shard and row."""
     filled = {name: [one for one in own if one.documents] for name, own in cleaned.items()}
-    shards = {name: list(map(_as_shard, own)) for name, own in filled.items() if own}
+    shards = [(name, _as_shard(part)) for name, own in filled.items() for part in own]
     if not (inputs.recipe.drops_copies and shards):
         return Copies()
     parts = [part for own in filled.values() for part in own]
@@ -66,25 +68,28 @@ def find_copies(
         inputs.recipe.near_duplicates,
     )
     search = Search(similarity, inputs.tokenizer, cache, scratch, executor) if similarity else None
-    signer = SheetWriter if similarity else None
+    signer = SignatureWriter if similarity else None
     worker = Tokenize(inputs.tokenizer, inputs.reading, {}, cache, scratch, signer=signer)
-    supply = Supply(shards, None, worker, executor, progress, search)
-    everything = Mixture(None, dict.fromkeys(shards, Fraction(1)), None, 0, dedup=True)
+    loader = TokenShardLoader(shards, worker, executor, progress)
+    loaded: dict[Part, TokenShard] = {}
     try:
-        supply.tokenize(everything, dict.fromkeys(shards, 0), {})
+        while missing := missing_parts(shards, loaded):
+            loaded |= loader.load(missing)
+        corpus = Corpus(shards, loaded)
+        is_unique = first_of_each(corpus.hashes)
+        near = search(corpus, is_unique, loader.mend) if search else NO_NEAR_DUPLICATES
     except SgtError as error:
-        for part in (part for part in parts if f"{part.kept}: truncated, corrupt" in str(error)):
-            raise tables.discarded(part.kept) from None
+        if damaged := [part for part in parts if f"{part.kept}: truncated, corrupt" in str(error)]:
+            raise tables.discarded(damaged[0].kept) from None
         raise
 
-    corpus, divisions = supply.selection.corpus, supply.selection.divisions.values()
-    is_copy = np.ones(len(corpus.lengths), bool)
-    for division in divisions:
-        is_copy[division.train] = False
-    near = np.concatenate([division.near_duplicates for division in divisions])
+    is_copy = ~is_unique
+    is_copy[near["document"]] = True
     bounds = np.array(corpus.shard_bounds, np.uint32)
     # A text that gives no token is in no corpus, so a document's number may not be its position.
     spans = [slice(first, last) for first, last in pairwise(corpus.shard_bounds)]
+    if not len(corpus.lengths):
+        return Copies()
     positions = np.concatenate([corpus.rows(span) - 1 for span in spans if span.start < span.stop])
 
     documents = np.flatnonzero(is_copy).astype(np.uint32)

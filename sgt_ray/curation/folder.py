@@ -6,11 +6,11 @@ from hashlib import sha256
 
 from sgt_ray import storage
 from sgt_ray.blocks import ownership
+from sgt_ray.blocks.claim import CLAIM
 from sgt_ray.blocks.manifest import CARD, REPORT
 from sgt_ray.curation.record import Record
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Recipe
-from sgt_ray.sources.choosing import CLAIM
 
 RECIPE = "recipe.yaml"
 _ELSEWHERE = "give --to another folder"

@@ -24,7 +24,7 @@ def has_pages(part: Part) -> bool:
 def key_of(part: Part) -> str:
     """It covers what the part's documents are before any filter."""
     shard = part.shard
-    how = shard.format, shard.text_field, shard.encoding, shard.extractor
+    how = shard.format, shard.layout.text_field, shard.layout.encoding, shard.layout.extractor
     return digest([_VERSION, shard.identity, shard.version, part.number, part.count, how])
 
 
@@ -72,5 +72,5 @@ def extracted(cache: str, part: Part, tally: Tally) -> Iterator[Document]:
             if reason:
                 tally.skip(tally.rows, reason)
             else:
-                columns = None if part.shard.bundled else {"url": url, "date": date}
+                columns = {"url": url, "date": date} if part.shard.format == "warc" else None
                 yield Document(part, tally.rows, text, columns)

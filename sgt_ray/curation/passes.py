@@ -18,7 +18,8 @@ from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.tokenize.freshness import Freshness
 from sgt_ray.pipeline.tokenize.step import rows_of
 from sgt_ray.progress import Progress
-from sgt_ray.sources.shard import Part
+from sgt_ray.sources.bad_rows import refuse_undecodable
+from sgt_ray.sources.shard import INVALID_TEXT, BadRows, Part
 
 
 @dataclass
@@ -68,7 +69,12 @@ class Passes:
                     "file that its filters read has changed meanwhile. Run the same command."
                 )
             if not job.part.number:
-                rows_before = 0
+                rows_before, bad, others = 0, BadRows(), 0
+            invalid = notes.dropped[INVALID_TEXT]
+            bad.reasons[INVALID_TEXT] += invalid
+            others += notes.documents + notes.dropped.total() - invalid
+            if job.part.number == job.part.count - 1:
+                refuse_undecodable(job.part.shard, bad, others, inputs.reading)
             amounts = notes.documents, notes.bytes, notes.dropped.total(), tuple(notes.checksums)
             cleaned[job.source].append(Cleaned(job.url, job.part.shard, rows_before, *amounts))
             rows_before += notes.rows

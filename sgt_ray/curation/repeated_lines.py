@@ -17,7 +17,7 @@ from sgt_ray.curation.cleaned import Cleaned, Piece, even_shares
 from sgt_ray.curation.scores import hash_of
 from sgt_ray.documents import Document, Drop
 from sgt_ray.pipeline.executor import Executor
-from sgt_ray.pipeline.shuffle.runs import Stretch, by_number, read_scratch, write_run
+from sgt_ray.pipeline.shuffle.spills import ByteRange, by_number, read_scratch, write_spill
 from sgt_ray.sources.shard import Limit, Tally
 from sgt_ray.tokenizer.encode import mend_surrogates
 
@@ -36,7 +36,7 @@ class _Count:
     """Each with its part's number."""
     partitions: int
 
-    def run(self) -> dict[int, Stretch]:
+    def run(self) -> dict[int, ByteRange]:
         records = np.concatenate([_counted(*pair) for pair in self.pieces])
         numbers = records["hash"] % np.uint64(self.partitions)
         return _write_by(self.url, numbers, records)
@@ -48,10 +48,10 @@ class _Sum:
 
     name: str
     url: str
-    inputs: list[Stretch]
+    inputs: list[ByteRange]
     most: int
 
-    def run(self) -> dict[int, Stretch]:
+    def run(self) -> dict[int, ByteRange]:
         records = read_scratch(self.inputs).view(_COUNTED)
         _, line = np.unique(records["hash"], return_inverse=True)
         records["documents"] = np.bincount(line, records["documents"])[line]
@@ -77,12 +77,12 @@ def _counted(part: int, piece: Piece) -> np.ndarray:
     return records
 
 
-def _write_by(url: str, numbers: np.ndarray, records: np.ndarray) -> dict[int, Stretch]:
+def _write_by(url: str, numbers: np.ndarray, records: np.ndarray) -> dict[int, ByteRange]:
     order = np.argsort(numbers)
-    return write_run(url, by_number(records[order], numbers[order]))
+    return write_spill(url, by_number(records[order], numbers[order]))
 
 
-def _run(job: _Count | _Sum) -> dict[int, Stretch]:
+def _run(job: _Count | _Sum) -> dict[int, ByteRange]:
     return job.run()
 
 
@@ -92,14 +92,14 @@ def find(
     most: int,
     scratch: str,
     executor: Executor,
-) -> list[list[Stretch]]:
+) -> list[list[ByteRange]]:
     """For each part of a source, where the hashes of its repeated lines are."""
 
-    def run(step: str, jobs: Sequence[_Count | _Sum]) -> dict[int, list[Stretch]]:
+    def run(step: str, jobs: Sequence[_Count | _Sum]) -> dict[int, list[ByteRange]]:
         written = defaultdict(list)
-        for stretches in executor.results(step, _run, jobs):
-            for number, stretch in stretches.items():
-                written[number].append(stretch)
+        for ranges in executor.results(step, _run, jobs):
+            for number, byte_range in ranges.items():
+                written[number].append(byte_range)
         return written
 
     numbers = {part.url: number for number, part in enumerate(parts)}
@@ -121,8 +121,8 @@ def find(
     return [found[number] for number in range(len(parts))]
 
 
-def rule(stretches: Sequence[Stretch], most: int) -> Rule:
-    known = read_scratch(stretches).view(_COUNTED)
+def rule(ranges: Sequence[ByteRange], most: int) -> Rule:
+    known = read_scratch(ranges).view(_COUNTED)
     hashes, firsts = np.unique(known["hash"], return_index=True)
     counts, limit = known["documents"][firsts], Limit("repeated_lines", high=most)
 

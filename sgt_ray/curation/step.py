@@ -189,7 +189,13 @@ def _review(inputs: Inputs, progress: Progress) -> list[str]:
 def _settings_id(inputs: Inputs, format: TextFormat) -> str:
     recipe = inputs.recipe
     shards = [
-        [name, [(s.file.name, key_of(s.parts[0]), s.filters, s.options) for s in some]]
+        [
+            name,
+            [
+                (s.file.name, key_of(s.parts[0]), s.processing.filters, s.processing.options)
+                for s in some
+            ],
+        ]
         for name, some in inputs.shards.items()
     ]
     copies = [recipe.near_duplicates, inputs.cache.tokenizer] if recipe.drops_copies else None

@@ -23,7 +23,7 @@ def write_demo(folder: Path) -> Path:
     """Write the demo's files, leaving alone those that are there already. Returns the recipe."""
     home, files = os.path.abspath(folder), _files()
     recipe, shard = f"{home}/{_RECIPE}", Path(home, _FIRST_SHARD)
-    # Earlier releases kept no record, but nobody else has the demo's essays.
+    # sgt-ray 0.1.0 kept no record, but nobody else has the demo's essays.
     has_essays = shard.is_file() and shard.read_bytes() == files[_FIRST_SHARD]
     if not (ownership.recorded_hashes(recipe) or has_essays):
         for name in files:  # A source's folder counts as a whole, since all of it would be built.

@@ -17,3 +17,10 @@ def upgrade_manifest(fields: dict[str, Any]) -> dict[str, Any]:
         if source["redistribute"] and any(path.startswith("hf://") for path in source["path"]):
             source["redistribute"] = None
     return upgrade_claim(fields) | {"has_bad_rows": "rejects.jsonl" in fields["files"]}
+
+
+def source_as_read(name: str, recipe: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Give a manifest's source, with the keys that make it read as it did for that build."""
+    source = recipe["sources"][name]
+    # In 0.1.0, quotes enclosed cells in a TSV too.
+    return source | {"quotes": True} if defaults and source.get("quotes") is None else source

@@ -17,10 +17,11 @@ from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.published import Paths, public_name
 from sgt_ray.blocks.reader import split_of
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
+from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard, SourceShard
+from sgt_ray.pipeline.plan.divide import GivenSplit
 from sgt_ray.recipe import Source
 from sgt_ray.sources.listing import as_shards
-from sgt_ray.sources.shard import Reading, Shard, without_commit
+from sgt_ray.sources.shard import Processing, Reading, Shard, without_commit
 from sgt_ray.sources.version import content_key
 from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer
@@ -50,34 +51,36 @@ class Borrowed:
             with build.explaining(block.name):
                 files.append(storage.stat(f"{build.root}/{block.name}"))
         shards = as_shards(BORROWED, Source(path=[output], format="tokens"), files, reading)
-        shards = [replace(shard, options=BORROWED, is_held_out=True) for shard in shards]
+        processing = Processing(options=BORROWED, decontaminates=False)
+        shards = [replace(shard, processing=processing) for shard in shards]
         return cls(build, shards, paths)
 
     @property
     def blocks(self) -> list[Block]:
         return self.build.manifest.splits["val"].blocks
 
-    def documents_in(self, corpus: Corpus) -> np.ndarray:
-        """The split's documents, and those from the same rows, which filters may have changed."""
+    @property
+    def labelled_shards(self) -> list[SourceShard]:
+        """Its label is what `matches.parquet` gives as the source of these documents."""
+        return [(BORROWED, shard) for shard in self.shards]
+
+    def found_in(self, corpus: Corpus) -> GivenSplit:
+        """Find the split's documents, and those from the same rows, which filters may change."""
         rows, found = self._rows(), []
         for read, first in zip(corpus.shards, corpus.shard_bounds, strict=False):
             shard, documents = read.shard, np.arange(first, first + read.documents, dtype=np.uint32)
-            if shard.is_held_out:
+            if read.source == BORROWED:
                 found.append(documents)
                 continue
             by_file = [self._rows_of(file, read, rows) for file in shard.files]
             wanted = by_file[0]
-            if shard.bundled:  # A row for each file.
+            if not shard.has_rows:  # Each of its files is a row.
                 wanted = [row for row, some in enumerate(by_file, 1) if some]
             if wanted and read.documents:
                 own = corpus.rows(slice(first, first + read.documents))
                 found.append(documents[np.isin(own, wanted)])
-        return np.concatenate(found)
-
-    @property
-    def originals(self) -> np.ndarray:
-        """The hashes of the split's texts from before the lender's filters, where it has them."""
-        return np.frombuffer(bytes.fromhex(self.build.manifest.validation_originals), "<u8")
+        originals = np.frombuffer(bytes.fromhex(self.build.manifest.validation_originals), "<u8")
+        return GivenSplit(np.concatenate(found), originals)
 
     def _rows_of(self, file: File, read: ReadShard, rows: Rows) -> list[int]:
         """The split's rows in a file, which is known by its content, or by its name and size."""

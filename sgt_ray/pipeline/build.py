@@ -1,46 +1,53 @@
 """A build, from recipe to manifest: list, tokenize, plan, shuffle, finish."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from sgt_ray import storage
 from sgt_ray.allow import Refusal, refuse
 from sgt_ray.blocks.manifest import MANIFEST, TOKENIZER, Manifest
 from sgt_ray.blocks.published import paths_in, public_manifest
 from sgt_ray.cluster import Connection, refuse_job_folder
-from sgt_ray.errors import SgtError, explaining_os_errors
+from sgt_ray.errors import explaining_os_errors
 from sgt_ray.pipeline.cache_users import record_use
 from sgt_ray.pipeline.defaults import min_shards
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.executor.nodes import Access
-from sgt_ray.pipeline.inputs import Inputs, list_inputs, record_commits, state_folder
-from sgt_ray.pipeline.near_duplicates.sheets import SheetWriter
+from sgt_ray.pipeline.inputs import Inputs, list_inputs, record_commits
+from sgt_ray.pipeline.near_duplicates.signature_files import SignatureWriter
 from sgt_ray.pipeline.near_duplicates.step import Search
 from sgt_ray.pipeline.output.copy import Copy
 from sgt_ray.pipeline.output.counts import used_in
 from sgt_ray.pipeline.output.describe import describe
-from sgt_ray.pipeline.output.digests import Planned, digest_of, stream_names
-from sgt_ray.pipeline.output.finished import finished_build
+from sgt_ray.pipeline.output.digests import Planned, new_digests
+from sgt_ray.pipeline.output.finished import finished_build, open_output
 from sgt_ray.pipeline.output.folder import Output
-from sgt_ray.pipeline.output.heritage import by_stages, why_retired
 from sgt_ray.pipeline.output.side_files import side_files, write_side_file
-from sgt_ray.pipeline.output.sink import Sink, refuse_too_many_blocks, sink_for
-from sgt_ray.pipeline.plan.corpus import Corpus
+from sgt_ray.pipeline.output.sink import refuse_too_many_blocks, sink_for
+from sgt_ray.pipeline.plan.blocks import cut_into_blocks
+from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
+from sgt_ray.pipeline.plan.divide import (
+    NO_NEAR_DUPLICATES,
+    Division,
+    Selection,
+    divide_stage,
+    unique_documents,
+)
 from sgt_ray.pipeline.plan.mix import Stream
+from sgt_ray.pipeline.plan.selection import Demand, missing_parts
 from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.pipeline.plan.step import Plan
-from sgt_ray.pipeline.plan.windows import windows
 from sgt_ray.pipeline.review import only_for_curate, review, review_output, review_stage
 from sgt_ray.pipeline.shuffle.scratch import scratch_folder
-from sgt_ray.pipeline.shuffle.step import Room, shuffle
-from sgt_ray.pipeline.tokenize.step import Supply
+from sgt_ray.pipeline.shuffle.step import ScratchSpace, shuffle
+from sgt_ray.pipeline.tokenize.step import TokenShardLoader, refuse_unreadable
 from sgt_ray.pipeline.tokenize.worker import Tokenize
 from sgt_ray.pipeline.vocabulary.checks import check_tokens
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
+from sgt_ray.sources.shard import Part
 
 
 @dataclass(frozen=True)
@@ -93,130 +100,138 @@ def _build(recipe: Recipe, overwrite: bool, executor: Executor, progress: Progre
         inputs = list_inputs(recipe, progress.note, overwrite)
         refusals, warnings = review(inputs, progress.note)
         refusals += review_output(inputs, sink)
-    recipe, warnings = inputs.recipe, refuse(refusals, recipe.allow) + warnings
-    for warning in warnings:
-        progress.note(f"warning: {warning}")
+    recipe, cache = inputs.recipe, inputs.cache
+    warnings = _told(refuse(refusals, recipe.allow) + warnings, progress)
     sink.prepare()
-    state = state_folder(recipe.cache, recipe.output)
-    output = _output_for(inputs, sink, state)
-    if output.manifest and output.manifest.retired_rules and not overwrite:
-        # The very build may be there, as an earlier version of a rule made it.
-        as_built = replace(inputs, stored_versions=output.manifest.rule_versions)
-        if (earlier := _output_for(as_built, sink, state)).is_ours:
-            why = why_retired(output.manifest)
-            if not (manifest := finished_build(earlier, sink, as_built, overwrite)):
-                raise SgtError(
-                    f"{output.url} lacks a file, or cannot be checked against its recipe. {why} "
-                    "Restore it from a copy, or build it anew with --overwrite."
-                )
-            warnings.append(
-                f"{output.url} is whole, and stays as it is. {why} --overwrite builds it anew."
-            )
-            progress.note(f"warning: {warnings[-1]}")
-            record_use(state, output.url, inputs.cache_keys, only_if_missing=True)
-            return _built(inputs, manifest, (), (), warnings, progress)
-    output.refuse_if_taken(overwrite)
-    if manifest := finished_build(output, sink, inputs, overwrite):
-        record_use(state, output.url, inputs.cache_keys, only_if_missing=True)
-        return _built(inputs, manifest, (), (), warnings, progress)
+    output = open_output(inputs, sink)
+    manifest, remarks = finished_build(output, sink, inputs, overwrite)
+    if manifest:
+        record_use(output.state, output.url, inputs.cache_keys, only_if_missing=True)
+        return _built(inputs, manifest, (), (), warnings + _told(remarks, progress), progress)
 
     with _workplace(inputs, output, overwrite, executor, progress) as scratch:
         # Tokenize and plan: give each document its place. The output is not touched yet.
-        supply = _supply(inputs, scratch, executor, progress)
-        planned, refusals = _plan(recipe, stages, supply, progress)
+        loader, search = _steps_on_ray(inputs, scratch, executor, progress)
+        planned, refusals = _tokenize_and_plan(inputs, loader, search, progress)
         if "lossy_tokenizer" not in recipe.allow:
             refusals += check_tokens(inputs.tokenizer.name, planned.corpus, recipe.sources)
         warnings += refuse(refusals, recipe.allow)
-        corpus, streams, divisions = planned.corpus, planned.streams, supply.selection.divisions
-        refuse_too_many_blocks(sink, [one.tokens for one in streams["train"]], recipe.block_tokens)
+        sizes = [stream.tokens for stream in planned.streams["train"]]
+        refuse_too_many_blocks(sink, sizes, recipe.block_tokens)
         output.drop_outdated(planned, inputs.defaults, overwrite)
 
-        # Shuffle: write the blocks that are missing.
-        files = side_files(inputs, corpus, divisions, sink.is_shared)
+        # Shuffle: claim the output, and write the blocks that are missing.
+        files = side_files(inputs, planned.corpus, planned.selection.divisions, sink.is_shared)
         shown = [TOKENIZER] if sink.is_shared else list(files)
-        borrowed = inputs.borrowed.blocks if inputs.borrowed else []
-        names = [block.name for block in planned.blocks] + [block.name for block in borrowed]
-        record_use(state, output.url, inputs.cache_keys)
+        to_copy = inputs.borrowed.blocks if inputs.borrowed else []
+        names = [block.name for block in planned.blocks] + [block.name for block in to_copy]
+        record_use(output.state, output.url, inputs.cache_keys)
         marks = {"digests": planned.digests, "defaults": inputs.defaults}
         reused = output.begin(names, shown, progress.note, stage_ids=inputs.stage_ids, **marks)
-        written = {}
+        written, receipts = {}, output.receipts
         if inputs.borrowed:
-            copy = Copy(inputs.borrowed.build, sink, output.receipts)
-            to_copy = [block for block in borrowed if block.name not in reused]
-            written = copy.run(to_copy, executor, progress)
+            to_copy = [block for block in to_copy if block.name not in reused]
+            written = Copy(inputs.borrowed.build, sink, receipts).run(to_copy, executor, progress)
         missing = [block for block in planned.blocks if block.name not in reused]
-        room, cache = Room(scratch, recipe.scratch_limit, recipe.shuffle_in_memory), inputs.cache
+        space = ScratchSpace(scratch, recipe.scratch_limit, recipe.shuffle_in_memory)
         written |= shuffle(
-            missing, corpus, cache, supply.mend, room, sink, output.receipts, executor, progress
+            missing, planned.corpus, cache, loader.mend, space, sink, receipts, executor, progress
         )
 
         # Finish: the manifest goes last, so it exists only in a complete output.
+        checksums = {}
+        for name, pieces in files.items():
+            url = f"{output.url if name in shown else output.state}/{name}"
+            checksums[name] = write_side_file(url, pieces)
+            if name not in shown:
+                progress.note(f"{name} names what was left out, so it is not uploaded: {url}")
         blocks = [written.get(name) or reused[name] for name in names]
-        checksums = {
-            name: write_side_file(f"{output.url if name in shown else state}/{name}", pieces)
-            for name, pieces in files.items()
-        }
-        for name in sorted(files.keys() - shown):
-            progress.note(f"{name} names what was left out, so it is not uploaded: {state}/{name}")
-        hashes = planned.digests, supply.selection.originals
-        manifest = describe(inputs, corpus, divisions, streams, blocks, checksums, *hashes)
+        manifest = describe(inputs, planned, blocks, checksums)
         stored = public_manifest(manifest, sink.url) if sink.is_shared else manifest
         output.finish(stored)
-    built = _built(inputs, manifest, supply.fresh, written, warnings, progress)
+    built = _built(inputs, manifest, loader.fresh, written, warnings, progress)
     return replace(built, manifest=stored)
 
 
-def _output_for(inputs: Inputs, sink: Sink, state: str) -> Output:
-    folders = inputs.recipe.cache_folders
-    output = Output(sink, inputs.ids, state, folders, partial(by_stages, inputs))
-    output.recognise(inputs.released_ids(output.manifest))
-    return output
+def _tokenize_and_plan(
+    inputs: Inputs, loader: TokenShardLoader, search: Search | None, progress: Progress
+) -> tuple[Planned, list[Refusal]]:
+    """Plan each stage in turn. Gives the plan, and the refusals that only it can show."""
+    recipe, least = inputs.recipe, min_shards(inputs.recipe, inputs.defaults)
+    plan, digests, refusals = Plan(recipe.seed), dict[str, str](), list[Refusal]()
+    loaded: dict[Part, TokenShard] = {}
+    corpus = Corpus([], loaded)
+    selection = Selection(inputs.first_shards, {name: Division() for name in inputs.shards})
+    for stage in (stages := Mixture.each_of(recipe)):
+        earlier = selection
+        spent = plan.spent(corpus.lengths, earlier.divisions)
+        spare = plan.spare(corpus.lengths, earlier.divisions, stage)
+        demand = Demand.of(stage, inputs.shards, corpus, earlier, spent, least)
+        densities = {name: loader.density(one) for name, one in demand.to_sample(loaded).items()}
+
+        # While the stage needs other shards than those selected: tokenize, find duplicates, divide.
+        while (shards := demand.shards(loaded, densities)) != selection.shards:
+            if missing := missing_parts(shards, loaded):
+                loaded |= loader.load(missing)
+                continue  # Their true sizes may call for more shards, or for fewer.
+            selection = earlier  # This frees the arrays of the round before.
+            corpus = Corpus(shards, loaded)
+            is_unique, near = None, NO_NEAR_DUPLICATES
+            if stage.dedup:
+                is_unique = unique_documents(corpus.hashes, earlier)
+                near = search(corpus, is_unique, loader.mend) if search else near
+            given = inputs.borrowed.found_in(corpus) if inputs.borrowed else None
+            selection = divide_stage(corpus, stage, earlier, is_unique, near, spare, given)
+            demand = demand.corrected(corpus, selection)
+            del is_unique
+
+        for name in stage.max_epochs:
+            refuse_unreadable(name, corpus, inputs.reading)
+        for read in corpus.shards[len(earlier.shards) :]:
+            if read.tally.unterminated:
+                progress.note(f"{read.shard.file.name}: gave the last document its EOS.")
+        del earlier
+        corpus_digest = corpus.digest()
+        if stage is stages[-1]:
+            corpus.forget_hashes()
+
+        # Plan: give each of the stage's documents its place in the output.
+        with progress.timing("plan"):
+            plan.add_stage(corpus.lengths, selection.divisions, stage)
+            digests |= new_digests(plan.streams, corpus_digest, digests)
+            refusals += _review_shares(stage, plan, corpus)
+    blocks = cut_into_blocks(plan.streams, recipe.block_tokens)
+    return Planned(blocks, plan.streams, digests, corpus, selection), refusals
 
 
-def _supply(inputs: Inputs, scratch: str, executor: Executor, progress: Progress) -> Supply:
-    cache, similarity = inputs.cache, inputs.recipe.near_duplicates
-    exams, least = inputs.exams.finder, min_shards(inputs.recipe, inputs.defaults)
-    signer = SheetWriter if similarity else None
+def _steps_on_ray(
+    inputs: Inputs, scratch: str, executor: Executor, progress: Progress
+) -> tuple[TokenShardLoader, Search | None]:
+    """Set up tokenizing and, if the recipe has it, the search for near-duplicates."""
+    cache, similarity, exams = inputs.cache, inputs.recipe.near_duplicates, inputs.exams.finder
+    signer = SignatureWriter if similarity else None
     worker = Tokenize(
         inputs.tokenizer, inputs.reading, inputs.cleaners, cache, scratch, exams, signer
     )
     search = Search(similarity, inputs.tokenizer, cache, scratch, executor) if similarity else None
-    return Supply(inputs.shards, inputs.borrowed, worker, executor, progress, search, least)
+    return TokenShardLoader(inputs.all_shards, worker, executor, progress), search
 
 
-def _plan(
-    recipe: Recipe, stages: list[Mixture], supply: Supply, progress: Progress
-) -> tuple[Planned, list[Refusal]]:
-    """Also gives the refusals that only the documents' lengths can show."""
-    selected, plan = supply.selection, Plan(recipe.seed)
-    digests: dict[str, str] = {}
-    refusals: list[Refusal] = []
-    for stage in stages:
-        # Tokenize: into the cache, as many shards as the stage needs once copies are dropped.
-        so_far = selected.corpus.lengths, selected.divisions
-        spent, spare = plan.spent(*so_far), plan.spare(*so_far, stage)
-        del so_far
-        supply.tokenize(stage, spent, spare)
-        corpus, read = selected.corpus, selected.corpus.digest()
-        if stage is stages[-1]:
-            corpus.forget_hashes()
+def _review_shares(stage: Mixture, plan: Plan, corpus: Corpus) -> Iterable[Refusal]:
+    """Compare the tokens that the newest stage and its val split got with those they asked for."""
 
-        with progress.timing("plan"):
-            plan.add_stage(corpus.lengths, selected.divisions, stage)
-            named = stream_names(plan.streams)
-            digests |= {name: digest_of(named[name], read) for name in named if name not in digests}
-            train = plan.streams["train"][-1]
-            val = plan.streams["val"] if stage.validation_tokens else []
-            refusals += review_stage(
-                stage, train.shares, _tokens(corpus, [train]), _tokens(corpus, val)
-            )
-    blocks = windows(plan.streams, recipe.block_tokens)
-    return Planned(blocks, plan.streams, digests, corpus), refusals
+    def tokens_by_source(stream: Stream) -> dict[str, float]:
+        return {name: amount.tokens for name, amount in used_in(corpus, stream).items()}
+
+    train = plan.streams["train"][-1]
+    val = tokens_by_source(plan.streams["val"][0]) if stage.validation_tokens else {}
+    return review_stage(stage, train.shares, tokens_by_source(train), val)
 
 
-def _tokens(corpus: Corpus, streams: list[Stream]) -> dict[str, float]:
-    """By source."""
-    return {name: own.tokens for one in streams for name, own in used_in(corpus, one).items()}
+def _told(warnings: list[str], progress: Progress) -> list[str]:
+    for warning in warnings:
+        progress.note(f"warning: {warning}")
+    return warnings
 
 
 @contextmanager

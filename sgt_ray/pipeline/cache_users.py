@@ -6,10 +6,11 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from sgt_ray import storage
+from sgt_ray.blocks.claim import CLAIM
 from sgt_ray.blocks.manifest import MANIFEST
 from sgt_ray.blocks.ownership import exists
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.choosing import CLAIM, CURATED
+from sgt_ray.sources.choosing import CURATED
 from sgt_ray.storage.retry import briefly
 
 _RECORD = "token-shards.json"

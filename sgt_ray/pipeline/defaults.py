@@ -1,4 +1,4 @@
-"""The values of the keys that a recipe leaves to the tokenizer, the Hub or the release."""
+"""The values of the keys that a recipe leaves to the tokenizer, to the Hub or to a default."""
 
 import sys
 from collections.abc import Mapping

@@ -1,24 +1,27 @@
 """The list step: a recipe's tokenizer, shards and filters, found and pinned down."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from itertools import chain
+from functools import cached_property
 from typing import Any, Self
 
 from sgt_ray import storage
 from sgt_ray.blocks.claim import Claim
-from sgt_ray.blocks.manifest import BORROWED, Manifest
+from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.blocks.published import paths_in
 from sgt_ray.cleaning.exams.reading import Exams, read_exams
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
+from sgt_ray.migrations.filters import former_digests, former_ids
 from sgt_ray.pipeline import identity
 from sgt_ray.pipeline.borrowed import Borrowed
 from sgt_ray.pipeline.defaults import settle
 from sgt_ray.pipeline.identity import Ids
+from sgt_ray.pipeline.plan.corpus import SourceShard
 from sgt_ray.pipeline.plan.shares import Mixture
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.progress import watching
@@ -26,7 +29,7 @@ from sgt_ray.recipe import Filters, Recipe
 from sgt_ray.recipe.versions import versions_in
 from sgt_ray.sources.choosing import Listing, describe_left_out
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
-from sgt_ray.sources.shard import Reading, Shard
+from sgt_ray.sources.shard import Processing, Reading, Shard
 from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer
 
@@ -47,7 +50,7 @@ class Inputs:
     left_out: Mapping[str, Mapping[str, list[File]]] = field(default_factory=dict)
     """By source and reason, the files that its paths lead to and that are not read."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """Those of an older release, where the output was begun with them."""
+    """The defaults of an earlier version, if the output was begun with those."""
     stored_versions: Mapping[str, int] | None = None
     """With a manifest's versions of the rules, the ids are those that its build got."""
 
@@ -62,10 +65,13 @@ class Inputs:
         return _reading(self.recipe, self.tokenizer)
 
     @property
+    def tokenizer_id(self) -> str:
+        return f"{self.tokenizer.sha256}-{self.tokenizer.eos_id}"
+
+    @cached_property
     def cache(self) -> Cache:
-        tokenizer = self.tokenizer
-        tokenizer_id = f"{tokenizer.sha256}-{tokenizer.eos_id}"
-        return Cache(self.recipe.cache, tokenizer_id, tokenizer.dtype.itemsize, self.has_val)
+        itemsize, former = self.tokenizer.dtype.itemsize, former_digests(self.cleaners)
+        return Cache(self.recipe.cache, self.tokenizer_id, itemsize, self.has_val, former)
 
     @property
     def has_val(self) -> bool:
@@ -73,16 +79,25 @@ class Inputs:
 
     @property
     def cache_keys(self) -> set[str]:
-        return self.cache.keys(chain(*self._to_read.values()))
+        parts = (part for _, shard in self.all_shards for part in shard.parts)
+        return {key for part in parts for key in self.cache.keys_of(part)}
 
     @property
-    def _to_read(self) -> dict[str, list[Shard]]:
-        return self.shards | ({BORROWED: self.borrowed.shards} if self.borrowed else {})
+    def first_shards(self) -> list[SourceShard]:
+        """These stand before every source's in the corpus, and are never trained on."""
+        return self.borrowed.labelled_shards if self.borrowed else []
+
+    @property
+    def all_shards(self) -> list[SourceShard]:
+        own = [(name, shard) for name, some in self.shards.items() for shard in some]
+        return own + self.first_shards
 
     @property
     def urls(self) -> dict[str, list[str]]:
         """By source, what its workers read: the shards, and then any model from the Hub."""
-        urls = {name: [shard.file.url for shard in some] for name, some in self._to_read.items()}
+        urls = defaultdict(list)
+        for name, shard in self.all_shards:
+            urls[name].append(shard.file.url)
         for name, cleaner in self.cleaners.items():
             if cleaner.classifier:
                 urls[name] += cleaner.classifier.hub_urls
@@ -95,8 +110,8 @@ class Inputs:
         """
         used = {name: cleaner for name, cleaner in self.cleaners.items() if cleaner.digest}
         digests = {name: cleaner.digest for name, cleaner in used.items()}
-        by_name = self._ids({name: own.with_file_names for name, own in used.items()}, digests)
-        by_content = self._ids({name: own.placeless for name, own in used.items()}, digests)
+        by_name = self.ids_with({name: own.with_file_names for name, own in used.items()}, digests)
+        by_content = self.ids_with({name: own.placeless for name, own in used.items()}, digests)
         return Ids(by_name.recipe, by_content.build)
 
     @property
@@ -124,7 +139,7 @@ class Inputs:
         keys = ("weight", "max_epochs")
         changes = {name: {key: source[key] for key in keys} for name, source in sources.items()}
         then = self._changed(changes, stages=[], total_tokens=tokens)
-        builds = [ids.build for ids in (then.ids, *then.released_ids(manifest))]
+        builds = [ids.build for ids in (then.ids, *former_ids(then, manifest))]
         return then.stage_ids if manifest.build_id in builds else []
 
     def _changed(self, sources: Mapping[str, dict[str, Any]], **settings: Any) -> Self:
@@ -137,22 +152,8 @@ class Inputs:
             cleaners={name: self.cleaners[name] for name in sources if name in self.cleaners},
         )
 
-    def released_ids(self, manifest: Manifest | None) -> list[Ids]:
-        """The ids that the first release gave this build, which named where filters' files lie.
-
-        They may have lain where they do now, or where the output's manifest says.
-        """
-        recipes = [self.recipe.public(), *([manifest.recipe] if manifest else [])]
-        found = []
-        for recipe in recipes:
-            filters, digests = {}, {}
-            for name, cleaner in self.cleaners.items():
-                places = recipe["sources"].get(name, {}).get("filters") or {}
-                filters[name], digests[name] = cleaner.as_released(places)
-            found.append(self._ids(filters, digests))
-        return found
-
-    def _ids(self, filters: Mapping[str, dict], digests: Mapping[str, str]) -> Ids:
+    def ids_with(self, filters: Mapping[str, dict], digests: Mapping[str, str]) -> Ids:
+        """Give the ids that these settings and digests of each source's filters make."""
         exams = self.exams.digest
         shards = [
             [(one.file.name, one.version, digests.get(name, "") + exams) for one in some]
@@ -160,7 +161,7 @@ class Inputs:
         ]
         validation_id = self.borrowed.build.manifest.validation_id if self.borrowed else None
         return identity.ids(
-            self.recipe, self.cache.tokenizer, filters, shards, validation_id, self.rule_versions
+            self.recipe, self.tokenizer_id, filters, shards, validation_id, self.rule_versions
         )
 
 
@@ -240,13 +241,13 @@ def list_shards(
     shards, cleaners = {}, {}
     for name in files:
         source = recipe.sources[name]
-        marks = {"options": identity.token_options(recipe, source, exams)}
+        processing = Processing(options=identity.token_options(recipe, source, exams))
         if source.filters:
             cleaner = cleaners[name] = _load_cleaner(name, source.filters, note)
-            marks |= {"filters": cleaner.digest, "released_filters": cleaner.as_released({})[1]}
-            marks["cleaner"] = name if cleaner.digest else ""
+            if cleaner.digest:
+                processing = processing._replace(cleaner=name, filters=cleaner.digest)
         found = as_shards(name, source, files[name], reading)
-        shards[name] = [replace(shard, **marks) for shard in found]  # type: ignore[arg-type]
+        shards[name] = [replace(shard, processing=processing) for shard in found]
     return shards, cleaners
 
 
@@ -263,6 +264,7 @@ def _reading(recipe: Recipe, tokenizer: Tokenizer) -> Reading:
         tokenizer.vocab_size,
         recipe.max_bad_row_share,
         tokenizer.document_bos_id,
+        "undecodable_rows" in recipe.allow,
     )
 
 

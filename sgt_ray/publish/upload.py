@@ -19,7 +19,7 @@ from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.pipeline.defaults import may_redistribute
 from sgt_ray.pipeline.identity import Ids
 from sgt_ray.pipeline.output.folder import Output
-from sgt_ray.pipeline.output.heritage import by_checksums
+from sgt_ray.pipeline.output.reuse import by_checksums
 from sgt_ray.pipeline.output.sink import HubSink, not_for_the_public, refuse_too_many_blocks
 from sgt_ray.progress import Progress
 from sgt_ray.publish.card import CARD_MARK, write_card
@@ -85,7 +85,7 @@ def publish(
             block.index_sha256 = hashlib.sha256(_index(build, sink, block)).hexdigest()
         # Only the blocks can tell: the same ids may have come to other documents.
         ids = Ids(manifest.recipe_id, fingerprint(manifest.blocks))
-        target = Output(sink, ids, inherit=partial(by_checksums, manifest))
+        target = Output(sink, ids, reusable=partial(by_checksums, manifest))
         target.refuse_if_taken(overwrite, [*manifest.files, MANIFEST])
         missing = [block for block in manifest.blocks if not target.holds(block.checksums)]
         if missing or target.manifest != manifest or not target.holds(manifest.files):

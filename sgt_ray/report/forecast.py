@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from sgt_ray import terminal
 
 if TYPE_CHECKING:
-    from sgt_ray.pipeline.estimate import Estimate
+    from sgt_ray.forecast.estimate import Estimate
 
 _TOKENS_PER_PARAMETER = 20
 _EXAMPLES, _EXAMPLE_CHARACTERS = 2, 70

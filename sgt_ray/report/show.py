@@ -56,10 +56,10 @@ def at_step(
     seq_len: int,
     global_batch: int,
     seed: int,
-    gains: Sequence[tuple[int, int]] = (),
+    added_stages: Sequence[tuple[int, int]] = (),
 ) -> list[Passage]:
     """Everything in a step's batch, in the order of the stream. Steps count from 1, as in logs."""
-    order = blocks.order(seq_len, global_batch, seed, gains)
+    order = blocks.order(seq_len, global_batch, seed, added_stages)
     encoder = Encoder(blocks.tokenizer())
     return [
         passage(blocks, encoder, document, start, start + seq_len + 1)

@@ -1,16 +1,13 @@
 """Telling a few bad rows, which a build may skip, from a file that is wrong as a whole."""
 
-from dataclasses import dataclass
-
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.shard import BadRow, BadRows
+from sgt_ray.sources.decoding import wrong_encoding
+from sgt_ray.sources.shard import INVALID_TEXT, BadRows, Reading, Shard
 from sgt_ray.storage import File
 
 LARGE_SHARD_ROWS = 10_000
-IF_DAMAGED = "If those rows are only damaged, `max_bad_row_share: 1` skips them."
-_FEW_INVALID_ROWS = 4
-_ENOUGH_INVALID_ROWS = 100
+_MOST_UNDECODABLE = 0.01
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_POINTER_MAX_BYTES = 1024
 
@@ -37,28 +34,17 @@ def refuse_mostly_bad(name: str, bad: BadRows, good: int, max_share: float) -> N
         )
 
 
-@dataclass
-class EncodingEvidence:
-    """Whether rows that do not decode are stray damage, or mean another encoding.
+def refuse_undecodable(shard: Shard, bad: BadRows, others: int, reading: Reading) -> None:
+    """Stop at a shard of which over 1% does not decode. `others` counts its rows that are not bad.
 
-    Text in another encoding is almost never valid UTF-8, so valid rows beyond ASCII speak for
-    damage. ASCII rows say little, since most encodings share them.
+    In the wrong encoding, the rows that do decode may be nonsense too.
     """
-
-    max_bad_share: float
-    invalid: int = 0
-    invalid_bytes: int = 0
-    valid_beyond_ascii: int = 0
-    first: BadRow | None = None
-
-    def add(self, bad: BadRow, content: bytes) -> None:
-        self.invalid += 1
-        self.invalid_bytes += len(content) - len(content.decode(errors="ignore").encode())
-        self.first = self.first or bad
-
-    def means_another_encoding(self, rows: int, at_end: bool = True) -> bool:
-        if self.max_bad_share == 1 or self.invalid <= (0 if at_end else _ENOUGH_INVALID_ROWS):
-            return False
-        are_few = self.invalid <= max(_FEW_INVALID_ROWS, rows // 1000) and 2 * self.invalid < rows
-        is_stray = are_few or (self.invalid_bytes == 1 and rows > 1)
-        return self.invalid > self.valid_beyond_ascii and not is_stray
+    invalid, rows = bad.reasons[INVALID_TEXT], len(bad) + others
+    if invalid > _MOST_UNDECODABLE * rows and not reading.allows_undecodable:
+        what = "rows" if shard.has_rows else "files from here on"
+        found = f"{invalid:,} of {rows:,} {what} are invalid"
+        if bad.first:
+            name, row = shard.origin(bad.first.row)
+            found += f"; the first bad one is {f'row {row}' if shard.has_rows else name}"
+        error = wrong_encoding(shard.file.name, shard.layout.encoding, found)
+        raise SgtError(f"{error} If those are only damaged, add `allow: [undecodable_rows]`.")

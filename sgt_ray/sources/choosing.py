@@ -9,18 +9,17 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from sgt_ray import sources, storage
+from sgt_ray.blocks.claim import CLAIM
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Source
 from sgt_ray.sources.compression import plain_chunks
 from sgt_ray.sources.naming import format_of, is_metadata, shards_among, stated_format
-from sgt_ray.sources.shard import Reading, Shard
+from sgt_ray.sources.shard import Layout, Reading, Shard
 from sgt_ray.sources.splits import evaluation_files
 from sgt_ray.storage import File
 
-CLAIM = ".sgt-build.json"
-"""The file that marks a folder as a build's output."""
 CURATED = ".sgt-curated.json"
-"""The same for `sgt curate`."""
+"""The file that marks a folder as the output of `sgt curate`, as `CLAIM` does a build's."""
 REASONS = {
     "evaluation_split": "named like a test or validation split. To read them, name them in `path`",
     "maybe_split": "that may be a test or validation split. To read them, name them in `path`",
@@ -72,6 +71,11 @@ class Listing:
         if unwanted := set(files):
             self.left_out[reason] += [file for file in self.files if file in unwanted]
             self.files = [file for file in self.files if file not in unwanted]
+
+
+def is_about_the_data(file: File) -> bool:
+    """Whether its name is that of a README, a list of checksums or other metadata."""
+    return is_metadata(file) or bool(_ABOUT_THE_DATA.search(file.name.lower().rpartition("/")[2]))
 
 
 def describe_left_out(reason: str, files: Sequence[File]) -> str:
@@ -132,9 +136,8 @@ def _has_the_text(file: File, source: Source) -> bool:
         return False
     with suppress(SgtError):
         if format != "jsonl":
-            shard = Shard(
-                file, "", format, source.text_field, source.encoding, quotes=source.quotes
-            )
+            layout = Layout(source.text_field, source.encoding, quotes=source.quotes)
+            shard = Shard(file, "", format, layout)
             return source.text_field in sources.column_names(shard, _PEEKING)
         # By its bytes, so that a file counts even if its first rows are damaged.
         key = re.escape(source.text_field.rpartition(".")[2])
@@ -156,7 +159,7 @@ def _may_hold_data(others: Sequence[File], shards: Sequence[File]) -> list[File]
         name = file.name.lower().rpartition("/")[2]
         if file.size and _PACKED.search(name):
             found.append(file)
-        elif not (is_metadata(file) or _ABOUT_THE_DATA.search(name)):
+        elif not is_about_the_data(file):
             by_ending[os.path.splitext(name)[1]].append(file)
     sizes = [file.size for file in shards]
     large, much = (max(size / 2, _LEAST_DATA_BYTES) for size in (median(sizes), sum(sizes)))

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from sgt_ray.documents import URL_COLUMNS, Document
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally, strings_in
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
@@ -39,11 +38,11 @@ def documents(
 ) -> Iterator[Document]:
     """`batches` is not started until the schema is seen to have the columns."""
     shard = part.shard
-    encoding = shard.encoding if _holds_bytes(schema, shard) else "utf-8"
-    evidence, names = EncodingEvidence(reading.max_bad_share), wanted(schema, shard, reading)
+    encoding = shard.layout.encoding if _holds_bytes(schema, shard) else "utf-8"
+    names = wanted(schema, shard, reading)
     paths = [[name] if name in schema.names else name.split(".") for name in names]
     for batch in batches:
-        cells = _cells(_column(batch, shard.text_field))
+        cells = _cells(_column(batch, shard.layout.text_field))
         others = [_values(_column(batch, name)) for name in names]
         for cell, *values in zip(cells, *others, strict=True):
             tally.rows += 1
@@ -57,23 +56,15 @@ def documents(
                 if not reading.skip_bad_rows:
                     raise bad._replace(row=rows_before + bad.row).error(shard) from None
                 tally.bad_rows.append(bad)
-                evidence.add(bad, cell)
             else:
-                evidence.valid_beyond_ascii += len(text) < len(cell)
                 yield Document(part, tally.rows, text, _nested(paths, values))
-    if evidence.means_another_encoding(tally.rows):
-        raise SgtError(
-            f"{shard.file.name}: the column {shard.text_field!r} is not {encoding.upper()} in "
-            f"{evidence.invalid:,} of {tally.rows:,} rows. Write it again as UTF-8 or, for a "
-            f"column of bytes, set `encoding`. {IF_DAMAGED}"
-        )
 
 
 def wanted(schema: pa.Schema, shard: Shard, reading: Reading) -> list[str]:
     """The columns that the documents get."""
-    there = [name for name in names_in(schema) if name != shard.text_field]
+    there = [name for name in names_in(schema) if name != shard.layout.text_field]
     more = {"where": [], "url": [name for name in there if name in URL_COLUMNS], "all": there}
-    return list(dict.fromkeys([*shard.columns, *more[reading.columns]]))
+    return list(dict.fromkeys([*shard.layout.columns, *more[reading.columns]]))
 
 
 def _nested(paths: Iterable[list[str]], values: Iterable[Any]) -> dict[str, Any]:
@@ -89,9 +80,9 @@ def rows(
     for fields in (fields for batch in batches for fields in batch.to_pylist()):
         tally.rows += 1
         try:
-            yield tally.rows, _as_in_json(fields, shard.encoding)
+            yield tally.rows, _as_in_json(fields, shard.layout.encoding)
         except UnicodeDecodeError as error:
-            detail = f"not {shard.encoding.upper()} ({error.reason})"
+            detail = f"not {shard.layout.encoding.upper()} ({error.reason})"
             tally.bad_rows.append(BadRow(tally.rows, INVALID_TEXT, detail))
 
 
@@ -127,16 +118,16 @@ def names_in(schema: pa.Schema) -> list[str]:
 def _holds_bytes(schema: pa.Schema, shard: Shard) -> bool:
     """Whether the text's column is one of bytes, and not of strings. Refuses any other."""
     name, types = shard.file.name, dict(_leaves(schema))
-    for column in shard.columns:
+    for column in shard.layout.columns:
         if column not in types:
             raise SgtError(f"{name}: no column {column!r} for `where`, in {list(types)[:30]}.")
-    kind = types.get(shard.text_field)
+    kind = types.get(shard.layout.text_field)
     if kind is None:
-        cause = f"no column {shard.text_field!r}"
-    elif _is_text(kind) or shard.takes_lists:
+        cause = f"no column {shard.layout.text_field!r}"
+    elif _is_text(kind) or shard.layout.takes_lists:
         return _is_text(kind) and kind not in _STRINGS
     else:
-        cause = f"the column {shard.text_field!r} holds {kind}, not strings"
+        cause = f"the column {shard.layout.text_field!r} holds {kind}, not strings"
     raise SgtError(f"{name}: {cause}. Set `text_field` to one of {list(types)[:30]}.")
 
 

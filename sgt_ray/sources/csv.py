@@ -11,13 +11,12 @@ from typing import BinaryIO
 from sgt_ray import storage
 from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import plain_chunks
 from sgt_ray.sources.csv_header import SEARCHED_LINES, Header, find_header, plain, possible_headers
 from sgt_ray.sources.csv_quotes import ReadAgain, parsed_rows, tsv_rows
 from sgt_ray.sources.decoding import (
-    MARK,
-    on_error,
+    has_invalid_bytes,
+    has_plain_lines,
     refuse_other_than_text,
     without_fence,
     wrong_encoding,
@@ -30,7 +29,7 @@ _NAME_CHARACTERS = 99  # A row with this much text is no header, and so need not
 
 def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     for row, cells in _cells(stream, part, reading, tally, every_column=False):
-        if text := cells[part.shard.text_field]:
+        if text := cells[part.shard.layout.text_field]:
             yield Document(part, row, text, cells)
         else:
             tally.skip(row, "empty")
@@ -46,20 +45,24 @@ def rows(
 def _cells(
     stream: BinaryIO, part: Part, reading: Reading, tally: Tally, every_column: bool
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    shard, evidence = part.shard, EncodingEvidence(reading.max_bad_share)
+    shard = part.shard
     csv.field_size_limit(min(reading.max_line_bytes, 2**31 - 1))
     lines = _lines(stream, shard, reading.max_line_bytes)
     top = list(islice(lines, SEARCHED_LINES))
     if not "".join(top).strip():
         return
     header = find_header(top, shard)
-    wanted = filter(None, header.names) if every_column else (shard.text_field, *shard.columns)
-    text_at = header.place_of(shard.text_field, shard)
+    wanted = (
+        filter(None, header.names)
+        if every_column
+        else (shard.layout.text_field, *shard.layout.columns)
+    )
+    text_at = header.place_of(shard.layout.text_field, shard)
     places = {name: header.place_of(name, shard) for name in wanted}
     if reading.columns != "where":
         places = {name: at for at, name in enumerate(header.names) if name} | places
     unnamed = [at for at, name in enumerate(header.names) if every_column and not name]
-    fold = str.lower if shard.header else str
+    fold = str.lower if shard.layout.header else str
     folded = list(map(fold, header.names))
     for row in range(1, header.titles + 1):
         tally.skip(row, "above_header")
@@ -77,29 +80,23 @@ def _cells(
             if not reading.skip_bad_rows:
                 raise bad.error(shard)
             tally.bad_rows.append(bad)
-            if bad.reason == INVALID_TEXT:
-                evidence.add(bad, "".join(cells).encode(errors="surrogateescape"))
         elif len(cells[text_at]) < _NAME_CHARACTERS and [fold(plain(c)) for c in cells] == folded:
             tally.skip(row, "repeated_header")  # Files that were joined end to end.
         else:
-            evidence.valid_beyond_ascii += not cells[text_at].isascii()
             named = {name: cells[at] for name, at in places.items()}
             for at in unnamed:
                 if at < len(cells) and cells[at].strip():
                     named[f"unnamed: {at}"] = cells[at]
             yield row, named
-    if evidence.first and evidence.means_another_encoding(tally.rows):
-        where = f"line {evidence.first.row}; {evidence.invalid:,} rows are invalid"
-        raise SgtError(f"{wrong_encoding(shard.file.name, shard.encoding, where)} {IF_DAMAGED}")
 
 
 def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
     """Those of any row that may be the header, the likeliest first."""
-    if shard.header:
-        return list(shard.header)
+    if shard.layout.header:
+        return list(shard.layout.header)
     top = list(islice(_lines(stream, shard, reading.max_line_bytes), SEARCHED_LINES))
-    if MARK in "".join(top[:1]):
-        raise wrong_encoding(shard.file.name, shard.encoding, "its first line is invalid")
+    if has_invalid_bytes("".join(top[:1])):
+        raise wrong_encoding(shard.file.name, shard.layout.encoding, "its first line is invalid")
     rows = possible_headers(top, shard)
     first = max((row for row in rows if not row.titles), key=lambda r: len(r.names), default=None)
     is_title = not first or sum(map(bool, first.names)) < 2
@@ -110,10 +107,12 @@ def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
 def _rows(
     lines: Iterable[str], header: Header, shard: Shard, read_again: ReadAgain
 ) -> Iterator[tuple[int, list[str]]]:
-    if shard.quotes is None and header.is_tsv:
+    if shard.layout.quotes is None and header.is_tsv:
         rows = tsv_rows(lines, header, shard.file.name, read_again)
     else:
-        rows = parsed_rows(lines, header.line + 1, header, encloses=shard.quotes is not False)
+        rows = parsed_rows(
+            lines, header.line + 1, header, encloses=shard.layout.quotes is not False
+        )
     for line, _, cells, error in rows:
         if error:  # The rest of the file would be lost with it, so this is never skipped.
             raise SgtError(
@@ -126,7 +125,7 @@ def _rows(
 
 
 def _fault(row: int, cells: list[str], header: Header, text_at: int) -> BadRow | None:
-    if any(MARK in cell for cell in cells):
+    if any(map(has_invalid_bytes, cells)):
         return BadRow(row, INVALID_TEXT, "an invalid byte")
     # An empty cell too many is harmless, unless its separator may be the end of the text.
     may_cut_the_text = len(cells) > len(header.names) == text_at + 1
@@ -146,10 +145,12 @@ def _lines(stream: BinaryIO, shard: Shard, limit: int) -> Iterator[str]:
 
 def _decoded_lines(stream: BinaryIO, shard: Shard, limit: int) -> Iterator[str]:
     """Line ends become LF within cells too, so a file saved on Windows gives the same tokens."""
-    name, encoding = shard.file.name, shard.encoding
+    name, encoding = shard.file.name, shard.layout.encoding
     chunks = plain_chunks(storage.chunks(stream, _CHUNK_BYTES), name)
+    # Only the parser knows where a row ends, so an invalid byte is left for `_fault` to find.
+    errors = "surrogateescape" if has_plain_lines(encoding) else "strict"
     decoder = io.IncrementalNewlineDecoder(
-        codecs.getincrementaldecoder(encoding)(on_error(encoding)), translate=True
+        codecs.getincrementaldecoder(encoding)(errors), translate=True
     )
     count, unfinished = 0, list[str]()
     for number, chunk in enumerate(chain(filter(None, chunks), [b""])):
@@ -158,7 +159,7 @@ def _decoded_lines(stream: BinaryIO, shard: Shard, limit: int) -> Iterator[str]:
         except UnicodeError as error:
             raise wrong_encoding(name, encoding, f"after line {count}: {error}") from None
         if not number:
-            _check_start(chunk if on_error(encoding) != "strict" else b"", shard)
+            _check_start(chunk if has_plain_lines(encoding) else b"", shard)
             text = text.removeprefix("\ufeff")
         *whole, rest = text.split("\n")
         if whole:
@@ -174,4 +175,4 @@ def _decoded_lines(stream: BinaryIO, shard: Shard, limit: int) -> Iterator[str]:
 def _check_start(head: bytes, shard: Shard) -> None:
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise SgtError(f"{shard.file.name}: a workbook or a zip, not CSV. Save it as CSV.")
-    refuse_other_than_text(head, shard.file.name, shard.encoding)
+    refuse_other_than_text(head, shard.file.name, shard.layout.encoding)

@@ -8,11 +8,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.decoding import MARK, wrong_encoding
+from sgt_ray.sources.decoding import has_invalid_bytes, wrong_encoding
 from sgt_ray.sources.shard import Shard
 
 SEARCHED_LINES = 20
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 NO_DELIMITER = "\ud800"  # A lone surrogate, which no decoded text holds.
 _STATED = re.compile(r'"?sep=(.)"?\s*')
 
@@ -47,22 +47,22 @@ class Header(NamedTuple):
 
 
 def plain(name: str) -> str:
-    return name.strip("\ufeff \t\u3000\xa0").replace(MARK, "\ufffd")
+    return name.strip("\ufeff \t\u3000\xa0").encode(errors="replace").decode()
 
 
 def find_header(top: Sequence[str], shard: Shard) -> Header:
     """The first row that names the text's column, and is wider than any title above it."""
-    rows = [_given_header(top, shard)] if shard.header else possible_headers(top, shard)
+    rows = [_given_header(top, shard)] if shard.layout.header else possible_headers(top, shard)
     for fold in (str, str.lower):
         for row in rows:
-            if fold(shard.text_field) in map(fold, row.names):
+            if fold(shard.layout.text_field) in map(fold, row.names):
                 # With one column there is nothing to separate, and a comma is part of the text.
                 return row if row.names[1:] else row._replace(delimiter=NO_DELIMITER)
-    if MARK in "".join(top):
-        raise wrong_encoding(shard.file.name, shard.encoding, "its first lines are invalid")
+    if has_invalid_bytes("".join(top)):
+        raise wrong_encoding(shard.file.name, shard.layout.encoding, "its first lines are invalid")
     names = max((row.names for row in rows if not row.titles), key=len, default=[])
     raise SgtError(
-        f"{shard.file.name}: no column {shard.text_field!r}. Set `text_field` to one of "
+        f"{shard.file.name}: no column {shard.layout.text_field!r}. Set `text_field` to one of "
         f"{[name[:60] for name in names[:30]]}. If the file has no header, give `columns`."
     )
 
@@ -70,7 +70,7 @@ def find_header(top: Sequence[str], shard: Shard) -> Header:
 def _given_header(top: Sequence[str], shard: Shard) -> Header:
     """The separator is the one under which the first row has a cell for each name."""
     firsts = [row for row in possible_headers(top, shard) if not row.titles]
-    names, stated = list(shard.header), bool(_STATED.fullmatch(top[0]))
+    names, stated = list(shard.layout.header), bool(_STATED.fullmatch(top[0]))
     for first in firsts:
         # A quote that is only text would join the cells after it.
         unquoted = top[stated].rstrip("\r\n").split(first.delimiter)
@@ -94,7 +94,7 @@ def possible_headers(top: Sequence[str], shard: Shard) -> list[Header]:
                 "the table in the file."
             )
     is_tsv = re.search(r"\.(tsv|tab)\b[^/]*$", shard.file.name, re.IGNORECASE)
-    delimiters = "\t" + _DELIMITERS if is_tsv else _DELIMITERS
+    delimiters = "\t" + DELIMITERS if is_tsv else DELIMITERS
     if stated := _STATED.fullmatch(top[0]):
         delimiters, top = stated[1], ["\n", *top[1:]]
     rows = [row for delimiter in delimiters for row in _candidates(top, delimiter)]
@@ -115,5 +115,5 @@ def _candidates(top: Sequence[str], delimiter: str) -> Iterator[Header]:
                 yield Header(
                     reader.line_num, names, delimiter, is_spaced, titles, is_tsv, is_quoted
                 )
-            titles += bool(typed.strip(f'{_DELIMITERS}" \n'))
+            titles += bool(typed.strip(f'{DELIMITERS}" \n'))
             widest, start = max(widest, width), reader.line_num

@@ -3,25 +3,29 @@
 import codecs
 import re
 from collections.abc import Iterator
-from typing import cast
 
 from sgt_ray.errors import SgtError
 
-MARK = "\udcff"
-"""Stands for what does not decode. As a lone surrogate, it is in no valid text."""
-
 _FENCE = re.compile(r"\s*(`{3,}|~{3,}) ?\w*\s*")
-
-codecs.register_error("sgt-ray-mark", lambda error: (MARK, cast(UnicodeDecodeError, error).end))
 
 
 def is_utf8(encoding: str) -> bool:
     return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
 
 
-def on_error(encoding: str) -> str:
-    """A MARK spoils only its own line. In UTF-16 and UTF-32 a stray byte spoils all later ones."""
-    return "sgt-ray-mark" if is_utf8(encoding) or "\n".encode(encoding) == b"\n" else "strict"
+def has_plain_lines(encoding: str) -> bool:
+    """Whether each line can be found and decoded alone, so that an invalid byte spoils no other."""
+    is_stateful = codecs.lookup(encoding).name.startswith(("iso2022", "hz", "utf-7"))
+    return is_utf8(encoding) or ("\n".encode(encoding) == b"\n" and not is_stateful)
+
+
+def has_invalid_bytes(text: str) -> bool:
+    """Python's `surrogateescape` leaves each as a lone surrogate, which no valid text holds."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
 
 
 def has_foreign_bom(head: bytes, encoding: str) -> bool:

@@ -14,9 +14,13 @@ from sgt_ray import storage
 from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
 from sgt_ray.sources import json_array
-from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence
 from sgt_ray.sources.compression import compression_of, plain_chunks
-from sgt_ray.sources.decoding import is_utf8, on_error, refuse_other_than_text, wrong_encoding
+from sgt_ray.sources.decoding import (
+    has_plain_lines,
+    is_utf8,
+    refuse_other_than_text,
+    wrong_encoding,
+)
 from sgt_ray.sources.jsonl_row import document_of, fields_of, names_in
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Shard, Tally
 
@@ -61,19 +65,9 @@ def _parsed(
             deque(plain, maxlen=0)
         return row + sum(chunk.count(b"\n") for chunk in _read_between(stream, 0, start))
 
-    chunks, was_utf8 = _as_utf8(plain, shard.encoding), is_utf8(shard.encoding)
-    row, evidence = 0, EncodingEvidence(reading.max_bad_share)
-
-    def refuse_another_encoding(at_end: bool) -> None:
-        if evidence.first and evidence.means_another_encoding(row, at_end):
-            where = f"line {line_in_file(evidence.first.row)}: {evidence.first.detail}"
-            counts = f"{evidence.invalid:,} of {row:,} lines are invalid"
-            raise SgtError(f"{_wrong_encoding(shard, f'{where}; {counts}')} {IF_DAMAGED}")
-
+    row = 0
     try:
-        lines, unit = _lines(chunks, reading.max_line_bytes), "line"
-        if start == 0:
-            lines, unit = _from_the_start(chunks, shard, reading.max_line_bytes)
+        lines, encoding, unit = _undecoded_rows(plain, shard, reading.max_line_bytes, start == 0)
         if unit == "item" and whole.count > 1:
             raise SgtError(f"{shard.file.name}: a large JSON array. End its name in .json.")
         for row, line in enumerate(lines, 1):
@@ -81,15 +75,9 @@ def _parsed(
             if line.isspace() or (whole is not part and not part.has_row(row)):
                 continue
             try:
-                decoded = line.decode()
+                text = parse(line.decode(encoding), row)
             except UnicodeDecodeError as error:
-                bad = _undecodable(error, row, shard.encoding)
-                evidence.add(bad, line)
-                refuse_another_encoding(at_end=False)
-                text: T | BadRow | None = bad
-            else:
-                evidence.valid_beyond_ascii += was_utf8 and len(decoded) < len(line)
-                text = parse(decoded, row)
+                text = BadRow(row, INVALID_TEXT, f"{error.reason} at byte {error.start + 1}")
             if isinstance(text, BadRow):
                 if not reading.skip_bad_rows:
                     raise text._replace(row=line_in_file(row)).error(shard, unit)
@@ -98,11 +86,9 @@ def _parsed(
                 yield row, text
             else:
                 tally.skip(row, "empty")
-        refuse_another_encoding(at_end=True)
     except UnicodeError as error:
-        raise _wrong_encoding(
-            shard, f"after line {row}: {getattr(error, 'reason', error)}"
-        ) from None
+        where = f"after line {row}: {getattr(error, 'reason', error)}"
+        raise wrong_encoding(shard.file.name, shard.layout.encoding, where) from None
     except _LineTooLong:
         line_number = row + 1 if compression else line_in_file(row + 1)
         raise SgtError(
@@ -113,44 +99,38 @@ def _parsed(
 
 def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
     plain = plain_chunks(storage.chunks(stream, _CHUNK_BYTES), shard.file.name)
-    chunks = _as_utf8(plain, shard.encoding)
     names: dict[str, None] = {}
     with suppress(UnicodeError, _LineTooLong):
-        for line in islice(_from_the_start(chunks, shard, reading.max_line_bytes)[0], 1000):
-            names |= dict.fromkeys(names_in(line.decode("utf-8-sig", "replace")))
+        lines, encoding, _ = _undecoded_rows(plain, shard, reading.max_line_bytes, True)
+        for line in islice(lines, 1000):
+            with suppress(UnicodeDecodeError):
+                names |= dict.fromkeys(names_in(line.decode(encoding).removeprefix("\ufeff")))
     if names:
         return list(names)
     raise SgtError(
-        f"{shard.file.name}: not JSON Lines in {shard.encoding}, with one object on each line."
+        f"{shard.file.name}: not JSON Lines in {shard.layout.encoding}, with one object on each "
+        "line."
     )
 
 
-def _undecodable(error: UnicodeDecodeError, row: int, encoding: str) -> BadRow:
-    where = f"{error.reason} at byte {error.start + 1}" if is_utf8(encoding) else "an invalid byte"
-    return BadRow(row, INVALID_TEXT, where)
-
-
-def _wrong_encoding(shard: Shard, evidence: str) -> SgtError:
-    return wrong_encoding(shard.file.name, shard.encoding, evidence)
-
-
-def _from_the_start(
-    chunks: Iterator[bytes], shard: Shard, limit: int
-) -> tuple[Iterator[bytes], str]:
-    """The JSON of each row, and what a row is called in this file."""
-    head = next(filter(None, chunks), b"")
-    refuse_other_than_text(head, shard.file.name, shard.encoding)
-    if json_array.is_array(head):
-        return json_array.items(chain([head], chunks), shard.file.name, limit), "item"
-    return _lines(chain([head], chunks), limit), "line"
+def _undecoded_rows(
+    chunks: Iterator[bytes], shard: Shard, limit: int, is_at_start: bool
+) -> tuple[Iterator[bytes], str, str]:
+    """Give the JSON of each row, its encoding, and what a row is called in this file."""
+    name, encoding = shard.file.name, shard.layout.encoding
+    if not has_plain_lines(encoding):
+        chunks, encoding = _as_utf8(chunks, encoding), "utf-8"
+    if is_at_start:
+        head = next(filter(None, chunks), b"")
+        refuse_other_than_text(head, name, encoding)
+        chunks = chain([head], chunks)
+        if json_array.is_array(head):
+            return json_array.items(_as_utf8(chunks, encoding), name, limit), "utf-8", "item"
+    return _lines(chunks, limit), encoding, "line"
 
 
 def _as_utf8(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    """What does not decode in its own encoding is invalid in UTF-8 too."""
-    if is_utf8(encoding):
-        return chunks
-    texts = codecs.iterdecode(chunks, encoding, on_error(encoding))
-    return (text.encode(errors="surrogatepass") for text in texts)
+    return chunks if is_utf8(encoding) else map(str.encode, codecs.iterdecode(chunks, encoding))
 
 
 def _next_line(stream: BinaryIO, offset: int) -> int:

@@ -18,12 +18,12 @@ def document_of(part: Part, keeps_columns: bool, line: str, row: int) -> Documen
     if not isinstance(fields := fields_of(line, row), dict):
         return fields
     shard = part.shard
-    if type(text := fields.get(shard.text_field)) is not str:
+    if type(text := fields.get(shard.layout.text_field)) is not str:
         text = _nested_text(fields, shard, row)
     if not text or isinstance(text, BadRow):
         return text or None
-    document = Document(part, row, text, fields if keeps_columns or shard.columns else None)
-    for column in shard.columns:
+    document = Document(part, row, text, fields if keeps_columns or shard.layout.columns else None)
+    for column in shard.layout.columns:
         if document.value(column) is ABSENT:
             names = list(islice(_names(fields), 30))
             return BadRow(row, "missing_column", f"no column {column!r} for `where`, in {names}")
@@ -66,7 +66,7 @@ def names_in(line: str) -> list[str]:
 
 def _nested_text(fields: dict[str, Any], shard: Shard, row: int) -> str | BadRow | None:
     value: Any = fields
-    field = shard.text_field
+    field = shard.layout.text_field
     for key in (field,) if field in value else field.split("."):
         if not isinstance(value, dict) or key not in value:
             found = _list_fields(value if isinstance(value, dict) else fields)
@@ -74,7 +74,7 @@ def _nested_text(fields: dict[str, Any], shard: Shard, row: int) -> str | BadRow
         value = value[key]
     if value is None or isinstance(value, str):
         return value
-    if shard.takes_lists:
+    if shard.layout.takes_lists:
         return strings_in(value)
     detail = f"the field {field!r} is {_json_type(value)}, not a string, {_list_fields(fields)}"
     return BadRow(row, "text_not_a_string", detail)

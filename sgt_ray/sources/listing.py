@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 
 import xxhash
 
@@ -20,7 +19,16 @@ from sgt_ray.sources.compression import compression_of
 from sgt_ray.sources.decoding import is_utf8
 from sgt_ray.sources.naming import format_of, stated_format
 from sgt_ray.sources.overlap import links_among
-from sgt_ray.sources.shard import PAGE_COLUMNS, PART_BYTES, Reading, Shard, without_commit
+from sgt_ray.sources.shard import (
+    PAGE_COLUMNS,
+    PART_BYTES,
+    Bundle,
+    Layout,
+    Reading,
+    Shard,
+    TokenFile,
+    without_commit,
+)
 from sgt_ray.sources.url_list import is_url_list, listed_files
 from sgt_ray.sources.version import version_of
 from sgt_ray.storage import File
@@ -134,7 +142,7 @@ def as_shards(name: str, source: Source, files: list[File], reading: Reading) ->
     if source.has_a_file_each:
         return _bundles(name, source, files)
     shards = [_shard(file, source) for file in files]
-    token_files = [shard for shard in shards if shard.format == "tokens"]
+    token_files = [shard for shard in shards if isinstance(shard, TokenFile)]
     if not token_files:
         return shards
     if len(token_files) < len(shards):
@@ -146,7 +154,7 @@ def as_shards(name: str, source: Source, files: list[File], reading: Reading) ->
         raise SgtError(f"sources.{name}.filters: filters need text, and these are token files.")
     for shard in shards:
         refuse_lfs_pointer(shard.file)
-    return tokens.link(shards, reading)
+    return [*tokens.link(token_files, reading)]
 
 
 def holds_tokens(source: Source, files: Iterable[File]) -> bool:
@@ -171,20 +179,19 @@ def _shard(file: File, source: Source) -> Shard:
     if file.size > PART_BYTES and file.name.lower().endswith(".json"):
         with storage.open_file(file) as stream:
             plain_lines &= not json_array.is_array(stream.read(4096))
-    return Shard(
-        file,
-        version_of(file),
-        format,
+    layout = Layout(
         source.text_field,
         source.encoding,
-        splittable=file.has_ranges and (format == "parquet" or (format == "jsonl" and plain_lines)),
-        dtype=source.dtype,
+        columns,
+        source.original_field,
         quotes=source.quotes,
-        extractor=source.extractor,
         header=tuple(source.columns or ()),
-        columns=columns,
-        original_field=source.original_field,
+        extractor=source.extractor,
     )
+    if format == "tokens":
+        return TokenFile(file, version_of(file), format, layout, dtype=source.dtype)
+    can_split = file.has_ranges and (format == "parquet" or (format == "jsonl" and plain_lines))
+    return Shard(file, version_of(file), format, layout, splittable=can_split)
 
 
 def _bundles(name: str, source: Source, files: list[File]) -> list[Shard]:
@@ -193,11 +200,11 @@ def _bundles(name: str, source: Source, files: list[File]) -> list[Shard]:
             f"sources.{name} has {len(files):,} {source.format} files, and a source can have "
             f"{text.MOST_FILES:,}. Pack them into JSONL or Parquet, or divide the source."
         )
-    shards = []
+    shards: list[Shard] = []
+    layout = Layout(encoding=source.encoding, extractor=source.extractor)
     for bundle in text.bundles(files):
         versions = [(without_commit(file.name), version_of(file)) for file in bundle]
         version = xxhash.xxh3_128_hexdigest(ascii(versions).encode())
         whole = replace(bundle[0], size=sum(file.size for file in bundle))
-        how: Any = source.model_dump(include={"format", "encoding", "extractor"})
-        shards.append(Shard(whole, version, bundled=bundle, **how))
+        shards.append(Bundle(whole, version, source.format or "text", layout, members=bundle))
     return shards

@@ -36,10 +36,10 @@ def read_twice(sources: Mapping[str, Sequence[Shard]], reading: Reading) -> Iter
     ways: dict[object, list[str]] = defaultdict(list)
     for name, shards in sources.items():
         for shard in shards:
-            how = shard.format == "text", shard.text_field, shard.filters
+            how = shard.format == "text", shard.layout.text_field, shard.processing.filters
             for file in filter(lambda file: file.size, shard.files):
                 # A remote file is known by its content, and many small texts are alike by chance.
-                what = (file.inode or file.url) if shard.bundled else file.fingerprint
+                what = file.fingerprint if shard.has_rows else file.inode or file.url
                 ways[what, how].append(f"{file.name} in {name!r}")
         for shard, twin in islice(in_two_forms(shards, reading), _NAMED):
             ways[name, shard] += [f"{one.file.name} in {name!r}" for one in (shard, twin)]
@@ -59,7 +59,7 @@ def in_two_forms(shards: Sequence[Shard], reading: Reading) -> Iterator[tuple[Sh
     """Such as a.jsonl and parquet/a.parquet: one name with two endings, and one first text."""
     by_stem: dict[str, dict[str, list[Shard]]] = defaultdict(lambda: defaultdict(list))
     for shard in shards:
-        if not shard.bundled and shard.format != "tokens":
+        if shard.has_rows and shard.format != "tokens":
             name = shard.file.name.rpartition("/")[2]
             by_stem[_ENDING.sub("", name)][name].append(shard)
     alike = (forms for forms in by_stem.values() if len(forms) > 1)

@@ -35,9 +35,9 @@ def is_binary(content: bytes) -> bool:
 
 def main_text(content: bytes, charset: str | None, part: Part) -> str:
     """`charset` is what the server said."""
-    page = _parsed(content, charset, part.shard.encoding)
+    page = _parsed(content, charset, part.shard.layout.encoding)
     page.remove(_NO_TEXT).strip_tags("ruby, rb")  # resiliparse would drop the kanji too.
-    extract = _by_trafilatura if part.shard.extractor == "trafilatura" else _by_resiliparse
+    extract = _by_trafilatura if part.shard.layout.extractor == "trafilatura" else _by_resiliparse
     return extract(page).strip("\n").rstrip()
 
 

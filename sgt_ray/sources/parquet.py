@@ -21,7 +21,9 @@ def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> I
         first, last = part.stretch(file.num_row_groups)
         before = sum(file.metadata.row_group(group).num_rows for group in range(first))
         names = list(
-            dict.fromkeys([shard.text_field, *columns.wanted(file.schema_arrow, shard, reading)])
+            dict.fromkeys(
+                [shard.layout.text_field, *columns.wanted(file.schema_arrow, shard, reading)]
+            )
         )
         batches = (one for group in range(first, last) for one in _batches(file, group, names))
         yield from columns.documents(file.schema_arrow, batches, before, part, reading, tally)

@@ -7,9 +7,9 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import starmap
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from sgt_ray.documents import Document, Drop
 from sgt_ray.errors import SgtError
@@ -33,46 +33,47 @@ def without_commit(name: str) -> str:
     return re.sub(r"^(hf://[^@]*)@[^/]*", r"\1", name)
 
 
-@dataclass(frozen=True)
-class Shard:
-    """An input file, and how to read it."""
+class Layout(NamedTuple):
+    """A layout says where a shard's rows have their text, and how they are spelled."""
 
-    file: File
-    version: str
-    """Changes whenever the shard's documents may have."""
-    format: Format
     text_field: str = "text"
     encoding: str = "utf-8"
-    cleaner: str = ""
-    """The source whose filters it passes through, if there are any."""
-    filters: str = ""
-    """The digest of those filters."""
-    released_filters: str = ""
-    """That digest as the first release made it, under which a cache may hold the tokens."""
-    options: str = ""
-    """The digest of any other settings that decide its tokens."""
-    skip: int = 0
-    """Token files: how many leading tokens belong to an earlier file's last document."""
-    tail: tuple[tuple[File, int], ...] = ()
-    """Token files: the later files that its last document runs into, and how far."""
-    splittable: bool = False
-    dtype: str | None = None
-    """Token files: how to read one that has no header."""
+    columns: tuple[str, ...] = ()
+    """The other columns that `where` needs, and any `original_field`."""
+    original_field: str | None = None
+    takes_lists: bool = False
+    """Whether any value can be the text, as `strings_in` gives it."""
     quotes: bool | None = None
     """CSV: whether quotes enclose cells, if the recipe says."""
     header: tuple[str, ...] = ()
     """CSV: the columns' names, for a file that does not have them."""
-    takes_lists: bool = False
-    """Whether any value can be the text, as `strings_in` gives it."""
-    is_held_out: bool = False
-    """A block of another output's val split, which is read only so as to be kept out."""
-    columns: tuple[str, ...] = ()
-    """The other columns that `where` needs, and any `original_field`."""
-    original_field: str | None = None
     extractor: str = "resiliparse"
     """Web pages: what takes the main text out of them."""
-    bundled: tuple[File, ...] = field(default=(), compare=False)
-    """Text or HTML files, a row each. `file` has the name of the first and the size of all."""
+
+
+class Processing(NamedTuple):
+    """Processing is what happens to a shard's documents between reading and the token cache."""
+
+    cleaner: str = ""
+    """The source whose filters they pass through, if there are any."""
+    filters: str = ""
+    """The digest of those filters."""
+    options: str = ""
+    """The digest of any other settings that decide their tokens."""
+    decontaminates: bool = True
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A shard is an input file, with how to read it and what to do with its documents."""
+
+    file: File
+    version: str
+    """It changes whenever the shard's documents may have."""
+    format: Format
+    layout: Layout = Layout()  # noqa: RUF009
+    processing: Processing = Processing()  # noqa: RUF009
+    splittable: bool = False
 
     @property
     def identity(self) -> str:
@@ -80,16 +81,69 @@ class Shard:
 
     @property
     def files(self) -> tuple[File, ...]:
-        return self.bundled or (self.file,)
+        """Only a `Bundle` has several. Each file but the last is one row of the shard."""
+        return (self.file,)
+
+    @property
+    def file_names(self) -> list[str]:
+        return [file.name for file in self.files]
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether its files are made of rows. Otherwise each file is one document."""
+        return True
+
+    @property
+    def start(self) -> int:
+        """How much of the file's start belongs to an earlier shard. See `TokenFile`."""
+        return 0
 
     def origin(self, row: int) -> tuple[str, int]:
-        """The file that a row is in, and its row there."""
-        return (self.bundled[row - 1].name, 1) if self.bundled else (self.file.name, row)
+        """Give the name of the file that a row is in, and its row there."""
+        files_before = min(row, len(self.files)) - 1
+        return self.files[files_before].name, row - files_before
+
+    def with_layout(self, **changes: Any) -> Self:
+        return replace(self, layout=self.layout._replace(**changes))
 
     @property
     def parts(self) -> list["Part"]:
         count = max(1, math.ceil(self.file.size / PART_BYTES)) if self.splittable else 1
         return [Part(self, number, count) for number in range(count)]
+
+
+@dataclass(frozen=True)
+class Bundle(Shard):
+    """A bundle is several text or HTML files that are read as one shard, with a row for each.
+
+    Its `file` has the name of the first and the size of all.
+    """
+
+    members: tuple[File, ...] = field(default=(), compare=False)
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self.members
+
+    @property
+    def has_rows(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class TokenFile(Shard):
+    """A token file is a shard of ids, whose documents may run on from one file into the next."""
+
+    dtype: str | None = None
+    """How to read one that has no header."""
+    skip: int = 0
+    """How many leading tokens belong to an earlier file's last document."""
+    tail: tuple[tuple[File, int], ...] = ()
+    """The later files that its last document runs into, and how far."""
+
+    @property
+    def start(self) -> int:
+        return self.skip
 
 
 @dataclass(frozen=True)
@@ -118,7 +172,7 @@ class Part:
         return row // _ROWS_IN_A_TURN % self.count == self.number
 
     def place(self, row: int) -> str:
-        if self.shard.bundled:
+        if not self.shard.has_rows:
             return self.shard.origin(row)[0]
         return f"{self.name}, row {row}" + (f" of part {self.number + 1}" if self.number else "")
 
@@ -134,15 +188,15 @@ class BadRow(NamedTuple):
 
     def error(self, shard: Shard, unit: str = "line") -> SgtError:
         name, has_lines = shard.origin(self.row)[0], shard.format in ("jsonl", "csv")
-        place = "" if shard.bundled else f"{unit if has_lines else 'row'} {self.row}"
-        if self.reason == INVALID_TEXT and (has_lines or shard.bundled):
+        place = f"{unit if has_lines else 'row'} {self.row}" if shard.has_rows else ""
+        if self.reason == INVALID_TEXT and (has_lines or not shard.has_rows):
             evidence = f"{place}: {self.detail}".removeprefix(": ")
             return SgtError(
-                f"{wrong_encoding(name, shard.encoding, evidence)} If only some "
+                f"{wrong_encoding(name, shard.layout.encoding, evidence)} If only some "
                 f"{'lines' if has_lines else 'files'} are damaged, set `on_bad_row: skip` to "
                 "leave them out and have them listed."
             )
-        if shard.bundled:
+        if not shard.has_rows:
             return SgtError(
                 f"{name}: {self.detail}.\nNarrow `path`, as in `data/**/*.md`, set `encoding`, or "
                 "set `on_bad_row: skip` to leave such files out and have them listed."
@@ -299,5 +353,7 @@ class Reading:
     vocab_size: int
     max_bad_share: float = 1
     bos_id: int | None = None
+    allows_undecodable: bool = True
+    """Whether any share of a shard's rows may be skipped for not decoding."""
     columns: Literal["where", "url", "all"] = "where"
     """Which columns the documents need: those that `where` names, also the URL, or all."""

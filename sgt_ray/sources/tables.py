@@ -172,7 +172,7 @@ def _read_files(
 def _rows_of(shard: Shard, likely: Sequence[str]) -> Iterator[tuple[str, Any, Origin]]:
     if shard.format == "text":
         for file in shard.files:
-            whole = {"text": read_whole(file, shard.encoding, _MAX_BYTES)}
+            whole = {"text": read_whole(file, shard.layout.encoding, _MAX_BYTES)}
             yield file.name, whole, (replace(shard, file=file, version=version_of(file)), 1)
         return
     if not hasattr(reader := sources.reader_of(shard), "rows"):
@@ -181,7 +181,7 @@ def _rows_of(shard: Shard, likely: Sequence[str]) -> Iterator[tuple[str, Any, Or
     names = sources.column_names(shard, _READING) if shard.format == "csv" else []
     known, row = [name for name in names if column(name) in likely], 0
     if names:
-        shard = replace(shard, text_field=(known or names)[0])
+        shard = shard.with_layout(text_field=(known or names)[0])
     tally, name = Tally(), shard.file.name
     # A .json may be an array, whose rows are not its lines.
     has_lines = shard.format in ("csv", "jsonl") and not re.search(r"(?i)\.json(\.\w+)?$", name)
@@ -193,7 +193,7 @@ def _rows_of(shard: Shard, likely: Sequence[str]) -> Iterator[tuple[str, Any, Or
             yield f"{name}, {unit} {row}", fields, (shard, row)
     if bad := tally.bad_rows.first:
         if bad.reason == INVALID_TEXT:
-            raise wrong_encoding(name, shard.encoding, f"{unit} {bad.row}: {bad.detail}")
+            raise wrong_encoding(name, shard.layout.encoding, f"{unit} {bad.row}: {bad.detail}")
         raise SgtError(f"{name}, {unit} {bad.row}: {bad.detail}.")
-    if names and not (known or row or shard.header):
+    if names and not (known or row or shard.layout.header):
         raise SgtError(f"{name} has nothing below its first row{_NO_HEADER}.")

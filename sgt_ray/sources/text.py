@@ -8,7 +8,7 @@ import xxhash
 from sgt_ray import storage
 from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.bad_rows import IF_DAMAGED, EncodingEvidence, refuse_lfs_content
+from sgt_ray.sources.bad_rows import refuse_lfs_content
 from sgt_ray.sources.compression import compression_of, inflate
 from sgt_ray.sources.decoding import has_foreign_bom, wrong_encoding
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Tally
@@ -37,28 +37,20 @@ def bundles(files: Sequence[File]) -> Iterator[tuple[File, ...]]:
 
 def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     """A document's row is its file's number in the bundle."""
-    shard, evidence = part.shard, EncodingEvidence(reading.max_bad_share)
+    shard = part.shard
     for row, content in enumerate(contents(shard.files, reading.max_line_bytes), 1):
         tally.rows = row
         if content.startswith(b"WARC/1."):
             raise SgtError(f"{part.place(row)} is a crawl's archive. Set `format: warc`.")
-        text = _text(content, shard.encoding, row)
+        text = _text(content, shard.layout.encoding, row)
         if isinstance(text, BadRow):
             if not reading.skip_bad_rows:
                 raise text.error(shard)
             tally.bad_rows.append(text)
-            if text.reason == INVALID_TEXT:
-                evidence.add(text, content)
         elif text:
-            evidence.valid_beyond_ascii += not text.isascii()
             yield Document(part, row, text)
         else:
             tally.skip(row, "empty")
-    if evidence.first and evidence.means_another_encoding(tally.rows):
-        counts = f"{evidence.invalid:,} of {tally.rows:,} files from here on are invalid"
-        place = part.place(evidence.first.row)
-        error = wrong_encoding(place, shard.encoding, f"{evidence.first.detail}; {counts}")
-        raise SgtError(f"{error} {IF_DAMAGED}")
 
 
 def read_whole(file: File, encoding: str, limit: int) -> str:

@@ -3,24 +3,24 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 
 from sgt_ray import storage
 from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.shard import Part, Reading, Shard, Tally
+from sgt_ray.sources.shard import Part, Reading, Tally, TokenFile
 from sgt_ray.storage import File
 
 _CHUNK_TOKENS = 1 << 18
 _SNIFFED_BYTES = 4096
 
 
-def link(shards: Sequence[Shard], reading: Reading) -> list[Shard]:
+def link(shards: Sequence[TokenFile], reading: Reading) -> list[TokenFile]:
     """Put the files in name order, and give each document to the file in which it starts."""
 
-    def natural(shard: Shard) -> list[str]:
+    def natural(shard: TokenFile) -> list[str]:
         pieces = re.split(r"(\d+)", shard.file.name)
         return [piece.zfill(30) if piece.isdigit() else piece for piece in pieces]
 
@@ -48,7 +48,7 @@ def link(shards: Sequence[Shard], reading: Reading) -> list[Shard]:
 
 def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     """Each comes without its EOS, and without the BOS that the build will put before it."""
-    for ids in _between_ends(stream, part.shard, reading, tally):
+    for ids in _between_ends(stream, cast(TokenFile, part.shard), reading, tally):
         tally.rows += 1
         document = ids[1:] if len(ids) and ids[0] == reading.bos_id else ids
         if len(document):
@@ -58,7 +58,7 @@ def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> I
 
 
 def _between_ends(
-    stream: BinaryIO, shard: Shard, reading: Reading, tally: Tally
+    stream: BinaryIO, shard: TokenFile, reading: Reading, tally: Tally
 ) -> Iterator[np.ndarray]:
     pieces: list[np.ndarray] = []
     for chunk in _own_tokens(stream, shard, reading):
@@ -127,7 +127,7 @@ def _read(stream: BinaryIO, dtype: np.dtype, count: int) -> Iterator[np.ndarray]
         yield np.frombuffer(stream.read(min(count - done, _CHUNK_TOKENS) * dtype.itemsize), dtype)
 
 
-def _survey(stream: BinaryIO, shard: Shard, reading: Reading) -> tuple[int, int | None, int]:
+def _survey(stream: BinaryIO, shard: TokenFile, reading: Reading) -> tuple[int, int | None, int]:
     """The tokens up to and with the first EOS (0 if there is none), the last token, the length."""
     dtype, length = _header(stream, shard.file, shard.dtype)
     first_end = 0
@@ -140,7 +140,7 @@ def _survey(stream: BinaryIO, shard: Shard, reading: Reading) -> tuple[int, int 
     return first_end, last_token, length
 
 
-def _own_tokens(stream: BinaryIO, shard: Shard, reading: Reading) -> Iterator[np.ndarray]:
+def _own_tokens(stream: BinaryIO, shard: TokenFile, reading: Reading) -> Iterator[np.ndarray]:
     yield from _checked(stream, shard.file, shard.dtype, shard.skip, None, reading)
     for file, count in shard.tail:
         with storage.open_file(file) as later:

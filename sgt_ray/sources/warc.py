@@ -136,7 +136,7 @@ def _media(content_type: str) -> tuple[str, str | None]:
 
 def _text(headers: Any, http: Any, body: bytes, part: Part) -> str:
     if headers.get("WARC-Type").lower() == "conversion":
-        return body.decode(part.shard.encoding, "replace").strip()
+        return body.decode(part.shard.layout.encoding, "replace").strip()
     content, content_type = _decoded(body, http), http.get("Content-Type")
     if pages.is_binary(content) or not (content_type or pages.looks_like_html(content)):
         raise _NoPage("not_html")

@@ -3,19 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from sgt_ray import sources
+from sgt_ray.documents import CONVERSATION_COLUMNS
 from sgt_ray.errors import SgtError
+from sgt_ray.sources.csv_header import DELIMITERS
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 
 READING = Reading(skip_bad_rows=False, max_line_bytes=256_000_000, eos_id=0, vocab_size=2**32)
 DOCUMENTS = 40
 _COLUMNS = 50
 _SHORT_CHARACTERS = 40
-_CONVERSATIONS = ("messages", "conversations")
 
 
 def first_texts(shard: Shard) -> Iterator[str]:
@@ -37,7 +37,7 @@ def text_field(shard: Shard) -> tuple[str, list[str]]:
         remarks.append(f"Only {best!r} is read. There is also text in {others}.")
     if sizes and (mean := sizes[best] // len(samples[best])) < _SHORT_CHARACTERS:
         remarks.append(f"{best!r} has only {mean} characters a row. Is it the text?")
-    if any(name.partition(".")[0] in _CONVERSATIONS for name in columns):
+    if any(name.partition(".")[0] in CONVERSATION_COLUMNS for name in columns):
         remarks.append("These look like conversations. `sgt train` fine-tunes on such a file.")
     return best, remarks
 
@@ -48,7 +48,7 @@ def _samples(shard: Shard, columns: list[str]) -> dict[str, list[str]]:
     sound = set()
     for name, texts in samples.items():
         with suppress(SgtError):
-            texts.extend(first_texts(replace(shard, text_field=name)))
+            texts.extend(first_texts(shard.with_layout(text_field=name)))
             sound.add(name)
     titles = _titles(samples, sound) if shard.format == "csv" else set()
     return {name: texts for name, texts in samples.items() if name not in titles}
@@ -59,7 +59,9 @@ def _titles(samples: Mapping[str, list[str]], sound: set[str]) -> set[str]:
     names = list(samples)
     titles = set()
     for at, name in enumerate(names):
-        cells = {cell.strip('" ') for text in samples[name] for cell in re.split("[,;\t|]", text)}
+        cells = {
+            cell.strip('" ') for text in samples[name] for cell in re.split(f"[{DELIMITERS}]", text)
+        }
         if any(samples[other] for other in cells & sound & set(names[at + 1 :])):
             titles.add(name)
     return titles

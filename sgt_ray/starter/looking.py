@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -14,10 +14,10 @@ from sgt_ray import storage, terminal
 from sgt_ray.cleaning.language import can_detect, language_of
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Source
-from sgt_ray.sources.choosing import describe_left_out, written_by_builds
+from sgt_ray.sources.choosing import describe_left_out, is_about_the_data, written_by_builds
 from sgt_ray.sources.compression import compression_of
 from sgt_ray.sources.listing import as_shards, find_files
-from sgt_ray.sources.naming import CODE, PAGE, format_of, shards_among
+from sgt_ray.sources.naming import CODE, PAGE, format_of, is_metadata, shards_among
 from sgt_ray.sources.overlap import in_two_forms, links_among
 from sgt_ray.sources.splits import split_folders
 from sgt_ray.starter.fields import DOCUMENTS, READING, first_texts, text_field
@@ -26,7 +26,6 @@ from sgt_ray.storage import File
 _FILES = 8
 _LONG_DOCUMENT_BYTES = 500_000
 _PROSE = re.compile(r"(?i)\.(txt|text|md|rst|x?html?|xml|tex|raw)\b")
-_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json")
 _TAG = re.compile(r"<[^<>]*>")
 
 
@@ -71,7 +70,7 @@ def look_at(folder: str, ours: Sequence[str]) -> list[Found]:
         for name, files in groups.items()
         if name not in splits
     ]
-    if loose and not (groups and all(map(_ABOUT_THE_DATA.fullmatch, loose))):
+    if loose and not (groups and all(map(_is_no_data, loose.values()))):
         name = PurePosixPath(folder).name
         found.append(_source(f"{name}-files" if name in groups else name, folder, loose, ""))
     if not found:
@@ -83,6 +82,11 @@ def look_at(folder: str, ours: Sequence[str]) -> list[Found]:
             f"Left out, as test or validation splits: {', '.join(f'{name}/' for name in splits)}."
         )
     return found
+
+
+def _is_no_data(file: File) -> bool:
+    """A file in a format of shards may be data whatever its name, as `papers_meta.jsonl` may."""
+    return is_metadata(file) or (is_about_the_data(file) and not format_of(file))
 
 
 def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Found:
@@ -170,7 +174,7 @@ def _sample(found: Found) -> None:
         name, doubts = text_field(shards[0])
         found.settings |= {"text_field": name} if name != "text" else {}
         found.remarks += doubts
-        shards = [replace(shard, text_field=name) for shard in shards]
+        shards = [shard.with_layout(text_field=name) for shard in shards]
     texts = [text for shard in shards for text in first_texts(shard)]
     if not texts:
         raise SgtError("The files that were sampled hold no text.")

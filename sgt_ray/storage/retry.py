@@ -1,6 +1,7 @@
 """Trying again after the I/O errors that pass, and saying what is being waited for."""
 
 import errno
+import math
 import os
 import random
 import sys
@@ -18,7 +19,6 @@ from sgt_ray.errors import SgtError, redact
 _SETTING = "SGT_RETRY_SECONDS"
 _DEFAULT_SECONDS = 600
 _BRIEF_SECONDS = 3
-_NO_KEYS_SECONDS = 6  # Enough for two timeouts of a role's service.
 _LONGEST_PAUSE_SECONDS = 30
 _LONGEST_ASKED_SECONDS = 3900  # The Hub's limit on commits can ask for an hour.
 _LONGEST_ROUND_SECONDS = 90
@@ -38,16 +38,19 @@ class Throttled(ConnectionError):
         self.seconds = seconds
 
 
-class NeverAnswered(ConnectionError):
-    """The server's address is more likely wrong than the server away."""
+class Unlikely(ConnectionError):
+    """This error more likely comes from a wrong setting than from an outage, so it ends soon.
 
+    Its message says what to check.
+    """
 
-class NoKeys(ConnectionError):
-    """The machine more likely has no keys than a slow service for them."""
+    def __init__(self, message: str, seconds: float = _BRIEF_SECONDS) -> None:
+        super().__init__(message)
+        self.seconds = seconds
 
 
 class TimedOut(ConnectionError):
-    """The round went on waiting for a server, not on work."""
+    """This error ends an attempt that went on waiting for a server, and not on work."""
 
 
 def _print_note(text: str) -> None:
@@ -96,10 +99,6 @@ def _error(state: tenacity.RetryCallState) -> BaseException | None:
     return state.outcome.exception() if state.outcome else None
 
 
-def _elapsed(state: tenacity.RetryCallState) -> float:
-    return max(state.seconds_since_start or 0, state.idle_for)
-
-
 def _asked_pause(state: tenacity.RetryCallState) -> float:
     error = _error(state)
     return error.seconds if isinstance(error, Throttled) else 0
@@ -109,27 +108,24 @@ def _asks_too_much(state: tenacity.RetryCallState) -> bool:
     return _asked_pause(state) > max(_patience_seconds(), _LONGEST_ASKED_SECONDS)
 
 
+_doubling = tenacity.wait_exponential(multiplier=0.5, max=_LONGEST_PAUSE_SECONDS)
+
+
 def _pause(state: tenacity.RetryCallState) -> float:
-    """Doubles, with jitter so that workers do not come back together. A server may ask for more."""
-    longest = min(2 ** (state.attempt_number - 2), _LONGEST_PAUSE_SECONDS)
-    # Not the global generator, which a trainer seeds alike on all its workers.
-    pause = random.SystemRandom().uniform(longest / 2, longest)
-    return max(pause, _asked_pause(state))
+    # Jitter keeps workers apart. tenacity's would draw on the generator that a trainer seeds.
+    return max(_doubling(state) * random.SystemRandom().uniform(0.5, 1), _asked_pause(state))
 
 
-def _is_time_to_stop(state: tenacity.RetryCallState) -> bool:
-    if _is_brief.get() or isinstance(_error(state), NeverAnswered):
-        return _elapsed(state) + state.upcoming_sleep > _BRIEF_SECONDS
-    if isinstance(_error(state), NoKeys):
-        return _elapsed(state) + state.upcoming_sleep > _NO_KEYS_SECONDS
-    # A job that works for an hour before it fails, or a long pause that a server asks for,
-    # must not use up all the patience in one round.
-    counted = min(_elapsed(state), state.attempt_number * _LONGEST_ROUND_SECONDS)
-    # Silence counts in full, but for the first round, which may have been mostly work.
-    first_round = vars(state).setdefault("first_round", _elapsed(state))
-    if isinstance(_error(state), TimedOut):
-        counted = max(counted, _elapsed(state) - first_round)
-    return counted >= _patience_seconds() or _asks_too_much(state)
+def _stop(state: tenacity.RetryCallState) -> bool:
+    error, patience = _error(state), _patience_seconds()
+    if _is_brief.get():
+        return tenacity.stop_before_delay(_BRIEF_SECONDS)(state)
+    if isinstance(error, Unlikely):
+        return tenacity.stop_before_delay(error.seconds)(state)
+    # A job may work for an hour before it fails, and must still be tried a few times.
+    attempts = 2 if isinstance(error, TimedOut) else math.ceil(patience / _LONGEST_ROUND_SECONDS)
+    stop = tenacity.stop_after_delay(patience) & tenacity.stop_after_attempt(attempts)
+    return stop(state) or _asks_too_much(state)
 
 
 def _announce(state: tenacity.RetryCallState) -> None:
@@ -137,7 +133,8 @@ def _announce(state: tenacity.RetryCallState) -> None:
     now, asked = time.monotonic(), _asked_pause(state)
     quiet_until = now + max(asked, _NOTE_EVERY_SECONDS)
     # A long pause is announced even right after another note, but not by every thread.
-    if _elapsed(state) >= _FIRST_NOTE_SECONDS and quiet_until >= _quiet_until + _NOTE_EVERY_SECONDS:
+    is_late = (state.seconds_since_start or 0) >= _FIRST_NOTE_SECONDS
+    if is_late and quiet_until >= _quiet_until + _NOTE_EVERY_SECONDS:
         _quiet_until = quiet_until
         how_long = (
             f"which asks for a pause of {terminal.duration(asked)}"
@@ -149,29 +146,26 @@ def _announce(state: tenacity.RetryCallState) -> None:
 
 def _give_up(state: tenacity.RetryCallState) -> NoReturn:
     error = _error(state)
-    if isinstance(error, NoKeys):
-        raise SgtError(str(error)) from None
-    if _asks_too_much(state):
-        raise SgtError(
-            f"{redact(str(error))}\nThe server asks for a pause of "
-            f"{terminal.duration(_asked_pause(state))}, which is too long to wait. Run the same "
-            f"command later, or raise {_SETTING}: finished work is kept."
-        ) from None
     advice = (
-        "The server has never answered. Check the address and the connection."
-        if isinstance(error, NeverAnswered)
-        else f"That failed {state.attempt_number} times in {terminal.duration(_elapsed(state))}. "
-        "Check the disk or the connection, then run the same command: finished work is kept. "
-        f"{_SETTING} sets how long to keep trying."
+        f"\nThat failed {state.attempt_number} times in "
+        f"{terminal.duration(state.seconds_since_start or 0)}. Check the disk or the connection, "
+        f"then run the same command: finished work is kept. {_SETTING} sets how long to keep "
+        "trying."
     )
-    raise SgtError(f"{redact(str(error))}\n{advice}") from None
+    if _asks_too_much(state):
+        advice = (
+            f"\nThe server asks for a pause of {terminal.duration(_asked_pause(state))}, which is "
+            f"too long to wait. Run the same command later, or raise {_SETTING}: finished work is "
+            "kept."
+        )
+    raise SgtError(redact(str(error)) + ("" if isinstance(error, Unlikely) else advice)) from None
 
 
 # It ends in an SgtError, which does not pass, so a retry around another one does not wait again.
 retrying = tenacity.retry(
     retry=tenacity.retry_if_exception(_passes),
     wait=_pause,
-    stop=_is_time_to_stop,
+    stop=_stop,
     before_sleep=_announce,
     retry_error_callback=_give_up,
 )

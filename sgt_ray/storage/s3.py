@@ -18,7 +18,7 @@ from sgt_ray.errors import SgtError
 from sgt_ray.storage import lease, remote, servers
 from sgt_ray.storage.file import File
 from sgt_ray.storage.parallel import CONNECTIONS
-from sgt_ray.storage.retry import NoKeys, retrying
+from sgt_ray.storage.retry import Unlikely, retrying
 from sgt_ray.storage.s3_upload import Upload
 from sgt_ray.storage.web import byte_range, passing_error
 
@@ -153,7 +153,8 @@ def _translating(url: str) -> Iterator[None]:
             _connect.cache_clear()  # A client that was made without keys never looks again.
             if servers.has_answered(_ANY_ENDPOINT):  # There were keys: their service may be busy.
                 raise ConnectionError(f"{url}: no keys from the machine's role ({error})") from None
-            raise NoKeys(message) from None  # botocore gives up at a role's first slow answer.
+            # botocore gives up at a role's first slow answer. This is time for two.
+            raise Unlikely(message, seconds=6) from None
         raise SgtError(message) from None
     _record_answer()
 

@@ -7,7 +7,7 @@ import os
 import re
 
 from sgt_ray.errors import without_secrets
-from sgt_ray.storage.retry import NeverAnswered
+from sgt_ray.storage.retry import Unlikely
 
 _ANSWERED_THE_DRIVER = "SGT_ANSWERED_SERVERS"
 _answered: set[str] = set()
@@ -31,7 +31,10 @@ def has_answered(url: str) -> bool:
 
 def connection_error(url: str, message: str) -> ConnectionError:
     """The error for a request that got no answer."""
-    return ConnectionError(message) if has_answered(url) else NeverAnswered(message)
+    if has_answered(url):
+        return ConnectionError(message)
+    advice = "The server has never answered. Check the address and the connection."
+    return Unlikely(f"{message}\n{advice}")
 
 
 def worker_environment() -> dict[str, str]:

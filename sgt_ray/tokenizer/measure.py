@@ -11,6 +11,7 @@ import numpy as np
 from sgt_ray.tokenizer.encode import Encoder
 from sgt_ray.tokenizer.spec import unknown_id
 
+_WARM_UP = "Loading takes no part in the speed. 読み込みは含めない。 " * 20
 _BATCH_TEXTS = 256
 _EXAMPLE_CHARACTERS = 40
 _SEARCHED_TEXTS = 8
@@ -43,7 +44,8 @@ def utf8_size(texts: Iterable[str]) -> int:
 
 def fit(encoder: Encoder, texts: Sequence[str]) -> Fit:
     """The speed is for one core, however many threads the library uses."""
-    encoder.encode(["Loading takes no part in the speed."])
+    # The library sets itself up at its first large batch, and at the first text beyond ASCII.
+    encoder.encode([_WARM_UP] * _BATCH_TEXTS)
     started = time.process_time()
     batches = [
         encoder.encode(texts[first : first + _BATCH_TEXTS])

@@ -13,9 +13,9 @@ import pytest
 from sgt_ray import Blocks, SgtError, storage, verify
 from sgt_ray.blocks import export as exporting
 from sgt_ray.blocks.cached import CachedBlocks
-from sgt_ray.blocks.split_check import SplitCheck
 from sgt_ray.storage import local, s3
 from sgt_ray.storage.node_cache import NodeCache
+from sgt_ray.verification.split_check import SplitCheck
 from tests.helpers import byte_tokenizer, flip, jsonl, stream, texts_of
 
 REBUILT = "has been built again"

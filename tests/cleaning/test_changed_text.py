@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from sgt_ray import Blocks, Recipe, SgtError, verify
-from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.forecast.estimate import estimate
 from sgt_ray.progress import Progress
 from sgt_ray.report.forecast import forecast
 from sgt_ray.report.page import write_report
@@ -96,7 +96,7 @@ def test_plan_shows_what_each_rule_drops_before_and_after_a_build(project):
 
 
 def test_a_shard_counts_by_its_size_and_not_by_its_sample(project, monkeypatch):
-    monkeypatch.setattr("sgt_ray.pipeline.estimate._SAMPLE_BYTES", 120_000)
+    monkeypatch.setattr("sgt_ray.forecast.estimate._SAMPLE_BYTES", 120_000)
     project.add("a", ["short", "a long text"], filters={"min_characters": 6})
     (project.folder / "a/large.jsonl").write_bytes(jsonl(["short"] * 60_000))
     (project.folder / "a/small.jsonl").write_bytes(jsonl(["a long text"] * 20_000))

@@ -18,7 +18,9 @@ def as_earlier():
     with pytest.MonkeyPatch.context() as patch:
         for rule in list(VERSIONS):
             patch.delitem(VERSIONS, rule)
-        patch.setattr("sgt_ray.pipeline.near_duplicates.sheets.VERSIONS", {"near_duplicates": 1})
+        patch.setattr(
+            "sgt_ray.pipeline.near_duplicates.signature_files.VERSIONS", {"near_duplicates": 1}
+        )
         yield patch
 
 

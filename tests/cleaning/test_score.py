@@ -5,7 +5,7 @@ import pytest
 
 from sgt_ray import Recipe, SgtError
 from sgt_ray.cleaning.classifier import Classifier
-from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.forecast.estimate import estimate
 from sgt_ray.progress import Progress
 from tests.helpers import byte_tokenizer, kept, texts_of
 
@@ -45,8 +45,8 @@ def test_a_function_that_fails_is_named_with_the_row(project, body, message):
 
 
 def test_plan_estimates_from_the_few_that_it_has_time_for(project, monkeypatch):
-    monkeypatch.setattr("sgt_ray.pipeline.survey._SCORING_SECONDS", -1)
-    monkeypatch.setattr("sgt_ray.pipeline.survey._SCORED_AT_ONCE", 200)
+    monkeypatch.setattr("sgt_ray.forecast.survey._SCORING_SECONDS", -1)
+    monkeypatch.setattr("sgt_ray.forecast.survey._SCORED_AT_ONCE", 200)
     (project.folder / "f.py").write_text(LOGGING)
     texts = ["x" * (9 if i % 4 else 99) for i in range(4000)]
     project.add("a", texts, filters={"score": {"function": "f.py:lengths", "min": 50}})

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sgt_ray import Recipe
-from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.forecast.estimate import estimate
 from sgt_ray.progress import Progress
 from sgt_ray.report.forecast import forecast
 from tests.helpers import contents, jsonl, size_of, texts_of
@@ -18,7 +18,7 @@ def plan(project, parameters=None, **settings):
 
 @pytest.mark.parametrize("kind", ["gz", "jsonl", "parquet"])
 def test_a_sample_comes_close_and_the_cache_is_exact(project, inline, monkeypatch, kind):
-    monkeypatch.setattr("sgt_ray.pipeline.estimate._SAMPLE_BYTES", 120_000)
+    monkeypatch.setattr("sgt_ray.forecast.estimate._SAMPLE_BYTES", 120_000)
     monkeypatch.setattr("sgt_ray.sources.jsonl._CHUNK_BYTES", 4096)
     texts, table = texts_of("only", 6000), io.BytesIO()
     pq.write_table(pa.table({"text": texts}), table)

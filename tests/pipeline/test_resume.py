@@ -62,7 +62,7 @@ def test_another_recipes_build_is_replaced_only_on_request(built, monkeypatch, p
 
 def test_what_a_crash_left_is_cleared_away(built, monkeypatch):
     interrupt(built, monkeypatch, output="again")
-    left = [f"cache/scratch/sgt-{0:032}/runs/run_00000", "again/train/.0123.sgt-partial"]
+    left = [f"cache/scratch/sgt-{0:032}/spills/spill_00000", "again/train/.0123.sgt-partial"]
     for name in [*left, "cache/scratch/not-ours/notes.txt"]:
         storage.write(f"{built.folder}/{name}", b"x")
     built.build(output="again")
@@ -70,7 +70,7 @@ def test_what_a_crash_left_is_cleared_away(built, monkeypatch):
     assert (built.folder / "cache/scratch/not-ours/notes.txt").exists()
 
 
-@pytest.mark.parametrize("where", ["/tokens/", "/runs/", "block_00001.npy", "manifest.json"])
+@pytest.mark.parametrize("where", ["/tokens/", "/spills/", "block_00001.npy", "manifest.json"])
 @pytest.mark.parametrize(
     ("code", "advice"), [(errno.ENOSPC, "disk is full"), (errno.EACCES, "Grant")]
 )

@@ -120,8 +120,7 @@ def test_nor_one_that_has_the_text_from_before_the_lenders_filter(twice, hub, le
 @pytest.mark.parametrize("way", [masked, another_column, with_a_line_break, spaced_otherwise])
 def test_verify_calls_a_leak_a_leak(twice, monkeypatch):
     """Release 0.1.0 kept out only what had the very same tokens."""
-    keep_out = "sgt_ray.pipeline.tokenize.select_shards.keep_out"
-    monkeypatch.setattr(keep_out, lambda _, divisions, *__: divisions, raising=False)
+    monkeypatch.setattr("sgt_ray.pipeline.plan.divide.Division.without", lambda self, _: self)
     twice.build(validation_tokens=800, block_tokens=700)
     verdict = verify(twice.output)
     assert leaked(twice) and verdict.faults and all("a leak" in one for one in verdict.faults)

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sgt_ray import Recipe, SgtError, verify
-from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.forecast.estimate import estimate
 from sgt_ray.progress import Progress
 from sgt_ray.publish.upload import publish
 from sgt_ray.report.forecast import forecast

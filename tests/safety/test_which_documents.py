@@ -9,7 +9,7 @@ import pytest
 
 from sgt_ray import Recipe, SgtError, build
 from sgt_ray.blocks.manifest import Manifest
-from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.forecast.estimate import estimate
 from sgt_ray.progress import Progress
 from tests.helpers import index, jsonl, parquet, succeed, texts_of
 

@@ -1,13 +1,15 @@
 """A few bad rows may be skipped. A file that is wrong as a whole may not."""
 
+import gzip
 import io
 import json
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from sgt_ray import SgtError, verify
+from sgt_ray import SgtError, build, curate, verify
 from tests.helpers import jsonl
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -43,7 +45,7 @@ def lines(texts, encoding):
 @pytest.mark.parametrize(("encoding", "damage"), [("utf-8", b"\xff"), ("cp932", b"\x81 ")])
 @pytest.mark.parametrize("place", [0, 2])
 def test_an_invalid_byte_spoils_only_its_line(project, word, encoding, damage, place):
-    texts = [f"{word} {i}" for i in range(3)]
+    texts = [f"{word} {i}" for i in range(100)]
     rows = lines(texts, encoding)
     rows[place] = rows[place][:-6] + damage + rows[place][-6:]
     project.add_file("a.jsonl", b"".join(rows), encoding=encoding)
@@ -51,7 +53,7 @@ def test_an_invalid_byte_spoils_only_its_line(project, word, encoding, damage, p
         project.build()
     manifest = project.build(on_bad_row="skip").manifest
     assert manifest.sources["only"].skipped == {"invalid_encoding": 1}
-    assert sorted(project.texts()) == texts[:place] + texts[place + 1 :]
+    assert sorted(project.texts()) == sorted(texts[:place] + texts[place + 1 :])
     assert json.loads((project.output / "rejects.jsonl").read_text())["row"] == place + 1
     assert verify(project.output, sample=9).faults == []
 
@@ -63,22 +65,53 @@ def test_a_stray_byte_in_utf_16_does_not_swallow_the_later_lines(project):
         project.build(on_bad_row="skip")
 
 
-def test_damage_that_looks_like_another_encoding_can_be_skipped_on_request(project):
-    project.add_file("a.jsonl", jsonl(["fine"]) + b'{"text": "\xff"}\n')
-    project.build(on_bad_row="skip")
-    project.add_file("a.jsonl", jsonl(["fine"] * 99) + b'{"text": "\xff"}\n' * 9)
-    with pytest.raises(SgtError, match=r"9 of 108 lines are invalid.*`max_bad_row_share: 1`"):
-        project.build(overwrite=True, on_bad_row="skip")
-    project.build(overwrite=True, on_bad_row="skip", max_bad_row_share=1)
-    assert project.texts() == ["fine"] * 99
+def saved(name, texts):
+    """These hold the byte 0xff where a text has `?`."""
+    if name == "a.parquet":
+        cells = pa.array([text.encode().replace(b"?", b"\xff") for text in texts])
+        pq.write_table(pa.table({"text": cells.view(pa.string())}), content := io.BytesIO())
+        return content.getvalue()
+    rows = jsonl(texts) if "jsonl" in name else "\n".join(["text", *texts]).encode()
+    return (gzip.compress if name.endswith(".gz") else bytes)(rows.replace(b"?", b"\xff"))
 
 
-def test_many_texts_cut_in_mid_character_are_still_bad_rows(project):
-    rows = lines(["日本語"] * 900, "utf-8")
-    rows[1::3] = [row[:-4] + row[-3:] for row in rows[1::3]]
-    project.add_file("a.jsonl", b"".join(rows))
-    skipped = project.build(on_bad_row="skip").manifest.sources["only"].skipped
-    assert skipped == {"invalid_encoding": 300}
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv", "a.parquet"])
+def test_over_one_row_in_a_hundred_that_does_not_decode_needs_allow(project, name):
+    project.settings["on_bad_row"] = "skip"
+    project.add_file(name, saved(name, ["fine"] * 198 + ["?"] * 2))
+    assert project.build().manifest.sources["only"].skipped == {"invalid_encoding": 2}
+    project.add_file(name, saved(name, ["fine"] * 197 + ["?"] * 2))
+    refusal = r"2 of 199 rows are invalid.*`allow: \[undecodable_rows\]`"
+    with pytest.raises(SgtError, match=refusal):
+        project.build(overwrite=True, max_bad_row_share=1)
+    project.build(overwrite=True, allow=["undecodable_rows"])
+    assert project.texts() == ["fine"] * 197
+    for place in ({}, {"output": "cached"}):
+        with pytest.raises(SgtError, match=refusal):
+            project.build(allow=[], **place)
+
+
+@pytest.mark.parametrize("command", ["build", "curate"])
+@pytest.mark.parametrize("invalid", [30, 31])
+def test_that_share_is_of_the_whole_shard_and_not_of_a_part(project, monkeypatch, command, invalid):
+    monkeypatch.setattr("sgt_ray.sources.shard.PART_BYTES", 10_000)
+    project.add_file("a.jsonl", saved("a.jsonl", ["?"] * invalid + ["fine"] * (3000 - invalid)))
+    recipe = project.recipe(on_bad_row="skip")
+    with pytest.raises(SgtError, match="31 of 3,000") if invalid > 30 else nullcontext():
+        build(recipe) if command == "build" else curate(recipe, to=str(project.folder / "clean"))
+
+
+@pytest.mark.parametrize(
+    "encoding", ["cp932", "euc_jp", "iso2022_jp", "utf-16", "utf-7", "gb18030"]
+)
+@pytest.mark.parametrize("form", ["jsonl", "json", "csv"])
+def test_a_sound_file_is_read_in_any_encoding(project, encoding, form):
+    texts = [f"表示ソ {i}" for i in range(9)]  # In cp932, 表 ends in the byte of a backslash.
+    rows = [json.dumps({"text": text}, ensure_ascii=False) for text in texts]
+    forms = {"jsonl": rows, "json": [f"[{','.join(rows)}]"], "csv": ["text", *texts]}
+    project.add_file(f"a.{form}", "\n".join(forms[form]).encode(encoding), encoding=encoding)
+    project.build()
+    assert sorted(project.texts()) == texts
 
 
 @pytest.mark.parametrize(
@@ -106,8 +139,6 @@ def test_an_invalid_byte_in_parquet(project):
     save([b"one", b"t\xffo", b"three"])
     with pytest.raises(SgtError, match=r"a.parquet, row 2: not UTF-8"):
         project.build()
-    project.build(on_bad_row="skip")
-    assert sorted(project.texts()) == ["one", "three"]
     save(["表示".encode("cp932")] * 9)
-    with pytest.raises(SgtError, match=r"a.parquet: the column 'text' is not UTF-8"):
+    with pytest.raises(SgtError, match=r"a.parquet: not utf-8 text"):
         project.build(overwrite=True, on_bad_row="skip")

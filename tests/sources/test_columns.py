@@ -8,7 +8,7 @@ import pytest
 from pyarrow import feather
 
 from sgt_ray import Recipe, SgtError, storage, verify
-from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.forecast.estimate import estimate
 from sgt_ray.progress import Progress
 from tests.helpers import by_row, parquet
 
@@ -111,7 +111,7 @@ def test_parquet_reads_only_the_columns_that_are_needed(project, monkeypatch):
 
 
 def test_plan_reads_only_a_sample_of_one_large_batch(project, monkeypatch):
-    monkeypatch.setattr("sgt_ray.pipeline.estimate._SAMPLE_BYTES", 3000)
+    monkeypatch.setattr("sgt_ray.forecast.estimate._SAMPLE_BYTES", 3000)
     content = io.BytesIO()
     feather.write_feather(pa.table({"text": [f"{i:099}" for i in range(9000)]}), content)
     project.add_file("a.feather", content.getvalue())

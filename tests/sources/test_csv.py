@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sgt_ray import SgtError, verify
 from sgt_ray.sources import csv as reader
-from sgt_ray.sources.shard import Part, Reading, Shard, Tally
+from sgt_ray.sources.shard import Layout, Part, Reading, Shard, Tally
 from sgt_ray.storage import File
 from tests.helpers import by_row
 
@@ -91,7 +91,7 @@ def test_utf8_with_its_bom_is_not_read_in_another_encoding(project, format):
 )
 def test_any_text_comes_back(texts, delimiter):
     content = saved(texts, delimiter=delimiter).encode()
-    part = Part(Shard(File("/a.csv", 0, ""), "", "csv", quotes=True))
+    part = Part(Shard(File("/a.csv", 0, ""), "", "csv", Layout(quotes=True)))
     read = reader.documents(io.BytesIO(content), part, Reading(False, 999, 0, 0), Tally())
     assert [one.text for one in read] == texts
 
@@ -136,7 +136,7 @@ def test_faults_that_are_never_skipped(project, content, cause):
 
 
 def read(content, name="/a.tsv", quotes=None):
-    part = Part(Shard(File(name, 0, ""), "", "csv", quotes=quotes))
+    part = Part(Shard(File(name, 0, ""), "", "csv", Layout(quotes=quotes)))
     stream = io.BytesIO(content.encode()) if isinstance(content, str) else content
     return (one.text for one in reader.documents(stream, part, Reading(True, 10**6, 0, 0), Tally()))
 

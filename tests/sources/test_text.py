@@ -5,7 +5,7 @@ import lzma
 import pytest
 
 from sgt_ray import Recipe, SgtError, verify
-from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.forecast.estimate import estimate
 from sgt_ray.progress import Progress
 from sgt_ray.report.page import write_report
 from tests.helpers import contents, index, size_of

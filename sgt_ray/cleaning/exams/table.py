@@ -84,7 +84,7 @@ class Table:
                 yield from (Cell(shard.file.name, row, one) for one in text.split(BETWEEN_STRINGS))
 
     def _texts(self, shard: Shard, column: str) -> Iterator[tuple[int, str]]:
-        part, filled = Part(replace(shard, text_field=column, takes_lists=True)), 0
+        part, filled = Part(shard.with_layout(text_field=column, takes_lists=True)), 0
         lenient, tally = replace(self._reading, skip_bad_rows=True), Tally()
         for document in sources.documents(part, lenient, tally):
             filled += 1

@@ -102,7 +102,7 @@ class Words(Pieces):
 
 
 def table_for(counts: np.ndarray) -> np.ndarray:
-    """Room for a hash table of any one text's entries."""
+    """ScratchSpace for a hash table of any one text's entries."""
     return np.empty(4 * int(counts.max(initial=0)) + 4, np.int32)
 
 

@@ -13,11 +13,11 @@ from sgt_ray.pipeline.identity import digest
 from sgt_ray.pipeline.near_duplicates import workers
 from sgt_ray.pipeline.near_duplicates.bands import Bands
 from sgt_ray.pipeline.near_duplicates.groups import Groups
-from sgt_ray.pipeline.near_duplicates.sheets import Sheet, sheets_of
+from sgt_ray.pipeline.near_duplicates.signature_files import SignatureFile, signature_files_of
 from sgt_ray.pipeline.near_duplicates.workers import ASSIGNMENT, LINKS, Job, Written
 from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.divide import NEAR_DUPLICATE
-from sgt_ray.pipeline.shuffle.runs import Stretch, read_scratch, write_run
+from sgt_ray.pipeline.shuffle.spills import ByteRange, read_scratch, write_spill
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.tokenizer import Tokenizer
 
@@ -41,20 +41,20 @@ class Search:
 
         The cache keeps them, for any other build that reads the same documents.
         """
-        if not (sheets := list(sheets_of(corpus))):
+        if not (files := list(signature_files_of(corpus))):
             return np.empty(0, NEAR_DUPLICATE)
-        signed = [sheet.made_of for sheet in sheets]
+        signed = [file.made_of for file in files]
         search = digest([self.similarity, signed, xxh3_128_hexdigest(wanted.data)])
-        url = self.cache.verdicts_url(sheets[0].key, search)
+        url = self.cache.verdicts_url(files[0].key, search)
         if (kept := self.cache.read_checked(url, search)) is not None:
             return np.frombuffer(kept, NEAR_DUPLICATE)
-        found = self._search(_batches(sheets), wanted, mend)
+        found = self._search(_batches(files), wanted, mend)
         self.cache.write_checked(url, found.tobytes(), search, self.scratch)
         return found
 
     def _search(
         self,
-        batches: Sequence[list[Sheet]],
+        batches: Sequence[list[SignatureFile]],
         wanted: np.ndarray,
         mend: Callable[[Collection[str]], None],
     ) -> np.ndarray:
@@ -66,8 +66,8 @@ class Search:
         links += [written[LINKS] for written in joined]
 
         groups = Groups(len(wanted))
-        for stretch in filter(lambda stretch: stretch.size, links):
-            groups.join(read_scratch([stretch]).view("<u8"))
+        for byte_range in filter(lambda byte_range: byte_range.size, links):
+            groups.join(read_scratch([byte_range]).view("<u8"))
         storage.remove_folder(self._folder)
         collected = self._collect(batches, *groups.divided())
         del groups
@@ -86,15 +86,15 @@ class Search:
 
     def _sign(
         self,
-        batches: Sequence[list[Sheet]],
+        batches: Sequence[list[SignatureFile]],
         wanted: np.ndarray,
         bands: Bands,
         mend: Callable[[Collection[str]], None],
     ) -> list[Written]:
         partitions = np.count_nonzero(wanted) * bands.number // _BUCKETS_IN_A_PARTITION + 1
         sign = workers.Sign(self.cache, self.tokenizer, self.scratch, bands, int(partitions))
-        inputs = (np.packbits(wanted[slice(*_bounds(sheets))]) for sheets in batches)
-        left, signed = self._jobs_on_sheets("minhash", batches, inputs), []
+        inputs = (np.packbits(wanted[slice(*_bounds(files))]) for files in batches)
+        left, signed = self._jobs_on_files("minhash", batches, inputs), []
         while left:
             results = self.executor.results("minhash", sign, left)
             signed += [result for result in results if isinstance(result, dict)]
@@ -104,52 +104,52 @@ class Search:
         return signed
 
     def _collect(
-        self, batches: Sequence[list[Sheet]], members: np.ndarray, jobs: np.ndarray
+        self, batches: Sequence[list[SignatureFile]], members: np.ndarray, jobs: np.ndarray
     ) -> list[Written]:
         assigned = np.empty(len(members), ASSIGNMENT)
         assigned["document"], assigned["job"] = members, jobs
         bounds = members.searchsorted(np.array([*map(_bounds, batches)], np.uint32))
-        collecting = self._jobs_on_sheets(
+        collecting = self._jobs_on_files(
             "collect", batches, (assigned[slice(*own)] for own in bounds)
         )
         busy = [job for job in collecting if job.inputs[0].size]
         return self.executor.results("collect", workers.Collect(self.cache), busy)
 
-    def _jobs_on_sheets(
-        self, step: str, batches: Sequence[list[Sheet]], inputs: Iterable[np.ndarray]
+    def _jobs_on_files(
+        self, step: str, batches: Sequence[list[SignatureFile]], inputs: Iterable[np.ndarray]
     ) -> list[Job]:
         contents = ((number, [array.tobytes()]) for number, array in enumerate(inputs))
-        written = write_run(f"{self._folder}/{step}_inputs", contents)
+        written = write_spill(f"{self._folder}/{step}_inputs", contents)
         return [
-            Job(sheets[0].name, f"{self._folder}/{step}_{number}", [written[number]], sheets)
-            for number, sheets in enumerate(batches)
+            Job(files[0].name, f"{self._folder}/{step}_{number}", [written[number]], files)
+            for number, files in enumerate(batches)
         ]
 
     def _jobs_on_results(self, step: str, earlier: Sequence[Written]) -> list[Job]:
         """A job for each number under which the earlier ones wrote."""
-        inputs: dict[int, list[Stretch]] = defaultdict(list)
+        inputs: dict[int, list[ByteRange]] = defaultdict(list)
         for written in earlier:
-            for number, stretch in written.items():
-                inputs[number].append(stretch)
+            for number, byte_range in written.items():
+                inputs[number].append(byte_range)
         return [
             Job(f"part {number + 1} of `{step}`", f"{self._folder}/{step}_{number}", some, [])
             for number, some in inputs.items()
         ]
 
 
-def _bounds(sheets: Sequence[Sheet]) -> tuple[int, int]:
-    return sheets[0].first, sheets[-1].first + sheets[-1].documents
+def _bounds(files: Sequence[SignatureFile]) -> tuple[int, int]:
+    return files[0].first, files[-1].first + files[-1].documents
 
 
-def _batches(sheets: Sequence[Sheet]) -> list[list[Sheet]]:
+def _batches(files: Sequence[SignatureFile]) -> list[list[SignatureFile]]:
     """Each later job reads from every one of these, so a larger corpus gets larger ones."""
-    most = max(_TOKENS_IN_A_JOB, sum(sheet.tokens for sheet in sheets) // _USUAL_MOST_JOBS)
-    batches: list[list[Sheet]] = []
+    most = max(_TOKENS_IN_A_JOB, sum(file.tokens for file in files) // _USUAL_MOST_JOBS)
+    batches: list[list[SignatureFile]] = []
     tokens = documents = 0
-    for sheet in sheets:
-        tokens, documents = tokens + sheet.tokens, documents + sheet.documents
+    for file in files:
+        tokens, documents = tokens + file.tokens, documents + file.documents
         if not batches or tokens > most or documents > _DOCUMENTS_IN_A_JOB:
             batches.append([])
-            tokens, documents = sheet.tokens, sheet.documents
-        batches[-1].append(sheet)
+            tokens, documents = file.tokens, file.documents
+        batches[-1].append(file)
     return batches

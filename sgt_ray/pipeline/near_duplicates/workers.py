@@ -7,9 +7,9 @@ import numpy as np
 
 from sgt_ray.pipeline.near_duplicates.bands import Bands, linked, originals
 from sgt_ray.pipeline.near_duplicates.minhash import SIZE
-from sgt_ray.pipeline.near_duplicates.sheets import Sheet
+from sgt_ray.pipeline.near_duplicates.signature_files import SignatureFile
 from sgt_ray.pipeline.plan.divide import NEAR_DUPLICATE
-from sgt_ray.pipeline.shuffle.runs import Stretch, by_number, lost, read_scratch, write_run
+from sgt_ray.pipeline.shuffle.spills import ByteRange, by_number, lost, read_scratch, write_spill
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.spacing import Spellings
@@ -20,7 +20,7 @@ ASSIGNMENT = np.dtype([("document", "<u4"), ("job", "<u4")])
 _BUCKET = np.dtype([("bucket", "<u8"), ("first", "<u4")])
 _SIGNED = np.dtype([("document", "<u4"), ("signature", "u1", SIZE)])
 
-Written = dict[int, Stretch]
+Written = dict[int, ByteRange]
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ class Job:
     name: str
     url: str
     """Of the file that it writes."""
-    inputs: list[Stretch]
-    sheets: list[Sheet]
+    inputs: list[ByteRange]
+    files: list[SignatureFile]
 
 
 @dataclass(frozen=True)
 class Sign:
-    """Gets some sheets' signatures into the cache, and sorts their documents into buckets.
+    """Gets some files' signatures into the cache, and sorts their documents into buckets.
 
     A job's input has a bit for each document, which says whether it takes part.
     """
@@ -53,29 +53,31 @@ class Sign:
     def __call__(self, job: Job) -> Written | str:
         """Gives the URL of a token shard instead, if that is damaged."""
         found = []
-        for sheet in job.sheets:
-            signatures = sheet.read(self.cache)
+        for file in job.files:
+            signatures = file.read(self.cache)
             if signatures is None:
-                signatures = sheet.make(self.cache, self._spellings, self.staging)
+                signatures = file.make(self.cache, self._spellings, self.staging)
             if signatures is None:
-                return self.cache.tokens_url(sheet.key)
+                return self.cache.tokens_url(file.key)
             found.append(signatures)
         wanted = np.flatnonzero(np.unpackbits(read_scratch(job.inputs)))
         buckets = self.bands.buckets(np.concatenate(found)[wanted]).ravel()
-        documents = (job.sheets[0].first + wanted).astype(np.uint32).repeat(self.bands.number)
+        documents = (job.files[0].first + wanted).astype(np.uint32).repeat(self.bands.number)
         del found
         # Only a bucket's first document goes on, so countless copies cannot crowd one partition.
         buckets, firsts, links = linked(buckets, documents)
         records = np.empty(len(buckets), _BUCKET)
         records["bucket"], records["first"] = buckets, firsts
         partitions = (buckets >> 32) * self.partitions >> 32
-        return write_run(job.url, [(LINKS, [links.tobytes()]), *by_number(records, partitions)])
+        return write_spill(job.url, [(LINKS, [links.tobytes()]), *by_number(records, partitions)])
 
 
 def link(job: Job) -> Written:
     """Links the documents of different `Sign` jobs that share one of a partition's buckets."""
     records = read_scratch(job.inputs).view(_BUCKET)
-    return write_run(job.url, [(LINKS, [linked(records["bucket"], records["first"])[2].tobytes()])])
+    return write_spill(
+        job.url, [(LINKS, [linked(records["bucket"], records["first"])[2].tobytes()])]
+    )
 
 
 @dataclass(frozen=True)
@@ -88,14 +90,14 @@ class Collect:
         assigned = read_scratch(job.inputs).view(ASSIGNMENT)
         records = np.empty(len(assigned), _SIGNED)
         records["document"] = documents = assigned["document"]
-        for sheet in job.sheets:
-            own = slice(*documents.searchsorted([sheet.first, sheet.first + sheet.documents]))
+        for file in job.files:
+            own = slice(*documents.searchsorted([file.first, file.first + file.documents]))
             if own.start < own.stop:
-                if (signatures := sheet.read(self.cache)) is None:
-                    raise lost(self.cache.signatures_url(sheet.key, sheet.number))
-                records["signature"][own] = signatures[documents[own] - sheet.first]
+                if (signatures := file.read(self.cache)) is None:
+                    raise lost(self.cache.signatures_url(file.key, file.number))
+                records["signature"][own] = signatures[documents[own] - file.first]
         order = np.argsort(assigned["job"], kind="stable")
-        return write_run(job.url, by_number(records[order], assigned["job"][order]))
+        return write_spill(job.url, by_number(records[order], assigned["job"][order]))
 
 
 @dataclass(frozen=True)
@@ -114,4 +116,4 @@ class Judge:
         verdicts = np.empty(len(copies), NEAR_DUPLICATE)
         verdicts["document"], verdicts["original"] = documents[copies], documents[found[copies]]
         verdicts["similarity"] = agreements[copies] / SIZE
-        return write_run(job.url, [(0, [verdicts.tobytes()])])
+        return write_spill(job.url, [(0, [verdicts.tobytes()])])

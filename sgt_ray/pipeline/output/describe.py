@@ -2,29 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from sgt_ray.blocks import manifest as form
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.output import evidence
 from sgt_ray.pipeline.output.counts import source_counts, stage_counts
+from sgt_ray.pipeline.output.digests import Planned
 from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
-from sgt_ray.pipeline.plan.divide import Division
 from sgt_ray.pipeline.plan.mix import Stream
 from sgt_ray.sources.shard import Shard
 from sgt_ray.sources.version import content_key
 
 
 def describe(
-    inputs: Inputs,
-    corpus: Corpus,
-    divisions: Mapping[str, Division],
-    streams: Mapping[str, Sequence[Stream]],
-    blocks: Sequence[form.Block],
-    checksums: Mapping[str, str],
-    digests: Mapping[str, str],
-    originals: np.ndarray,
+    inputs: Inputs, planned: Planned, blocks: Sequence[form.Block], checksums: Mapping[str, str]
 ) -> form.Manifest:
+    """Make the manifest. `checksums` has those of the files that are no block or index."""
+    corpus, streams, selection = planned.corpus, planned.streams, planned.selection
     tokenizer, ids = inputs.tokenizer, inputs.ids
     rows = {(read.source, read.shard): read.tally.rows for read in corpus.shards}
     stages = stage_counts(inputs, corpus, streams["train"])
@@ -64,15 +57,15 @@ def describe(
         stages=stages if inputs.recipe.stages else [],
         validation_from=borrowed,
         files={name: sha256 for name, sha256 in checksums.items() if name != form.DROPPED},
-        sources=source_counts(inputs, corpus, divisions, stages),
-        digests=dict(digests),
+        sources=source_counts(inputs, corpus, selection.divisions, stages),
+        digests=dict(planned.digests),
         defaults=dict(inputs.defaults),
         user_files={
             name: _user_files(corpus.of_source(name))
             for name, cleaner in inputs.cleaners.items()
             if cleaner.functions
         },
-        validation_originals=originals.astype("<u8").tobytes().hex(),
+        validation_originals=selection.originals.astype("<u8").tobytes().hex(),
         validation_files=_validation_files(inputs, corpus, streams),
         rule_versions=dict(inputs.rule_versions),
         has_bad_rows=form.REJECTS in checksums,
@@ -94,7 +87,7 @@ def _validation_files(
     keys = {}
     for document in streams["val"][0].documents.tolist() if "val" in streams else ():
         shard = corpus.locate(document)[0].shard
-        row = int(corpus.rows(slice(document, document + 1))[0]) if shard.bundled else 1
+        row = 1 if shard.has_rows else int(corpus.rows(slice(document, document + 1))[0])
         file = shard.files[row - 1]
         keys[file.name] = content_key(file.name, file.size, shard.version)
     return dict(sorted(keys.items()))
@@ -106,8 +99,8 @@ def _user_files(shards: Sequence[ReadShard]) -> dict[str, str]:
 
 
 def _inputs(source: str, shard: Shard, rows: int | None) -> list[form.Input]:
-    """Users know their files, and not how those were bundled."""
-    rows = 1 if rows and shard.bundled else rows
+    """List a shard by its files, which are what users know."""
+    rows = rows and rows - (len(shard.files) - 1)
     return [
         form.Input(source=source, shard=file.name, size=file.size, version=shard.version, rows=rows)
         for file in shard.files

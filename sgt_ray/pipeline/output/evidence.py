@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 from sgt_ray import storage
 from sgt_ray.blocks import manifest as form
 from sgt_ray.cleaning.exams.reading import Exams, Item
-from sgt_ray.pipeline.output.file_names import FileNames
 from sgt_ray.pipeline.plan.chunks import in_threads, slices
 from sgt_ray.pipeline.plan.corpus import Corpus, ReadShard
 from sgt_ray.pipeline.tokenize.cache import Cache
+from sgt_ray.sources.file_names import FileNames
 from sgt_ray.tokenizer import Encoder
 
 _PLACE = [("source", pa.string()), ("shard", pa.string()), ("row", pa.int64())]
@@ -39,9 +39,7 @@ class _Places:
         self._bounds, shards = np.array(corpus.shard_bounds), corpus.shards
         self._rows = corpus.rows(slice(0, corpus.shard_bounds[-1]))
         self._sources = pa.array([read.source for read in shards])
-        self._files = FileNames(
-            [(read.shard.file.name, [file.name for file in read.shard.bundled]) for read in shards]
-        )
+        self._files = FileNames([read.shard.file_names for read in shards])
 
     def of(self, documents: np.ndarray) -> list[pa.Array]:
         shards = self._bounds.searchsorted(documents, "right") - 1

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from sgt_ray import storage
-from sgt_ray.blocks.claim import CLAIM_VERSION, UNLISTED, Claim
+from sgt_ray.blocks.claim import CLAIM, CLAIM_VERSION, UNLISTED, Claim
 from sgt_ray.blocks.manifest import (
     DROPPED,
     MANIFEST,
@@ -23,10 +23,9 @@ from sgt_ray.blocks.ownership import is_our_report
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.identity import Ids
 from sgt_ray.pipeline.output.digests import Planned
-from sgt_ray.pipeline.output.heritage import Heritage
 from sgt_ray.pipeline.output.receipts import Receipts
+from sgt_ray.pipeline.output.reuse import Reuse
 from sgt_ray.pipeline.output.sink import Sink
-from sgt_ray.sources.choosing import CLAIM
 from sgt_ray.storage.local import PARTIAL
 
 _LOCK = ".sgt-lock"
@@ -37,7 +36,7 @@ _BLOCK_LIKE = re.compile(r"(train|val)/block_\d+\.(npy|parquet)")
 class Output:
     """This is an output as one build finds it, and changes it.
 
-    `state` is the folder in the cache that keeps its receipts. `inherit` says what stays of
+    `state` is the folder in the cache that keeps its receipts. `reusable` says what stays of
     another build that is there.
     """
 
@@ -47,9 +46,9 @@ class Output:
         ids: Ids,
         state: str = "",
         cache_folders: tuple[str, ...] = (),
-        inherit: Callable[[Claim, Manifest | None], Heritage] = lambda *_: Heritage(),
+        reusable: Callable[[Claim, Manifest | None], Reuse] = lambda *_: Reuse(),
     ) -> None:
-        self.url, self.state, self._inherit = sink.url, state, inherit
+        self.url, self.state, self._reusable = sink.url, state, reusable
         self._sink, self._cache_folders = sink, cache_folders
         self._ids = ids
         self._recipe_ids = {ids.recipe}
@@ -83,9 +82,9 @@ class Output:
             self._claim = Claim.of(self.manifest)
         if self._claim and self._claim.format_version > CLAIM_VERSION:
             raise SgtError(f"A later sgt-ray wrote {self.url}. Upgrade, or choose another output.")
-        self._heritage = Heritage()
+        self._reuse = Reuse()
         if self._claim and not self.is_ours:
-            self._heritage = self._inherit(self._claim, self.manifest)
+            self._reuse = self._reusable(self._claim, self.manifest)
 
     @property
     def was_finished(self) -> bool:
@@ -106,7 +105,7 @@ class Output:
 
     def _is_valid(self, name: str) -> bool:
         """Whether what the claim's build wrote under this name is right for ours."""
-        return (self.is_ours or name in self._heritage.files) and name not in self._outdated
+        return (self.is_ours or name in self._reuse.files) and name not in self._outdated
 
     def _written(self) -> list[str]:
         """The files that are there and the claim's. Two names count only by their content."""
@@ -129,14 +128,14 @@ class Output:
             )
         if overwrite:
             return
-        loses_blocks = self._claim and not (self.is_ours or self._heritage.is_whole)
+        loses_blocks = self._claim and not (self.is_ours or self._reuse.is_whole)
         if loses_blocks and self.inputs_changed and self.was_finished:
-            raise self.kept_as_it_is(f"was made from other files. {self._heritage.obstacle}")
+            raise self.kept_as_it_is(f"was made from other files. {self._reuse.obstacle}")
         if loses_blocks and not self.inputs_changed:
             raise SgtError(
                 f"{self.url} holds {'a' if self.manifest else 'part of a'} build of another "
                 "recipe. Choose another `output`, or pass --overwrite to replace it. "
-                f"{self._heritage.obstacle}".strip()
+                f"{self._reuse.obstacle}".strip()
             )
         if foreign and not self._claim:
             raise SgtError(
@@ -197,7 +196,7 @@ class Output:
             raise self.kept_as_it_is(
                 "has other documents than its recipe gives now, so no block can be mended or "
                 "added. A file that a filter reads may have changed, a filter may not give the "
-                "same answer each time, or an older release let val's documents into train."
+                "same answer each time, or sgt-ray 0.1.0 let val's documents into train."
             )
         self._outdated = names | {DROPPED, REPORT}
 
@@ -239,10 +238,10 @@ class Output:
         storage.abandon_uploads(self.url)
         if self._claim and (stale or not self.is_ours):
             # Should we die while removing them, this says that they are ours to remove.
-            loses_blocks = self._outdated or not (self.is_ours or self._heritage.is_whole)
+            loses_blocks = self._outdated or not (self.is_ours or self._reuse.is_whole)
             interim = {
                 "recipe_id": self._ids.recipe,
-                "stage_ids": (self._claim if self.is_ours else self._heritage).stage_ids,
+                "stage_ids": (self._claim if self.is_ours else self._reuse).stage_ids,
                 "was_finished": claim.was_finished and not loses_blocks,
             }
             self._write_claim(self._claim.model_copy(update=interim))

@@ -20,6 +20,9 @@ BYTES_PER_DOCUMENT = 34
 _FOR_TEXT_HASHES, _FOR_ORIGINAL_HASHES = 2, 8
 """What a val split adds to that peak. The second is only for sources whose filters change text."""
 
+SourceShard = tuple[str, Shard]
+"""A shard, after the name of its source."""
+
 
 class Segment(NamedTuple):
     """A stretch of whole documents in a token shard, which can be read and checked alone."""
@@ -80,10 +83,7 @@ class ReadShard:
 class Corpus:
     """The documents that were read, numbered by shard and then by row."""
 
-    def __init__(
-        self, shards: Sequence[tuple[str, Shard]], loaded: Mapping[Part, TokenShard]
-    ) -> None:
-        """Each shard comes with the name of its source."""
+    def __init__(self, shards: Sequence[SourceShard], loaded: Mapping[Part, TokenShard]) -> None:
         self.shards = [
             _join(name, shard, [loaded[part] for part in shard.parts]) for name, shard in shards
         ]

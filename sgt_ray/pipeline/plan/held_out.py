@@ -1,26 +1,25 @@
-"""Keeping the val split's documents out of train, however else they are reached or changed."""
+"""Choosing the val split's documents, and finding all others that must then stay out of train.
+
+The seed has no say in it.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
 
-from sgt_ray.pipeline.plan.chunks import CHUNK, filtered, in_threads, packed
+from sgt_ray.pipeline.plan.chunks import CHUNK, filtered, in_threads, packed, total
 from sgt_ray.pipeline.plan.corpus import Corpus
-from sgt_ray.pipeline.plan.dedup import among
-from sgt_ray.pipeline.plan.divide import Division
+from sgt_ray.pipeline.plan.dedup import among, firsts_by_hash
+
+_CANDIDATES = 100_000
 
 
-def keep_out(
-    corpus: Corpus, divisions: Mapping[str, Division], held_out: np.ndarray, texts: np.ndarray
-) -> dict[str, Division]:
-    """Drop from train each document that shares a text or a row with one that is `held_out`.
+def related_to(corpus: Corpus, held_out: np.ndarray, texts: np.ndarray) -> np.ndarray:
+    """Mark each document that shares a text or a row with one that is `held_out`.
 
-    `texts` has the hashes of further texts to drop.
+    `texts` has the hashes of further texts to mark.
     """
-    if not len(held_out):
-        return dict(divisions)
     is_held_out = np.zeros(len(corpus.lengths), bool)
     is_held_out[held_out] = True
     is_related = np.zeros_like(is_held_out)
@@ -38,16 +37,7 @@ def keep_out(
         rows = np.concatenate([corpus.rows(some)[is_held_out[some]] for some in readings])
         for some in readings:
             is_related[some] |= np.isin(corpus.rows(some), rows)
-
-    kept = {name: filtered(own.train, lambda d: ~is_related[d]) for name, own in divisions.items()}
-    return {
-        name: replace(
-            own,
-            train=kept[name],
-            validation_copies=own.validation_copies + len(own.train) - len(kept[name]),
-        )
-        for name, own in divisions.items()
-    }
+    return is_related
 
 
 def originals_of(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
@@ -71,6 +61,40 @@ def _files_read_twice(corpus: Corpus) -> list[list[slice]]:
     """For each such file, the documents of each reading, as of two of its columns."""
     readings = defaultdict(list)
     for read, first in zip(corpus.shards, corpus.shard_bounds, strict=False):
-        if read.documents and not read.shard.bundled:
+        if read.documents and read.shard.has_rows:
             readings[read.shard.file.fingerprint].append(slice(first, first + read.documents))
     return [some for some in readings.values() if len(some) > 1]
+
+
+def hold_out(
+    lengths: np.ndarray, hashes: np.ndarray, pool: np.ndarray, taken: np.ndarray, quota: int
+) -> np.ndarray:
+    """The distinct documents with the lowest hashes that fit the quota, then one to reach it."""
+    if not quota or not len(pool):
+        return pool[:0]
+    rest = _candidates(lengths, hashes, pool, taken, quota)
+    chosen = [rest[:0]]
+    while len(fitting := np.flatnonzero(lengths[rest] <= quota)):
+        ends = np.cumsum(lengths[rest[fitting]], dtype=np.int64)
+        fitting = fitting[: np.searchsorted(ends, quota, "right")]
+        chosen.append(rest[fitting])
+        quota -= total(lengths, chosen[-1])
+        rest = np.delete(rest, fitting)
+    if quota and len(rest) > 1:  # A source's only remaining document stays for training.
+        chosen.append(rest[[np.argmin(lengths[rest])]])
+    return np.concatenate(chosen)
+
+
+def _candidates(
+    lengths: np.ndarray, hashes: np.ndarray, pool: np.ndarray, taken: np.ndarray, quota: int
+) -> np.ndarray:
+    """Distinct documents in the order of their hashes: of a large source, only the first."""
+    share = max(_CANDIDATES / len(pool), 8 * quota / total(lengths, pool))
+    while True:
+        highest = int(min(share, 1) * 2**64) - 1
+        low = filtered(pool, lambda some: hashes[some] <= highest)  # noqa: B023
+        low = low[firsts_by_hash(hashes[low])]
+        low = low[~among(hashes[low], taken)]
+        if share >= 1 or total(lengths, low) >= 4 * quota:
+            return low
+        share *= 8

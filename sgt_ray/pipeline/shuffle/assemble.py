@@ -1,4 +1,4 @@
-"""The assemble step: a block's packets, from every run, to the block and its index."""
+"""The assemble step: a block's packets, from every spill, to the block and its index."""
 
 import hashlib
 import io
@@ -15,10 +15,10 @@ from sgt_ray import storage
 from sgt_ray.blocks.manifest import Block, index_name
 from sgt_ray.pipeline.output.receipts import Receipts
 from sgt_ray.pipeline.output.sink import Delivery, Sink
-from sgt_ray.pipeline.shuffle import runs
+from sgt_ray.pipeline.shuffle import spills
 from sgt_ray.pipeline.shuffle.index import Index, Origin
-from sgt_ray.pipeline.shuffle.runs import Stretch
 from sgt_ray.pipeline.shuffle.spans import gather, place, starts_of
+from sgt_ray.pipeline.shuffle.spills import ByteRange
 
 _CHUNKS_AHEAD = 8
 _CHUNK_BYTES = 1 << 20
@@ -31,7 +31,7 @@ class AssembleJob:
     name: str
     """The block's name in the output."""
     tokens: int
-    packets: list[Stretch]
+    packets: list[ByteRange]
 
 
 class Assembled(NamedTuple):
@@ -46,7 +46,7 @@ class Assemble:
     receipts: Receipts
     dtype: np.dtype
     origins: Sequence[Origin]
-    token_shards: Sequence[tuple[Stretch, str | None]]
+    token_shards: Sequence[tuple[ByteRange, str | None]]
     """Only where packets point into them: each whole, and its version from before the scatter."""
 
     def __call__(self, job: AssembleJob) -> Assembled:
@@ -62,9 +62,9 @@ class Assemble:
 
     def _read(self, job: AssembleJob) -> tuple[np.ndarray, Iterable[Chunk]]:
         """The records of the block's spans, and its tokens, both in order."""
-        content = runs.read_scratch(job.packets)
-        packets = list(runs.packets(content))
-        form = runs.POINTER if self.token_shards else runs.SPAN
+        content = spills.read_scratch(job.packets)
+        packets = list(spills.packets(content))
+        form = spills.POINTER if self.token_shards else spills.SPAN
         spans = np.concatenate([content[p.records : p.tokens] for p in packets]).view(form)
         order = np.argsort(spans["offset"], kind="stable")
         lengths = np.empty(len(spans), np.int64)
@@ -84,8 +84,8 @@ class Assemble:
         order = np.argsort(spans["part"], kind="stable")
         for own in np.split(order, np.flatnonzero(np.diff(spans["part"][order])) + 1):
             shard, version = self.token_shards[spans["part"][own[0]]]
-            if (content := runs.mapped(shard, version)) is None:
-                raise runs.lost(shard.url)
+            if (content := spills.mapped(shard, version)) is None:
+                raise spills.lost(shard.url)
             starts, offsets = spans["start"][own], spans["offset"][own]
             place(content.view(self.dtype), starts, lengths[own], block, offsets)
         done = block.view(np.uint8).data

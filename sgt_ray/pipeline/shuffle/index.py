@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from sgt_ray.blocks.published import index_bytes
-from sgt_ray.pipeline.output.file_names import FileNames
+from sgt_ray.sources.file_names import FileNames
 
 
 class Origin(NamedTuple):
@@ -16,9 +16,8 @@ class Origin(NamedTuple):
 
     url: str
     source: str
-    shard: str
-    bundled: Sequence[str] = ()
-    """Where it was made from text files: one for each row."""
+    files: Sequence[str]
+    """As `Shard.file_names` gives them."""
 
 
 class Index:
@@ -40,10 +39,11 @@ class Index:
         def named(names: list[str]) -> pa.Array:
             return pa.array(names, pa.string()).dictionary_encode().take(self._origin_of)
 
-        shards, rows = named([origin.shard for origin in self._origins]), self.documents["row"]
-        if any(origin.bundled for origin in self._origins):
-            files = FileNames([(origin.shard, origin.bundled) for origin in self._origins])
-            shards, rows = files.origins(self._origin_of, rows)
+        files, rows = [origin.files for origin in self._origins], self.documents["row"]
+        if any(names[1:] for names in files):
+            shards, rows = FileNames(files).origins(self._origin_of, rows)
+        else:  # The same, without a string for each document.
+            shards = named([names[0] for names in files])
         columns = {
             "offset": self.documents["offset"].astype(np.int64),
             "length": self.documents["length"].astype(np.int64),

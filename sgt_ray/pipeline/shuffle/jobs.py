@@ -10,15 +10,15 @@ from itertools import accumulate, groupby
 
 import numpy as np
 
+from sgt_ray.pipeline.plan.blocks import PlannedBlock
 from sgt_ray.pipeline.plan.chunks import in_threads, packed, release_memory, slices
 from sgt_ray.pipeline.plan.corpus import Corpus
 from sgt_ray.pipeline.plan.mix import Stream
-from sgt_ray.pipeline.plan.windows import Window
 from sgt_ray.pipeline.shuffle.index import Origin
 from sgt_ray.pipeline.shuffle.merge import MergeJob
-from sgt_ray.pipeline.shuffle.runs import Stretch, write_run
 from sgt_ray.pipeline.shuffle.scatter import PLACEMENT, ScatterJob
 from sgt_ray.pipeline.shuffle.spans import starts_of
+from sgt_ray.pipeline.shuffle.spills import ByteRange, write_spill
 from sgt_ray.storage.parallel import CONNECTIONS
 
 # Each batch of jobs takes one pass over the plan, and 22 bytes for each of its documents.
@@ -39,12 +39,16 @@ class Group:
     uses: int = 0
     """About how many places they have in the output, counting repeats."""
     size: int = 0
-    inputs: list[Stretch] = field(default_factory=list)
+    inputs: list[ByteRange] = field(default_factory=list)
     parts: list[int] = field(default_factory=list)
 
 
 def groups_of(
-    corpus: Corpus, origins: Sequence[Origin], blocks: Sequence[Window], itemsize: int, most: int
+    corpus: Corpus,
+    origins: Sequence[Origin],
+    blocks: Sequence[PlannedBlock],
+    itemsize: int,
+    most: int,
 ) -> list[Group]:
     """Divide the token shards, between their segments, into groups of up to `most` bytes."""
     step = sum(len(block.places) for block in blocks) // _SAMPLED_PLACES + 1
@@ -58,7 +62,7 @@ def groups_of(
             if group.size and (group.size + size > most or group.uses >= _MAX_JOB_PLACES):
                 groups.append(group := Group(len(groups), group.first + group.documents))
             if not group.inputs or not offset:
-                group.inputs.append(Stretch(origins[number].url, offset, []))
+                group.inputs.append(ByteRange(origins[number].url, offset, []))
                 group.parts.append(number)
             group.inputs[-1].pieces.append((size, segment.checksum))
             group.documents += segment.documents
@@ -73,7 +77,7 @@ def scatter_jobs(
     corpus: Corpus,
     origins: Sequence[Origin],
     groups: Sequence[Group],
-    blocks: Sequence[Window],
+    blocks: Sequence[PlannedBlock],
     folder: str,
 ) -> list[ScatterJob]:
     """The jobs that have documents in these blocks. Their placements are written to the folder."""
@@ -84,9 +88,9 @@ def scatter_jobs(
         span = slice(group.first, group.first + group.documents)
         placements["row"] = corpus.rows(span)[documents]
         placements["start"] = starts_of(corpus.lengths[span])[documents]
-        url = f"{folder}/placements/run_{group.number:05}"
-        [written] = write_run(url, [(0, [placements.view(np.uint8).data])]).values()
-        first, *others = dict.fromkeys(origins[part].shard for part in group.parts)
+        url = f"{folder}/placements/spill_{group.number:05}"
+        [written] = write_spill(url, [(0, [placements.view(np.uint8).data])]).values()
+        first, *others = dict.fromkeys(origins[part].files[0] for part in group.parts)
         name = f"the tokens of {first}" + (f" and {len(others):,} more shard(s)" if others else "")
         tokens = int(placements["length"].sum(dtype=np.int64))
         return ScatterJob(name, group.number, group.inputs, group.parts, written, tokens)
@@ -106,7 +110,7 @@ def scatter_jobs(
     return jobs
 
 
-def _chunks(blocks: Sequence[Window]) -> Iterator[tuple[Stream, int, slice]]:
+def _chunks(blocks: Sequence[PlannedBlock]) -> Iterator[tuple[Stream, int, slice]]:
     """The streams' documents that have tokens in the blocks, each once, with its stream's base."""
     for base, some in groupby(blocks, lambda block: block.base):
         ranges: list[range] = []
@@ -135,10 +139,10 @@ def _placements(
     return np.split(placements, np.bincount(groups, minlength=len(batch)).cumsum()[:-1])
 
 
-def merge_jobs(runs: Sequence[Stretch], most: int, folder: str) -> list[MergeJob]:
+def merge_jobs(spills: Sequence[ByteRange], most: int, folder: str) -> list[MergeJob]:
     """Each reads up to `most` bytes."""
     jobs = []
-    for number, inputs in enumerate(packed(runs, lambda run: run.size, most)):
-        url = f"{folder}/run_{number:05}"
+    for number, inputs in enumerate(packed(spills, lambda spill: spill.size, most)):
+        url = f"{folder}/spill_{number:05}"
         jobs.append(MergeJob(f"the scratch file {url}", url, inputs))
     return jobs

@@ -1,23 +1,23 @@
-"""The merge step: many small runs to one, so that a block is read in few requests."""
+"""The merge step: many small spills to one, so that a block is read in few requests."""
 
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-from sgt_ray.pipeline.shuffle import runs
-from sgt_ray.pipeline.shuffle.runs import Stretch
+from sgt_ray.pipeline.shuffle import spills
+from sgt_ray.pipeline.shuffle.spills import ByteRange
 
 
 @dataclass(frozen=True)
 class MergeJob:
     name: str
     url: str
-    inputs: list[Stretch]
+    inputs: list[ByteRange]
 
 
-def merge(job: MergeJob) -> dict[int, Stretch]:
-    """Gives what the new run holds for each block."""
-    content = runs.read_scratch(job.inputs)
-    by_block = groupby(sorted(runs.packets(content)), attrgetter("block"))
+def merge(job: MergeJob) -> dict[int, ByteRange]:
+    """Gives what the new spill holds for each block."""
+    content = spills.read_scratch(job.inputs)
+    by_block = groupby(sorted(spills.packets(content)), attrgetter("block"))
     contents = ((block, (content.data[p.start : p.end] for p in some)) for block, some in by_block)
-    return runs.write_run(job.url, contents)
+    return spills.write_spill(job.url, contents)

@@ -3,7 +3,7 @@
 | Route  | Steps                                   | A token is read            |
 |--------|-----------------------------------------|----------------------------|
 | direct | check the cache, assemble from it       | twice, from memory         |
-| runs   | scatter, assemble, for each wave        | once a wave, and once more |
+| spills | scatter, assemble, for each wave        | once a wave, and once more |
 | merged | scatter once; merge, assemble each wave | three times                |
 
 A wave is as many blocks as fit `scratch_limit`. All routes give the same bytes.
@@ -13,12 +13,12 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from sgt_ray.pipeline.shuffle.runs import HEADER, POINTER, SPAN
 from sgt_ray.pipeline.shuffle.scatter import PLACEMENT
+from sgt_ray.pipeline.shuffle.spills import HEADER, POINTER, SPAN
 
-_MIN_RUN_BYTES = 32 << 20
-_LARGE_RUN_BYTES = 256 << 20
-_MANY_RUNS = 512
+_MIN_SPILL_BYTES = 32 << 20
+_LARGE_SPILL_BYTES = 256 << 20
+_MANY_SPILLS = 512
 _MANY_REQUESTS = 1_000_000
 _BLOCKS_IN_A_MERGE = 512
 
@@ -37,28 +37,28 @@ class Load:
         return max(math.ceil(self.output_bytes / self.block_bytes), 1)
 
     @property
-    def run_bytes(self) -> int:
-        """About a block's size. A large corpus with small blocks gets larger runs, and so fewer."""
-        few = min(self.cache_bytes // _MANY_RUNS, _LARGE_RUN_BYTES)
-        return max(self.block_bytes, _MIN_RUN_BYTES, few)
+    def spill_bytes(self) -> int:
+        """A spill has about a block's size, or more where that keeps their number down."""
+        few = min(self.cache_bytes // _MANY_SPILLS, _LARGE_SPILL_BYTES)
+        return max(self.block_bytes, _MIN_SPILL_BYTES, few)
 
     @property
-    def runs(self) -> int:
-        return max(math.ceil(self.cache_bytes / self.run_bytes), 1)
+    def spills(self) -> int:
+        return max(math.ceil(self.cache_bytes / self.spill_bytes), 1)
 
     def scratch_bytes(self, tokens_bytes: int, documents: int) -> int:
         """What it takes to shuffle some of it: the tokens, and the notes that go with them."""
         notes = documents * (SPAN.itemsize + PLACEMENT.itemsize)
-        packets = min(self.runs * math.ceil(tokens_bytes / self.block_bytes), documents)
+        packets = min(self.spills * math.ceil(tokens_bytes / self.block_bytes), documents)
         return tokens_bytes + notes + packets * HEADER.size
 
 
 @dataclass(frozen=True)
 class Route:
-    kind: Literal["direct", "runs", "merged"]
+    kind: Literal["direct", "spills", "merged"]
     wave_bytes: int
     waits_in_output: bool = False
-    """Whether the unmerged runs wait in the output's folder, in the room of the blocks to come."""
+    """Whether the unmerged spills wait in the output's folder, where blocks are to come."""
 
     def waves(self, load: Load) -> int:
         if self.kind == "direct":
@@ -74,9 +74,9 @@ class Route:
         """About how many it makes of the storage, leaving aside those for each 16 MiB."""
         waves = self.waves(load)
         if self.kind != "merged":
-            return load.runs * (load.blocks + 4 * waves)
-        merged = math.ceil(load.output_bytes / waves / load.run_bytes)
-        return 2 * load.runs * waves + merged * load.blocks
+            return load.spills * (load.blocks + 4 * waves)
+        merged = math.ceil(load.output_bytes / waves / load.spill_bytes)
+        return 2 * load.spills * waves + merged * load.blocks
 
 
 def choose_route(
@@ -84,16 +84,16 @@ def choose_route(
 ) -> Route:
     """`memory` is what can hold the cache: 0 unless one machine does the work, from its disk.
 
-    `waves` is how many the runs route would take, where that is known exactly.
+    `waves` is how many the spills route would take, where that is known exactly.
     """
     pointers = load.documents * (POINTER.itemsize + PLACEMENT.itemsize + HEADER.size)
     if load.cache_bytes <= memory and pointers <= scratch_limit:
         return Route("direct", 2**62)
-    runs = Route("runs", scratch_limit)
-    if (waves or runs.waves(load)) <= 2 and runs.requests(load) <= _MANY_REQUESTS:
-        return runs
+    spills = Route("spills", scratch_limit)
+    if (waves or spills.waves(load)) <= 2 and spills.requests(load) <= _MANY_REQUESTS:
+        return spills
     whole = load.scratch_bytes(load.output_bytes, load.documents)
     wave_bytes = min(scratch_limit, _BLOCKS_IN_A_MERGE * load.block_bytes)
     if whole + wave_bytes <= scratch_limit:
         return Route("merged", wave_bytes)
-    return Route("merged", wave_bytes, waits_in_output=True) if output_has_room else runs
+    return Route("merged", wave_bytes, waits_in_output=True) if output_has_room else spills

@@ -1,4 +1,4 @@
-"""The scatter step: some token shards to runs, which hold their documents in output order."""
+"""The scatter step: some token shards to spills, which hold their documents in output order."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgt_ray.pipeline.shuffle import runs
-from sgt_ray.pipeline.shuffle.runs import Stretch
+from sgt_ray.pipeline.shuffle import spills
 from sgt_ray.pipeline.shuffle.spans import gather, starts_of
+from sgt_ray.pipeline.shuffle.spills import ByteRange
 
 # Where a document starts in the output and in the job's inputs, then its length, row and epoch.
 PLACEMENT = np.dtype(
@@ -22,17 +22,17 @@ class ScatterJob:
     name: str
     """For people: the shards whose tokens it holds."""
     number: int
-    inputs: list[Stretch]
+    inputs: list[ByteRange]
     """Whole documents in token shards. `parts` has those shards' numbers."""
     parts: list[int]
-    placements: Stretch
+    placements: ByteRange
     """In output order. A document has one for each epoch in which it is used."""
     tokens: int
 
 
 class Scattered(NamedTuple):
-    stretches: list[tuple[int, Stretch]]
-    """What it wrote for each block, or for each wave if the runs are to be merged."""
+    ranges: list[tuple[int, ByteRange]]
+    """What it wrote for each block, or for each wave if the spills are to be merged."""
     damaged: list[str]
     """Token shards that failed their checksums. If there are any, nothing was written."""
 
@@ -47,22 +47,22 @@ class Scatter:
     copies_tokens: bool
     """If not, it checks the tokens, and its packets only point at them."""
     wave_of: Sequence[int] | None
-    """For runs that are to be merged: each block's wave, which gets files of its own."""
+    """For spills that are to be merged: each block's wave, which gets files of its own."""
     file_bytes: int
 
     def __call__(self, job: ScatterJob) -> Scattered:
         if self.copies_tokens:
-            content, damaged = runs.read_stretches(job.inputs)
+            content, damaged = spills.read_ranges(job.inputs)
         else:
             content = np.empty(0, np.uint8)
-            damaged = [one.url for one in job.inputs if runs.mapped(one) is None]
+            damaged = [one.url for one in job.inputs if spills.mapped(one) is None]
         if damaged:
             return Scattered([], damaged)
-        placements = runs.read_scratch([job.placements]).view(PLACEMENT)
+        placements = spills.read_scratch([job.placements]).view(PLACEMENT)
         packets = self._packets(job, placements, content.view(self.dtype))
         if self.wave_of is None:
-            url = f"{self.folder}/run_{job.number:05}"
-            written = runs.write_run(url, ((block, chunks) for block, _, chunks in packets))
+            url = f"{self.folder}/spill_{job.number:05}"
+            written = spills.write_spill(url, ((block, chunks) for block, _, chunks in packets))
             return Scattered(list(written.items()), [])
         return Scattered(list(self._write_by_wave(job, packets, self.wave_of)), [])
 
@@ -75,7 +75,7 @@ class Scatter:
         for first, last in pairwise(edges):
             block, own = int(blocks[first]), slice(first, last)
             size = int(lengths[own].sum()) * self.dtype.itemsize if self.copies_tokens else 0
-            head = runs.HEADER.pack(block, records[own].nbytes, size) + records[own].tobytes()
+            head = spills.HEADER.pack(block, records[own].nbytes, size) + records[own].tobytes()
             body = gather(tokens, starts[own], lengths[own]) if size else ()
             yield block, len(head) + size, chain([head], body)
 
@@ -96,7 +96,7 @@ class Scatter:
 
         input_starts = starts_of(np.array([one.size for one in job.inputs])) // self.dtype.itemsize
         inputs = input_starts.searchsorted(starts, "right") - 1
-        records = np.empty(len(blocks), runs.SPAN if self.copies_tokens else runs.POINTER)
+        records = np.empty(len(blocks), spills.SPAN if self.copies_tokens else spills.POINTER)
         records["offset"] = begins - self.starts[blocks]
         records["length"] = np.where(skipped, 0, documents["length"])
         records["part"] = np.array(job.parts)[inputs]
@@ -111,7 +111,7 @@ class Scatter:
         job: ScatterJob,
         packets: Iterator[tuple[int, int, Iterator[bytes]]],
         wave_of: Sequence[int],
-    ) -> Iterator[tuple[int, Stretch]]:
+    ) -> Iterator[tuple[int, ByteRange]]:
         """A merge reads whole files, so one that many repeats would make large is divided."""
         written = 0
 
@@ -121,6 +121,6 @@ class Scatter:
             return wave_of[packet[0]], before // self.file_bytes
 
         for (wave, number), some in groupby(packets, file_of):
-            url = f"{self.folder}/{wave}/{number}/run_{job.number:05}"
+            url = f"{self.folder}/{wave}/{number}/spill_{job.number:05}"
             chunks = chain.from_iterable(chunks for _, _, chunks in some)
-            yield from runs.write_run(url, [(wave, chunks)]).items()
+            yield from spills.write_spill(url, [(wave, chunks)]).items()

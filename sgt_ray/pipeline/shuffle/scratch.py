@@ -42,8 +42,8 @@ def _new_folder(cache: str) -> Iterator[str]:
                 return
 
 
-def _sweep_dead_folders(cache: str, own: str = "") -> list[str]:
-    """Remove the folders of builds that have died. Gives those of the other running builds."""
+def _sweep_dead_folders(cache: str, own: str = "") -> None:
+    """Remove the folders of builds that have died."""
     names = (_OURS.match(name) for name in storage.walk(f"{cache}/scratch"))
     folders = {f"{cache}/scratch/{match[1]}" for match in names if match} - {own}
     for folder in sorted(folders):
@@ -51,8 +51,6 @@ def _sweep_dead_folders(cache: str, own: str = "") -> list[str]:
         with suppress(PermissionError), storage.lock(f"{folder}.lock") as is_dead:
             if is_dead:
                 storage.remove_folder(folder)
-                folders.remove(folder)
-    return sorted(folders)
 
 
 def pruning_lock(cache: str) -> AbstractContextManager[bool]:
@@ -73,19 +71,13 @@ def keys_in_use(cache: str, for_pruning: bool) -> set[str]:
 
     In a bucket it takes a while to learn which builds live, so that is done only `for_pruning`.
     """
-    living = _sweep_dead_folders(cache) if for_pruning or storage.is_local(cache) else []
+    if for_pruning or storage.is_local(cache):
+        _sweep_dead_folders(cache)
     files, keys = storage.walk(f"{cache}/scratch"), set()
     for name, file in files.items():
         if _OURS.match(name) and name.endswith("/keys"):
             with suppress(FileNotFoundError):  # It has just ended.
                 keys.update(storage.read(file.url).decode().split())
-    for folder in living if for_pruning else ():
-        name = folder.rpartition("/")[2]
-        if f"{name}/marker" in files and f"{name}/keys" not in files:
-            raise SgtError(
-                f"A build of an earlier release is running in {folder}, and does not say what it "
-                "needs. Prune when it has ended."
-            )
     return keys
 
 

@@ -23,7 +23,7 @@ from sgt_ray.pipeline.plan.corpus import TokenShard, row_steps
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.pipeline.tokenize.segments import SegmentWriter
 from sgt_ray.sources.compression import compression_of
-from sgt_ray.sources.shard import EXAMPLES, INVALID_TEXT, BadRows, Part, Tally
+from sgt_ray.sources.shard import EXAMPLES, BadRows, Part, Tally
 
 _LEAST_BYTES = 8 << 20
 """Of a part, compressed."""
@@ -67,10 +67,8 @@ class Join:
         waiting = in_scratch(self.cache, self.scratch)
         keys = list(map(waiting.key, job.parts))
         parts = [part for key in keys if (part := waiting.read_index(key, with_hashes=True))]
-        # Whether undecodable rows mean another encoding is judged on the whole file.
-        is_sound = not any(part.tally.bad_rows.reasons[INVALID_TEXT] for part in parts)
         counts = None
-        if is_sound and len(parts) == len(keys):
+        if len(parts) == len(keys):
             whole = self._joined(self.cache.key(Part(job.parts[0].shard)), parts, waiting)
             self.cache.save(whole, self.scratch)
             counts = whole.counts
@@ -110,11 +108,13 @@ class Join:
 class _Tokens:
     """These are a token shard's documents, read a segment at a time against its checksum."""
 
-    def __init__(self, shard: TokenShard, cache: Cache) -> None:
-        self._url, self._segments = cache.tokens_url(shard.key), iter(shard.segments)
-        self._offsets = np.append(0, np.cumsum(shard.lengths, dtype=np.int64)) * cache.itemsize
+    def __init__(self, token_shard: TokenShard, cache: Cache) -> None:
+        self._url, self._segments = cache.tokens_url(token_shard.key), iter(token_shard.segments)
+        self._offsets = (
+            np.append(0, np.cumsum(token_shard.lengths, dtype=np.int64)) * cache.itemsize
+        )
         self._taken = self._read = 0
-        largest = max((segment.tokens for segment in shard.segments), default=0)
+        largest = max((segment.tokens for segment in token_shard.segments), default=0)
         self._buffer = self._rest = memoryview(bytearray(largest * cache.itemsize))
 
     def take(self, documents: int) -> Iterator[tuple[memoryview, int]]:

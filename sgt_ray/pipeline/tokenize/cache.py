@@ -10,18 +10,18 @@ import io
 import json
 import zipfile
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xxhash
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
+from sgt_ray.migrations.token_shards import upgrade_index
 from sgt_ray.pipeline.identity import digest
 from sgt_ray.pipeline.plan.corpus import Segment, TokenShard, row_steps
-from sgt_ray.sources.shard import BadRow, BadRows, Example, Match, Part, Shard, Tally
+from sgt_ray.sources.shard import BadRow, BadRows, Example, Match, Part, Tally
 
 _VERSION = 1
 _CHECKSUM_BYTES = 8
@@ -38,23 +38,27 @@ class Cache:
     itemsize: int
     has_val: bool = False
     """Whether the build has a val split, for which it needs the hashes of the texts."""
+    former_filters: Mapping[str, str] = field(default_factory=dict)
+    """By cleaner, another digest of the same filters that a stored key may have."""
 
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(f"<u{self.itemsize}")
 
-    def key(self, part: Part, released: bool = False) -> str:
-        shard = part.shard
-        filters = (released and shard.released_filters) or shard.filters
-        reading = [shard.format, shard.text_field, shard.encoding, filters, shard.skip]
-        reading += [shard.options] if shard.options else []
+    def key(self, part: Part) -> str:
+        return self._key(part, part.shard.processing.filters)
+
+    def keys_of(self, part: Part) -> list[str]:
+        """Give every key under which it may hold a part. The current one comes last."""
+        former = self.former_filters.get(part.shard.processing.cleaner)
+        return [self._key(part, former), self.key(part)] if former else [self.key(part)]
+
+    def _key(self, part: Part, filters: str) -> str:
+        shard, layout = part.shard, part.shard.layout
+        reading = [shard.format, layout.text_field, layout.encoding, filters, shard.start]
+        reading += [shard.processing.options] if shard.processing.options else []
         where = (shard.identity, shard.version, part.number, part.count)
         return digest([_VERSION, self.tokenizer, where, reading])
-
-    def keys(self, shards: Iterable[Shard]) -> set[str]:
-        """Every key under which it may hold these shards."""
-        parts = [part for shard in shards for part in shard.parts]
-        return {self.key(part, released) for part in parts for released in (False, True)}
 
     def tokens_url(self, key: str) -> str:
         return f"{self.folder}/tokens/{key}.tokens"
@@ -81,32 +85,33 @@ class Cache:
     def _index_url(self, key: str) -> str:
         return f"{self.folder}/tokens/{key}.index"
 
-    def save(self, shard: TokenShard, staging: str | None) -> None:
-        notes = {"key": shard.key, "segments": shard.segments, "user_files": shard.user_files}
-        bad = shard.tally.bad_rows
+    def save(self, token_shard: TokenShard, staging: str | None) -> None:
+        notes = {
+            "key": token_shard.key,
+            "segments": token_shard.segments,
+            "user_files": token_shard.user_files,
+        }
+        bad = token_shard.tally.bad_rows
         counted = {"bad_rows": {"reasons": bad.reasons, "first": bad.first}}
-        text = np.array(json.dumps(notes | vars(shard.tally) | counted).encode())
-        rows, content = np.cumsum(shard.row_steps, dtype=np.uint32), io.BytesIO()
-        optional = {name: own for name in _OPTIONAL if (own := getattr(shard, name)) is not None}
+        text = np.array(json.dumps(notes | vars(token_shard.tally) | counted).encode())
+        rows, content = np.cumsum(token_shard.row_steps, dtype=np.uint32), io.BytesIO()
+        optional = {
+            name: own for name in _OPTIONAL if (own := getattr(token_shard, name)) is not None
+        }
         optional |= {"bad_rows": np.frombuffer(bad.pack(), np.uint8)} if bad else {}
-        np.savez(content, shard.lengths, rows, shard.hashes, text, **optional)
-        storage.write(self._index_url(shard.key), content.getvalue(), staging=staging)
+        np.savez(content, token_shard.lengths, rows, token_shard.hashes, text, **optional)
+        storage.write(self._index_url(token_shard.key), content.getvalue(), staging=staging)
 
     def load(self, parts: list[Part]) -> tuple[dict[Part, TokenShard], int]:
         """The token shards that the cache holds, and how many more it held in a damaged state."""
         files = storage.walk(f"{self.folder}/tokens")
 
         def whole(key: str) -> TokenShard | None:
-            shard, tokens = self.for_planning(key), files.get(f"{key}.tokens")
-            is_whole = shard and tokens and tokens.size == shard.tokens * self.itemsize
-            return shard if is_whole else None
+            token_shard, tokens = self.for_planning(key), files.get(f"{key}.tokens")
+            is_whole = token_shard and tokens and tokens.size == token_shard.tokens * self.itemsize
+            return token_shard if is_whole else None
 
-        keys = {}
-        for released in (True, False):  # The current key comes last, so it wins.
-            for part in parts:
-                key = self.key(part, released)
-                if f"{key}.index" in files:
-                    keys[part] = key
+        keys = {p: key for p in parts for key in self.keys_of(p) if f"{key}.index" in files}
         shards = storage.each(self.folder, whole, keys.values())
         loaded = {part: shard for part, shard in zip(keys, shards, strict=True) if shard}
         return loaded, len(keys) - len(loaded)
@@ -117,23 +122,23 @@ class Cache:
             shard.tally.bad_rows.packed = bytearray()
         return shard
 
-    def bad_rows(self, shard: TokenShard) -> Iterable[BadRow]:
+    def bad_rows(self, token_shard: TokenShard) -> Iterable[BadRow]:
         """Read those that `for_planning` has left in the cache."""
-        if not shard.tally.bad_rows:
+        if not token_shard.tally.bad_rows:
             return ()
-        if not (stored := self.read_index(shard.key)):
+        if not (stored := self.read_index(token_shard.key)):
             raise SgtError(
-                f"{self._index_url(shard.key)} was removed or damaged while the build ran. Run the "
-                "same command again."
+                f"{self._index_url(token_shard.key)} was removed or damaged while the build "
+                "ran. Run the same command again."
             )
         return stored.tally.bad_rows
 
     def discard(self, tokens_urls: Iterable[str]) -> None:
         storage.remove([url.removesuffix(".tokens") + ".index" for url in tokens_urls])
 
-    def copy_tokens(self, shard: TokenShard, key: str) -> None:
-        storage.copy(storage.stat(self.tokens_url(shard.key)), self.tokens_url(key))
-        if stored := self.read_index(shard.key):  # For its bad rows.
+    def copy_tokens(self, token_shard: TokenShard, key: str) -> None:
+        storage.copy(storage.stat(self.tokens_url(token_shard.key)), self.tokens_url(key))
+        if stored := self.read_index(token_shard.key):  # For its bad rows.
             self.save(replace(stored, key=key), None)
 
     def read_index(self, key: str, with_hashes: bool = False) -> TokenShard | None:
@@ -156,31 +161,20 @@ class Cache:
                 packed = np.load(io.BytesIO(arrays.read("bad_rows.npy"))) if has_bad_rows else b""
         except Exception:  # Damage to a zip's headers shows as any of a dozen errors.
             return None
-        notes = json.loads(text.item())
+        notes, bad_rows = upgrade_index(json.loads(text.item()), bytearray(packed))
         if notes.pop("key") != key:
             return None
         segments = [Segment(*segment) for segment in notes.pop("segments")]
         notes["skipped"] = Counter(notes["skipped"])
-        notes["changed"] = Counter(notes.get("changed", {}))
-        notes["bad_rows"] = _bad_rows(notes["bad_rows"], bytearray(packed))
+        notes["changed"] = Counter(notes["changed"])
+        reasons, first = notes["bad_rows"]["reasons"], notes["bad_rows"]["first"]
+        notes["bad_rows"] = BadRows(Counter(reasons), first and BadRow(*first), bad_rows)
         notes["examples"] = [Example.of(*example) for example in notes["examples"]]
-        notes["matches"] = [Match(*match) for match in notes.get("matches", ())]
-        optional["user_files"] = notes.pop("user_files", None)
+        notes["matches"] = [Match(*match) for match in notes["matches"]]
+        optional["user_files"] = notes.pop("user_files")
         tally = Tally(**notes)
         return TokenShard(key, lengths, row_steps(rows), hashes, segments, tally, **optional)
 
 
 def _checksum(body: bytes | memoryview, made_of: object) -> bytes:
     return xxhash.xxh3_64_digest(body, xxhash.xxh3_64_intdigest(repr(made_of).encode()))
-
-
-def _bad_rows(noted: Any, packed: bytearray) -> BadRows:
-    if isinstance(noted, dict):
-        return BadRows(
-            Counter(noted["reasons"]), noted["first"] and BadRow(*noted["first"]), packed
-        )
-    rows = BadRows()
-    for row in noted:  # An index of 0.1.0 lists them all in its notes.
-        rows.append(BadRow(*row))
-    rows.pack()
-    return rows

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sgt_ray import storage
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.cleaning.user_files import changed_files
-from sgt_ray.migrations.token_shards import may_read_files
+from sgt_ray.migrations.token_shards import may_read_files, why_outdated
 from sgt_ray.pipeline.plan.corpus import TokenShard
 from sgt_ray.sources.compression import plain_chunks
 from sgt_ray.sources.shard import Part, Shard
@@ -37,28 +37,17 @@ class Freshness:
             return None if any(map(may_read_files, codes)) else []
         return changed_files(record, cleaner.home, self._digests)
 
-    def _objection(self, origin: Shard, shard: TokenShard) -> str:
-        source = origin.cleaner
-        if shard.user_files is None and _may_read_otherwise(origin):
-            return "an older release may have misread a TSV's quotes, or a CSV's fence"
-        if changed := self.changed(source, shard.user_files):
+    def _objection(self, shard: Shard, token_shard: TokenShard) -> str:
+        source = shard.processing.cleaner
+        if changed := self.changed(source, token_shard.user_files):
             return f"{changed[0]} has changed, and a function of {source!r} reads it"
         if changed is None:
             return f"the cache does not say which files the functions of {source!r} read"
-        if shard.user_files is None and "score" in getattr(
-            self.cleaners.get(source), "functions", ()
-        ):
-            return "an older release may have read a score function's dict by its keys"
-        if self.has_val and shard.tally.changed and shard.original_hashes is None:
-            return f"the cache does not say what the texts of {source!r} were before its filters"
-        return ""
+        cleaner = self.cleaners.get(source)
+        return why_outdated(shard, token_shard, cleaner, self.has_val, lambda: _start_of(shard))
 
 
 @storage.retrying
-def _may_read_otherwise(shard: Shard) -> bool:
-    if shard.format != "csv":
-        return False
+def _start_of(shard: Shard) -> bytes:
     with storage.open_file(shard.file) as stream:
-        start = next(filter(None, plain_chunks(storage.chunks(stream), shard.file.name)), b"")
-    is_tsv = ".tsv" in shard.file.name.lower() or b"\t" in start
-    return (is_tsv and shard.quotes is None) or b"```" in start[:16] or b"~~~" in start[:16]
+        return next(filter(None, plain_chunks(storage.chunks(stream), shard.file.name)), b"")

@@ -1,19 +1,20 @@
-"""Measuring a shard by reading a few of its documents."""
+"""Sampling a source by the first documents of a few of its parts, which takes a moment.
+
+A build's estimates, its checks of the tokenizer and `sgt plan` all sample in this way. Only a
+tokenizer's training reads whole parts, through `vocabulary/texts.py`.
+"""
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 
-from sgt_ray import sources, storage
+from sgt_ray import sources
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.cleaning.stream import clean
 from sgt_ray.documents import Document, batches
-from sgt_ray.sources import reader_of
-from sgt_ray.sources.bad_rows import refuse_lfs_pointer
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 from sgt_ray.tokenizer import Encoder
 from sgt_ray.tokenizer.measure import utf8_size
@@ -47,17 +48,18 @@ def sample(
     cleaners: Mapping[str, Cleaner],
     tally: Tally | None = None,
     kept: list[Document] | None = None,
+    max_inflation: int = _MAX_INFLATION,
 ) -> Sample:
     """Read about `budget` bytes from the start of a part, and count what they hold.
 
     Without an encoder, each byte of text counts as a token. `tally` is told what the filters did,
-    and `kept` gets the documents that they left.
+    and `kept` gets the documents that they left. It stops sooner if the text comes to over
+    `max_inflation` times the budget.
     """
-    marks, seen = 1 + (reading.bos_id is not None), Sample()
-    cleaner = cleaners.get(part.shard.cleaner)
-    documents = _first_documents(
-        part, budget, cleaner.reading(reading) if cleaner else reading, seen
-    )
+    marks, seen = 1 if reading.bos_id is None else 2, Sample()
+    cleaner = cleaners.get(part.shard.processing.cleaner)
+    reading = cleaner.reading(reading) if cleaner else reading
+    documents = _first_documents(part, budget, budget * max_inflation, reading, seen)
     for batch in batches(clean(documents, tally or Tally(), cleaner.rules if cleaner else {})):
         contents = [document.text for document in batch]
         characters = sum(map(len, contents))
@@ -91,33 +93,19 @@ def _part_of(shard: Shard, share: float) -> Part:
     return parts[int(share * len(parts))]
 
 
-def _first_documents(part: Part, budget: int, reading: Reading, seen: Sample) -> Iterator[Document]:
+def _first_documents(
+    part: Part, budget: int, most_characters: int, reading: Reading, seen: Sample
+) -> Iterator[Document]:
     """Keeps `seen.bytes` at the stored bytes that the documents so far stand for."""
     start, end = part.stretch(part.shard.file.size)
     length = 0
-    with closing(_with_positions(part, reading)) as documents:
+    with closing(sources.with_positions(part, reading, Tally())) as documents:
         for position, document in documents:
             # A reader gives all the documents of one chunk before it takes the next.
             position = min(position, end) - start
             is_enough = position != seen.bytes and seen.bytes >= budget
-            if is_enough or length > budget * _MAX_INFLATION:
+            if is_enough or length > most_characters:
                 return
             seen.bytes, length = position, length + len(document.text)
             yield document
     seen.bytes = end - start
-
-
-def _with_positions(part: Part, reading: Reading) -> Generator[tuple[float, Document]]:
-    """Each document, after how far into the shard's bytes the reading has come."""
-    shard = part.shard
-    if shard.bundled:
-        ends = list(accumulate(file.size for file in shard.bundled))
-        yield from ((ends[one.row - 1], one) for one in sources.documents(part, reading, Tally()))
-        return
-    refuse_lfs_pointer(shard.file)
-    with storage.open_file(shard.file) as stream:
-        reader, rows = reader_of(shard), None
-        for number, document in enumerate(reader.documents(stream, part, reading, Tally())):
-            if not number and hasattr(reader, "row_count"):  # Any damage has been named by now.
-                rows = reader.row_count(stream)
-            yield shard.file.size * document.row / rows if rows else stream.tell(), document

@@ -1,29 +1,24 @@
 """The tokenize step, as the driver sees it: which shards are cached, and which go to the actors."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import xxhash
 
-from sgt_ray.blocks.manifest import BORROWED
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.borrowed import Borrowed
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.plan.chunks import packed
-from sgt_ray.pipeline.plan.corpus import Corpus, TokenShard
-from sgt_ray.pipeline.plan.shares import Mixture
+from sgt_ray.pipeline.plan.corpus import Corpus, SourceShard, TokenShard
 from sgt_ray.pipeline.tokenize.archives import Join, JoinJob, may_be_shared, parts_for
 from sgt_ray.pipeline.tokenize.freshness import Freshness
 from sgt_ray.pipeline.tokenize.sample import sample
-from sgt_ray.pipeline.tokenize.select_shards import Selection
 from sgt_ray.pipeline.tokenize.text_hashes import HashJob, HashTexts
 from sgt_ray.pipeline.tokenize.worker import Tokenize
 from sgt_ray.progress import Progress, watching
-from sgt_ray.sources.bad_rows import refuse_mostly_bad
+from sgt_ray.sources.bad_rows import refuse_mostly_bad, refuse_undecodable
 from sgt_ray.sources.shard import Part, Reading, Shard
 from sgt_ray.storage.parallel import in_order
 from sgt_ray.tokenizer import Encoder
@@ -31,66 +26,31 @@ from sgt_ray.tokenizer import Encoder
 _SAMPLE_BYTES = 1 << 18
 
 
-class Supply:
-    """Gets the tokens of as many shards as each stage needs, from the cache or from the actors.
-
-    That depends on how many documents are near-duplicates, so the `search` for those runs here.
-    """
+class TokenShardLoader:
+    """A loader gets parts' token shards from the cache, and has the actors make those it lacks."""
 
     def __init__(
         self,
-        shards: Mapping[str, Sequence[Shard]],
-        borrowed: Borrowed | None,
+        shards: Iterable[SourceShard],
         worker: Tokenize,
         executor: Executor,
         progress: Progress,
-        search: Callable[..., np.ndarray] | None = None,
-        min_shards: Mapping[str, int] | None = None,
     ) -> None:
         self._worker, self._cache = worker, worker.cache
         self._executor, self._progress = executor, progress
         self._freshness = Freshness(worker.cleaners, worker.cache.has_val)
-        self._source_of = {shard: name for name, some in shards.items() for shard in some}
+        self._source_of = {shard: name for name, shard in shards}
         self._given: dict[str, tuple[Part, str, int]] = {}
-        """By URL: the part, and the token shard's key and fingerprint."""
+        """By the URL of each token shard that was loaded: its part, key and fingerprint."""
         self._mended: set[str] = set()
         self.fresh: set[str] = set()
-        """The shards that this run tokenized."""
-        search = partial(search, mend=self.mend) if search else None
-        self.selection = Selection(
-            shards, self._obtain, self._density, search, borrowed, min_shards
-        )
+        """The names of the shards that it has had tokenized."""
 
-    def tokenize(
-        self, mixture: Mixture, spent: Mapping[str, int], spare: Mapping[str, np.ndarray]
-    ) -> None:
-        """For one more stage. See `Selection.extend`."""
-        known = len(self.selection.corpus.shards)
-        self.selection.extend(mixture, spent, spare)
-        for name in mixture.max_epochs:
-            _refuse_unreadable(name, self.selection.corpus, self._worker.reading)
-        for read in self.selection.corpus.shards[known:]:
-            if read.tally.unterminated:
-                self._progress.note(f"{read.shard.file.name}: gave the last document its EOS.")
+    def load(self, parts: list[Part]) -> dict[Part, TokenShard]:
+        """Give those of the parts that are cached or, if none is, tokenize them all.
 
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self._worker.tokenizer)
-
-    def _density(self, shard: Shard) -> float:
-        """About how many tokens a shard has for each stored byte."""
-        cached = self._cache.load(shard.parts)[0]
-        if len(cached) == len(shard.parts):
-            return sum(part.tokens for part in cached.values()) / max(shard.file.size, 1)
-        # A user's function may hang or crash, so it runs only on workers.
-        cleaners = {key: cleaner.built_in() for key, cleaner in self._worker.cleaners.items()}
-        with watching("tokenize", lambda: f"a sample of {shard.file.name}", self._progress.note):
-            seen = sample(Part(shard), _SAMPLE_BYTES, self._worker.reading, self._encoder, cleaners)
-        return seen.tokens / max(seen.bytes, 1)
-
-    def _obtain(self, parts: list[Part]) -> dict[Part, TokenShard]:
-        """The parts that are cached or, if none is, all of them, freshly tokenized."""
-        parts = list(dict.fromkeys(parts))
+        The cached ones come first, because their sizes may show that the others are not needed.
+        """
         loaded, damaged = self._cache.load(parts)
         loaded = self._with_text_hashes(self._freshness.among(loaded))
         if reused := _files(loaded) - self.fresh:
@@ -102,25 +62,20 @@ class Supply:
                 self._progress.note(f"Tokenizing again, because {reason}.")
             self._freshness.reasons.clear()
             loaded = self._with_text_hashes(self._tokenize(parts))
-        for part, shard in loaded.items():
-            self._given[self._cache.tokens_url(shard.key)] = part, shard.key, _fingerprint(shard)
+        for part, own in loaded.items():
+            self._given[self._cache.tokens_url(own.key)] = part, own.key, _fingerprint(own)
         return loaded
 
-    def _with_text_hashes(self, loaded: dict[Part, TokenShard]) -> dict[Part, TokenShard]:
-        """If the build needs those. A token shard that turns out to be damaged is left out."""
-        lacking = {part: shard for part, shard in loaded.items() if shard.text_hashes is None}
-        if not (lacking and self._cache.has_val):
-            return loaded
-        self._executor.connect()
-        worker = HashTexts(self._worker.tokenizer, self._cache, self._worker.staging)
-        rows = [
-            [HashJob(p.name, lacking[p].key, p.size) for p in row] for row in rows_of([*lacking])
-        ]
-        with self._progress.step("hash", sum(part.size for part in lacking)) as step:
-            for job, tokens in self._executor.run("hash", worker, rows):
-                step.advance(job.size, tokens)
-        others = {part: shard for part, shard in loaded.items() if part not in lacking}
-        return others | self._cache.load(list(lacking))[0]
+    def density(self, shard: Shard) -> float:
+        """Estimate how many tokens a shard has for each stored byte."""
+        cached = self._cache.load(shard.parts)[0]
+        if len(cached) == len(shard.parts):
+            return sum(part.tokens for part in cached.values()) / max(shard.file.size, 1)
+        # A user's function may hang or crash, so it runs only on workers.
+        cleaners = {key: cleaner.built_in() for key, cleaner in self._worker.cleaners.items()}
+        with watching("tokenize", lambda: f"a sample of {shard.file.name}", self._progress.note):
+            seen = sample(Part(shard), _SAMPLE_BYTES, self._worker.reading, self._encoder, cleaners)
+        return seen.tokens / max(seen.bytes, 1)
 
     def mend(self, urls: Collection[str]) -> None:
         """Make the token shards at these URLs again, as they have turned out to be damaged."""
@@ -137,19 +92,39 @@ class Supply:
                     f"{part.name} gave other documents than when it was first tokenized. A filter "
                     "must give the same answer each time. Mend it, then build with a new `output`."
                 )
-            if fresh.key != key:  # The plan reads it under its released key.
+            if fresh.key != key:  # It was found under a former key, by which the plan knows it.
                 self._cache.copy_tokens(fresh, key)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._worker.tokenizer)
+
+    def _with_text_hashes(self, loaded: dict[Part, TokenShard]) -> dict[Part, TokenShard]:
+        """Add the texts' hashes if the build needs them. A damaged token shard is left out."""
+        lacking = {part: own for part, own in loaded.items() if own.text_hashes is None}
+        if not (lacking and self._cache.has_val):
+            return loaded
+        self._executor.connect()
+        worker = HashTexts(self._worker.tokenizer, self._cache, self._worker.staging)
+        rows = [
+            [HashJob(p.name, lacking[p].key, p.size) for p in row] for row in rows_of([*lacking])
+        ]
+        with self._progress.step("hash", sum(part.size for part in lacking)) as step:
+            for job, tokens in self._executor.run("hash", worker, rows):
+                step.advance(job.size, tokens)
+        others = {part: own for part, own in loaded.items() if part not in lacking}
+        return others | self._cache.load(list(lacking))[0]
 
     def _tokenize(self, parts: list[Part]) -> dict[Part, TokenShard]:
         """The driver reads each index while the workers go on with other parts."""
         self._executor.connect()
 
         def read_back(part: Part) -> tuple[Part, TokenShard]:
-            if not (shard := self._cache.for_planning(self._cache.key(part))):
+            if not (token_shard := self._cache.for_planning(self._cache.key(part))):
                 raise SgtError(
                     f"What the workers wrote to {self._cache.folder} cannot be read back from it."
                 )
-            return part, shard
+            return part, token_shard
 
         with closing(self._finished(parts)) as finished:
             loaded = dict(in_order(read_back, finished))
@@ -177,7 +152,11 @@ class Supply:
         A score may depend on what else is in its batch, so a source that has one is never shared.
         """
         scored = {name for name, one in self._worker.cleaners.items() if one.settings.score}
-        large = [one for one in parts if may_be_shared(one) and one.shard.cleaner not in scored]
+        large = [
+            one
+            for one in parts
+            if may_be_shared(one) and one.shard.processing.cleaner not in scored
+        ]
         if not large:
             return {}
         fair_share = sum(part.size for part in parts) / max(self._executor.capacity().cpus, 1)
@@ -194,12 +173,14 @@ class Supply:
 
     def _count(self, part: Part, counts: dict[str, int]) -> None:
         self.fresh |= _files([part])
-        self._executor.count(self._source_of.get(part.shard, BORROWED), **counts)
+        self._executor.count(self._source_of[part.shard], **counts)
 
     def _run(self, parts: list[Part]) -> Iterator[tuple[Part, dict[str, int]]]:
         """Sources that are scored on GPUs go to actors of their own, before the others."""
         cleaners = self._worker.cleaners
-        gpus = {part: cleaners[name].gpus for part in parts if (name := part.shard.cleaner)}
+        gpus = {
+            part: cleaners[name].gpus for part in parts if (name := part.shard.processing.cleaner)
+        }
         for count in sorted({gpus.get(part, 0) for part in parts}, reverse=True):
             rows = rows_of([part for part in parts if gpus.get(part, 0) == count])
             yield from self._executor.run("tokenize", self._worker, rows, actors=True, gpus=count)
@@ -209,8 +190,8 @@ def _files(parts: Iterable[Part]) -> set[str]:
     return {file.name for part in parts for file in part.shard.files}
 
 
-def _fingerprint(shard: TokenShard) -> int:
-    return xxhash.xxh3_64_intdigest(shard.hashes.data)
+def _fingerprint(token_shard: TokenShard) -> int:
+    return xxhash.xxh3_64_intdigest(token_shard.hashes.data)
 
 
 def rows_of(parts: Sequence[Any]) -> list[list[Any]]:
@@ -219,14 +200,20 @@ def rows_of(parts: Sequence[Any]) -> list[list[Any]]:
     return packed(sorted(parts, key=lambda part: -part.size), lambda part: part.size, most)
 
 
-def _refuse_unreadable(source: str, corpus: Corpus, reading: Reading) -> None:
-    """Workers check as they read, but the cache may be from a build with laxer rules."""
+def refuse_unreadable(source: str, corpus: Corpus, reading: Reading) -> None:
+    """Stop at a source that has no documents, or a shard with too many bad rows.
+
+    Workers check as they read, but each sees only a part, and the cache may be from a build with
+    laxer rules.
+    """
     shards = corpus.of_source(source)
     faulty = [read for read in shards if read.tally.bad_rows]
     for read in faulty:
         if read.tally.bad_rows.first and not reading.skip_bad_rows:
             raise read.tally.bad_rows.first.error(read.shard)
         good = read.documents + read.tally.filtered
+        others = read.documents + read.tally.skipped.total()
+        refuse_undecodable(read.shard, read.tally.bad_rows, others, reading)
         refuse_mostly_bad(read.shard.file.name, read.tally.bad_rows, good, reading.max_bad_share)
     if not any(read.documents for read in shards):
         example = faulty[0] if faulty else max(shards, key=lambda read: read.tally.rows)

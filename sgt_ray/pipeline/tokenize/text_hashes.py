@@ -35,18 +35,18 @@ class HashTexts:
 
     def __call__(self, job: HashJob) -> int:
         """Returns its tokens. A damaged token shard is discarded, and so is made again."""
-        if not (shard := self.cache.read_index(job.key)):
+        if not (token_shard := self.cache.read_index(job.key)):
             return 0
         url, hashes, offset = self.cache.tokens_url(job.key), list[int](), 0
-        for segment in shard.segments:
+        for segment in token_shard.segments:
             tokens = np.zeros(segment.tokens, self.cache.dtype)
             storage.read_into(url, offset, tokens.view(np.uint8).data)
             if xxhash.xxh3_64_intdigest(tokens.data) != segment.checksum:
                 self.cache.discard([url])
                 return 0
-            lengths = shard.lengths[len(hashes) : len(hashes) + segment.documents]
+            lengths = token_shard.lengths[len(hashes) : len(hashes) + segment.documents]
             hashes += self._spellings.text_hashes(tokens, np.append(0, lengths.cumsum(dtype=int)))
             offset += tokens.nbytes
-        shard.text_hashes = np.array(hashes, np.uint64)
-        self.cache.save(shard, self.staging)
-        return shard.tokens
+        token_shard.text_hashes = np.array(hashes, np.uint64)
+        self.cache.save(token_shard, self.staging)
+        return token_shard.tokens

@@ -70,9 +70,13 @@ class Tokenize:
     def _tokenize(
         self, part: Part, cache: Cache, signing: Callable[[Cache, str, str], Signer] | None
     ) -> dict[str, int]:
-        key, tally, cleaner = cache.key(part), Tally(), self._cleaners.get(part.shard.cleaner)
+        key, tally, cleaner = (
+            cache.key(part),
+            Tally(),
+            self._cleaners.get(part.shard.processing.cleaner),
+        )
         signer = signing(cache, key, self.staging) if signing else None
-        changes_text = bool(part.shard.original_field or (cleaner and cleaner.changes_text))
+        changes_text = bool(part.shard.layout.original_field or (cleaner and cleaner.changes_text))
         # Hashing the texts takes time, so it is left for later if the tokens have the text.
         needs_hashes = cache.has_val or changes_text or not self._is_lossless
         hashes_texts = part.shard.format != "tokens" and needs_hashes
@@ -100,12 +104,12 @@ class Tokenize:
             good = len(rows) + tally.filtered
             refuse_mostly_bad(part.name, tally.bad_rows, good, self.reading.max_bad_share)
         columns = np.asarray(lengths), row_steps(np.asarray(rows)), np.asarray(hashes)
-        shard = TokenShard(key, *columns, writer.finish(), tally)
-        shard.text_hashes = np.asarray(text_hashes) if hashes_texts else None
-        shard.original_hashes = np.asarray(original_hashes) if changes_text else None
-        shard.user_files = cleaner.files_read() if cleaner else {}
-        cache.save(shard, self.staging)
-        return shard.counts
+        token_shard = TokenShard(key, *columns, writer.finish(), tally)
+        token_shard.text_hashes = np.asarray(text_hashes) if hashes_texts else None
+        token_shard.original_hashes = np.asarray(original_hashes) if changes_text else None
+        token_shard.user_files = cleaner.files_read() if cleaner else {}
+        cache.save(token_shard, self.staging)
+        return token_shard.counts
 
     def _as_tokenized(self, batch: list[Document], documents: list[memoryview]) -> list[str]:
         """The texts that the tokens spell, so that signing a cached shard gives the same."""
@@ -118,12 +122,15 @@ class Tokenize:
         self, part: Part, tally: Tally
     ) -> Iterator[tuple[list[Document], list[memoryview]]]:
         """Batches of documents, and of their tokens without BOS and EOS."""
-        cleaner, is_text = self._cleaners.get(part.shard.cleaner), part.shard.format != "tokens"
+        cleaner, is_text = (
+            self._cleaners.get(part.shard.processing.cleaner),
+            part.shard.format != "tokens",
+        )
         kept = clean(
             read(part, self.reading, tally, cleaner),
             tally,
             cleaner.rules if cleaner else {},
-            None if part.shard.is_held_out else self.exams,
+            self.exams if part.shard.processing.decontaminates else None,
             str if is_text else lambda ids: self._encoder.decode(ids.tolist()),
         )
         for number, batch in enumerate(batches(kept)):

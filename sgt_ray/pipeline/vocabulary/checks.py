@@ -9,19 +9,24 @@ from itertools import pairwise
 import numpy as np
 
 from sgt_ray.allow import Refusal
+from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.inputs import Inputs
 from sgt_ray.pipeline.plan.corpus import Corpus
-from sgt_ray.pipeline.vocabulary.texts import Texts
+from sgt_ray.pipeline.tokenize.sample import sample, spread
+from sgt_ray.progress import watching
 from sgt_ray.tokenizer import Encoder
+from sgt_ray.tokenizer.encode import mend_surrogates
 from sgt_ray.tokenizer.measure import loss, utf8_size
 from sgt_ray.tokenizer.spec import keeps_every_byte, missing_bytes, unknown_id
 
 _SAMPLE_BYTES = 100_000
+_LONGEST_TEXT = 12_500
+"""A longer one is cut, so that it crowds no others out."""
 _LOSSLESS = "A tokenizer from `sgt tokenizer train` loses nothing."
 _MOST_UNKNOWN = 0.01
 _LEAST_RETURNED = 0.9
-# GPT-2 gets 2.0 on Japanese and on Go, and over 4 on English prose.
+# About what GPT-2 gets on Japanese and on code: see Tokenizers in docs/benchmarks.md.
 _FEW_BYTES_PER_TOKEN = 2.2
 
 
@@ -107,11 +112,19 @@ def _samples(
 ) -> Iterator[tuple[str, list[str]]]:
     # A user's function may hang or crash, so it runs only on workers.
     cleaners = {name: cleaner.built_in() for name, cleaner in inputs.cleaners.items()}
-    texts = Texts(inputs.shards, cleaners, replace(inputs.reading, skip_bad_rows=True), note)
+    reading = replace(inputs.reading, skip_bad_rows=True)
     for name, shards in inputs.shards.items():
-        drawn = []
-        if name in sources and shards[0].format != "tokens":
-            with suppress(SgtError):  # The build reports a faulty shard, if it needs that one.
-                drawn = texts.draw(name, _SAMPLE_BYTES, "glance")
-        if drawn:
-            yield name, drawn
+        if name not in sources or shards[0].format == "tokens":
+            continue
+        parts, texts = spread(shards), list[str]()
+        for effort in (1, 8, 64):  # Read on where the filters leave little.
+            budget, kept = effort * _SAMPLE_BYTES // len(parts), list[Document]()
+            for part in parts:
+                # The build reports a faulty shard, if it needs that one.
+                with suppress(SgtError), watching("sample", lambda: part.name, note):  # noqa: B023
+                    sample(part, budget, reading, None, cleaners, kept=kept, max_inflation=2)
+            texts = [mend_surrogates(document.text[:_LONGEST_TEXT]) for document in kept]
+            if sum(map(len, texts)) >= _LONGEST_TEXT or budget >= max(p.size for p in parts):
+                break
+        if texts:
+            yield name, texts

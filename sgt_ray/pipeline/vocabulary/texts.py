@@ -1,7 +1,6 @@
 """Samples of a recipe's text, drawn across each source's shards. No Ray, and no tokenizer."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import zip_longest
@@ -21,13 +20,9 @@ from sgt_ray.progress import watching
 from sgt_ray.recipe import Recipe
 from sgt_ray.sources.listing import holds_tokens
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
-from sgt_ray.tokenizer.encode import mend_surrogates
 
-Purpose = Literal["train", "unseen", "judge", "glance"]
-"""`train` takes no held-out document, `unseen` only those, and `judge` those first.
-
-They read the whole of each part that they draw on. `glance` reads no more than it takes.
-"""
+Purpose = Literal["train", "unseen", "judge"]
+"""`train` takes no held-out document, `unseen` only those, and `judge` those first."""
 
 _HELD_OUT = 16
 """One document in so many is never trained on. Its content decides, so that copies go together."""
@@ -58,33 +53,6 @@ def _rounds(parts: list[Part]) -> Iterator[list[Part]]:
         yield list(filter(None, group))
 
 
-class _Glance:
-    """A glance takes the first documents, and cuts one that would crowd any others out."""
-
-    def __init__(self, size: int) -> None:
-        self.missing, self._longest = size, size // 8
-        self._texts: list[str] = []
-        self._rests: list[str] = []
-        self._room_for_rests = size
-
-    def add(self, text: str, most: int) -> int:
-        """Returns the bytes taken."""
-        cut = max(min(most, self._longest), _LEAST_CUT)
-        if rest := text[cut : cut + self._room_for_rests]:
-            self._rests.append(rest)
-            self._room_for_rests -= len(rest)
-        self._texts.append(mend_surrogates(text[:cut]))
-        self.missing -= (taken := len(self._texts[-1].encode()))
-        return taken
-
-    def filled(self) -> list[str]:
-        for rest in self._rests:
-            content = mend_surrogates(rest).encode()[: max(self.missing, 0)]
-            self.missing -= len(content)
-            self._texts += filter(None, [content.decode(errors="ignore")])
-        return self._texts
-
-
 @dataclass(frozen=True)
 class Texts:
     """The sources that hold text, and not tokens."""
@@ -106,7 +74,8 @@ class Texts:
         if not files:
             raise SgtError("The recipe has no source of text.")
         skips, most_bad = recipe.on_bad_row == "skip", recipe.max_bad_row_share
-        reading = Reading(skips, recipe.max_line_bytes, -1, 0, most_bad)
+        allows = "undecodable_rows" in recipe.allow
+        reading = Reading(skips, recipe.max_line_bytes, -1, 0, most_bad, None, allows)
         shards, cleaners = list_shards(recipe, files, reading, note)
         for name, cleaner in cleaners.items():
             if cleaner.classifier or cleaner.gpus:
@@ -121,8 +90,6 @@ class Texts:
 
     def draw(self, source: str, size: int, purpose: Purpose) -> list[str]:
         """About `size` bytes of filtered text, or all that there is."""
-        if purpose == "glance":
-            return self._glance(source, size)
         seen = EvenSample(0 if purpose == "unseen" else size)
         unseen = EvenSample(0 if purpose == "train" else size)
         self._fill(source, seen, unseen)
@@ -169,35 +136,8 @@ class Texts:
                 sample.add(document.text, numbers)
 
     def _read(self, part: Part) -> Iterable[Document]:
-        return read(part, self.reading, Tally(), self.cleaners.get(part.shard.cleaner))
+        return read(part, self.reading, Tally(), self.cleaners.get(part.shard.processing.cleaner))
 
     def _cleaned(self, documents: Iterable[Document], part: Part) -> Iterable[Document]:
-        cleaner = self.cleaners.get(part.shard.cleaner)
+        cleaner = self.cleaners.get(part.shard.processing.cleaner)
         return clean(documents, Tally(), cleaner.rules if cleaner else {})
-
-    def _glance(self, source: str, size: int) -> list[str]:
-        parts = self._parts(source)
-        parts = [parts[place] for place in permutation(len(parts), 0, 0, 0)]
-        drawn = _Glance(size)
-        while parts and drawn.missing > 0:
-            # What a small part cannot give falls to the larger ones.
-            chosen = sorted(parts[:_FEWEST_PARTS], key=lambda part: part.size)
-            parts = parts[_FEWEST_PARTS:]
-            for place, part in enumerate(chosen):
-                share = part.size / max(sum(later.size for later in chosen[place:]), 1)
-                with watching("sample", lambda: part.name, self.note):  # noqa: B023
-                    self._take(part, round(drawn.missing * share), drawn)
-        return drawn.filled()
-
-    def _take(self, part: Part, size: int, into: _Glance) -> None:
-        if size <= 0:
-            return
-        with closing(self._by_lot(part, size)) as drawn:
-            for document in self._cleaned(drawn, part):
-                if (size := size - into.add(document.text, size)) <= 0:
-                    break
-
-    def _by_lot(self, part: Part, size: int) -> Generator[Document]:
-        """Documents in a fixed random order within each stretch, as archives are read in turn."""
-        for batch in batches(self._read(part), size):
-            yield from sorted(batch, key=lambda document: -_lot(document.text))

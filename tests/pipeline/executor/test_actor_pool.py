@@ -32,7 +32,7 @@ def test_the_same_actors_do_every_step_though_one_is_killed(project, clean):
         source["filters"] = {"function": "f:keep"}
     project.recipe(scratch_limit="30kB", shuffle_in_memory=False)  # Many waves, of many jobs.
     driver = start_build(project, "local", "--cpus", "2")
-    appears(project, "cache/scratch/**/run_*", driver)
+    appears(project, "cache/scratch/**/spill_*", driver)
     workers = workers_of(driver)
     tokenizing = {int(path.name.partition("-")[2]) for path in project.folder.glob("actor-*")}
     assert len(workers) == 2 and tokenizing <= workers

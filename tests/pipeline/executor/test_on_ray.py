@@ -25,7 +25,7 @@ from tests.helpers import (
 def test_the_driver_is_killed_and_then_interrupted(project, clean, head):
     finished = {}
     for pattern, how in [
-        ("cache/scratch/*/runs", signal.SIGKILL),
+        ("cache/scratch/*/spills", signal.SIGKILL),
         ("out/train/block_00008.npy", signal.SIGINT),
     ]:
         driver = start_build(project, head.address)

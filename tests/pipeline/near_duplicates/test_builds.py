@@ -133,12 +133,12 @@ def test_a_new_seed_repeats_no_search(project, mirrored, inline):
 def test_signing_while_tokenizing_equals_signing_the_cache(project, monkeypatch, tokenizer):
     monkeypatch.setattr("sgt_ray.documents._BATCH_CHARACTERS", 300)
     monkeypatch.setattr("sgt_ray.pipeline.tokenize.segments._SEGMENT_TOKENS", 200)
-    monkeypatch.setattr("sgt_ray.pipeline.near_duplicates.sheets._MOST_DOCUMENTS", 7)
+    monkeypatch.setattr("sgt_ray.pipeline.near_duplicates.signature_files._MOST_DOCUMENTS", 7)
     project.add("a", [f"Café {n} \ud800 " * (n % 9) + "\u200b" for n in range(60)])
     project.settings |= {"tokenizer": tokenizer, "allow": ["lossy_tokenizer"]}
     project.build(cache="later")
     project.build(cache="later", near_duplicates=True, overwrite=True)
-    monkeypatch.delattr("sgt_ray.pipeline.near_duplicates.sheets.Sheet.make")
+    monkeypatch.delattr("sgt_ray.pipeline.near_duplicates.signature_files.SignatureFile.make")
     project.build(cache="at_once", near_duplicates=True, output="other")
     later, at_once = (
         contents(project.folder / name, "*/*.minhash") for name in ("later", "at_once")
@@ -166,7 +166,7 @@ def test_neither_the_jobs_sizes_nor_damage_change_the_result(project, mirrored, 
     for name, value in {
         "documents._BATCH_CHARACTERS": 1500,
         "pipeline.tokenize.segments._SEGMENT_TOKENS": 2000,
-        "pipeline.near_duplicates.sheets._MOST_DOCUMENTS": 7,
+        "pipeline.near_duplicates.signature_files._MOST_DOCUMENTS": 7,
         "pipeline.near_duplicates.step._DOCUMENTS_IN_A_JOB": 20,
         "pipeline.near_duplicates.step._BUCKETS_IN_A_PARTITION": 300,
         "pipeline.near_duplicates.groups._DOCUMENTS_IN_A_JOB": 9,

@@ -9,15 +9,21 @@ from hypothesis import strategies as st
 
 from sgt_ray import SgtError
 from sgt_ray.blocks.order import permutation
+from sgt_ray.pipeline.plan.blocks import cut_into_blocks
+from sgt_ray.pipeline.plan.dedup import first_of_each
 from sgt_ray.pipeline.plan.divide import divide
 from sgt_ray.pipeline.plan.mix import Pool, plan_training
-from sgt_ray.pipeline.plan.shares import quotas
-from sgt_ray.pipeline.plan.windows import windows
+from sgt_ray.pipeline.plan.shares import Mixture, quotas
 
 LENGTHS = st.lists(st.integers(2, 60) | st.integers(2, 3000), min_size=1, max_size=40)
 SOURCES = st.lists(LENGTHS, min_size=1, max_size=4)
 WEIGHTS = st.lists(st.sampled_from(["0.001", "0.5", "1", "2.3"]), min_size=4, max_size=4)
 SEEDS = st.integers(0, 2**64)
+
+
+def divided(lengths, hashes, bounds, validation_tokens, dedup):
+    stage = Mixture(None, {}, None, validation_tokens, dedup)
+    return divide(lengths, hashes, bounds, stage, first_of_each(hashes) if dedup else None)
 
 
 def shares_of(weights):
@@ -100,14 +106,14 @@ def test_a_shortfall_gives_the_numbers_and_the_max_epochs_that_would_do():
 
 def test_one_document_may_span_several_blocks():
     stream, _ = plan([[25]])
-    blocks = windows({"train": [stream]}, 10)
+    blocks = cut_into_blocks({"train": [stream]}, 10)
     assert [(one.places, one.tokens) for one in blocks] == [(range(1), n) for n in (10, 10, 5)]
 
 
 def test_positions_pass_two_to_the_32():
     stream, _ = plan([[2**31 - 1] * 3, [2**31 - 1] * 3], ["1", "1"], 10**10)
     assert stream.ends.tolist() == [*(k * (2**31 - 1) for k in range(1, 5)), 10**10]
-    blocks = windows({"train": [stream]}, 10**8)
+    blocks = cut_into_blocks({"train": [stream]}, 10**8)
     assert [list(blocks[number].places) for number in (42, 43, 99)] == [[1, 2], [2], [4]]
 
 
@@ -140,7 +146,7 @@ def test_dividing_against_sets(sources, validation_tokens):
     hashes = lengths.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bounds = [0, *accumulate(map(len, sources))]
     for dedup in (False, True):
-        divisions = divide(lengths, hashes, bounds, None, validation_tokens, dedup)
+        divisions = divided(lengths, hashes, bounds, validation_tokens, dedup)
         held_out = [int(lengths[i]) for source in divisions for i in source.validation]
         assert len(set(held_out)) == len(held_out)
         expected = [
@@ -157,7 +163,7 @@ def test_dividing_against_sets(sources, validation_tokens):
 
 def test_a_large_source_holds_out_its_lowest_hashes():
     hashes = np.random.default_rng(0).integers(2**64, size=500_000, dtype=np.uint64)
-    [source] = divide(np.full(500_000, 10, np.uint32), hashes, [0, 500_000], None, 5000, True)
+    [source] = divided(np.full(500_000, 10, np.uint32), hashes, [0, 500_000], 5000, True)
     assert source.validation.tolist() == np.argsort(hashes)[:500].tolist()
     assert len(source.train) == 499_500
 
@@ -183,5 +189,5 @@ def test_dedup_in_shares_keeps_the_first_of_each(monkeypatch):
     monkeypatch.setattr("sgt_ray.pipeline.plan.chunks.CHUNK", 77)
     rng = np.random.default_rng(0)
     hashes = rng.choice(rng.integers(2**64, size=1500, dtype=np.uint64), 3000)
-    [source] = divide(np.full(3000, 5, np.uint32), hashes, [0, 3000], None, 0, True)
+    [source] = divided(np.full(3000, 5, np.uint32), hashes, [0, 3000], 0, True)
     assert source.train.tolist() == sorted(np.unique(hashes, return_index=True)[1])

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 
 from sgt_ray import Recipe, SgtError, storage, verify
-from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.forecast.estimate import estimate
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.shuffle.assemble import Assemble
 from sgt_ray.pipeline.shuffle.route import Load, choose_route
@@ -19,8 +19,8 @@ pytestmark = pytest.mark.usefixtures("inline")
 
 ROUTES = {
     "direct": {},
-    "runs": {"shuffle_in_memory": False},
-    "runs in two waves": {"shuffle_in_memory": False, "scratch_limit": "300kB"},
+    "spills": {"shuffle_in_memory": False},
+    "spills in two waves": {"shuffle_in_memory": False, "scratch_limit": "300kB"},
     "merged": {"shuffle_in_memory": False, "scratch_limit": "50kB"},
 }
 
@@ -73,7 +73,7 @@ def count_reads(monkeypatch):
         return from_shard(path)
 
     monkeypatch.setattr(local, "read_into", counting)
-    monkeypatch.setattr("sgt_ray.pipeline.shuffle.runs.map_file", mapping)
+    monkeypatch.setattr("sgt_ray.pipeline.shuffle.spills.map_file", mapping)
     return read
 
 
@@ -83,7 +83,7 @@ def test_a_token_is_read_three_times_at_most_and_scratch_keeps_its_limit(mixed, 
 
     def watching(*arguments, **options):
         for result in run(*arguments, **options):
-            patterns = "cache/scratch/**/run_*", "out/.sgt-scratch/**/run_*", "out/*/*.npy"
+            patterns = "cache/scratch/**/spill_*", "out/.sgt-scratch/**/spill_*", "out/*/*.npy"
             peaks.append([size_of_files(mixed.folder, pattern) for pattern in patterns])
             yield result
 
@@ -102,7 +102,7 @@ def test_the_direct_route_writes_no_tokens_to_scratch(mixed, monkeypatch):
     assert read["mapped"] and 0 < scratch < size_of_files(mixed.output, "*/*.npy") / 5
 
 
-@pytest.mark.parametrize(("route", "pattern"), [("direct", "tokens/*"), ("merged", "**/run_*")])
+@pytest.mark.parametrize(("route", "pattern"), [("direct", "tokens/*"), ("merged", "**/spill_*")])
 def test_files_that_vanish_between_steps_are_named(mixed, monkeypatch, route, pattern):
     assemble = Assemble.__call__
 
@@ -146,7 +146,7 @@ def test_repeats_make_scatter_jobs_smaller(mixed, inline, monkeypatch):
 
 
 def test_what_a_killed_build_left_in_the_output_goes(mixed):
-    storage.write(f"{mixed.output}/.sgt-scratch/0/0/run_00000", b"left")
+    storage.write(f"{mixed.output}/.sgt-scratch/0/0/spill_00000", b"left")
     mixed.build()
     assert not (mixed.output / ".sgt-scratch").exists()
 

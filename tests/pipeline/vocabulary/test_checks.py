@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sgt_ray import Recipe, SgtError
-from sgt_ray.pipeline.estimate import estimate
+from sgt_ray.forecast.estimate import estimate
 from sgt_ray.progress import Progress
 from tests.helpers import BOS, EOS, stream, with_bos
 

@@ -139,10 +139,9 @@ def test_a_source_counts_for_what_its_filters_keep_of_its_whole_length(project, 
     assert sizes == pytest.approx({"a": 20_000, "only": 20_000}, rel=0.05)
 
 
-def test_a_sample_takes_far_less_memory_than_its_file_and_a_glance_reads_only_the_start(project):
+def test_a_sample_takes_far_less_memory_than_its_file(project):
     project.add_file("a.jsonl", jsonl(words("ab", 1000)) * 100 + b"damaged")
     texts = Texts.of(Recipe.load(project.recipe()), print)
-    assert texts.draw("only", 10_000, "glance")
     tracemalloc.start()
     try:
         with pytest.raises(SgtError, match="line 100001"):

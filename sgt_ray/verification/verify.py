@@ -4,15 +4,15 @@ import os
 from dataclasses import dataclass, field
 
 from sgt_ray import storage
-from sgt_ray.blocks.leaks import HeldOut
 from sgt_ray.blocks.manifest import TOKENIZER
 from sgt_ray.blocks.opened import OpenedBuild
 from sgt_ray.blocks.reader import as_url, split_of
-from sgt_ray.blocks.retrace import changed_by_retired_rules, check_sample
-from sgt_ray.blocks.split_check import SplitCheck, read_checked
 from sgt_ray.errors import explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
+from sgt_ray.verification.leaks import HeldOut
+from sgt_ray.verification.retrace import changed_by_retired_rules, check_sample
+from sgt_ray.verification.split_check import SplitCheck, read_checked
 
 _ON_DAMAGE = "Running the build again mends a missing or damaged block."
 _ON_LEAKS = (

@@ -9,7 +9,7 @@ from sgt_ray.pipeline.plan.mix import Stream
 
 
 @dataclass(frozen=True)
-class Window:
+class PlannedBlock:
     """A block to be: the tokens of a stream from `start` up to `stop`."""
 
     name: str
@@ -30,7 +30,9 @@ class Window:
         return range(ends.searchsorted(self.start, "right"), ends.searchsorted(self.stop) + 1)
 
 
-def windows(streams: Mapping[str, Sequence[Stream]], block_tokens: int) -> list[Window]:
+def cut_into_blocks(
+    streams: Mapping[str, Sequence[Stream]], block_tokens: int
+) -> list[PlannedBlock]:
     """Each stage starts a new block, so that adding one changes no block before it."""
     blocks, base = [], 0
     for split, stages in streams.items():
@@ -38,6 +40,8 @@ def windows(streams: Mapping[str, Sequence[Stream]], block_tokens: int) -> list[
         for stream in stages:
             for start in range(0, stream.tokens, block_tokens):
                 stop = min(start + block_tokens, stream.tokens)
-                blocks.append(Window(block_name(split, next(numbers)), stream, start, stop, base))
+                blocks.append(
+                    PlannedBlock(block_name(split, next(numbers)), stream, start, stop, base)
+                )
             base += stream.tokens
     return blocks

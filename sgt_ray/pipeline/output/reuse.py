@@ -19,7 +19,7 @@ _NOT_COMPARED = {"sources", "stages", "total_tokens", "tokenizer"}
 
 
 @dataclass(frozen=True)
-class Heritage:
+class Reuse:
     files: frozenset[str] = frozenset()
     """Those that stay as they are."""
     is_whole: bool = False
@@ -30,14 +30,14 @@ class Heritage:
     """A sentence on why it is not whole."""
 
 
-def by_stages(inputs: Inputs, claim: Claim, manifest: Manifest | None) -> Heritage:
+def by_stages(inputs: Inputs, claim: Claim, manifest: Manifest | None) -> Reuse:
     recipe = inputs.recipe
     shares_a_stage = recipe.stages and set(claim.stage_ids) & set(inputs.stage_ids)
     if manifest and manifest.recipe_id == inputs.ids.recipe and not shares_a_stage:
         obstacle = f"{_changed_inputs(inputs, manifest)} {why_retired(manifest)}".strip()
-        return Heritage(stage_ids=claim.stage_ids, obstacle=obstacle)
+        return Reuse(stage_ids=claim.stage_ids, obstacle=obstacle)
     if not recipe.stages:
-        return Heritage(stage_ids=claim.stage_ids)
+        return Reuse(stage_ids=claim.stage_ids)
     theirs = claim.stage_ids or (inputs.stage_ids_of(manifest) if manifest else [])
     shared = len(set(theirs) & set(inputs.stage_ids))  # Each id covers the stages before it.
     count = count_blocks((stage.tokens for stage in recipe.stages[:shared]), recipe.block_tokens)
@@ -45,24 +45,24 @@ def by_stages(inputs: Inputs, claim: Claim, manifest: Manifest | None) -> Herita
     held_out = [name for name in claim.files if name.startswith("val/")]
     files = frozenset([*blocks, *map(index_name, blocks), *held_out, TOKENIZER] if shared else ())
     if 0 < shared == len(theirs):
-        return Heritage(files, True, theirs)
+        return Reuse(files, True, theirs)
     obstacle = _obstacle(inputs, manifest, shared) if manifest else ""
     if shared:
         obstacle += f" The blocks up to the end of {recipe.stages[shared - 1].name!r} would stay."
-    return Heritage(files, False, theirs, obstacle.strip())
+    return Reuse(files, False, theirs, obstacle.strip())
 
 
-def by_checksums(ours: Manifest, claim: Claim, theirs: Manifest | None) -> Heritage:
+def by_checksums(ours: Manifest, claim: Claim, theirs: Manifest | None) -> Reuse:
     """For a copy of a finished build."""
     if not theirs:
-        return Heritage(stage_ids=claim.stage_ids)
+        return Reuse(stage_ids=claim.stage_ids)
     same = frozenset(name for name, _ in ours.checksums.items() & theirs.checksums.items())
     tokens = [{block.name: block.sha256 for block in one.blocks}.items() for one in (ours, theirs)]
-    return Heritage(same, tokens[0] >= tokens[1], claim.stage_ids)
+    return Reuse(same, tokens[0] >= tokens[1], claim.stage_ids)
 
 
 def why_retired(manifest: Manifest) -> str:
-    """A sentence on the rules that this release no longer has as the build had them, if any."""
+    """A sentence on the rules that have been corrected since the build, if any."""
     if not (rules := ", ".join(f"`{rule}`" for rule in manifest.retired_rules)):
         return ""
     return (

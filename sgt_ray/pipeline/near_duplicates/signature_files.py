@@ -1,4 +1,4 @@
-"""Signatures in the cache. A sheet holds those of some segments of one token shard."""
+"""Signatures in the cache. A file holds those of some segments of one token shard."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ import numpy as np
 
 from sgt_ray.pipeline.near_duplicates.minhash import SIZE, signatures
 from sgt_ray.pipeline.plan.corpus import Corpus, Segment
-from sgt_ray.pipeline.shuffle.runs import Stretch, read_stretches
+from sgt_ray.pipeline.shuffle.spills import ByteRange, read_ranges
 from sgt_ray.pipeline.tokenize.cache import Cache
 from sgt_ray.recipe.versions import VERSIONS
 from sgt_ray.tokenizer.spacing import Spellings
@@ -16,7 +16,7 @@ _MOST_DOCUMENTS, _MOST_TOKENS = 1 << 17, 1 << 26
 
 
 @dataclass(frozen=True)
-class Sheet:
+class SignatureFile:
     name: str
     """The shard, for people."""
     key: str
@@ -45,8 +45,8 @@ class Sheet:
         rows, start = [], self.start
         for segment in self.segments:
             pieces = [(segment.tokens * cache.itemsize, segment.checksum)]
-            stretch = Stretch(cache.tokens_url(self.key), start * cache.itemsize, pieces)
-            content, damaged = read_stretches([stretch])
+            byte_range = ByteRange(cache.tokens_url(self.key), start * cache.itemsize, pieces)
+            content, damaged = read_ranges([byte_range])
             if damaged:
                 return None
             tokens, start = content.view(cache.dtype), start + segment.tokens
@@ -65,14 +65,18 @@ class Sheet:
         return VERSIONS["near_duplicates"], [tuple(one) for one in self.segments]
 
 
-def sheets_of(corpus: Corpus) -> Iterator[Sheet]:
-    """A token shard alone decides how it is divided, so its sheets serve any recipe."""
+def signature_files_of(corpus: Corpus) -> Iterator[SignatureFile]:
+    """A token shard alone decides how it is divided, so its files serve any recipe."""
     first = 0
     for read in corpus.shards:
         for part in read.parts:
             start = 0
             for number, segments in enumerate(_divided(part.segments)):
-                yield (one := Sheet(read.shard.file.name, part.key, number, first, start, segments))
+                yield (
+                    one := SignatureFile(
+                        read.shard.file.name, part.key, number, first, start, segments
+                    )
+                )
                 first, start = first + one.documents, start + one.tokens
 
 
@@ -80,24 +84,24 @@ def _divided(segments: list[Segment]) -> Iterator[list[Segment]]:
     some: list[Segment] = []
     for segment in filter(lambda segment: segment.documents, segments):
         some.append(segment)
-        if _fill_a_sheet(some):
+        if _fill_a_file(some):
             yield some
             some = []
     if some:
         yield some
 
 
-def _fill_a_sheet(segments: list[Segment]) -> bool:
+def _fill_a_file(segments: list[Segment]) -> bool:
     documents, tokens, _ = map(sum, zip(*segments, strict=True))
     return documents >= _MOST_DOCUMENTS or tokens >= _MOST_TOKENS
 
 
-class SheetWriter:
-    """A sheet writer signs a token shard's documents while they are being tokenized."""
+class SignatureWriter:
+    """A file writer signs a token shard's documents while they are being tokenized."""
 
     def __init__(self, cache: Cache, key: str, staging: str) -> None:
         self._cache, self._staging = cache, staging
-        self._sheet = Sheet("", key, 0, 0, 0, [])
+        self._file = SignatureFile("", key, 0, 0, 0, [])
         self._rows: list[np.ndarray] = []
 
     def add(self, texts: Sequence[str]) -> None:
@@ -105,8 +109,8 @@ class SheetWriter:
 
     def end_segment(self, segment: Segment, is_last: bool) -> None:
         """It has all the documents that were added since the one before."""
-        sheet = self._sheet
-        sheet.segments.extend([segment] if segment.documents else [])
-        if sheet.segments and (is_last or _fill_a_sheet(sheet.segments)):
-            sheet.save(np.concatenate(self._rows), self._cache, self._staging)
-            self._sheet, self._rows = replace(sheet, number=sheet.number + 1, segments=[]), []
+        file = self._file
+        file.segments.extend([segment] if segment.documents else [])
+        if file.segments and (is_last or _fill_a_file(file.segments)):
+            file.save(np.concatenate(self._rows), self._cache, self._staging)
+            self._file, self._rows = replace(file, number=file.number + 1, segments=[]), []

@@ -16,6 +16,7 @@ from sgt_ray.blocks.reader import Blocks, Document
 from sgt_ray.cleaning import stream
 from sgt_ray.cleaning.filters import Cleaner
 from sgt_ray.errors import SgtError
+from sgt_ray.migrations.outputs import source_as_read
 from sgt_ray.recipe import Filters, Recipe, Source
 from sgt_ray.sources.listing import as_shards, find_files, hub_commits, hub_repos
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
@@ -120,9 +121,8 @@ def _shards(
 ) -> dict[tuple[str, str], Shard]:
     shards: dict[tuple[str, str], Shard] = {}
     for name in {source for source, _ in wanted}:
-        source = Source.model_validate(manifest.recipe["sources"][name] | {"filters": None})
-        if manifest.defaults and source.quotes is None:  # As 0.1.0 read a TSV.
-            source = source.model_copy(update={"quotes": True})
+        settings = source_as_read(name, manifest.recipe, manifest.defaults)
+        source = Source.model_validate(settings | {"filters": None})
         holds_tokens = source.format == "tokens" or source.dtype
         # A token file's documents run on into its neighbours.
         urls = [
@@ -161,9 +161,9 @@ def _shards_of_published(
         for some in [[file] for file in files] if source.has_a_file_each else [files]:
             for shard in as_shards(name, source, some, reading):
                 shards[name, public_name(name, shard.file.name, paths_in(settings))] = shard
-    for _, shard_name in sorted(wanted - shards.keys()):
+    if missing := wanted - shards.keys():
         raise SgtError(
-            f"--sample reads the sources again, and cannot find {shard_name}. "
+            f"--sample reads the sources again, and cannot find {min(missing)[1]}. "
             "The other checks passed."
         )
     return shards

@@ -1,10 +1,10 @@
-"""Runs, the shuffle's scratch files, and reading files against their checksums.
+"""Spills, the shuffle's scratch files, and reading files against their checksums.
 
-A run is a series of packets in the order of the blocks. A packet holds spans of one block: a
-header, a record for each span, and then the spans' tokens. So a run says for itself where its
+A spill is a series of packets in the order of the blocks. A packet holds spans of one block: a
+header, a record for each span, and then the spans' tokens. So a spill says for itself where its
 tokens go, and the driver need not.
 
-`write_run` and `read_scratch` take any bytes, so they also serve placements and the search for
+`write_spill` and `read_scratch` take any bytes, so they also serve placements and the search for
 near-duplicates.
 """
 
@@ -28,7 +28,7 @@ POINTER = np.dtype([*SPAN.descr, ("start", "<i8")])
 HEADER = struct.Struct("<IQQ")  # The block's number, and the bytes of records and of tokens.
 
 
-class Stretch(NamedTuple):
+class ByteRange(NamedTuple):
     """Consecutive pieces of a file, each with its size in bytes and its checksum."""
 
     url: str
@@ -58,74 +58,74 @@ def packets(buffer: np.ndarray) -> Iterator[Packet]:
         yield Packet(block, start, records, records + record_bytes, end)
 
 
-def write_run(
+def write_spill(
     url: str, contents: Iterable[tuple[int, Iterable[bytes | memoryview]]]
-) -> dict[int, Stretch]:
+) -> dict[int, ByteRange]:
     """Write groups of chunks, each under a number. Gives where each group lies."""
-    stretches, offset = {}, 0
-    with storage.create(url) as run:
+    ranges, offset = {}, 0
+    with storage.create(url) as spill:
         for number, chunks in contents:
             size, checksum = 0, xxhash.xxh3_64()
             for chunk in chunks:
-                run.write(chunk)
+                spill.write(chunk)
                 checksum.update(chunk)
                 size += len(chunk)
-            stretches[number] = Stretch(url, offset, [(size, checksum.intdigest())])
+            ranges[number] = ByteRange(url, offset, [(size, checksum.intdigest())])
             offset += size
-    return stretches
+    return ranges
 
 
 def by_number(records: np.ndarray, numbers: np.ndarray) -> Iterator[tuple[int, list[memoryview]]]:
-    """Groups for `write_run`. The numbers are in order."""
+    """Groups for `write_spill`. The numbers are in order."""
     edges = np.flatnonzero(np.diff(numbers.astype(np.int64), prepend=-1, append=-1)).tolist()
     for first, last in pairwise(edges):
         yield int(numbers[first]), [records[first:last].view(np.uint8).data]
 
 
-def read_stretches(stretches: Sequence[Stretch]) -> tuple[np.ndarray, list[str]]:
+def read_ranges(ranges: Sequence[ByteRange]) -> tuple[np.ndarray, list[str]]:
     """Their bytes end to end, and the URLs of those that are missing or damaged."""
-    bounds = np.cumsum([0, *(stretch.size for stretch in stretches)]).tolist()
+    bounds = np.cumsum([0, *(byte_range.size for byte_range in ranges)]).tolist()
     content = np.empty(bounds[-1], np.uint8)
 
     def is_sound(i: int) -> bool:
         buffer = content.data[bounds[i] : bounds[i + 1]]
         try:
-            if storage.read_into(stretches[i].url, stretches[i].offset, buffer) < len(buffer):
+            if storage.read_into(ranges[i].url, ranges[i].offset, buffer) < len(buffer):
                 return False
         except FileNotFoundError:
             return False
-        return _matches(buffer, stretches[i])
+        return _matches(buffer, ranges[i])
 
-    sound = storage.each(stretches[0].url, is_sound, range(len(stretches)))
-    return content, [stretch.url for stretch, ok in zip(stretches, sound, strict=True) if not ok]
+    sound = storage.each(ranges[0].url, is_sound, range(len(ranges)))
+    return content, [byte_range.url for byte_range, ok in zip(ranges, sound, strict=True) if not ok]
 
 
-def _matches(content: memoryview, stretch: Stretch) -> bool:
-    for size, checksum in stretch.pieces:
+def _matches(content: memoryview, byte_range: ByteRange) -> bool:
+    for size, checksum in byte_range.pieces:
         if xxhash.xxh3_64_intdigest(content[:size]) != checksum:
             return False
         content = content[size:]
     return True
 
 
-def mapped(stretch: Stretch, checked_version: str | None = None) -> np.ndarray | None:
-    """A file on a disk, without a copy, or None if the stretch of it is missing or damaged.
+def mapped(byte_range: ByteRange, checked_version: str | None = None) -> np.ndarray | None:
+    """A file on a disk, without a copy, or None if that range of it is missing or damaged.
 
     It is not checked again if it is still the version that was checked.
     """
-    if not stretch.size:  # As of a shard without documents. An empty file cannot be mapped.
+    if not byte_range.size:  # As of a shard without documents. An empty file cannot be mapped.
         return np.empty(0, np.uint8)
     try:
-        content, version = map_file(stretch.url)
+        content, version = map_file(byte_range.url)
     except (FileNotFoundError, ValueError):
         return None
     array = np.frombuffer(content, np.uint8)
-    is_sound = version == checked_version or _matches(array.data[stretch.offset :], stretch)
+    is_sound = version == checked_version or _matches(array.data[byte_range.offset :], byte_range)
     return array if is_sound else None
 
 
-def read_scratch(stretches: Sequence[Stretch]) -> np.ndarray:
-    content, damaged = read_stretches(stretches)
+def read_scratch(ranges: Sequence[ByteRange]) -> np.ndarray:
+    content, damaged = read_ranges(ranges)
     if damaged:
         raise lost(damaged[0])
     return content

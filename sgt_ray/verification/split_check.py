@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sgt_ray import storage
-from sgt_ray.blocks.leaks import HeldOut
 from sgt_ray.blocks.manifest import MANIFEST, Amount, StageCounts, block_name, index_name
 from sgt_ray.blocks.reader import INDEX_COLUMNS, Blocks, Span
 from sgt_ray.storage import File
+from sgt_ray.verification.leaks import HeldOut
 
 Fault = Callable[[str, str], None]
 """Hears a file's name, and what is wrong with it."""

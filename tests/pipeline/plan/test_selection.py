@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from sgt_ray.pipeline.tokenize.select_shards import reading_order
+from sgt_ray.pipeline.plan.selection import reading_order
 from tests.helpers import contents
 
 pytestmark = pytest.mark.usefixtures("inline")

@@ -13,6 +13,7 @@ from sgt_ray import storage, terminal
 from sgt_ray.allow import Refusal, sort_out
 from sgt_ray.blocks.manifest import count_blocks
 from sgt_ray.errors import SgtError
+from sgt_ray.forecast.survey import Change, Dropped, Survey, survey
 from sgt_ray.pipeline.defaults import min_shards
 from sgt_ray.pipeline.inputs import Inputs, list_inputs
 from sgt_ray.pipeline.output.sink import sink_for
@@ -20,7 +21,6 @@ from sgt_ray.pipeline.plan.corpus import refuse_too_many_documents
 from sgt_ray.pipeline.plan.shares import Mixture, natural_shares, quotas, validation_quotas
 from sgt_ray.pipeline.review import review, review_output, review_stage
 from sgt_ray.pipeline.shuffle.route import Load, choose_route
-from sgt_ray.pipeline.survey import Change, Dropped, Survey, survey
 from sgt_ray.pipeline.vocabulary.checks import fit_hints
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe

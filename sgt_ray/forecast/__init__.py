@@ -1,0 +1,1 @@
+"""`sgt plan`: a forecast of what a build will come to, without Ray."""

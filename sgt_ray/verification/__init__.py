@@ -1,0 +1,1 @@
+"""`sgt verify`: checking an output against its manifest, and against its sources."""
