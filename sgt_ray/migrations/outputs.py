@@ -6,10 +6,12 @@ _DEFAULTS_OF_0_1 = {"min_shards": 1, "bos_token": None, "eos_token": None}
 
 
 def upgrade_claim(fields: dict[str, Any]) -> dict[str, Any]:
+    """Give a claim's fields with the defaults that its build had."""
     return {"defaults": _DEFAULTS_OF_0_1} | fields
 
 
 def upgrade_manifest(fields: dict[str, Any]) -> dict[str, Any]:
+    """Give a manifest's fields as they are written today."""
     if "defaults" in fields:
         return fields
     for source in fields["recipe"]["sources"].values():

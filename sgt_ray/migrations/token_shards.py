@@ -54,7 +54,7 @@ def _may_be_misread(shard: "Shard", start: bytes) -> bool:
 
 
 def may_read_files(code: bytes) -> bool:
-    """False only for a module whose text shows that its answers depend on nothing else."""
+    """Whether a module's answers could depend on a file, as far as its text shows."""
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Import):
             modules = {alias.name for alias in node.names}

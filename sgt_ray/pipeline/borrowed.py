@@ -32,7 +32,7 @@ Rows = dict[tuple[str, str], list[int]]
 
 @dataclass(frozen=True)
 class Borrowed:
-    """This is another output's val split."""
+    """A borrowed split is another output's val split, which a build copies and keeps out."""
 
     build: OpenedBuild
     shards: list[Shard]
@@ -61,7 +61,7 @@ class Borrowed:
 
     @property
     def labelled_shards(self) -> list[SourceShard]:
-        """Its label is what `matches.parquet` gives as the source of these documents."""
+        """Its shards, under the label that `matches.parquet` gives as their source."""
         return [(BORROWED, shard) for shard in self.shards]
 
     def found_in(self, corpus: Corpus) -> GivenSplit:
@@ -83,7 +83,7 @@ class Borrowed:
         return GivenSplit(np.concatenate(found), originals)
 
     def _rows_of(self, file: File, read: ReadShard, rows: Rows) -> list[int]:
-        """The split's rows in a file, which is known by its content, or by its name and size."""
+        """Give the split's rows in a file, known by its content or by its name and size."""
         name, size = without_commit(file.name), str(file.size)
         key = content_key(file.name, file.size, read.shard.version)
         # A name on the Hub says too little: another source may have it too.

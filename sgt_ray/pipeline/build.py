@@ -52,7 +52,7 @@ from sgt_ray.sources.shard import Part
 
 @dataclass(frozen=True)
 class Built:
-    """What a build made, and how much of the work was already done."""
+    """This result says what a build made, and how much of the work was already done."""
 
     output: str
     manifest: Manifest = field(repr=False)

@@ -19,7 +19,10 @@ _RECORD = "token-shards.json"
 def record_use(
     state: str, output: str, keys: Collection[str], only_if_missing: bool = False
 ) -> None:
-    """`state` is the output's folder in the cache."""
+    """Note in the cache which token shards an output is made from.
+
+    `state` is the output's folder in the cache.
+    """
     url, content = f"{state}/{_RECORD}", json.dumps({"output": output, "keys": sorted(keys)})
     if not only_if_missing:
         storage.write(url, content.encode(), durable=True)
@@ -30,7 +33,7 @@ def record_use(
 
 
 def keys_of_outputs(cache: str, own_state: str, for_pruning: bool) -> set[str]:
-    """The token shards of the outputs that are still where they were built."""
+    """Give the token shards of the outputs that are still where they were built."""
     files, keys = storage.walk(f"{cache}/builds"), set()
     receipts = (re.match(rf"([0-9a-f]{{32}})/([0-9a-f]{{32}}/|{_RECORD})", name) for name in files)
     for folder in sorted({found[1] for found in receipts if found}):
@@ -48,7 +51,7 @@ def keys_of_outputs(cache: str, own_state: str, for_pruning: bool) -> set[str]:
 
 
 def _is_there(output: str) -> bool:
-    """One that cannot be reached just now may well be."""
+    """Whether an output still exists. One that cannot be reached just now may well be."""
     with suppress(SgtError, OSError), briefly():
         return any(exists(f"{output}/{name}") for name in (MANIFEST, CLAIM, CURATED))
     return True

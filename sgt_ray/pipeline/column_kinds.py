@@ -18,6 +18,7 @@ _SHARDS, _CELLS, _MOST_ROWS = 8, 1000, 20_000
 def unmatched_conditions(
     source: str, where: Mapping[str, Condition], shards: Sequence[Shard], reading: Reading
 ) -> Iterator[Refusal]:
+    """Refuse each `where` that compares a column with another kind of value."""
     # Beside a limit, `not` names the cells that are of another kind on purpose.
     named = {
         column: [*tests.get("is", ()), *tests.get("not", ())]
@@ -45,7 +46,7 @@ def unmatched_conditions(
 
 
 def _kinds(samples: Mapping[Shard, list[object]]) -> Iterator[tuple[str, bool]]:
-    """What the column holds, wherever that is one kind and not text. A CSV has no types."""
+    """Give what the column holds, wherever that is one kind and not text. A CSV has no types."""
     in_csv = [cell for shard, cells in samples.items() if shard.format == "csv" for cell in cells]
     typed = [
         (cells, shard.format != "jsonl")

@@ -41,14 +41,14 @@ def settle(recipe: Recipe, kept: Mapping[str, Any]) -> tuple[Recipe, Tokenizer]:
 
 
 def min_shards(recipe: Recipe, kept: Mapping[str, Any]) -> dict[str, int]:
-    """By source."""
+    """Give the fewest shards that each source is to read."""
     usual = recipe.min_shards or kept.get("min_shards", MIN_SHARDS)
     given = {name: source.min_shards or usual for name, source in recipe.sources.items()}
     return {name: sys.maxsize if least == "all" else least for name, least in given.items()}
 
 
 def may_redistribute(source: Source) -> bool:
-    """Unless the recipe says so, not what comes from a private or gated repo on the Hub."""
+    """Whether a source may be shared. By default, one from a private or gated Hub repo may not."""
     if source.redistribute is not None or not (repos := hub_repos([source])):
         return source.redistribute is not False
     from sgt_ray.storage import hub

@@ -43,6 +43,8 @@ _IN_TOKENIZER_ID = ("tokenizer", "eos_token")
 
 
 class Ids(NamedTuple):
+    """These two ids tell a recipe from other recipes, and its build from its other builds."""
+
     recipe: str
     """Covers the recipe's keys that decide the tokens or the blocks."""
     build: str
@@ -50,6 +52,7 @@ class Ids(NamedTuple):
 
 
 def digest(value: object) -> str:
+    """Hash a value by its JSON."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
@@ -61,7 +64,10 @@ def ids(
     validation_id: str | None,
     rule_versions: Mapping[str, int],
 ) -> Ids:
-    """`filters` is by source. A shard is its name, its version and the digest of its filters."""
+    """Give a build's ids.
+
+    `filters` is by source. A shard is its name, its version and the digest of its filters.
+    """
     settings = _deciding(recipe, Decides.TOKENS, Decides.BLOCKS)
     if validation_id:  # The borrowed split's content counts, and not where it lies.
         settings["validation_from"] = validation_id
@@ -78,7 +84,7 @@ def ids(
 
 
 def token_options(recipe: Recipe, source: Source, exams: str = "") -> str:
-    """Covers what decides a source's tokens and has no place of its own in a token shard's key.
+    """Hash what decides a source's tokens and has no place of its own in a token shard's key.
 
     `exams` is the digest of their content.
     """
@@ -93,7 +99,10 @@ def token_options(recipe: Recipe, source: Source, exams: str = "") -> str:
 
 
 def _deciding(recipe: Recipe, *kinds: Decides) -> dict[str, Any]:
-    """Having no BOS is the same whether the recipe or the tokenizer decided it."""
+    """Give the recipe's keys of these kinds.
+
+    Having no BOS is the same whether the recipe or the tokenizer decided it.
+    """
     return deciding(recipe.model_copy(update={"bos_token": recipe.bos_token or None}), *kinds)
 
 

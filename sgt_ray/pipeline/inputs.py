@@ -36,7 +36,7 @@ from sgt_ray.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Inputs:
-    """These are all that a build reads. The recipe has the values that it left open."""
+    """The inputs are all that a build reads. Their recipe has the values that it left open."""
 
     recipe: Recipe
     tokenizer: Tokenizer
@@ -84,7 +84,7 @@ class Inputs:
 
     @property
     def first_shards(self) -> list[SourceShard]:
-        """These stand before every source's in the corpus, and are never trained on."""
+        """The shards that stand before every source's in the corpus, and are never trained on."""
         return self.borrowed.labelled_shards if self.borrowed else []
 
     @property
@@ -105,8 +105,10 @@ class Inputs:
 
     @property
     def ids(self) -> Ids:
-        """The build's id knows a filter's files by content alone. The recipe's has their names,
-        so that editing one builds again in place, while pointing at another is another recipe.
+        """The ids of this build.
+
+        The build's id knows a filter's files by content alone. The recipe's has their names, so
+        that editing one builds again in place, while pointing at another is another recipe.
         """
         used = {name: cleaner for name, cleaner in self.cleaners.items() if cleaner.digest}
         digests = {name: cleaner.digest for name, cleaner in used.items()}
@@ -132,7 +134,7 @@ class Inputs:
         return ids
 
     def stage_ids_of(self, manifest: Manifest) -> list[str]:
-        """Those of a build that had `total_tokens`, if it was made from these very inputs."""
+        """Give the stage ids of a build with `total_tokens`, if it was made from these inputs."""
         sources, tokens = manifest.recipe["sources"], manifest.recipe["total_tokens"]
         if not tokens or not sources.keys() <= self.shards.keys():
             return []
@@ -143,7 +145,7 @@ class Inputs:
         return then.stage_ids if manifest.build_id in builds else []
 
     def _changed(self, sources: Mapping[str, dict[str, Any]], **settings: Any) -> Self:
-        """With only some sources, and other values for some of their keys and of the recipe's."""
+        """Give a copy with only some sources, and other values for their keys and the recipe's."""
         own = {name: self.recipe.sources[name].model_copy(update=sources[name]) for name in sources}
         return replace(
             self,
@@ -166,7 +168,10 @@ class Inputs:
 
 
 def list_inputs(recipe: Recipe, note: Callable[[str], None], overwrite: bool = False) -> Inputs:
-    """An output keeps its Hub commits and its defaults, unless it is to be overwritten."""
+    """Find all that a recipe names, and load its tokenizer, filters and exams.
+
+    An output keeps its Hub commits and its defaults, unless it is to be overwritten.
+    """
     claim = Claim.on(recipe.output)
     listings, commits = _find(recipe, note, newest=overwrite)
     inputs = _pin_down(recipe, listings, commits, claim.defaults if claim else {}, note)
@@ -176,7 +181,10 @@ def list_inputs(recipe: Recipe, note: Callable[[str], None], overwrite: bool = F
 
 
 def _keeps_first_stage(inputs: Inputs, claim: Claim) -> bool:
-    """A run may have trained on it, so other defaults must not change it."""
+    """Whether the output's first stage is this recipe's.
+
+    A run may have trained on it, so other defaults must not change it.
+    """
     theirs = claim.stage_ids
     with suppress(SgtError):
         theirs = theirs or inputs.stage_ids_of(Manifest.read(inputs.recipe.output))
@@ -212,7 +220,7 @@ def _pin_down(
 def list_files(
     recipe: Recipe, note: Callable[[str], None]
 ) -> tuple[dict[str, list[File]], dict[str, str]]:
-    """Each source's files, and the commit of each Hub repo."""
+    """Give each source's files, and the commit of each Hub repo."""
     listings, commits = _find(recipe, note, newest=False)
     return {name: listing.files for name, listing in listings.items()}, commits
 
@@ -238,6 +246,7 @@ def list_shards(
     note: Callable[[str], None],
     exams: str = "",
 ) -> tuple[dict[str, list[Shard]], dict[str, Cleaner]]:
+    """Give each source's shards, and the cleaner of each that has filters."""
     shards, cleaners = {}, {}
     for name in files:
         source = recipe.sources[name]
@@ -269,12 +278,12 @@ def _reading(recipe: Recipe, tokenizer: Tokenizer) -> Reading:
 
 
 def state_folder(cache: str, output: str) -> str:
-    """Where the cache keeps what it knows of one output."""
+    """Give where the cache keeps what it knows of one output."""
     return f"{cache}/builds/{identity.digest(output)}"
 
 
 def _recall_commits(recipe: Recipe, note: Callable[[str], None]) -> dict[str, str]:
-    """Those of the unfinished build, or else of the finished one."""
+    """Give the Hub commits of the unfinished build, or else of the finished one."""
     commits = {}
     try:
         state = state_folder(recipe.cache, recipe.output)

@@ -16,12 +16,16 @@ _OURS = re.compile(r"([0-9a-f]{32})\.(tokens|index|\d+\.minhash|\w{32}\.verdicts
 
 @dataclass
 class Amount:
+    """An amount counts some token shards, and the bytes of their files."""
+
     token_shards: int = 0
     bytes: int = 0
 
 
 @dataclass
 class CacheUse:
+    """This report divides a cache's files by who needs them."""
+
     cache: str
     this_recipe: Amount = field(default_factory=Amount)
     running_builds: Amount = field(default_factory=Amount)
@@ -37,7 +41,10 @@ class CacheUse:
 def survey_cache(
     recipe: Recipe, own: set[str], prune: Callable[[CacheUse], None] | None = None
 ) -> CacheUse:
-    """`own` has the recipe's keys. Nothing goes without `prune`, which is told of it first."""
+    """Measure a cache and, with `prune`, remove what nothing needs.
+
+    `own` has the recipe's keys. Nothing goes without `prune`, which is told of it first.
+    """
     state = state_folder(recipe.cache, recipe.output)
     if not prune:
         return _survey(recipe.cache, own, state, for_pruning=False)[0]

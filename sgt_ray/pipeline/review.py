@@ -42,6 +42,7 @@ def review_sources(inputs: Inputs, names: Sequence[str]) -> Iterator[Refusal]:
 
 
 def only_for_curate(recipe: Recipe) -> Iterator[Refusal]:
+    """Refuse the keys that only `sgt curate` takes."""
     for name, source in recipe.sources.items():
         for key in source.filters.only_for_curate if source.filters else ():
             yield Refusal(
@@ -53,7 +54,7 @@ def only_for_curate(recipe: Recipe) -> Iterator[Refusal]:
 
 
 def review_output(inputs: Inputs, sink: Sink) -> list[Refusal]:
-    """Who could read it. This asks the Hub, if the output is there."""
+    """Refuse an output that the wrong people could read. This may ask the Hub."""
     recipe = inputs.recipe
     borrowed = inputs.borrowed.build.manifest.unshareable_in_validation if inputs.borrowed else []
     unshareable = [name for name in recipe.unshareable if name not in recipe.idle_sources]

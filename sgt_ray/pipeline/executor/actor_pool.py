@@ -18,7 +18,10 @@ class _Actor:
         self._stored = None
 
     def do(self, stored: list[Any], row: bytes) -> Results:
-        """`stored` has a reference to the worker. Outside a list, Ray would send the worker."""
+        """Do a row of jobs.
+
+        `stored` has a reference to the worker. Outside a list, Ray would send the worker.
+        """
         import ray
 
         if stored != self._stored:
@@ -37,7 +40,7 @@ class ActorPool:
         self._actor: Any = ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=-1)(_Actor)
 
     def mapped(self, worker: Worker, rows: Sequence[bytes]) -> Generator[Results, None, None]:
-        """What the worker makes of each row, as they finish."""
+        """Give what the worker makes of each row, as they finish."""
         import ray
 
         while self._size < min(len(rows), self._cpus):

@@ -25,10 +25,10 @@ def mapped(
     gpus: int = 0,
     per_gpu: int = 1,
 ) -> Generator[T, None, None]:
-    """What the worker makes of each row, as they finish.
+    """Give what the worker makes of each row, as they finish.
 
-    `rows_per_actor` is how many an actor holds at a time. With 0, tasks do the work instead.
-    With `gpus`, there are `per_gpu` actors for each, on whichever nodes have GPUs.
+    `rows_per_actor` is how many an actor holds at a time. With 0, tasks do the work instead. With
+    `gpus`, there are `per_gpu` actors for each, on whichever nodes have GPUs.
     """
     import pyarrow as pa
     import ray.data
@@ -61,7 +61,10 @@ def mapped(
 
 
 def _configure(context: Any) -> None:
-    """A dataset has its own copy of the context, so a caller's other datasets stay as they are."""
+    """Set up one dataset's context.
+
+    A dataset has its own copy of the context, so a caller's other datasets stay as they are.
+    """
     context.enable_progress_bars = False
     context.execution_no_progress_timeout_s = -1  # A large shard may take hours.
     # Only here does it also reach the request that Ray Data sends the autoscaler. Without the
@@ -74,7 +77,7 @@ def _configure(context: Any) -> None:
 
 
 def _actor_pool(most: int, rows_per_actor: int) -> Any:
-    """An actor for each CPU, and more as nodes join.
+    """Give an actor for each CPU, and more as nodes join.
 
     Ray Data asks the autoscaler for twice what it has, one round at a time, and is refused whole
     where that is too much. Actors that wait for a CPU get all the nodes that there can be at once.
@@ -83,7 +86,7 @@ def _actor_pool(most: int, rows_per_actor: int) -> Any:
 
     cpus = sum(int(node["Resources"]["CPU"]) for node in nodes.data_nodes())
     grows = nodes.cluster_grows()
-    first = max(1, min(most, cpus + _ROOM_TO_GROW * grows))
+    first = max(1, min(most, cpus + _ROOM_TO_GROW if grows else cpus))
     return ray.data.ActorPoolStrategy(
         min_size=first if grows else 1,
         initial_size=first,

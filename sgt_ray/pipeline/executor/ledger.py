@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 
 class Entry(NamedTuple):
+    """An entry records one job's attempts and, once it has finished, its result."""
+
     nodes: tuple[str, ...] = ()
     """The id of the node on which each attempt was made."""
     worker: str = ""
@@ -29,6 +31,7 @@ class Entry(NamedTuple):
 
 
 def store() -> Any:
+    """Give the functions of Ray's key-value store."""
     from sgt_ray.cluster import ray_internals  # Late, because it imports Ray.
 
     return ray_internals
@@ -36,7 +39,7 @@ def store() -> Any:
 
 @dataclass(frozen=True)
 class Ledger:
-    """It lives in Ray's key-value store, which costs no process of its own."""
+    """A ledger keeps an entry for each job of a step, in Ray's key-value store."""
 
     prefix: str = field(default_factory=lambda: f"sgt-ray/{uuid.uuid4().hex}/")
 
@@ -48,13 +51,13 @@ class Ledger:
         store().put(f"{self.prefix}job/{job}", pickle.dumps(entry))
 
     def under_way(self, jobs: Iterable[int]) -> dict[int, Entry]:
-        """Those of these jobs that a worker has begun and not finished."""
+        """Give those of these jobs that a worker has begun and not finished."""
         begun = {int(key.rpartition(b"/")[2]) for key in store().keys(f"{self.prefix}job/")}
         entries = {job: self.read(job) for job in jobs if job in begun}
         return {job: entry for job, entry in entries.items() if not entry.result}
 
     def leave_note(self, text: str) -> None:
-        """From a worker, for the user. Many say the same, so only the latest is kept."""
+        """Leave the user a note from a worker. Many say the same, so only the latest is kept."""
         store().put(f"{self.prefix}note", text.encode())
 
     def latest_note(self) -> str:

@@ -14,7 +14,7 @@ _counters: dict[str, Any] = {}
 
 
 def register() -> None:
-    """Once for each connection, since a counter belongs to the Ray that it was made under."""
+    """Make the counters. They belong to one Ray, so do that for each connection."""
     from ray.util.metrics import Counter
 
     _counters.update({n: Counter(f"sgt_{n}", text, ("source",)) for n, text in _MEANINGS.items()})

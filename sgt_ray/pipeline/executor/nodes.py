@@ -18,7 +18,7 @@ _HEAD = "node:__internal_head__"
 
 @dataclass(frozen=True)
 class Access:
-    """What a worker needs in order to reach the build's storage."""
+    """Access is what a worker needs in order to reach the build's storage."""
 
     environment: Mapping[str, str]
     """Holds secrets. It travels with the work, because a runtime environment shows in logs."""
@@ -29,7 +29,10 @@ class Access:
     def to(
         cls, places: Mapping[str, str], output: str, sources: Mapping[str, Sequence[str]]
     ) -> Self:
-        """`places` has a file in each folder to be written, by setting. `sources` has URLs."""
+        """Collect what reaches these places.
+
+        `places` has a file in each folder to be written, by setting. `sources` has URLs.
+        """
         urls = [*places.values(), output, *chain(*sources.values())]
         firsts = [(f"source {name!r}", some[0]) for name, some in sources.items()]
         return cls(storage.worker_environment(urls), [*places.items(), *firsts])
@@ -52,7 +55,7 @@ class Access:
 
 
 class Capacity(NamedTuple):
-    """This is what a cluster can give a step."""
+    """A capacity is what a cluster can give a step."""
 
     cpus: int
     gpus: int
@@ -66,13 +69,13 @@ def capacity() -> Capacity:
 
 
 def data_nodes() -> list[dict[str, Any]]:
-    """The living nodes with CPUs, less those with GPUs unless there are no others."""
+    """Give the living nodes with CPUs, less those with GPUs unless there are no others."""
     nodes = [node for node in _with_cpus() if node["Labels"].get(_TRAINING_LABEL) != "true"]
     return [node for node in nodes if not node["Resources"].get("GPU")] or nodes
 
 
 def label_selector() -> dict[str, str]:
-    """Rules out the other nodes, and so lets in those that join later."""
+    """Give the labels that rule out all but the data nodes, and so let in later ones."""
     selector = {_TRAINING_LABEL: "!true"}
     if others := {n["NodeID"] for n in _with_cpus()} - {n["NodeID"] for n in data_nodes()}:
         selector["ray.io/node-id"] = f"!in({','.join(sorted(others))})"
@@ -80,17 +83,20 @@ def label_selector() -> dict[str, str]:
 
 
 def gpu_label_selector() -> dict[str, str] | None:
-    """Scoring rents no node that is for training. In a fixed cluster, any GPU is paid for."""
+    """Give the labels of the nodes whose GPUs may score.
+
+    Scoring rents no node that is for training. In a fixed cluster, any GPU is paid for.
+    """
     return {_TRAINING_LABEL: "!true"} if cluster_grows() else None
 
 
 def cluster_grows() -> bool:
-    """A head without CPUs is the mark of a cluster whose workers come and go with the work."""
+    """Whether workers come and go with the work, of which a head without CPUs is the mark."""
     return any(_HEAD in node["Resources"] and "CPU" not in node["Resources"] for node in _living())
 
 
 def local_memory() -> int:
-    """The memory that can hold files, if one node does all the work, and else 0."""
+    """Give the memory that can hold files, if one node does all the work, and else 0."""
     if len(workers := data_nodes()) != 1 or cluster_grows():
         return 0
     resources = workers[0]["Resources"]  # Ray counts what was free, within a container's limit.
@@ -98,7 +104,7 @@ def local_memory() -> int:
 
 
 def refuse_too_few_gpus(wanted: int) -> None:
-    """Ray would wait for them for ever."""
+    """Stop if the cluster lacks the GPUs, for which Ray would wait for ever."""
     _, gpus, grows = capacity()
     if gpus < wanted and not grows:
         raise SgtError(f"`score.gpus` is {wanted}, and Ray has {gpus} GPU(s). With 0, CPUs score.")
@@ -146,5 +152,5 @@ def prove(access: Access) -> None:
         ).remote(pickled)
         for node in data_nodes()
     ]
-    for problem in filter(None, ray.get(answers)):
-        raise SgtError(problem)
+    if problems := [problem for problem in ray.get(answers) if problem]:
+        raise SgtError(problems[0])

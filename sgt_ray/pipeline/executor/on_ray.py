@@ -21,6 +21,8 @@ _NAMED_JOBS = 4
 
 @dataclass(frozen=True)
 class Step:
+    """A step is a worker with the rows of jobs that it is to do, and how Ray is to run them."""
+
     name: str
     worker: Worker
     rows: list[bytes]
@@ -39,7 +41,7 @@ _actor_pool = cache(ActorPool)
 
 
 def prepare(note: Note, to_prove: nodes.Access | None) -> Iterator[int]:
-    """Gives the memory that can hold the cache."""
+    """Check that the nodes can work, and give the memory that can hold the cache."""
     metrics.register()
     if to_prove:
         nodes.prove(to_prove)
@@ -53,7 +55,7 @@ def capacity(note: Note) -> Iterator[nodes.Capacity]:
 
 
 def run(note: Note, step: Step) -> Iterator[tuple[int, bytes]]:
-    """Each job's number with its result, as they finish."""
+    """Run a step, and give each job's number with its result, as they finish."""
     worker, unfinished = step.worker, dict(enumerate(step.job_names))
     if step.shares_pool:
         rows = _actor_pool().mapped(worker, step.rows)
@@ -98,7 +100,7 @@ def _relaying(ledger: Ledger, note: Note) -> Iterator[None]:
 
 
 def _awaited(unfinished: Mapping[int, str], ledger: Ledger) -> str:
-    """The jobs that hold a step up, for people."""
+    """Give the jobs that hold a step up, for people."""
     running = ledger.under_way(unfinished)
     names = [f"{unfinished[number]} ({entry.worker})" for number, entry in running.items()]
     names = names or list(unfinished.values())

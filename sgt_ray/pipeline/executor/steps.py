@@ -15,6 +15,8 @@ from sgt_ray.progress import Progress
 
 
 class Job(Protocol):
+    """A job is any picklable piece of a step's work that has a name for people."""
+
     @property
     def name(self) -> str: ...
 
@@ -24,7 +26,10 @@ R = TypeVar("R")
 
 
 class Executor:
-    """Starts or joins Ray when the first step needs it. Closing it ends the workers."""
+    """An executor runs the steps' jobs on Ray, which it starts or joins when first needed.
+
+    Closing it ends the workers.
+    """
 
     def __init__(self, connection: Connection, progress: Progress) -> None:
         self._connection, self._progress, self._cleanup = connection, progress, ExitStack()
@@ -58,7 +63,7 @@ class Executor:
         self._is_connected = True
 
     def capacity(self) -> nodes.Capacity:
-        """What the cluster has now, within the user's limit on CPUs."""
+        """Give what the cluster has now, within the user's limit on CPUs."""
         self.connect()
         [found] = self._link.stream(on_ray.capacity)
         return found._replace(cpus=min(found.cpus, self._connection.cpus or found.cpus))
@@ -73,7 +78,7 @@ class Executor:
         gpus: int = 0,
         per_gpu: int = 1,
     ) -> Iterator[tuple[J, R]]:
-        """Each job with its result, as they finish. A row's jobs go to one worker together.
+        """Give each job with its result, as they finish. A row's jobs go to one worker together.
 
         With `gpus`, actors on that many GPUs do the work, `per_gpu` on each.
         """

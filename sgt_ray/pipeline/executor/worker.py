@@ -21,6 +21,8 @@ Results = list[tuple[int, bytes]]
 
 @dataclass
 class Worker:
+    """A worker does a row's unfinished jobs, and gives up on one that keeps killing it."""
+
     work: bytes
     """The pickled function that does one job."""
     access: nodes.Access
@@ -54,7 +56,10 @@ class Worker:
 
 
 def _refuse_if_fatal(job: str, failed_on: Sequence[str]) -> None:
-    """A worker that went down with its node, as spot instances do, says nothing about the job."""
+    """Stop at a job that has failed too often.
+
+    A worker that went down with its node, as spot instances do, says nothing about the job.
+    """
     if len(failed_on) < _MAX_DEATHS:
         return
     living = nodes.living_ids()

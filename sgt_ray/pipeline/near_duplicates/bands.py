@@ -17,6 +17,8 @@ _AT_A_TIME = 4096
 
 
 class Bands(NamedTuple):
+    """The bands say how signatures are cut into buckets, and how alike two must be to count."""
+
     number: int
     width: int
     least_agreement: int
@@ -24,7 +26,7 @@ class Bands(NamedTuple):
 
     @classmethod
     def for_similarity(cls, similarity: float) -> Self:
-        """The widest bands in which a pair at the limit still nearly always meets."""
+        """Give the widest bands in which a pair at the limit still nearly always meets."""
         width = max(
             width
             for width in range(1, _WIDEST + 1)
@@ -35,7 +37,7 @@ class Bands(NamedTuple):
         return cls(SIZE // width, width, math.ceil(SIZE * similarity - deviation))
 
     def buckets(self, signatures: np.ndarray) -> np.ndarray:
-        """For each document and band, a hash that stands for the bucket."""
+        """Give, for each document and band, a hash that stands for the bucket."""
         buckets = np.empty((len(signatures), self.number), np.uint64)
         salts = mixed(np.arange(1, self.number + 1, dtype=np.uint64))
         for first in range(0, len(signatures), _AT_A_TIME):
@@ -48,7 +50,7 @@ class Bands(NamedTuple):
 
 
 def linked(buckets: np.ndarray, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct buckets in order, the first document of each, and links to it from the others.
+    """Give the distinct buckets, the first document of each, and links to it from the others.
 
     A link holds two documents' numbers in one.
     """
@@ -64,10 +66,10 @@ def linked(buckets: np.ndarray, documents: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def originals(signatures: np.ndarray, bands: Bands) -> tuple[np.ndarray, np.ndarray]:
-    """For each document, the earlier one of which it is a near-duplicate or -1, and how they agree.
+    """Give each document's original, or -1, and in how many places the two agree.
 
-    Only a document that stays can be an original, so a chain of small changes does not drop its
-    far end. A bucket remembers the last few that stayed, which bounds the work for each document.
+    Only a document that stays can be an original, so a chain of small changes does not drop its far
+    end. A bucket remembers the last few that stayed, which bounds the work for each document.
     """
     buckets, count = _shared_buckets(signatures, bands)
     kept = np.full((count, _KEPT_IN_A_BUCKET), -1, np.int32)
@@ -86,7 +88,7 @@ def originals(signatures: np.ndarray, bands: Bands) -> tuple[np.ndarray, np.ndar
 
 
 def _shared_buckets(signatures: np.ndarray, bands: Bands) -> tuple[np.ndarray, int]:
-    """Numbers for the buckets, and how many there are. 0 stands for all that hold one document."""
+    """Number the buckets, and count them. 0 stands for all that hold one document."""
     numbers, count = np.empty((len(signatures), bands.number), np.int32), 1
     for band in range(bands.number):
         alone = bands._replace(number=1).buckets(signatures[:, band * bands.width :])[:, 0]

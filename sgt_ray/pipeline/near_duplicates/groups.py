@@ -10,7 +10,10 @@ _DOCUMENTS_IN_A_JOB = 25_000
 
 
 class Groups:
-    """A union-find, many links at a time. Each document points at an earlier one, or at itself."""
+    """The groups are a union-find that takes many links at a time.
+
+    Each document points at an earlier one, or at itself.
+    """
 
     def __init__(self, documents: int) -> None:
         self._parents = np.arange(documents, dtype=np.uint32)
@@ -25,14 +28,17 @@ class Groups:
                 np.minimum.at(self._parents, left, right)
 
     def _roots(self, documents: np.ndarray) -> np.ndarray:
-        """Shortening the paths on the way makes a chain take few rounds."""
+        """Give the first document of each one's group.
+
+        Shortening the paths on the way makes a chain take few rounds.
+        """
         parents = self._parents
         while not np.array_equal(above := parents[parents[documents]], parents[documents]):
             parents[documents] = above
         return above
 
     def divided(self) -> tuple[np.ndarray, np.ndarray]:
-        """The documents that are not alone, in order, and the number of the job that gets each."""
+        """Give the documents that are not alone, in order, and the job that gets each."""
         parents, is_linked = self._parents, np.zeros(len(self._parents), bool)
         for some in slices(len(parents)):
             documents = np.arange(some.start, some.stop, dtype=np.uint32)

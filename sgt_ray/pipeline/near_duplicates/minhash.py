@@ -35,7 +35,7 @@ _SLOTS = 1 << 14
 
 
 def signatures(texts: Sequence[str]) -> np.ndarray:
-    """A row for each text."""
+    """Give a signature for each text, as the rows of an array."""
     result, done = np.empty((len(texts), SIZE), np.uint8), 0
     scratch = np.empty(SIZE, np.uint64), np.full(_SLOTS, _EMPTY), np.empty(_SLOTS, np.int64)
     for batch in batches(texts, text_of=str):
@@ -67,7 +67,10 @@ def _sign(
     seen: np.ndarray,
     taken: np.ndarray,
 ) -> None:
-    """`seen` is a set of n-grams by their hashes, of which `taken` lists the slots in use."""
+    """Sign each text of a batch.
+
+    `seen` is a set of n-grams by their hashes, of which `taken` lists the slots in use.
+    """
     for text in range(len(bounds) - 1):
         first = bounds[text]
         stop = max(bounds[text + 1] - NGRAM + _END - NGRAM, first) + 1
@@ -106,7 +109,10 @@ def _ngram(eights: np.ndarray, start: int) -> np.uint64:
 
 @compiled
 def _lower(lowest: np.ndarray, ngram: np.uint64, round: int) -> None:
-    """A hash from an earlier round always wins."""
+    """Lower a signature's minimums by its n-grams' hashes.
+
+    A hash from an earlier round always wins.
+    """
     value = (ngram + np.uint64(round) * _ODD[0]) * _ODD[1]
     value = (value ^ value >> np.uint64(32)) * _ODD[2]
     place, ranked = (
@@ -126,6 +132,7 @@ def _highest(values: np.ndarray) -> np.uint64:
 
 
 def mixed(values: np.ndarray) -> np.ndarray:
+    """Scramble 64-bit values, so that similar ones give unrelated hashes."""
     hashes = values * _ODD[1]
     hashes ^= hashes >> 32
     hashes *= _ODD[2]
@@ -133,6 +140,6 @@ def mixed(values: np.ndarray) -> np.ndarray:
 
 
 def distinct(values: np.ndarray) -> np.ndarray:
-    """As np.unique, which takes several times as long."""
+    """Give the distinct values in order, as np.unique does more slowly."""
     ordered = np.sort(values)
     return ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]

@@ -1,4 +1,4 @@
-"""Signatures in the cache. A file holds those of some segments of one token shard."""
+"""Signatures in the cache. A signature file holds those of some segments of one token shard."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +17,8 @@ _MOST_DOCUMENTS, _MOST_TOKENS = 1 << 17, 1 << 26
 
 @dataclass(frozen=True)
 class SignatureFile:
+    """A signature file holds, in the cache, the signatures of some segments of one token shard."""
+
     name: str
     """The shard, for people."""
     key: str
@@ -36,12 +38,12 @@ class SignatureFile:
         return sum(segment.tokens for segment in self.segments)
 
     def read(self, cache: Cache) -> np.ndarray | None:
-        """None if the cache does not hold it, whole, for these tokens and in today's version."""
+        """Give its signatures, if the cache has them whole and up to date."""
         body = cache.read_checked(cache.signatures_url(self.key, self.number), self.made_of)
         return None if body is None else np.frombuffer(body, np.uint8).reshape(-1, SIZE)
 
     def make(self, cache: Cache, spellings: Spellings, staging: str) -> np.ndarray | None:
-        """None if the tokens are damaged."""
+        """Sign its documents from their tokens, and save that. Gives None if they are damaged."""
         rows, start = [], self.start
         for segment in self.segments:
             pieces = [(segment.tokens * cache.itemsize, segment.checksum)]
@@ -66,7 +68,10 @@ class SignatureFile:
 
 
 def signature_files_of(corpus: Corpus) -> Iterator[SignatureFile]:
-    """A token shard alone decides how it is divided, so its files serve any recipe."""
+    """Give the files that hold a corpus's signatures.
+
+    A token shard alone decides how it is divided, so its files serve any recipe.
+    """
     first = 0
     for read in corpus.shards:
         for part in read.parts:
@@ -97,7 +102,7 @@ def _fill_a_file(segments: list[Segment]) -> bool:
 
 
 class SignatureWriter:
-    """A file writer signs a token shard's documents while they are being tokenized."""
+    """A signature writer signs a token shard's documents while they are being tokenized."""
 
     def __init__(self, cache: Cache, key: str, staging: str) -> None:
         self._cache, self._staging = cache, staging
@@ -108,7 +113,7 @@ class SignatureWriter:
         self._rows.append(signatures(texts))
 
     def end_segment(self, segment: Segment, is_last: bool) -> None:
-        """It has all the documents that were added since the one before."""
+        """Close a segment, which has the documents that were added since the one before."""
         file = self._file
         file.segments.extend([segment] if segment.documents else [])
         if file.segments and (is_last or _fill_a_file(file.segments)):

@@ -28,6 +28,8 @@ _TOKENS_IN_A_JOB, _USUAL_MOST_JOBS = 32_000_000, 512
 
 @dataclass(frozen=True)
 class Search:
+    """A search finds a corpus's near-duplicates, in four rounds of jobs."""
+
     similarity: float
     tokenizer: Tokenizer
     cache: Cache
@@ -37,7 +39,7 @@ class Search:
     def __call__(
         self, corpus: Corpus, wanted: np.ndarray, mend: Callable[[Collection[str]], None]
     ) -> np.ndarray:
-        """The near-duplicates among the `wanted` documents, in order.
+        """Give the near-duplicates among the `wanted` documents, in order.
 
         The cache keeps them, for any other build that reads the same documents.
         """
@@ -126,7 +128,7 @@ class Search:
         ]
 
     def _jobs_on_results(self, step: str, earlier: Sequence[Written]) -> list[Job]:
-        """A job for each number under which the earlier ones wrote."""
+        """Give a job for each number under which the earlier ones wrote."""
         inputs: dict[int, list[ByteRange]] = defaultdict(list)
         for written in earlier:
             for number, byte_range in written.items():
@@ -142,7 +144,10 @@ def _bounds(files: Sequence[SignatureFile]) -> tuple[int, int]:
 
 
 def _batches(files: Sequence[SignatureFile]) -> list[list[SignatureFile]]:
-    """Each later job reads from every one of these, so a larger corpus gets larger ones."""
+    """Divide the files among the jobs that read signatures.
+
+    Each later job reads from every one of these, so a larger corpus gets larger ones.
+    """
     most = max(_TOKENS_IN_A_JOB, sum(file.tokens for file in files) // _USUAL_MOST_JOBS)
     batches: list[list[SignatureFile]] = []
     tokens = documents = 0

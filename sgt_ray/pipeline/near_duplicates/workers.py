@@ -25,6 +25,8 @@ Written = dict[int, ByteRange]
 
 @dataclass(frozen=True)
 class Job:
+    """A job of the search names what it reads, and the scratch file that it writes."""
+
     name: str
     url: str
     """Of the file that it writes."""
@@ -34,7 +36,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Sign:
-    """Gets some files' signatures into the cache, and sorts their documents into buckets.
+    """This worker gets some signatures into the cache, and sorts their documents into buckets.
 
     A job's input has a bit for each document, which says whether it takes part.
     """
@@ -47,11 +49,11 @@ class Sign:
 
     @cached_property
     def _spellings(self) -> Spellings:
-        """Only for tokens that were cached without signatures."""
+        """What spells the texts of tokens that were cached without signatures."""
         return Spellings(self.tokenizer)
 
     def __call__(self, job: Job) -> Written | str:
-        """Gives the URL of a token shard instead, if that is damaged."""
+        """Give what it wrote or, if a token shard is damaged, that one's URL."""
         found = []
         for file in job.files:
             signatures = file.read(self.cache)
@@ -73,7 +75,7 @@ class Sign:
 
 
 def link(job: Job) -> Written:
-    """Links the documents of different `Sign` jobs that share one of a partition's buckets."""
+    """Link the documents of different `Sign` jobs that share one of a partition's buckets."""
     records = read_scratch(job.inputs).view(_BUCKET)
     return write_spill(
         job.url, [(LINKS, [linked(records["bucket"], records["first"])[2].tobytes()])]
@@ -82,7 +84,7 @@ def link(job: Job) -> Written:
 
 @dataclass(frozen=True)
 class Collect:
-    """Hands the signatures of linked documents on to the jobs that judge their groups."""
+    """This worker hands linked documents' signatures to the jobs that judge their groups."""
 
     cache: Cache
 
@@ -102,12 +104,12 @@ class Collect:
 
 @dataclass(frozen=True)
 class Judge:
-    """Decides which documents of some whole groups are near-duplicates."""
+    """This worker decides which documents of some whole groups are near-duplicates."""
 
     bands: Bands
 
     def __call__(self, job: Job) -> Written:
-        """Its inputs come in the order of their documents."""
+        """Write the verdicts. The job's inputs come in the order of their documents."""
         records = read_scratch(job.inputs).view(_SIGNED)
         documents, signatures = records["document"].copy(), records["signature"].copy()
         del records

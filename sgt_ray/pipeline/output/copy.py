@@ -16,6 +16,8 @@ from sgt_ray.progress import Progress
 
 @dataclass(frozen=True)
 class Copy:
+    """This worker copies a block and its index from another output."""
+
     origin: OpenedBuild
     sink: Sink
     receipts: Receipts

@@ -36,7 +36,7 @@ def stage_counts(inputs: Inputs, corpus: Corpus, streams: Sequence[Stream]) -> l
 
 
 def used_in(corpus: Corpus, stream: Stream) -> dict[str, Amount]:
-    """Each source's documents and tokens in a stream."""
+    """Give each source's documents and tokens in a stream."""
     # A source's shards mostly stand together, and few bounds are searched much faster than many.
     names = [read.source for read in corpus.shards]
     firsts = [n for n, name in enumerate(names) if not n or name != names[n - 1]]

@@ -20,7 +20,7 @@ from sgt_ray.pipeline.plan.mix import Stream
 
 
 def stream_names(streams: Mapping[str, Sequence[Stream]]) -> dict[str, Stream]:
-    """Each stream by the name under which its digest is stored."""
+    """Give each stream by the name under which its digest is stored."""
     stages = {f"train/{number}": stream for number, stream in enumerate(streams["train"])}
     return stages | ({"val": streams["val"][0]} if "val" in streams else {})
 
@@ -41,7 +41,7 @@ def new_digests(
 
 @dataclass(frozen=True)
 class Planned:
-    """These are the blocks that a build is to have, with what stored ones must agree with."""
+    """This is a build's whole plan: its blocks, and what stored ones must agree with."""
 
     blocks: Sequence[PlannedBlock]
     streams: Mapping[str, Sequence[Stream]]
@@ -52,7 +52,7 @@ class Planned:
     selection: Selection
 
     def differing(self, claim: Claim, stored_index: Callable[[str], bytes | None]) -> set[str]:
-        """The streams for which the output has other documents.
+        """Give the streams for which the output has other documents.
 
         `stored_index` gives the index of a block, if the output has one that would be kept.
         """

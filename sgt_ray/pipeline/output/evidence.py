@@ -33,7 +33,7 @@ _SHOWN_TOKENS = 400
 
 
 class _Places:
-    """From documents' numbers to their sources, files and rows."""
+    """This table leads from documents' numbers to their sources, files and rows."""
 
     def __init__(self, corpus: Corpus) -> None:
         self._bounds, shards = np.array(corpus.shard_bounds), corpus.shards
@@ -48,7 +48,7 @@ class _Places:
 
 
 def matches_file(corpus: Corpus, near: np.ndarray, exams: Exams) -> bytes:
-    """A row for each dropped document."""
+    """Give the content of matches.parquet, which has a row for each dropped document."""
     content = io.BytesIO()
     with pq.ParquetWriter(content, _SCHEMA, compression="zstd") as writer:
         writer.write_table(pa.Table.from_pylist(list(_contaminated(corpus, exams)), _SCHEMA))
@@ -121,7 +121,7 @@ def exam_counts(corpus: Corpus, exams: Exams) -> list[form.ExamCounts]:
 
 
 def item_in(read: ReadShard, row: int, exams: Exams) -> Mapping[str, object]:
-    """The item at which an example of a contaminated document starts."""
+    """Give the item at which an example of a contaminated document starts."""
     match = next(match for match in read.tally.matches if match.row == row)
     item = exams.items[match.item]
     return _place_of(item, exams) | {"text": item.text, "similarity": match.share}
@@ -130,7 +130,7 @@ def item_in(read: ReadShard, row: int, exams: Exams) -> Mapping[str, object]:
 def example_pairs(
     corpus: Corpus, near: np.ndarray, cache: Cache, encoder: Encoder
 ) -> Iterator[Mapping[str, object]]:
-    """One from each of the largest clusters, and then the least alike, on which to judge it."""
+    """Give a pair from each of the largest clusters, and then the least alike pairs."""
     _, firsts, sizes = np.unique(near["original"], return_index=True, return_counts=True)
     largest = firsts[np.argsort(-sizes, kind="stable")[:_LARGEST_CLUSTERS]]
     least_alike = np.argsort(near["similarity"], kind="stable")[:_LEAST_ALIKE]

@@ -34,7 +34,7 @@ _BLOCK_LIKE = re.compile(r"(train|val)/block_\d+\.(npy|parquet)")
 
 
 class Output:
-    """This is an output as one build finds it, and changes it.
+    """An output is the folder of blocks, as one build finds it, claims it and finishes it.
 
     `state` is the folder in the cache that keeps its receipts. `reusable` says what stays of
     another build that is there.
@@ -108,7 +108,7 @@ class Output:
         return (self.is_ours or name in self._reuse.files) and name not in self._outdated
 
     def _written(self) -> list[str]:
-        """The files that are there and the claim's. Two names count only by their content."""
+        """Give the files that are there and the claim's. Two names count only by their content."""
         names = [name for name in (self._claim.files if self._claim else ()) if name in self.files]
         proofs = {REPORT: is_our_report, DROPPED: _is_our_list}
         return [n for n in names if n not in proofs or proofs[n](f"{self.url}/{n}")]
@@ -118,7 +118,10 @@ class Output:
         return sorted(n for n in self.files if n not in written and "/." not in f"/{n}")
 
     def refuse_if_taken(self, overwrite: bool, needed: Iterable[str] = _SIDE_FILES) -> None:
-        """`needed` names the files, other than blocks, that the build may write."""
+        """Stop if the build would lose another's blocks or a user's files.
+
+        `needed` names the files, other than blocks, that the build may write.
+        """
         foreign, needed = self._foreign(), set(needed)
         if in_the_way := [n for n in foreign if n in needed or _BLOCK_LIKE.fullmatch(n)]:
             raise SgtError(

@@ -12,6 +12,8 @@ from sgt_ray.storage import File
 
 
 class _Receipt(BaseModel):
+    """A receipt says that a block is finished, and what it holds."""
+
     block: Block
     stamps: dict[str, str]
     """How the block's files looked when their content was known to be right."""
@@ -23,6 +25,8 @@ def _stamps(files: Mapping[str, File]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Receipts:
+    """The receipts of one build let a resumed one skip its finished blocks without reading them."""
+
     folder: str
 
     def write(self, block: Block, files: Mapping[str, File]) -> None:
@@ -30,7 +34,7 @@ class Receipts:
         storage.write(f"{self.folder}/{block.name}.json", content)
 
     def finished(self, name: str, files: Mapping[str, File], listed: Block | None) -> Block | None:
-        """The block, if it and its index are in the output and right.
+        """Give the block, if it and its index are in the output and right.
 
         `listed` is the manifest's entry, where there is one. Files that look as the receipt says
         are not read. Others are hashed.

@@ -20,6 +20,8 @@ _NOT_COMPARED = {"sources", "stages", "total_tokens", "tokenizer"}
 
 @dataclass(frozen=True)
 class Reuse:
+    """A reuse says which files of another build in the output can stay, and why not all."""
+
     files: frozenset[str] = frozenset()
     """Those that stay as they are."""
     is_whole: bool = False
@@ -31,6 +33,7 @@ class Reuse:
 
 
 def by_stages(inputs: Inputs, claim: Claim, manifest: Manifest | None) -> Reuse:
+    """Keep the blocks of the stages with which both builds start."""
     recipe = inputs.recipe
     shares_a_stage = recipe.stages and set(claim.stage_ids) & set(inputs.stage_ids)
     if manifest and manifest.recipe_id == inputs.ids.recipe and not shares_a_stage:
@@ -53,7 +56,7 @@ def by_stages(inputs: Inputs, claim: Claim, manifest: Manifest | None) -> Reuse:
 
 
 def by_checksums(ours: Manifest, claim: Claim, theirs: Manifest | None) -> Reuse:
-    """For a copy of a finished build."""
+    """Keep the files that a copy of a finished build would write just as they are."""
     if not theirs:
         return Reuse(stage_ids=claim.stage_ids)
     same = frozenset(name for name, _ in ours.checksums.items() & theirs.checksums.items())
@@ -62,7 +65,7 @@ def by_checksums(ours: Manifest, claim: Claim, theirs: Manifest | None) -> Reuse
 
 
 def why_retired(manifest: Manifest) -> str:
-    """A sentence on the rules that have been corrected since the build, if any."""
+    """Give a sentence on the rules that have been corrected since the build, if any."""
     if not (rules := ", ".join(f"`{rule}`" for rule in manifest.retired_rules)):
         return ""
     return (
@@ -72,7 +75,7 @@ def why_retired(manifest: Manifest) -> str:
 
 
 def _changed_inputs(inputs: Inputs, manifest: Manifest) -> str:
-    """A sentence on how the files differ from those of the same recipe's earlier build."""
+    """Give a sentence on how the files differ from those of the same recipe's earlier build."""
     then = {without_commit(entry.shard): entry.version for entry in manifest.inputs}
     shards = (shard for some in inputs.shards.values() for shard in some)
     now = {without_commit(file.name): shard.version for shard in shards for file in shard.files}
@@ -94,7 +97,7 @@ def _changed_inputs(inputs: Inputs, manifest: Manifest) -> str:
 
 
 def _obstacle(inputs: Inputs, manifest: Manifest, number: int) -> str:
-    """Why the stage of this number cannot stay."""
+    """Say why the stage of this number cannot stay."""
     ours = inputs.recipe.public()
     ours = ours if manifest.inputs else public_recipe(ours, inputs.recipe.output)
     try:
@@ -141,7 +144,7 @@ def _differences(then: Recipe, now: Recipe, number: int) -> Iterator[str]:
 
 
 def _without_folders(recipe: Recipe) -> dict[str, Any]:
-    """What decides its blocks. An exam and a filter's file count wherever they lie."""
+    """Give what decides its blocks. An exam and a filter's file count wherever they lie."""
     settings = deciding(recipe, Decides.TOKENS, Decides.BLOCKS)
     filters = [source.get("filters", {}) for source in settings["sources"].values()]
     groups = [*settings.get("decontaminate", ()), *filters, *(f.get("score", {}) for f in filters)]

@@ -28,7 +28,7 @@ _ROWS_AT_A_TIME = 4096
 def side_files(
     inputs: Inputs, corpus: Corpus, divisions: Mapping[str, Division], is_shared: bool
 ) -> dict[str, Pieces]:
-    """Their contents by name. One that would be empty is left out."""
+    """Give the side files' contents by name. One that would be empty is left out."""
     dropped: list[Mapping[str, object]] = []
     shown: Counter[tuple[str, str]] = Counter()
     for read in corpus.shards:
@@ -54,7 +54,10 @@ def side_files(
 
 
 def _rejects(corpus: Corpus, cache: Cache) -> Iterator[bytes]:
-    """There may be many millions, so they come from the cache a few at a time."""
+    """Give the lines of rejects.jsonl.
+
+    There may be many millions, so they come from the cache a few at a time.
+    """
     for read in corpus.shards:
         rows_before = 0
         for part in read.parts:
@@ -67,7 +70,7 @@ def _rejects(corpus: Corpus, cache: Cache) -> Iterator[bytes]:
 
 @storage.retrying
 def write_side_file(url: str, pieces: Pieces) -> str:
-    """Gives its SHA-256."""
+    """Write a file, and give its SHA-256."""
     digest = hashlib.sha256()
     with storage.create(url, durable=True) as stream:
         for piece in pieces():

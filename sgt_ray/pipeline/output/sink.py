@@ -21,6 +21,8 @@ _FREE_PRIVATE_BYTES = 100 * 10**9
 
 
 class Delivery(NamedTuple):
+    """A delivery is what became of the files that a worker has handed to a sink."""
+
     in_place: dict[str, File]
     """The files that the output already shows, by name."""
     uploads: list[Any]
@@ -29,7 +31,7 @@ class Delivery(NamedTuple):
 
 @dataclass(frozen=True)
 class FolderSink:
-    """A folder or a bucket, which workers write to directly."""
+    """A folder sink is an output on a disk or in a bucket, which workers write to directly."""
 
     url: str
     max_blocks: ClassVar[int] = 100_000  # Names have five digits.
@@ -52,7 +54,7 @@ class FolderSink:
         return ()
 
     def prepare(self) -> None:
-        """Nothing to do: a folder appears with its first file."""
+        """Do nothing, since a folder appears with its first file."""
 
     def shown_index(self, content: bytes) -> bytes:
         return content
@@ -75,7 +77,7 @@ class FolderSink:
 
 @dataclass(frozen=True)
 class HubSink:
-    """A dataset repo. Workers upload, and the driver commits in batches.
+    """A Hub sink is an output in a dataset repo. Workers upload, and the driver commits in batches.
 
     The Hub's client is imported late, so that other builds do not wait for it.
     """
@@ -99,7 +101,7 @@ class HubSink:
 
     @property
     def is_public(self) -> bool | None:
-        """None if the repo does not exist. Anyone can ask to read a gated one."""
+        """Whether anyone can read the repo, or ask to. None if it does not exist."""
         from sgt_ray.storage import hub
 
         access = hub.access_to(self.url)
@@ -148,13 +150,17 @@ Sink = FolderSink | HubSink
 
 
 def sink_for(url: str, paths: Paths | None = None) -> Sink:
+    """Give the sink that writes to this kind of place."""
     return HubSink(url, paths or {}) if url.startswith("hf://") else FolderSink(url)
 
 
 def not_for_the_public(
     url: str, unshareable: Sequence[str], borrowed: Sequence[str]
 ) -> Iterator[Refusal]:
-    """`unshareable` names the sources that may not be shared, and `borrowed` those of val."""
+    """Refuse to make public what may not be shared.
+
+    `unshareable` names the sources that may not be shared, and `borrowed` those of val.
+    """
     if unshareable:
         yield Refusal(
             None,
@@ -173,7 +179,7 @@ def not_for_the_public(
 
 
 def refuse_too_many_blocks(sink: Sink, stages: Sequence[int], block_tokens: int) -> None:
-    """`stages` has the tokens of each."""
+    """Stop if stages of so many tokens need more blocks than the sink can hold."""
     if (blocks := count_blocks(stages, block_tokens)) > sink.max_blocks:
         raise SgtError(
             f"{sum(stages):,} tokens make {blocks:,} blocks, and {sink.url} can hold "

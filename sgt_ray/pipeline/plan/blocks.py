@@ -10,7 +10,7 @@ from sgt_ray.pipeline.plan.mix import Stream
 
 @dataclass(frozen=True)
 class PlannedBlock:
-    """A block to be: the tokens of a stream from `start` up to `stop`."""
+    """A planned block is the tokens of a stream from `start` up to `stop`, not yet written."""
 
     name: str
     stream: Stream
@@ -33,7 +33,10 @@ class PlannedBlock:
 def cut_into_blocks(
     streams: Mapping[str, Sequence[Stream]], block_tokens: int
 ) -> list[PlannedBlock]:
-    """Each stage starts a new block, so that adding one changes no block before it."""
+    """Cut the streams into blocks.
+
+    Each stage starts a new block, so that adding one changes no block before it.
+    """
     blocks, base = [], 0
     for split, stages in streams.items():
         numbers = count()

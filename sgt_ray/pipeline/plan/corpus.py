@@ -25,7 +25,7 @@ SourceShard = tuple[str, Shard]
 
 
 class Segment(NamedTuple):
-    """A stretch of whole documents in a token shard, which can be read and checked alone."""
+    """A segment is some whole documents of a token shard, which can be read and checked alone."""
 
     documents: int
     tokens: int
@@ -34,6 +34,11 @@ class Segment(NamedTuple):
 
 @dataclass
 class TokenShard:
+    """A token shard is one part's tokens in the cache.
+
+    This is its index, which the driver holds.
+    """
+
     key: str
     lengths: np.ndarray
     row_steps: np.ndarray
@@ -54,18 +59,21 @@ class TokenShard:
 
     @property
     def counts(self) -> dict[str, int]:
-        """For the dashboard."""
+        """Its amounts, for the dashboard."""
         bad_rows = len(self.tally.bad_rows)
         return {"tokens": self.tokens, "documents": len(self.lengths), "bad_rows": bad_rows}
 
 
 def row_steps(rows: np.ndarray) -> np.ndarray:
+    """Give the distance from each row to the next, in the smallest type that holds them."""
     steps = np.diff(rows, prepend=0)
     return steps.astype(np.min_scalar_type(steps.max(initial=0)))
 
 
 @dataclass(frozen=True)
 class ReadShard:
+    """A read shard is a shard of a source, with its parts' token shards and their joint tally."""
+
     source: str
     shard: Shard
     parts: list[TokenShard]
@@ -81,7 +89,7 @@ class ReadShard:
 
 
 class Corpus:
-    """The documents that were read, numbered by shard and then by row."""
+    """A corpus has the lengths and hashes of all documents read, numbered by shard and row."""
 
     def __init__(self, shards: Sequence[SourceShard], loaded: Mapping[Part, TokenShard]) -> None:
         self.shards = [
@@ -101,7 +109,7 @@ class Corpus:
         self.lengths, self.hashes = self._pooled("lengths", "<u4"), self._pooled("hashes", "<u8")
 
     def _pooled(self, column: str, dtype: str) -> np.ndarray:
-        """The parts' arrays as one, of which they become views."""
+        """Give the parts' arrays as one, of which they become views."""
         pooled = np.empty(self._part_bounds[-1], dtype)
 
         def move(parts: list[tuple[TokenShard, int]]) -> None:
@@ -115,14 +123,14 @@ class Corpus:
         return pooled
 
     def forget_hashes(self) -> None:
-        """They take twice the room of the lengths, and are not needed once sources are divided."""
+        """Free the hashes, which are not needed once the sources are divided."""
         self.hashes = np.empty(0, np.uint64)
         for part in self.parts:
             part.hashes, part.text_hashes, part.original_hashes = self.hashes, None, None
         release_memory()
 
     def digest(self) -> str:
-        """Of every document's tokens and row."""
+        """Hash every document's tokens and row."""
         digest = xxhash.xxh3_128(self.hashes.data)
         for first, last in pairwise(self.shard_bounds):
             rows = self.rows(slice(first, last)) if first < last else np.empty(0)
@@ -130,11 +138,11 @@ class Corpus:
         return digest.hexdigest()
 
     def parts_with_firsts(self) -> Iterator[tuple[TokenShard, int]]:
-        """Each token shard, and the number of its first document."""
+        """Give each token shard, and the number of its first document."""
         return zip(self.parts, self._part_bounds, strict=False)
 
     def rows(self, documents: slice) -> np.ndarray:
-        """The rows of consecutive documents in their shards."""
+        """Give the rows of consecutive documents in their shards."""
         first = bisect_right(self._part_bounds, documents.start) - 1
         rows = [
             self._rows_before[i] + np.cumsum(self.parts[i].row_steps, dtype=np.uint32)
@@ -144,7 +152,7 @@ class Corpus:
         return np.concatenate(rows)[documents.start - skipped : documents.stop - skipped]
 
     def locate(self, document: int) -> tuple[ReadShard, TokenShard, int]:
-        """A document's shard and token shard, and its place in that."""
+        """Give a document's shard and token shard, and its place in that."""
         read = self.shards[bisect_right(self.shard_bounds, document) - 1]
         part = bisect_right(self._part_bounds, document) - 1
         return read, self.parts[part], document - self._part_bounds[part]
@@ -161,6 +169,7 @@ def _hash_bytes(part: TokenShard) -> int:
 
 
 def refuse_too_many_documents(documents: int, more_bytes_each: int = 0) -> None:
+    """Stop if the driver lacks the memory to plan so many."""
     memory, each = total_memory(), BYTES_PER_DOCUMENT + more_bytes_each
     limit = min(memory // each, 2**32 - 1)
     if documents > limit:

@@ -15,14 +15,14 @@ def _starts_of_equals(ordered: np.ndarray) -> np.ndarray:
 
 
 def firsts_by_hash(hashes: np.ndarray) -> np.ndarray:
-    """Where each distinct hash first stands, in the order of the hashes."""
+    """Give where each distinct hash first stands, in the order of the hashes."""
     # np.unique would do, but its stable sort takes three times as long.
     order = np.argsort(hashes).astype(np.uint32)
     return np.minimum.reduceat(order, _starts_of_equals(hashes[order])) if len(order) else order
 
 
 def first_of_each(hashes: np.ndarray) -> np.ndarray:
-    """True where a hash stands for the first time. It takes a share of the hashes at a time."""
+    """Mark where a hash stands for the first time. It takes a share of the hashes at a time."""
     bits = min((len(hashes) * chunks.THREADS // _AT_A_TIME).bit_length(), 8)
     shares, keep = np.empty(len(hashes), np.uint8), np.empty(len(hashes), bool)
     for some, tops in by_chunk(lambda s: (hashes[s] >> 56).astype(np.uint8), len(hashes)):
@@ -49,7 +49,7 @@ def _first_of_each(hashes: np.ndarray) -> np.ndarray:
 
 
 def _maybe_among(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """True for all that are, and for a few more: it compares only their last bits."""
+    """Mark the hashes that are `wanted`, and a few more: it compares only their last bits."""
     mask = np.uint32((1 << min(len(wanted).bit_length() + 5, 27)) - 1)
     table = np.zeros(int(mask) + 1, bool)
     table[wanted.astype(np.uint32) & mask] = True
@@ -57,6 +57,7 @@ def _maybe_among(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def among(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Mark the hashes that are `wanted`."""
     found = _maybe_among(hashes, wanted)
     found[found] = np.isin(hashes[found], wanted)
     return found

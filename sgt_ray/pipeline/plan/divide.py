@@ -26,7 +26,7 @@ def _none(dtype: Any) -> Any:
 
 @dataclass(frozen=True)
 class Division:
-    """One source's documents, by their numbers in the corpus."""
+    """A division says which of a source's documents go to train, to val or nowhere, by number."""
 
     train: np.ndarray = _none(np.uint32)  # noqa: RUF009
     validation: np.ndarray = _none(np.uint32)  # noqa: RUF009

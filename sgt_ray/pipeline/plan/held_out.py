@@ -41,7 +41,7 @@ def related_to(corpus: Corpus, held_out: np.ndarray, texts: np.ndarray) -> np.nd
 
 
 def originals_of(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
-    """The hashes from before the filters, for those documents that a filter changed."""
+    """Give the hashes from before the filters, for those documents that a filter changed."""
     found = [np.empty(0, np.uint64)]
     for part, first in corpus.parts_with_firsts():
         if part.original_hashes is not None and part.text_hashes is not None:
@@ -58,7 +58,7 @@ def _text_hashes(corpus: Corpus) -> Iterator[tuple[slice, np.ndarray]]:
 
 
 def _files_read_twice(corpus: Corpus) -> list[list[slice]]:
-    """For each such file, the documents of each reading, as of two of its columns."""
+    """Give the documents of each reading of a file that is read twice, as for two columns."""
     readings = defaultdict(list)
     for read, first in zip(corpus.shards, corpus.shard_bounds, strict=False):
         if read.documents and read.shard.has_rows:
@@ -69,7 +69,7 @@ def _files_read_twice(corpus: Corpus) -> list[list[slice]]:
 def hold_out(
     lengths: np.ndarray, hashes: np.ndarray, pool: np.ndarray, taken: np.ndarray, quota: int
 ) -> np.ndarray:
-    """The distinct documents with the lowest hashes that fit the quota, then one to reach it."""
+    """Choose the documents with the lowest hashes that fit the quota, then one to reach it."""
     if not quota or not len(pool):
         return pool[:0]
     rest = _candidates(lengths, hashes, pool, taken, quota)
@@ -88,7 +88,7 @@ def hold_out(
 def _candidates(
     lengths: np.ndarray, hashes: np.ndarray, pool: np.ndarray, taken: np.ndarray, quota: int
 ) -> np.ndarray:
-    """Distinct documents in the order of their hashes: of a large source, only the first."""
+    """Give distinct documents in the order of their hashes: of a large source, the first."""
     share = max(_CANDIDATES / len(pool), 8 * quota / total(lengths, pool))
     while True:
         highest = int(min(share, 1) * 2**64) - 1

@@ -17,7 +17,7 @@ from sgt_ray.pipeline.plan.shares import natural_shares, quotas
 
 @dataclass(frozen=True)
 class Pool:
-    """The documents that a source has for training, by their numbers in the corpus."""
+    """A pool is the documents that a source has for training, by their numbers in the corpus."""
 
     name: str
     documents: np.ndarray
@@ -29,7 +29,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Stream:
-    """A stage or the val split: its documents in order, with their epochs and where they end."""
+    """A stream is a stage or the val split: its documents in order, their epochs and their ends."""
 
     documents: np.ndarray
     epochs: np.ndarray
@@ -53,7 +53,10 @@ def plan_training(
     stage: int = 0,
     stage_name: str = "",
 ) -> Stream:
-    """One stage. `check_size` hears how many documents it has, before their memory is taken."""
+    """Plan one stage: pick each source's documents at random up to its quota, and interleave them.
+
+    `check_size` is told how many there are, before their memory is taken.
+    """
     sizes = [total(lengths, pool.documents) for pool in pools]
     wanted = quotas(sizes, [pool.max_epochs for pool in pools], shares, total_tokens)
     _refuse_shortfalls(lengths, pools, wanted, shares is not None, stage_name)
@@ -72,6 +75,7 @@ def plan_training(
 
 
 def plan_validation(lengths: np.ndarray, held_out: Sequence[np.ndarray]) -> Stream:
+    """Interleave the sources' held-out documents."""
     picks = [(documents, np.zeros(len(documents), np.uint16)) for documents in held_out]
     return _merge(lengths, picks, [total(lengths, documents) for documents in held_out])
 
@@ -106,7 +110,7 @@ def _refuse_shortfalls(
 def _pick(
     lengths: np.ndarray, pool: Pool, size: int, quota: int, entropy: Sequence[int], reach: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A source's documents and their epochs, up to the quota: `reach` it, or come nearest."""
+    """Give a source's documents and their epochs, up to the quota: `reach` it, or come nearest."""
     if not quota:
         return pool.documents[:0], np.empty(0, np.uint16)
     source, unused = xxhash.xxh3_64_intdigest(pool.name.encode()), total(lengths, pool.unused)
@@ -133,7 +137,7 @@ def _permuted(documents: np.ndarray, *entropy: int) -> np.ndarray:
 
 
 def _reaching(lengths: np.ndarray, documents: np.ndarray, tokens: int) -> tuple[int, int]:
-    """The place of the document that brings the total to `tokens`, and the total with it."""
+    """Give the place of the document that brings the total to `tokens`, and the total with it."""
     some, ends = next(one for one in running_totals(lengths, documents) if one[1][-1] >= tokens)
     place = int(ends.searchsorted(tokens))
     return some.start + place, int(ends[place])
@@ -162,7 +166,7 @@ def _merge(
 def _rounds(
     lengths: np.ndarray, picks: Sequence[tuple[np.ndarray, np.ndarray]], wanted: Sequence[int]
 ) -> Iterator[list[tuple[np.ndarray, ...]]]:
-    """In each round, every source's next fractions, documents and epochs, up to one fraction."""
+    """Give, in rounds, every source's next fractions, documents and epochs up to one fraction."""
     done, tokens = [0] * len(picks), [0] * len(picks)
 
     def look_ahead(i: int) -> tuple[np.ndarray, np.ndarray]:
@@ -185,7 +189,7 @@ def _rounds(
 
 
 def _interleaved(taken: Sequence[tuple[np.ndarray, ...]]) -> tuple[np.ndarray, np.ndarray]:
-    """Documents and epochs in the order of their fractions. Ties go to the earlier source."""
+    """Sort a round's documents and epochs by their fractions. Ties go to the earlier source."""
     reached, documents, epochs = map(np.concatenate, zip(*taken, strict=True))
     order = np.argsort(reached, kind="stable")
     return documents[order], epochs[order]

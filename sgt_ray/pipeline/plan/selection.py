@@ -25,6 +25,7 @@ _CAUTION = 0.97  # Reading 3% too much costs less than starting the actors for a
 
 
 def reading_order(count: int) -> list[int]:
+    """Give the fixed pseudo-random order in which a source's shards are read."""
     return sorted(range(count), key=lambda place: xxhash.xxh3_64_intdigest(b"%d" % place))
 
 
@@ -35,11 +36,11 @@ def shards_needed(
     spent: Sequence[int],
     at_least: Sequence[int],
 ) -> list[int]:
-    """How many shards each source needs, given their tokens in reading order.
+    """Count the shards that each source needs, from their tokens in reading order.
 
-    `lost` is what dedup and validation take from each source, and `spent` what earlier stages
-    took. The source that supports the smallest output grows by a shard, until it runs out or
-    supports `total_tokens`.
+    `lost` is what dedup and validation take from each source, and `spent` what earlier stages took.
+    The source that supports the smallest output grows by a shard, until it runs out or supports
+    `total_tokens`.
     """
     shares = mixture.shares
     if shares is None:

@@ -11,7 +11,7 @@ from sgt_ray.recipe import Recipe, Stage
 
 @dataclass(frozen=True)
 class Mixture:
-    """What one stage asks of its sources. A recipe without `stages` is one stage."""
+    """A mixture is what one stage asks of its sources. A recipe without `stages` has one."""
 
     shares: list[Fraction] | None
     """None where the sources' sizes decide."""
@@ -24,7 +24,10 @@ class Mixture:
 
     @classmethod
     def each_of(cls, recipe: Recipe) -> list[Self]:
-        """The val split comes from the first, so that no later stage can change it."""
+        """Give the mixture of each stage.
+
+        The val split comes from the first, so that no later stage can change it.
+        """
         stages: Sequence[Stage | None] = recipe.stages or [None]
         return [
             cls(
@@ -44,6 +47,7 @@ def validation_quotas(tokens: int, shares: Sequence[Fraction]) -> list[int]:
 
 
 def natural_shares(tokens: Sequence[int]) -> list[Fraction]:
+    """Give the shares that sources have by their sizes alone."""
     return [Fraction(amount, max(sum(tokens), 1)) for amount in tokens]
 
 
@@ -53,7 +57,7 @@ def quotas(
     shares: Sequence[Fraction] | None,
     total_tokens: int | None,
 ) -> list[int]:
-    """The tokens that each source is to give. With a total, they add up to it."""
+    """Work out the tokens that each source is to give. With a total, they add up to it."""
     if shares is None and total_tokens is None:
         return list(sizes)
     shares = shares or natural_shares(sizes)

@@ -14,7 +14,10 @@ from sgt_ray.pipeline.plan.shares import Mixture
 
 
 class Plan:
-    """Grows by a stage at a time. What it holds is never changed by a later one."""
+    """A plan holds the streams of the splits.
+
+    It grows by a stage at a time, and a later stage never changes an earlier one.
+    """
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -52,14 +55,17 @@ class Plan:
             self.streams["val"] = [validation]
 
     def spent(self, lengths: np.ndarray, divisions: Mapping[str, Division]) -> dict[str, int]:
-        """The tokens that each source has given so far. A document that was cut counts whole."""
+        """Count the tokens that each source has given so far.
+
+        A document that was cut counts whole.
+        """
         uses = self._uses(len(lengths))
         return {name: _spent(lengths, own.train, uses) for name, own in divisions.items()}
 
     def spare(
         self, lengths: np.ndarray, divisions: Mapping[str, Division], mixture: Mixture
     ) -> dict[str, np.ndarray]:
-        """With dedup, the unused documents of each source that the next stage leaves out."""
+        """Give, with dedup, the unused documents of each source that the next stage leaves out."""
         uses = self._uses(len(lengths))
         return {
             name: own.train[uses[own.train] == 0]
@@ -68,7 +74,7 @@ class Plan:
         }
 
     def _uses(self, documents: int) -> np.ndarray:
-        """How often each document has been placed."""
+        """Give how often each document has been placed."""
         uses = np.zeros(documents, np.uint16)  # It takes no memory until it is written.
         for stream in self.streams["train"]:
             for some in slices(len(stream.documents)):
@@ -82,7 +88,7 @@ def _spent(lengths: np.ndarray, documents: np.ndarray, uses: np.ndarray) -> int:
 
 
 def _pool(name: str, documents: np.ndarray, max_epochs: Fraction, uses: np.ndarray) -> Pool:
-    """A source as the earlier stages left it."""
+    """Give a source as the earlier stages left it."""
     counts = uses[documents]
     if not counts.any():
         return Pool(name, documents, max_epochs, documents)

@@ -28,6 +28,8 @@ Chunk = bytes | memoryview
 
 @dataclass(frozen=True)
 class AssembleJob:
+    """An assemble job names one block, and where its packets are."""
+
     name: str
     """The block's name in the output."""
     tokens: int
@@ -35,6 +37,8 @@ class AssembleJob:
 
 
 class Assembled(NamedTuple):
+    """This result is a written block, as the manifest and the sink are to know it."""
+
     block: Block
     delivery: Delivery
     tokens_by_source: Counter[str]
@@ -42,6 +46,8 @@ class Assembled(NamedTuple):
 
 @dataclass(frozen=True)
 class Assemble:
+    """This worker puts a block's spans in order, and writes it with its index and receipt."""
+
     sink: Sink
     receipts: Receipts
     dtype: np.dtype
@@ -61,7 +67,7 @@ class Assemble:
         return Assembled(block, delivery, index.tokens_by_source())
 
     def _read(self, job: AssembleJob) -> tuple[np.ndarray, Iterable[Chunk]]:
-        """The records of the block's spans, and its tokens, both in order."""
+        """Give the records of the block's spans, and its tokens, both in order."""
         content = spills.read_scratch(job.packets)
         packets = list(spills.packets(content))
         form = spills.POINTER if self.token_shards else spills.SPAN
@@ -79,7 +85,10 @@ class Assemble:
         return spans.take(order), gather(content.view(self.dtype), starts[order], lengths[order])
 
     def _from_token_shards(self, spans: np.ndarray, lengths: np.ndarray) -> list[Chunk]:
-        """The scatter step has checked the shards, and so brought them into the page cache."""
+        """Copy the spans straight from the cache.
+
+        The scatter step has checked the shards, and so brought them into the page cache.
+        """
         block = np.empty(lengths.sum(), self.dtype)
         order = np.argsort(spans["part"], kind="stable")
         for own in np.split(order, np.flatnonzero(np.diff(spans["part"][order])) + 1):
@@ -108,7 +117,10 @@ class Assemble:
 
 
 def _write_hashing(stream: BinaryIO, chunks: Iterable[Chunk]) -> str:
-    """Hashing takes as long as gathering and writing together, so it gets a thread."""
+    """Write the chunks, and give their SHA-256.
+
+    Hashing takes as long as gathering and writing together, so it gets a thread.
+    """
     checksum = hashlib.sha256()
     hashing: deque[Future[None]] = deque()
     with ThreadPoolExecutor(1) as thread:
@@ -121,7 +133,7 @@ def _write_hashing(stream: BinaryIO, chunks: Iterable[Chunk]) -> str:
 
 
 def _npy_header(dtype: np.dtype, tokens: int) -> bytes:
-    """As np.save would write it."""
+    """Give the header that np.save would write."""
     header, fields = io.BytesIO(), {"descr": dtype.str, "fortran_order": False, "shape": (tokens,)}
     np.lib.format.write_array_header_1_0(header, fields)
     return header.getvalue()

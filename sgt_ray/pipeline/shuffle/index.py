@@ -12,7 +12,7 @@ from sgt_ray.sources.file_names import FileNames
 
 
 class Origin(NamedTuple):
-    """A token shard, and the source and shard that it was made from."""
+    """An origin names a token shard, and the source and files that it was made from."""
 
     url: str
     source: str
@@ -21,8 +21,10 @@ class Origin(NamedTuple):
 
 
 class Index:
+    """An index leads from each document that starts in a block back to its file and row."""
+
     def __init__(self, spans: np.ndarray, origins: Sequence[Origin]) -> None:
-        """`spans` are the block's records in order."""
+        """Take the records of the block's spans, in order."""
         self.documents = spans[1:] if not spans["length"][0] else spans
         used = np.flatnonzero(np.bincount(self.documents["part"]))
         self._origins = [origins[part] for part in used.tolist()]

@@ -31,7 +31,7 @@ _SAMPLED_PLACES = 1 << 20
 
 @dataclass
 class Group:
-    """The consecutive documents that one scatter job reads."""
+    """A group is the consecutive documents that one scatter job reads."""
 
     number: int
     first: int
@@ -80,7 +80,10 @@ def scatter_jobs(
     blocks: Sequence[PlannedBlock],
     folder: str,
 ) -> list[ScatterJob]:
-    """The jobs that have documents in these blocks. Their placements are written to the folder."""
+    """Give the jobs that have documents in these blocks.
+
+    Their placements are written to the folder.
+    """
 
     def job(placed: tuple[Group, Sequence[np.ndarray]]) -> ScatterJob:
         group, placements = placed[0], np.concatenate(placed[1])
@@ -111,7 +114,7 @@ def scatter_jobs(
 
 
 def _chunks(blocks: Sequence[PlannedBlock]) -> Iterator[tuple[Stream, int, slice]]:
-    """The streams' documents that have tokens in the blocks, each once, with its stream's base."""
+    """Give the chunks of documents that have tokens in the blocks, with their streams' bases."""
     for base, some in groupby(blocks, lambda block: block.base):
         ranges: list[range] = []
         for block in some:
@@ -126,7 +129,7 @@ def _chunks(blocks: Sequence[PlannedBlock]) -> Iterator[tuple[Stream, int, slice
 def _placements(
     batch: Sequence[Group], group_of: np.ndarray, chunk: tuple[Stream, int, slice]
 ) -> list[np.ndarray]:
-    """For each group, those in one chunk. For now, `start` has the document's number."""
+    """Give each group's placements in one chunk, with the document's number in `start`."""
     stream, base, places = chunk
     numbers = stream.documents[places] - np.uint32(batch[0].first)
     found = np.flatnonzero(numbers < len(group_of))  # Those before the batch have wrapped round.
@@ -140,7 +143,7 @@ def _placements(
 
 
 def merge_jobs(spills: Sequence[ByteRange], most: int, folder: str) -> list[MergeJob]:
-    """Each reads up to `most` bytes."""
+    """Divide the spills among jobs that each read up to `most` bytes."""
     jobs = []
     for number, inputs in enumerate(packed(spills, lambda spill: spill.size, most)):
         url = f"{folder}/spill_{number:05}"

@@ -25,7 +25,7 @@ _BLOCKS_IN_A_MERGE = 512
 
 @dataclass(frozen=True)
 class Load:
-    """What is to be shuffled."""
+    """A load is the amounts that a shuffle has to move."""
 
     cache_bytes: int
     output_bytes: int
@@ -38,7 +38,7 @@ class Load:
 
     @property
     def spill_bytes(self) -> int:
-        """A spill has about a block's size, or more where that keeps their number down."""
+        """The size of a spill: about a block's, or more where that keeps their number down."""
         few = min(self.cache_bytes // _MANY_SPILLS, _LARGE_SPILL_BYTES)
         return max(self.block_bytes, _MIN_SPILL_BYTES, few)
 
@@ -47,7 +47,7 @@ class Load:
         return max(math.ceil(self.cache_bytes / self.spill_bytes), 1)
 
     def scratch_bytes(self, tokens_bytes: int, documents: int) -> int:
-        """What it takes to shuffle some of it: the tokens, and the notes that go with them."""
+        """Give what it takes to shuffle some of it: the tokens, and the notes that go with them."""
         notes = documents * (SPAN.itemsize + PLACEMENT.itemsize)
         packets = min(self.spills * math.ceil(tokens_bytes / self.block_bytes), documents)
         return tokens_bytes + notes + packets * HEADER.size
@@ -55,6 +55,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Route:
+    """A route is one of the three ways, with the bytes of scratch that a wave may take."""
+
     kind: Literal["direct", "spills", "merged"]
     wave_bytes: int
     waits_in_output: bool = False
@@ -67,11 +69,11 @@ class Route:
         return math.ceil(load.blocks / max(self.wave_bytes // block, 1))
 
     def reads(self, load: Load) -> int:
-        """How often a token is read after it is tokenized."""
+        """Give how often a token is read after it is tokenized."""
         return 3 if self.kind == "merged" else self.waves(load) + 1
 
     def requests(self, load: Load) -> int:
-        """About how many it makes of the storage, leaving aside those for each 16 MiB."""
+        """Estimate its requests to storage, leaving aside those for each 16 MiB."""
         waves = self.waves(load)
         if self.kind != "merged":
             return load.spills * (load.blocks + 4 * waves)
@@ -82,7 +84,9 @@ class Route:
 def choose_route(
     load: Load, scratch_limit: int, memory: int, output_has_room: bool, waves: int = 0
 ) -> Route:
-    """`memory` is what can hold the cache: 0 unless one machine does the work, from its disk.
+    """Choose the cheapest route that fits.
+
+    `memory` is what can hold the cache: 0 unless one machine does the work, from its disk.
 
     `waves` is how many the spills route would take, where that is known exactly.
     """

@@ -19,6 +19,8 @@ PLACEMENT = np.dtype(
 
 @dataclass(frozen=True)
 class ScatterJob:
+    """A scatter job names some documents in the cache, and their places in the output."""
+
     name: str
     """For people: the shards whose tokens it holds."""
     number: int
@@ -31,6 +33,8 @@ class ScatterJob:
 
 
 class Scattered(NamedTuple):
+    """This result says where a scatter job has put each block's packet."""
+
     ranges: list[tuple[int, ByteRange]]
     """What it wrote for each block, or for each wave if the spills are to be merged."""
     damaged: list[str]
@@ -39,6 +43,8 @@ class Scattered(NamedTuple):
 
 @dataclass(frozen=True)
 class Scatter:
+    """This worker cuts documents at the blocks' edges, and spills them sorted by block."""
+
     dtype: np.dtype
     starts: np.ndarray
     stops: np.ndarray
@@ -69,7 +75,7 @@ class Scatter:
     def _packets(
         self, job: ScatterJob, placements: np.ndarray, tokens: np.ndarray
     ) -> Iterator[tuple[int, int, Iterator[bytes]]]:
-        """Each block's number, with the size and the chunks of its packet."""
+        """Give each block's number, with the size and the chunks of its packet."""
         blocks, records, starts, lengths = self.spans(job, placements)
         edges = [*np.flatnonzero(np.diff(blocks, prepend=-1)).tolist(), len(blocks)]
         for first, last in pairwise(edges):
@@ -112,7 +118,10 @@ class Scatter:
         packets: Iterator[tuple[int, int, Iterator[bytes]]],
         wave_of: Sequence[int],
     ) -> Iterator[tuple[int, ByteRange]]:
-        """A merge reads whole files, so one that many repeats would make large is divided."""
+        """Write a spill for each wave.
+
+        A merge reads whole files, so one that many repeats would make large is divided.
+        """
         written = 0
 
         def file_of(packet: tuple[int, int, object]) -> tuple[int, int]:

@@ -58,7 +58,10 @@ def pruning_lock(cache: str) -> AbstractContextManager[bool]:
 
 
 def _await_pruning(cache: str) -> None:
-    """A prune that is under way may not have seen our keys. Any later one will."""
+    """Wait until no prune is running.
+
+    A prune that is under way may not have seen our keys. Any later one will.
+    """
     while storage.version(f"{cache}/scratch/{_PRUNING}"):
         with pruning_lock(cache) as is_over:
             if is_over:
@@ -67,7 +70,7 @@ def _await_pruning(cache: str) -> None:
 
 
 def keys_in_use(cache: str, for_pruning: bool) -> set[str]:
-    """The token shards that builds need.
+    """Give the token shards that builds need.
 
     In a bucket it takes a while to learn which builds live, so that is done only `for_pruning`.
     """

@@ -10,7 +10,7 @@ _SHORT_SPAN_TOKENS = 64  # Below this, indexing each token costs less than a Pyt
 
 
 def gather(tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Iterator[bytes]:
-    """The bytes of the spans in turn."""
+    """Give the bytes of the spans in turn."""
     view = tokens.data
     for some, are_short in _chunks(lengths):
         if are_short:
@@ -40,7 +40,7 @@ def place(
 
 
 def _chunks(lengths: np.ndarray) -> Iterator[tuple[slice, bool]]:
-    """Few enough spans at a time to stay in the CPU's cache, and whether they are short."""
+    """Give as many spans at a time as stay in the CPU's cache, and whether they are short."""
     ends = np.cumsum(lengths, dtype=np.int64)
     first = 0
     while first < len(ends):
@@ -55,5 +55,5 @@ def _each_token(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
-    """Where spans start if they lie end to end."""
+    """Give where spans start if they lie end to end."""
     return np.cumsum(lengths, dtype=np.int64) - lengths

@@ -29,7 +29,7 @@ HEADER = struct.Struct("<IQQ")  # The block's number, and the bytes of records a
 
 
 class ByteRange(NamedTuple):
-    """Consecutive pieces of a file, each with its size in bytes and its checksum."""
+    """A byte range is consecutive pieces of a file, each with its size and its checksum."""
 
     url: str
     offset: int
@@ -41,6 +41,8 @@ class ByteRange(NamedTuple):
 
 
 class Packet(NamedTuple):
+    """A packet is what a spill holds for one block. These are its positions in a buffer."""
+
     block: int
     start: int
     """Where its header is in the buffer. Its records and tokens follow, and then it ends."""
@@ -76,14 +78,14 @@ def write_spill(
 
 
 def by_number(records: np.ndarray, numbers: np.ndarray) -> Iterator[tuple[int, list[memoryview]]]:
-    """Groups for `write_spill`. The numbers are in order."""
+    """Group records for `write_spill`, by their numbers, which are in order."""
     edges = np.flatnonzero(np.diff(numbers.astype(np.int64), prepend=-1, append=-1)).tolist()
     for first, last in pairwise(edges):
         yield int(numbers[first]), [records[first:last].view(np.uint8).data]
 
 
 def read_ranges(ranges: Sequence[ByteRange]) -> tuple[np.ndarray, list[str]]:
-    """Their bytes end to end, and the URLs of those that are missing or damaged."""
+    """Give the ranges' bytes end to end, and the URLs of those that are missing or damaged."""
     bounds = np.cumsum([0, *(byte_range.size for byte_range in ranges)]).tolist()
     content = np.empty(bounds[-1], np.uint8)
 
@@ -109,7 +111,7 @@ def _matches(content: memoryview, byte_range: ByteRange) -> bool:
 
 
 def mapped(byte_range: ByteRange, checked_version: str | None = None) -> np.ndarray | None:
-    """A file on a disk, without a copy, or None if that range of it is missing or damaged.
+    """Give a file on a disk, without a copy, or None if that range of it is missing or damaged.
 
     It is not checked again if it is still the version that was checked.
     """
@@ -125,6 +127,7 @@ def mapped(byte_range: ByteRange, checked_version: str | None = None) -> np.ndar
 
 
 def read_scratch(ranges: Sequence[ByteRange]) -> np.ndarray:
+    """Give the ranges' bytes end to end. Scratch cannot be mended, so damage is an error."""
     content, damaged = read_ranges(ranges)
     if damaged:
         raise lost(damaged[0])

@@ -79,7 +79,7 @@ def shuffle(
 def _waves(
     blocks: Sequence[PlannedBlock], load: Load, itemsize: int, most: int
 ) -> list[dict[int, PlannedBlock]]:
-    """As many blocks at a time as need `most` bytes of scratch, by their numbers."""
+    """Divide the blocks into waves that need `most` bytes of scratch, each by its number."""
     sizes = [load.scratch_bytes(block.tokens * itemsize, len(block.places)) for block in blocks]
     waves = packed(range(len(blocks)), lambda number: sizes[number], most)
     return [{number: blocks[number] for number in wave} for wave in waves]
@@ -96,6 +96,8 @@ def _load(blocks: Sequence[PlannedBlock], corpus: Corpus, itemsize: int) -> Load
 
 @dataclass
 class _Steps:
+    """These are the driver's halves of scatter, merge and assemble, for one shuffle."""
+
     blocks: Sequence[PlannedBlock]
     corpus: Corpus
     cache: Cache
@@ -128,7 +130,7 @@ class _Steps:
     def by_wave(
         self, spills: str, waiting: str
     ) -> Iterator[tuple[dict[int, PlannedBlock], Packets]]:
-        """Each wave's blocks by number, once their packets are in the folder `spills`."""
+        """Give each wave's blocks by number, once their packets are in the folder `spills`."""
         waves = _waves(self.blocks, self.load, self.cache.itemsize, self.route.wave_bytes)
         is_merged = self.route.kind == "merged"
         if is_merged:

@@ -31,7 +31,7 @@ _MOST_PARTS = 16
 
 
 def may_be_shared(part: Part) -> bool:
-    """A web server is spared the repeated downloads."""
+    """Whether several workers may share a part. A web server is spared their downloads."""
     shard = part.shard
     is_near = storage.is_local(shard.file.url) or shard.file.url.startswith("s3://")
     is_quick = compression_of(shard.file.name) in ("gz", "zst", "zstd")
@@ -39,31 +39,33 @@ def may_be_shared(part: Part) -> bool:
 
 
 def parts_for(archive: Part, fair_share: float) -> list[Part]:
-    """`fair_share` is the bytes that each CPU would have, if all had alike."""
+    """Divide an archive. `fair_share` is the bytes that each CPU would have, if all had alike."""
     count = min(math.ceil(archive.size / fair_share), archive.size // _LEAST_BYTES, _MOST_PARTS)
     return [Part(archive.shard, number, count) for number in range(count)]
 
 
 def in_scratch(cache: Cache, scratch: str) -> Cache:
-    """Where the parts wait to be joined."""
+    """Give the cache in which an archive's parts wait to be joined."""
     return replace(cache, folder=scratch)
 
 
 @dataclass(frozen=True)
 class JoinJob:
+    """A join job names the parts of one archive."""
+
     name: str
     parts: list[Part]
 
 
 @dataclass(frozen=True)
 class Join:
-    """This job makes an archive's token shard of those of its parts."""
+    """This worker joins the token shards of an archive's parts into one."""
 
     cache: Cache
     scratch: str
 
     def __call__(self, job: JoinJob) -> dict[str, int] | None:
-        """Gives its counts, or None if the archive must be read in one go."""
+        """Give the joined token shard's counts, or None if the archive must be read in one go."""
         waiting = in_scratch(self.cache, self.scratch)
         keys = list(map(waiting.key, job.parts))
         parts = [part for key in keys if (part := waiting.read_index(key, with_hashes=True))]
@@ -106,7 +108,7 @@ class Join:
 
 
 class _Tokens:
-    """These are a token shard's documents, read a segment at a time against its checksum."""
+    """This reader gives a token shard's documents, a segment at a time against its checksum."""
 
     def __init__(self, token_shard: TokenShard, cache: Cache) -> None:
         self._url, self._segments = cache.tokens_url(token_shard.key), iter(token_shard.segments)
@@ -118,7 +120,7 @@ class _Tokens:
         self._buffer = self._rest = memoryview(bytearray(largest * cache.itemsize))
 
     def take(self, documents: int) -> Iterator[tuple[memoryview, int]]:
-        """The next so many: their tokens, in pieces, each with its number of documents."""
+        """Give the next documents' tokens in pieces, each with its number of documents."""
         while documents:
             start = int(self._offsets[self._taken])
             if self._taken == self._read:
@@ -136,7 +138,10 @@ class _Tokens:
 
 
 def _joined_tally(tallies: Sequence[Tally]) -> Tally:
-    """Each has counted all the rows, and has its own by their numbers in the whole file."""
+    """Add up the parts' tallies.
+
+    Each has counted all the rows, and has its own by their numbers in the whole file.
+    """
     whole, shown = Tally(), Counter[str]()
     for tally in tallies:
         whole.extend(replace(tally, rows=0, bad_rows=BadRows()))

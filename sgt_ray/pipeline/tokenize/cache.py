@@ -30,7 +30,7 @@ _OPTIONAL = ("text_hashes", "original_hashes")
 
 @dataclass(frozen=True)
 class Cache:
-    """This is the cache as one build sees it."""
+    """A cache keeps token shards under keys that cover all that decides their tokens."""
 
     folder: str
     tokenizer: str
@@ -70,11 +70,11 @@ class Cache:
         return f"{self.folder}/tokens/{key}.{search}.verdicts"
 
     def write_checked(self, url: str, body: bytes, made_of: object, staging: str | None) -> None:
-        """Its checksum also covers the `repr` of what it was made of."""
+        """Write a file with a checksum, which also covers the `repr` of what it was made of."""
         storage.write(url, body + _checksum(body, made_of), staging=staging)
 
     def read_checked(self, url: str, made_of: object) -> memoryview | None:
-        """None if it is missing, damaged, or made of something else."""
+        """Read such a file. Gives None if it is missing, damaged, or made of something else."""
         try:
             content = memoryview(storage.read(url))
         except FileNotFoundError:
@@ -103,7 +103,7 @@ class Cache:
         storage.write(self._index_url(token_shard.key), content.getvalue(), staging=staging)
 
     def load(self, parts: list[Part]) -> tuple[dict[Part, TokenShard], int]:
-        """The token shards that the cache holds, and how many more it held in a damaged state."""
+        """Give the token shards that the cache holds, and count those that are damaged."""
         files = storage.walk(f"{self.folder}/tokens")
 
         def whole(key: str) -> TokenShard | None:
@@ -117,7 +117,7 @@ class Cache:
         return loaded, len(keys) - len(loaded)
 
     def for_planning(self, key: str) -> TokenShard | None:
-        """A token shard without the list of its bad rows, which may be long."""
+        """Give a token shard without the list of its bad rows, which may be long."""
         if shard := self.read_index(key):
             shard.tally.bad_rows.packed = bytearray()
         return shard
@@ -142,7 +142,10 @@ class Cache:
             self.save(replace(stored, key=key), None)
 
     def read_index(self, key: str, with_hashes: bool = False) -> TokenShard | None:
-        """The texts' hashes are left out, unless they are asked for or there is a val split."""
+        """Read a token shard's index, or give None if it is missing or damaged.
+
+        The texts' hashes are left out, unless they are asked for or there is a val split.
+        """
         try:
             content = storage.read(self._index_url(key))
         except FileNotFoundError:

@@ -14,7 +14,7 @@ from sgt_ray.sources.shard import Part, Shard
 
 @dataclass
 class Freshness:
-    """This judges stored work by the user's files as they are now. It reads each of them once."""
+    """A freshness check judges stored work by the user's files as they are now."""
 
     cleaners: Mapping[str, Cleaner]
     has_val: bool
@@ -23,13 +23,16 @@ class Freshness:
     """Why token shards were passed over."""
 
     def among(self, loaded: Mapping[Part, TokenShard]) -> dict[Part, TokenShard]:
-        """Those that can be used."""
+        """Give the token shards that can still be used."""
         reasons = {part: self._objection(part.shard, own) for part, own in loaded.items()}
         self.reasons.update(filter(None, reasons.values()))
         return {part: shard for part, shard in loaded.items() if not reasons[part]}
 
     def changed(self, source: str, record: Mapping[str, str] | None) -> list[str] | None:
-        """The files that a source's functions read, and that differ now. None if nobody can say."""
+        """Give the files that a source's functions read, and that differ now.
+
+        None if nobody can say.
+        """
         if not (cleaner := self.cleaners.get(source)):
             return []
         if record is None:

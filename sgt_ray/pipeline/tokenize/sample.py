@@ -25,7 +25,7 @@ _MAX_INFLATION = 64  # Some archives inflate a thousandfold.
 
 @dataclass
 class Sample:
-    """What some bytes of input, as they are stored, came to."""
+    """A sample counts what some stored bytes of input came to."""
 
     bytes: float = 0
     documents: int = 0
@@ -74,7 +74,7 @@ def sample(
 
 
 def spread(shards: Sequence[Shard]) -> dict[Part, float]:
-    """The parts to sample, at equal steps through the bytes, and the bytes each stands for."""
+    """Give the parts to sample, at equal steps through the bytes, and the bytes each stands for."""
     chosen: dict[Shard, float] = {shard: shard.file.size for shard in shards}
     if len(shards) > _SAMPLED_SHARDS:
         ends = np.cumsum([shard.file.size for shard in shards])
@@ -88,7 +88,10 @@ def spread(shards: Sequence[Shard]) -> dict[Part, float]:
 
 
 def _part_of(shard: Shard, share: float) -> Part:
-    """Where a shard can be split, not always its start. A Parquet part may have no row group."""
+    """Choose a shard's part to sample.
+
+    Where a shard can be split, not always its start. A Parquet part may have no row group.
+    """
     parts = [Part(shard)] if shard.format == "parquet" else shard.parts
     return parts[int(share * len(parts))]
 
@@ -96,7 +99,7 @@ def _part_of(shard: Shard, share: float) -> Part:
 def _first_documents(
     part: Part, budget: int, most_characters: int, reading: Reading, seen: Sample
 ) -> Iterator[Document]:
-    """Keeps `seen.bytes` at the stored bytes that the documents so far stand for."""
+    """Read a part's start, and keep `seen.bytes` at the stored bytes that were read."""
     start, end = part.stretch(part.shard.file.size)
     length = 0
     with closing(sources.with_positions(part, reading, Tally())) as documents:

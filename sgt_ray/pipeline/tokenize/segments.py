@@ -26,7 +26,7 @@ class SegmentWriter:
         self._segments: list[Segment] = []
 
     def write(self, content: bytes | memoryview, documents: int, texts: Sequence[str] = ()) -> None:
-        """`texts` are for the signer."""
+        """Append some whole documents. Their `texts` are for the signer."""
         segments, signer = self._segments, self._signer
         if not segments or segments[-1].tokens >= _SEGMENT_TOKENS:
             if signer and segments:

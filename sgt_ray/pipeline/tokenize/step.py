@@ -116,7 +116,7 @@ class TokenShardLoader:
         return others | self._cache.load(list(lacking))[0]
 
     def _tokenize(self, parts: list[Part]) -> dict[Part, TokenShard]:
-        """The driver reads each index while the workers go on with other parts."""
+        """Have the parts tokenized, and read each index while the workers go on."""
         self._executor.connect()
 
         def read_back(part: Part) -> tuple[Part, TokenShard]:
@@ -147,7 +147,7 @@ class TokenShardLoader:
             yield from self._run_all(failed)
 
     def _shared_archives(self, parts: list[Part]) -> dict[Part, list[Part]]:
-        """Those that one CPU would take too long over, each with its parts.
+        """Give the archives that one CPU would take too long over, each with its parts.
 
         A score may depend on what else is in its batch, so a source that has one is never shared.
         """
@@ -176,7 +176,10 @@ class TokenShardLoader:
         self._executor.count(self._source_of[part.shard], **counts)
 
     def _run(self, parts: list[Part]) -> Iterator[tuple[Part, dict[str, int]]]:
-        """Sources that are scored on GPUs go to actors of their own, before the others."""
+        """Run the tokenize jobs.
+
+        Sources that are scored on GPUs go to actors of their own, before the others.
+        """
         cleaners = self._worker.cleaners
         gpus = {
             part: cleaners[name].gpus for part in parts if (name := part.shard.processing.cleaner)
@@ -195,7 +198,7 @@ def _fingerprint(token_shard: TokenShard) -> int:
 
 
 def rows_of(parts: Sequence[Any]) -> list[list[Any]]:
-    """The large parts first, so that none is left for the end, and tiny ones in groups."""
+    """Put the large parts first, so that none is left for the end, and tiny ones in groups."""
     most = min(4 << 20, sum(part.size for part in parts) // 64)
     return packed(sorted(parts, key=lambda part: -part.size), lambda part: part.size, most)
 

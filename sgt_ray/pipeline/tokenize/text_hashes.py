@@ -14,7 +14,7 @@ from sgt_ray.tokenizer.spacing import Spellings
 
 
 class HashJob(NamedTuple):
-    """This names one token shard: for people, and by its key."""
+    """A hash job names one token shard: for people, and by its key."""
 
     name: str
     key: str
@@ -34,7 +34,7 @@ class HashTexts:
         return Spellings(self.tokenizer)
 
     def __call__(self, job: HashJob) -> int:
-        """Returns its tokens. A damaged token shard is discarded, and so is made again."""
+        """Add the hashes, and count the tokens. A damaged token shard is discarded."""
         if not (token_shard := self.cache.read_index(job.key)):
             return 0
         url, hashes, offset = self.cache.tokens_url(job.key), list[int](), 0

@@ -31,7 +31,10 @@ _CHECKED_CHARACTERS = 8192
 
 @dataclass
 class Tokenize:
-    """Each actor holds one, and loads the tokenizer once."""
+    """This worker reads, cleans and encodes a part, and writes its token shard.
+
+    Each actor holds one, and so loads the tokenizer once.
+    """
 
     tokenizer: Tokenizer
     reading: Reading
@@ -84,7 +87,7 @@ class Tokenize:
         lengths, rows, hashes = array("I"), array("I"), array("Q")
         eos = np.array(self.tokenizer.eos_id, self.tokenizer.dtype).tobytes()
         bos = np.array(self.tokenizer.opening, self.tokenizer.dtype).tobytes()
-        marks = 1 + len(self.tokenizer.opening)
+        marks = len(self.tokenizer.opening) + 1  # Any BOS, and the EOS.
         with storage.create(cache.tokens_url(key), staging=self.staging) as stream:
             writer = SegmentWriter(stream, cache.itemsize, signer)
             for batch, documents in self._encoded(part, tally):
@@ -112,7 +115,7 @@ class Tokenize:
         return token_shard.counts
 
     def _as_tokenized(self, batch: list[Document], documents: list[memoryview]) -> list[str]:
-        """The texts that the tokens spell, so that signing a cached shard gives the same."""
+        """Give the texts that the tokens spell, so that signing a cached shard gives the same."""
         if self._is_lossless and isinstance(batch[0].text, str):
             return [document.text for document in batch]
         tokens = np.frombuffer(b"".join(documents), self.tokenizer.dtype)
@@ -121,7 +124,7 @@ class Tokenize:
     def _encoded(
         self, part: Part, tally: Tally
     ) -> Iterator[tuple[list[Document], list[memoryview]]]:
-        """Batches of documents, and of their tokens without BOS and EOS."""
+        """Give batches of documents, and of their tokens without BOS and EOS."""
         cleaner, is_text = (
             self._cleaners.get(part.shard.processing.cleaner),
             part.shard.format != "tokens",

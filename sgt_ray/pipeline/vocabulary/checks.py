@@ -33,7 +33,7 @@ _FEW_BYTES_PER_TOKEN = 2.2
 def check_tokenizer(
     inputs: Inputs, sources: Collection[str], note: Callable[[str], None]
 ) -> tuple[list[Refusal], list[str]]:
-    """A refusal for each source that it would ruin, and a warning for each that loses a little."""
+    """Refuse a tokenizer that ruins a source's sample, and warn where it loses a little."""
     tokenizer, refusals, warnings = inputs.tokenizer, list[Refusal](), list[str]()
     spec = json.loads(tokenizer.definition)
     if keeps_every_byte(spec):
@@ -61,7 +61,7 @@ def check_tokenizer(
 
 
 def check_tokens(tokenizer: str, corpus: Corpus, sources: Iterable[str]) -> Iterator[Refusal]:
-    """The same from all that was tokenized, since a sample can miss a part of a source."""
+    """Refuse one that ruined what was tokenized, since a sample can miss a part of a source."""
     for name in sources:
         shards = corpus.of_source(name)
         tokens = max(sum(read.tokens for read in shards), 1)
@@ -78,7 +78,7 @@ def check_tokens(tokenizer: str, corpus: Corpus, sources: Iterable[str]) -> Iter
 
 
 def _ruin(encoder: Encoder, texts: list[str]) -> str:
-    """What makes the tokens unfit to learn these texts from, if anything does."""
+    """Give what makes the tokens unfit to learn these texts from, if anything does."""
     ids, offsets = encoder.encode(texts)
     if (unknown := np.mean(ids == unknown_id(encoder.spec))) > _MOST_UNKNOWN:
         return f"{unknown:.1%} of the tokens would be unknown"
@@ -94,6 +94,7 @@ def _ruin(encoder: Encoder, texts: list[str]) -> str:
 
 
 def fit_hints(inputs: Inputs, encoder: Encoder, note: Callable[[str], None]) -> list[str]:
+    """Give a hint if the tokenizer spends many tokens on some source."""
     costly = []
     for name, texts in _samples(inputs, note, inputs.shards):
         tokens, size = len(encoder.encode(texts)[0]), utf8_size(texts)

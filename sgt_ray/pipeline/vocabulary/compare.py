@@ -18,6 +18,8 @@ _UNIT_BUDGET = 1_000_000_000
 
 @dataclass(frozen=True)
 class Candidate:
+    """A candidate is one tokenizer, with how it does on each source."""
+
     name: str
     vocab_size: int
     library: str
@@ -28,6 +30,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A comparison sets tokenizers side by side on one sample."""
+
     sampled_bytes: dict[str, int]
     budget_tokens: int
     """The part of `total_tokens` that goes to these sources, or else 1B."""
@@ -35,6 +39,7 @@ class Comparison:
 
 
 def compare_tokenizers(recipe: Recipe, names: Sequence[str], progress: Progress) -> Comparison:
+    """Measure the tokenizers on a sample of each of the recipe's sources."""
     tokenizers = [fetch_vocabulary(name) for name in dict.fromkeys(names)]
     texts = Texts.of(recipe, progress.note)
     samples = {name: texts.draw(name, JUDGED_BYTES, "judge") for name in texts.shards}
@@ -43,7 +48,7 @@ def compare_tokenizers(recipe: Recipe, names: Sequence[str], progress: Progress)
 
 
 def shares_of(recipe: Recipe, texts: Texts) -> dict[str, Fraction]:
-    """By the recipe's weights, or else by the sources' bytes of text."""
+    """Give the sources' shares, by the recipe's weights or else by their bytes of text."""
     if not recipe.shares:
         return texts.natural_shares()
     shares = zip(recipe.sources, recipe.shares, strict=True)

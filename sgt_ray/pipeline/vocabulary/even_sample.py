@@ -13,12 +13,15 @@ _SHORTEST_PIECE, _LONGEST_PIECE = 256, 4096
 
 
 def _lot(number: int) -> int:
-    """The numbers with lots under any limit lie at nearly equal steps, but with no period."""
+    """Draw a piece's lot from its number.
+
+    The numbers with lots under any limit lie at nearly equal steps, but with no period.
+    """
     return number * _GOLDEN_STEP % _LOTS
 
 
 class _Piece(NamedTuple):
-    """This is a stretch of one document. In a heap, the one with the highest lot comes first."""
+    """A piece is a stretch of one document. In a heap, the one with the highest lot comes first."""
 
     minus_lot: int
     number: int
@@ -73,7 +76,7 @@ class EvenSample:
             self.bytes, self._limit = self.bytes - len(piece.content), -piece.minus_lot
 
     def texts(self) -> list[str]:
-        """In the stream's order, with the neighbouring pieces of a document joined again."""
+        """Give its texts in order, with the neighbouring pieces of a document joined again."""
         pieces = enumerate(sorted(self._heap, key=lambda piece: piece.number))
         # Along a run of neighbours, a piece's number and its place in the list rise together.
         runs = groupby(pieces, lambda one: (one[1].document, one[1].number - one[0]))

@@ -34,7 +34,7 @@ _SIZING_BYTES = 1 << 20
 
 
 def _is_held_out(text: str) -> bool:
-    """Goes by the text as it was read, before any filter changed it."""
+    """Whether a text is kept from the trainer. It goes by the text before any filter."""
     return _lot(text) >= 2**64 - 2**64 // _HELD_OUT
 
 
@@ -43,7 +43,7 @@ def _lot(text: str) -> int:
 
 
 def _rounds(parts: list[Part]) -> Iterator[list[Part]]:
-    """The parts in groups, each of which has one from every stretch of the source."""
+    """Give the parts in groups, each of which has one from every stretch of the source."""
     affordable = _READ_BYTES * len(parts) // max(sum(part.size for part in parts), 1)
     count = min(max(affordable, _FEWEST_PARTS), _MOST_PARTS, len(parts))
     stretches: list[list[Part]] = [[] for _ in range(count)]
@@ -55,7 +55,7 @@ def _rounds(parts: list[Part]) -> Iterator[list[Part]]:
 
 @dataclass(frozen=True)
 class Texts:
-    """The sources that hold text, and not tokens."""
+    """This reader draws even samples from those of a recipe's sources that hold text."""
 
     shards: Mapping[str, list[Shard]]
     cleaners: Mapping[str, Cleaner]
@@ -84,12 +84,12 @@ class Texts:
         return cls(shards, cleaners, reading, note)
 
     def natural_shares(self) -> dict[str, Fraction]:
-        """About what share of the filtered text's bytes each source holds."""
+        """Give about what share of the filtered text's bytes each source holds."""
         sizes = [self._text_bytes(name) for name in self.shards] if len(self.shards) > 1 else [1]
         return dict(zip(self.shards, natural_shares(sizes), strict=True))
 
     def draw(self, source: str, size: int, purpose: Purpose) -> list[str]:
-        """About `size` bytes of filtered text, or all that there is."""
+        """Give about `size` bytes of filtered text, or all that there is."""
         seen = EvenSample(0 if purpose == "unseen" else size)
         unseen = EvenSample(0 if purpose == "train" else size)
         self._fill(source, seen, unseen)
@@ -97,7 +97,7 @@ class Texts:
         return unseen.texts() + seen.texts()
 
     def split(self, source: str, to_train: int, to_judge: int) -> tuple[list[str], list[str]]:
-        """What `draw` gives for `train` and for `unseen`, at these sizes, from one reading."""
+        """Give what `draw` gives for `train` and for `unseen`, at these sizes, from one reading."""
         seen, unseen = EvenSample(to_train), EvenSample(to_judge)
         self._fill(source, seen, unseen)
         return seen.texts(), unseen.texts()
@@ -123,7 +123,10 @@ class Texts:
         return max(size, 1) / max(sum(part.size for part in parts), 1)
 
     def _offer(self, part: Part, seen: EvenSample, unseen: EvenSample) -> None:
-        """Only the documents that a sample has a place for go through the filters."""
+        """Offer a part's documents to the samples.
+
+        Only the documents that a sample has a place for go through the filters.
+        """
         for batch in batches(self._read(part)):
             wanted, places = [], {}
             for document in batch:

@@ -37,7 +37,7 @@ _LEAST_CUT, _LONGEST_PIECE = 1024, 4096
 
 @dataclass(frozen=True)
 class Trained:
-    """This is a tokenizer that has been written, and how it does beside its rival."""
+    """This result is a tokenizer that has been written, and how it does beside its rival."""
 
     folder: str
     vocab_size: int
@@ -68,6 +68,7 @@ def train_tokenizer(
     overwrite: bool,
     progress: Progress,
 ) -> Trained:
+    """Learn a BPE from a sample of the recipe's text, and write it to a folder."""
     special = special_tokens([*own_special, *filter(None, [recipe.bos_token or None])], vocab_size)
     _prepare(folder, overwrite)
     rivals, learnt = _rivals(recipe, folder, progress), vocab_size - len(special)
@@ -87,6 +88,7 @@ def extend_tokenizer(
     overwrite: bool,
     progress: Progress,
 ) -> Trained:
+    """Learn further merges on top of a tokenizer's own, and write the result to a folder."""
     base = fetch_vocabulary(base_name)
     refuse_to_extend(base, count)
     if Path(base_name.removesuffix("/tokenizer.json")).resolve() == folder.resolve():
@@ -116,7 +118,7 @@ def _sample(recipe: Recipe, size: int, progress: Progress) -> _Sample:
 
 @contextmanager
 def _learning(merges: int, progress: Progress) -> Iterator[Callable[[int], None]]:
-    """Gives a function that is to be told how many are learnt so far."""
+    """Show progress, through a function that is told how many merges are learnt."""
     with progress.step("learn", merges) as step:
         step.is_even = False  # It counts before it merges, and the first merges take longest.
         yield partial(setattr, step, "done")
@@ -164,7 +166,7 @@ def _prepare(folder: Path, overwrite: bool) -> None:
 
 
 def _rivals(recipe: Recipe, folder: Path, progress: Progress) -> list[Tokenizer]:
-    """The recipe's tokenizer, or GPT-2's where the recipe names the one that is to be made."""
+    """Give the recipe's tokenizer, or GPT-2's where the recipe names the one that is to be made."""
     place = recipe.tokenizer.removesuffix("/tokenizer.json")
     is_ours = str(folder) == place or (not Path(place).is_absolute() and folder.match(place))
     try:
@@ -177,7 +179,7 @@ def _rivals(recipe: Recipe, folder: Path, progress: Progress) -> list[Tokenizer]
 def _draw(
     texts: Texts, shares: Mapping[str, Fraction], size: int, progress: Progress
 ) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """By source: the text to train on, and the text to judge by."""
+    """Give, by source, the text to train on and the text to judge by."""
     samples, unseen = {}, {}
     with progress.step("sample", 1) as step:
         for name, share in shares.items():
@@ -197,7 +199,10 @@ def _draw(
 def _at_shares(
     samples: Mapping[str, list[str]], shares: Mapping[str, Fraction], recipe: Recipe, size: int
 ) -> tuple[dict[str, list[str]], list[str]]:
-    """As in a build, a small source repeats up to `max_epochs`, and then limits the others."""
+    """Bring the sources' texts to their shares.
+
+    As in a build, a small source repeats up to `max_epochs`, and then limits the others.
+    """
     if not recipe.shares:
         return dict(samples), []
     sizes = {name: utf8_size(texts) for name, texts in samples.items()}
@@ -214,7 +219,7 @@ def _at_shares(
 
 
 def _resized(texts: list[str], factor: Fraction) -> list[str]:
-    """Whole copies, and then a fraction that is taken evenly through the list."""
+    """Repeat or thin texts: whole copies, and then a fraction taken evenly through the list."""
     copies, fraction = divmod(float(factor), 1)
     extra, owed = [], 0.0
     pieces = (
@@ -241,7 +246,7 @@ def _announce(sizes: Mapping[str, int], need: int, progress: Progress) -> None:
 
 
 def _drain(samples: dict[str, list[str]]) -> Iterator[str]:
-    """Lets go of each text, to leave its memory to the trainer."""
+    """Give each text and let go of it, to leave its memory to the trainer."""
     for texts in samples.values():
         while texts:
             yield texts.pop()
