@@ -35,17 +35,18 @@ ForRuns = Literal[
     "unused_content",
     "unused_weights",
 ]
-"""The same for a training config."""
+"""What a training config's `allow` may list."""
 
 
 class Refusal(NamedTuple):
     """A refusal is a danger that only the user can judge."""
 
     name: ForBuilds | ForRuns | None
-    """What `allow` must list for the work to go on. None where the mend is as easy as that."""
+    """What `allow` must list for the work to go on. None where mending is as easy as insisting."""
     danger: str
     """What was found, and what it would cause."""
     mend: str
+    """What the user can do about it."""
 
     def __str__(self) -> str:
         insisting = f" To insist, add `allow: [{self.name}]`." if self.name else ""

@@ -33,7 +33,7 @@ class compiled:
 
     @property
     def _numba_type_(self) -> Any:
-        """By this, one compiled function can call another."""
+        """The type that numba sees, by which one compiled function can call another."""
         return self._dispatcher._numba_type_
 
     def __call__(self, *arguments: Any) -> Any:
@@ -41,11 +41,11 @@ class compiled:
 
 
 class Characters(NamedTuple):
-    """These are several texts, one after the other."""
+    """Characters join a batch of texts into one array, which a compiled loop can read."""
 
     content: str
     points: np.ndarray
-    """The same as numbers."""
+    """The code point of each character of `content`."""
     bounds: np.ndarray
     """Where each text starts, and where the last ends."""
 
@@ -64,9 +64,10 @@ class Respelling:
     """A respelling replaces each character by any text, and gives the result in UTF-8."""
 
     def __init__(self, spell: Callable[[str], str], changed: Sequence[int], kept: range) -> None:
-        """It asks `spell` for the `changed` code points, leaves the `kept`, and drops the rest."""
+        """Ask `spell` for the `changed` code points, leave the `kept`, and drop the rest."""
         # Each entry has the bytes of a spelling, and in its highest byte how many there are.
-        self._table, self._long = np.zeros(CODE_POINTS, np.uint64), dict[int, str]()
+        self._table = np.zeros(CODE_POINTS, np.uint64)
+        self._long = dict[int, str]()
         points = np.arange(kept.start, kept.stop, dtype="<u4")
         fours = np.frombuffer(str(points.data, "utf-32-le").encode(), "<u4")
         self._table[points] = fours | np.uint64(4 << 56)
@@ -78,7 +79,7 @@ class Respelling:
                 self._table[point], self._long[point] = _SEVERAL_WORDS, spelling.decode()
 
     def __call__(self, texts: Characters, gap: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """All the bytes, and the bounds between the texts. Each ends in `gap` zeros."""
+        """Give the texts' new bytes, and the bounds between them. Each ends in `gap` zeros."""
         joined, points, bounds = texts
         content = np.empty(_LONGEST_SPELLING * len(points) + gap * len(bounds) + 16, np.uint8)
         new_bounds = np.zeros_like(bounds)
@@ -106,7 +107,7 @@ def _respell(
     eights: np.ndarray,
     new_bounds: np.ndarray,
 ) -> bool:
-    """False if a spelling is too long for the table."""
+    """Write the new bytes and bounds. Gives False if a spelling is too long for the table."""
     size = np.uint64(0)
     for text in range(len(bounds) - 1):
         for point in points[bounds[text] : bounds[text + 1]]:

@@ -97,7 +97,7 @@ def _locate_tokenizer(tokenizer: str, info: ValidationInfo) -> str:
 
 
 def tokenizer_at(tokenizer: str, path: str) -> str:
-    """The name if it stands for a Hub id, or else `path`, where it would be as a file."""
+    """Give `tokenizer` if it stands for a Hub id, or else `path`, where it would be as a file."""
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@.+)?", tokenizer)
     is_file = tokenizer.endswith(".json") or os.path.isfile(f"{path}/tokenizer.json")
     return tokenizer if is_hub_id and not is_file else path
@@ -129,7 +129,7 @@ Columns = Annotated[list[str], BeforeValidator(as_list, str | list[str]), Field(
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the fields to read, so that `language: no` is not `False`."""
+    """This loader leaves YAML's scalars as text, so that `language: no` is not `False`."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, form) for tag, form in resolvers if tag.endswith((":null", ":merge"))]
@@ -162,6 +162,7 @@ def _parse_yaml(text: bytes | str, place: str) -> Any:
 
 
 def read_keys(file: Path) -> dict[str, Any]:
+    """Read a YAML file's mapping, without validating it."""
     with explaining_os_errors():
         settings = _parse_yaml(file.read_bytes(), str(file))
     if not isinstance(settings, dict):
@@ -216,7 +217,7 @@ def _describe(problem: ErrorDetails) -> str:
 
 
 class Settings(BaseModel):
-    """A group of settings that refuses the keys it does not know."""
+    """Settings are a group of keys in a YAML file, and refuse any key that they do not know."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True

@@ -23,7 +23,7 @@ class Drop(NamedTuple):
     """What the rule measured, if that is a number."""
     limit: float | None = None
     detail: str = ""
-    """What it found otherwise, such as a language or a word."""
+    """What the rule found if that is no number, such as a language or a word."""
 
 
 @dataclass(slots=True)
@@ -32,9 +32,9 @@ class Document:
 
     part: "Part"
     row: int
-    """In the part, from 1."""
+    """Its row's number in the part, from 1."""
     text: Any
-    """From a token file, an array of ids."""
+    """Its text or, from a token file, an array of ids."""
     columns: Mapping[str, Any] | None = None
     """The row's other values, nested as in its file. A reader may leave out those not asked for."""
     original: str | None = None
@@ -47,7 +47,10 @@ class Document:
         return self.part.place(self.row)
 
     def value(self, column: str) -> Any:
-        """Dots reach into objects, and what lies within a null is null. It may be `ABSENT`."""
+        """Give a column's value, or `ABSENT` if the row has no such column.
+
+        Dots reach into objects, and what lies within a null is null.
+        """
         value: Any = self.columns or {}
         for key in (column,) if column in value else column.split("."):
             if value is not None:
@@ -64,7 +67,10 @@ def batches(
     characters: int | None = None,
     text_of: Callable[[Any], Any] = lambda document: document.text,
 ) -> Iterator[list[T]]:
-    batch, size, characters = [], 0, characters or _BATCH_CHARACTERS
+    """Group items into lists, each of which ends once its texts have `characters` characters."""
+    batch = []
+    size = 0
+    characters = characters or _BATCH_CHARACTERS
     for item in items:
         batch.append(item)
         size += len(text_of(item))

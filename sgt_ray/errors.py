@@ -34,7 +34,10 @@ _QUERY_IN_TEXT = re.compile(
 
 
 class SgtError(Exception):
-    """A fault that the user can mend. The message says what happened, where, and what to do."""
+    """An `SgtError` is a fault that the user can mend.
+
+    Its message says what happened, where, and what to do.
+    """
 
 
 def without_secrets(url: str) -> str:

@@ -15,7 +15,10 @@ def total_memory() -> int:
 
 
 def free_memory() -> int:
-    """Cached files count as free, since the system gives them up."""
+    """The bytes that this process may still take.
+
+    Cached files count as free, since the system gives them up.
+    """
     return min([psutil.virtual_memory().available, *(limit - used for limit, used in _limits())])
 
 

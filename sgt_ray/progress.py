@@ -22,6 +22,8 @@ _STALL_SECONDS = 60.0
 
 @dataclass
 class Step:
+    """A step is one piece of work that is under way, and shows how far it has come."""
+
     name: str
     total: float
     done: float = 0
@@ -56,7 +58,7 @@ class Step:
 
 
 class Progress:
-    """Tells the user what is going on, and keeps the time that each step took."""
+    """Progress tells the user what is going on, and keeps the time that each step took."""
 
     def __init__(self, quiet: bool = False) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
@@ -70,12 +72,17 @@ class Progress:
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
+        """Add the time of a `with` to `seconds`, and show nothing."""
         started = time.monotonic()
         yield
         self.seconds[name] += time.monotonic() - started
 
     @contextmanager
     def step(self, name: str, total: float) -> Iterator[Step]:
+        """Show a step's progress for the time of a `with`.
+
+        The caller advances it towards `total`.
+        """
         step = Step(name, total)
         if sys.stderr.isatty() and not self._quiet:
             with self.timing(name), Live(step, console=Console(stderr=True)):

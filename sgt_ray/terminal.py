@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def as_markdown(value: object) -> str:
-    """A user's words, with nothing in them that Markdown or HTML would act on."""
+    """Escape a user's words, so that Markdown and HTML act on nothing in them."""
     words = " ".join(printable(str(value)).split())
     return re.sub(r"[\\`*_\[\]<>|&!#~$:@]", lambda mark: f"&#{ord(mark[0])};", words)
 
@@ -36,7 +36,7 @@ def size(amount: float) -> str:
 
 
 def value(measured: float | str) -> str:
-    """What a rule has measured or found."""
+    """Spell what a rule has measured or found."""
     if isinstance(measured, str):
         return measured
     return f"{measured:,.0f}" if abs(measured) >= 1000 else f"{measured:.4g}"
@@ -48,7 +48,7 @@ def duration(seconds: float) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
-    """Columns as wide as their content, so that no terminal cuts a number short.
+    """Lay out columns as wide as their content, so that no terminal cuts a number short.
 
     The first `labels` columns stand to the left, and the others to the right.
     """
