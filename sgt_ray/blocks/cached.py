@@ -21,9 +21,10 @@ _OPEN_BLOCKS = 4  # An evicted copy keeps its disk space for as long as it is ma
 
 @lru_cache(1)
 def fetches(process: int) -> Queue[Callable[[], object]]:
-    """What a thread is to fetch. A forked process has none of its parent's threads.
+    """The queue of a process's fetching thread, which the first call starts.
 
-    A pool's thread would keep the process from ending for as long as the storage is away.
+    A forked process has none of its parent's threads, so it gets its own. A pool's thread would
+    keep the process from ending for as long as the storage is away.
     """
     waiting: Queue[Callable[[], object]] = Queue()
 
@@ -38,6 +39,8 @@ def fetches(process: int) -> Queue[Callable[[], object]]:
 
 
 class CachedBlocks(Blocks):
+    """This reader fetches each remote block whole into the node's cache, and maps that copy."""
+
     def __init__(self, blocks: Blocks, cache: NodeCache) -> None:
         vars(self).update(vars(blocks))
         self._cache = cache

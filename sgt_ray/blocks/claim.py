@@ -29,7 +29,7 @@ class Claim(BaseModel):
     stage_ids: list[str] = []
     digests: dict[str, str] = {}
     defaults: dict[str, Any] = {}
-    """These two are as in the manifest."""
+    """This and `digests` are as in the manifest."""
     was_finished: bool = False
     """Whether its blocks include a finished output's, as while that is mended or extended."""
 
@@ -47,14 +47,17 @@ class Claim(BaseModel):
 
     @classmethod
     def read(cls, output: str) -> Self | None:
-        """What the file says, if it is there and sound. A manifest knows better."""
+        """Read an output's claim file, if it is there and sound. A manifest knows better."""
         with suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return cls.model_validate(upgrade_claim(json.loads(storage.read(f"{output}/{CLAIM}"))))
         return None
 
     @classmethod
     def on(cls, output: str) -> Self | None:
-        """That of the output's manifest, or else of its unfinished build, if either can be read."""
+        """Find an output's claim: that of its manifest, or else of its unfinished build.
+
+        Gives None if neither can be read.
+        """
         with suppress(SgtError, OSError), briefly():  # A build says what is wrong when it looks.
             if exists(f"{output}/{MANIFEST}"):
                 with suppress(SgtError):

@@ -26,8 +26,9 @@ def export(
     to: str | os.PathLike[str],
     overwrite: bool = False,
 ) -> list[str]:
-    """Returns the files written."""
-    folder, build = as_url(to), OpenedBuild(as_url(output))
+    """Write an output's splits in another trainer's format, and give the files' names."""
+    folder = as_url(to)
+    build = OpenedBuild(as_url(output))
     if folder.startswith("hf://"):
         raise SgtError("--to must be a folder or an s3:// URL.")
     # Also those that this export would not write, since a trainer would read them with the others.
@@ -46,7 +47,10 @@ def _tokens(build: OpenedBuild, name: str) -> Iterator[bytes]:
 
 
 def _megatron(build: OpenedBuild, split: str, prefix: str) -> Iterator[str]:
-    """Each document is one sequence. Ids are below 2^31, so uint32 reads the same as int32."""
+    """Write a split as one .bin and one .idx, in which each document is a sequence.
+
+    Ids are below 2^31, so uint32 reads the same as int32.
+    """
     blocks = split_of(build, split)
     numbers = range(len(blocks.entries))
     size = sum(entry.tokens for entry in blocks.entries) * blocks.dtype.itemsize
@@ -60,6 +64,7 @@ def _megatron(build: OpenedBuild, split: str, prefix: str) -> Iterator[str]:
 
 
 def megatron_index(lengths: list[np.ndarray], itemsize: int) -> Iterable[bytes]:
+    """Yield the bytes of Megatron's .idx file, for documents of these lengths."""
     count = sum(map(len, lengths))
     yield b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8 if itemsize == 2 else 4, count, count + 1)
     yield from (some.astype("<i4").tobytes() for some in lengths)
@@ -72,10 +77,11 @@ def megatron_index(lengths: list[np.ndarray], itemsize: int) -> Iterable[bytes]:
 
 
 def _llmc(build: OpenedBuild, split: str, prefix: str) -> Iterator[str]:
-    """A file for each block, because the header counts tokens in 32 bits."""
+    """Write a file for each block, because llm.c's header counts tokens in 32 bits."""
     blocks = split_of(build, split)
     magic = (20240520, 1) if blocks.dtype.itemsize == 2 else (20240801, 7)
     for number, entry in enumerate(blocks.entries):
-        url, header = f"{prefix}_{number:06}.bin", struct.pack("<3i1012x", *magic, entry.tokens)
+        url = f"{prefix}_{number:06}.bin"
+        header = struct.pack("<3i1012x", *magic, entry.tokens)
         ownership.write(url, chain([header], _tokens(build, entry.name)))
         yield url

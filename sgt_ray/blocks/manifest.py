@@ -34,15 +34,17 @@ def index_name(block: str) -> str:
 
 
 def count_blocks(stages: Iterable[int], block_tokens: int) -> int:
-    """Of stages with so many tokens. Each starts a new block."""
+    """How many blocks the stages fill, given the tokens of each. Each starts a new block."""
     return sum(-(-tokens // block_tokens) for tokens in stages)
 
 
 class Block(BaseModel):
+    """A block is one file of a split's tokens, listed with its size and its checksums."""
+
     name: str
     tokens: int
     documents: int
-    """Those that start in this block."""
+    """How many documents start in this block."""
     sha256: str
     index_sha256: str
 
@@ -52,11 +54,13 @@ class Block(BaseModel):
 
 
 def fingerprint(blocks: Iterable[Block]) -> str:
-    """Of the tokens in some blocks."""
+    """A hash of the tokens in some blocks."""
     return xxhash.xxh3_128_hexdigest("".join(block.sha256 for block in blocks).encode())
 
 
 class Split(BaseModel):
+    """A split is train or val: one stream of tokens, stored as blocks in order."""
+
     tokens: int
     documents: int
     last_document_cut: bool
@@ -64,15 +68,19 @@ class Split(BaseModel):
 
 
 class Amount(BaseModel):
+    """An amount measures some data both in documents and in tokens."""
+
     documents: int
     tokens: int
 
 
 class SourceCounts(BaseModel):
+    """A source's counts follow its data from the files that were read to the tokens used."""
+
     shards: int
     shards_read: int
     files_left_out: dict[str, int] = {}
-    """Those that its paths lead to and that are no shards, by reason."""
+    """How many files its paths lead to that are no shards, by reason."""
     read: Amount
     """The documents that were tokenized."""
     characters: int
@@ -91,31 +99,39 @@ class SourceCounts(BaseModel):
 
 
 class StageSource(BaseModel):
+    """A stage's source records what that source gave to the stage, and its target share."""
+
     used: Amount
     target_share: float
 
 
 class StageCounts(BaseModel):
+    """A stage's counts say how much of train it fills, and from which sources."""
+
     name: str
     id: str
-    """Covers all that decides its blocks, those of the stages before it, and the val split."""
+    """A hash of all that decides its blocks, those of the stages before it, and the val split."""
     tokens: int
     documents: int
     blocks: int
     last_document_cut: bool
     sources: dict[str, StageSource]
-    """Those that take part."""
+    """The sources that take part in it, by name."""
 
 
 class BorrowedSplit(BaseModel):
+    """A borrowed split is a val split that `validation_from` copied from another output."""
+
     output: str
     sources: dict[str, Amount]
-    """As that output names them."""
+    """What each source gave to it, under the names that the other output uses."""
     labels: dict[str, dict[str, Any]]
-    """Each one's `license` and `redistribute`."""
+    """Each source's `license` and `redistribute`."""
 
 
 class ExamCounts(BaseModel):
+    """An exam's counts say how many of its items were found, and in how many documents."""
+
     name: str
     fields: list[str]
     items: int
@@ -127,26 +143,32 @@ class ExamCounts(BaseModel):
 
 
 class Input(BaseModel):
+    """An input records one shard as the build found it, and how many rows were read from it."""
+
     source: str
     shard: str
     size: int
     version: str
     rows: int | None
-    """None if the source's quota did not need this shard."""
+    """How many rows it has. None if the source's quota did not need this shard."""
 
 
 class TokenizerIdentity(BaseModel):
+    """A tokenizer's identity names the one that made the blocks, with the hash of its file."""
+
     name: str
     sha256: str
     vocab_size: int
 
 
 class Manifest(BaseModel):
+    """A manifest says what an output holds and how it was made. A build writes it last."""
+
     format_version: int = 1
     recipe_id: str
-    """Covers the recipe's keys that decide the blocks."""
+    """A hash of the recipe's keys that decide the blocks."""
     build_id: str
-    """Covers those and the input files."""
+    """A hash of those keys and of the input files."""
     recipe: dict[str, Any]
     tokenizer: TokenizerIdentity
     dtype: str
@@ -162,17 +184,17 @@ class Manifest(BaseModel):
     sources: dict[str, SourceCounts]
     exams: list[ExamCounts] = []
     inputs: list[Input]
-    """Empty in a manifest on the Hub."""
+    """Every shard of every source. It is empty in a manifest on the Hub."""
     commits: dict[str, str]
     """The commit at which each Hub repo among the sources was read."""
     digests: dict[str, str] = {}
-    """Of the documents behind `val`, and behind each stage: `train/0`, `train/1` and so on."""
+    """Hashes of the documents behind `val`, and behind each stage: `train/0` and so on."""
     defaults: dict[str, Any] = {}
-    """The defaults of an earlier version, if it was begun with those. It keeps them."""
+    """The defaults of sgt-ray 0.1.0, if it was begun with those. It keeps them."""
     user_files: dict[str, dict[str, str]] = {}
     """By source, the SHA-256 of each file that the user's functions read or imported."""
     rule_versions: dict[str, int] = {}
-    """Of the built-in rules that it was made with, where that is not 1."""
+    """The version of each built-in rule that it was made with, where that is not 1."""
     has_bad_rows: bool = False
     validation_originals: str = ""
     """In hex, the hashes of val's texts as they were before a filter changed them."""
@@ -219,7 +241,7 @@ class Manifest(BaseModel):
 
     @property
     def validation_id(self) -> str | None:
-        """Equal for outputs whose val splits have the same blocks."""
+        """A hash that is equal for outputs whose val splits have the same blocks."""
         return fingerprint(self.splits["val"].blocks) if "val" in self.splits else None
 
     def contains(self, other: "Manifest") -> bool:
@@ -228,18 +250,20 @@ class Manifest(BaseModel):
         return all(block.checksums.items() <= ours for block in other.blocks)
 
     def stages_of(self, split: str) -> list[StageCounts]:
-        """A split without stages counts as one, which has no name."""
+        """The stages of a split. A split without stages counts as one, which has no name."""
         if split == "train" and self.stages:
             return self.stages
-        whole, is_train = self.splits[split], split == "train"
-        sources = {
-            name: StageSource(used=source.used, target_share=source.target_share)
-            for name, source in self.sources.items()
-            if is_train
-        } or {
-            name: StageSource(used=amount, target_share=amount.tokens / whole.tokens)
-            for name, amount in self.validation_sources.items()
-        }
+        whole = self.splits[split]
+        if split == "train" and self.sources:
+            sources = {
+                name: StageSource(used=source.used, target_share=source.target_share)
+                for name, source in self.sources.items()
+            }
+        else:
+            sources = {
+                name: StageSource(used=amount, target_share=amount.tokens / whole.tokens)
+                for name, amount in self.validation_sources.items()
+            }
         counts = whole.model_dump(exclude={"blocks"})
         return [StageCounts(name="", id="", sources=sources, blocks=len(whole.blocks), **counts)]
 

@@ -20,7 +20,10 @@ T = TypeVar("T")
 
 
 class OpenedBuild:
-    """Gives the files that `manifest` lists, by name, or raises `SgtError`. It can be pickled."""
+    """An opened build gives the files that its manifest lists, or raises `SgtError`.
+
+    It never gives those of a later build in the same place, and it can be pickled.
+    """
 
     def __init__(self, output: str) -> None:
         self.output = output
@@ -33,7 +36,7 @@ class OpenedBuild:
         """By name, the version of each block that is known to be this build's."""
 
     def read(self, name: str) -> bytes:
-        """A small file, which is always hashed."""
+        """Read a small file, and check its hash."""
         with self.explaining(name):
             content = storage.read(f"{self.root}/{name}")
         if hashlib.sha256(content).hexdigest() != self._checksums[name]:
@@ -41,7 +44,7 @@ class OpenedBuild:
         return content
 
     def map(self, name: str) -> mmap.mmap:
-        """A local block. The map keeps its content when the file is replaced."""
+        """Map a local block into memory. The map keeps its content when the file is replaced."""
         with self.explaining(name):
             return self._vouch(name, local.map_file, lambda c: hashlib.sha256(c).hexdigest())
 
@@ -56,7 +59,10 @@ class OpenedBuild:
             raise self.fault(name, "it is too short")
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        """A whole block in pieces, the first of which holds its header. It is hashed at the end."""
+        """Yield a block in pieces, the first of which holds its header.
+
+        Its hash is checked at the end.
+        """
         digest = hashlib.sha256()
         with self.explaining(name), storage.open_file(storage.stat(f"{self.root}/{name}")) as file:
             for chunk in storage.chunks(file):
@@ -67,7 +73,7 @@ class OpenedBuild:
             raise SgtError(f"{self.output}/{name} is damaged. Run `sgt verify`, then build.")
 
     def refuse_if_rebuilt(self, name: str) -> None:
-        """For a file that is not as listed: raises if a later build is the reason."""
+        """Raise if a later build is the reason why a file is not as listed."""
         if not (self._stands(self._manifest_version) or self._adopt_manifest()):
             raise SgtError(
                 f"{self.output}/{name} is no longer the file that was opened: the output has been "
@@ -76,6 +82,7 @@ class OpenedBuild:
             ) from None
 
     def fault(self, name: str, cause: object) -> SgtError:
+        """The error for a missing or damaged file. It raises at once if a rebuild is the cause."""
         self.refuse_if_rebuilt(name)
         return SgtError(
             f"{self.output}/{name} is missing or damaged ({cause}). `sgt build` makes it again."

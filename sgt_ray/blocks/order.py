@@ -29,11 +29,11 @@ def permutation(count: int, *entropy: int) -> np.ndarray:
 
 
 class Order:
-    """Where each step's sequences start, in a stream of one stage.
+    """An order says where each step's sequences start, in a stream of one stage.
 
-    Sequence `i` is the `seq_len + 1` tokens from `i * seq_len` on. They are shuffled within
-    windows of about a block, so that a reader needs few blocks at a time. The first epoch takes
-    the windows as they were built. Later ones shuffle stretches of windows too.
+    Sequence `i` is the `seq_len + 1` tokens from `i * seq_len` on. They are shuffled within windows
+    of about a block, so that a reader needs few blocks at a time. The first epoch takes the windows
+    as they were built. Later ones shuffle stretches of windows too.
     """
 
     def __init__(
@@ -56,6 +56,7 @@ class Order:
         self._sequences = lru_cache(4)(self._order_sequences)
 
     def starts(self, step: int) -> np.ndarray:
+        """The position in the stream of each sequence of a step's global batch."""
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         places = step_in_epoch * self._global_batch + np.arange(self._global_batch)
         windows, firsts = self._windows(epoch)
@@ -85,10 +86,11 @@ _order = lru_cache(8)(Order)  # Kept here, so that a `StagedOrder` can be pickle
 
 
 class StagedOrder:
-    """The stages in turn, each in an `Order` of its own. So a later stage moves no earlier batch.
+    """A staged order serves the stages in turn, each in an `Order` of its own.
 
-    `added_stages` is for a run that had started another epoch when its data gained a stage. Each
-    item is how many stages there were, and the step at which the new one starts.
+    So a later stage moves no earlier batch. `added_stages` is for a run that had started another
+    epoch when its data gained a stage. Each item is how many stages there were, and the step at
+    which the new one starts.
     """
 
     def __init__(
@@ -117,6 +119,7 @@ class StagedOrder:
         self.steps_per_epoch = sum(map(len, self.steps))
 
     def starts(self, step: int) -> np.ndarray:
+        """The position in the stream of each sequence of a step's global batch."""
         count = next(
             (count for count, until in self._added_stages if step < until), len(self.steps)
         )

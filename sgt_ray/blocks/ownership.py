@@ -31,7 +31,7 @@ def is_our_report(url: str) -> bool:
 
 
 def exists(url: str) -> bool:
-    """A link counts even if it leads nowhere."""
+    """Whether a file is there. A link counts even if it leads nowhere."""
     if storage.is_local(url):
         return os.path.lexists(url)
     try:
@@ -42,7 +42,7 @@ def exists(url: str) -> bool:
 
 
 def recorded_hashes(url: str) -> list[str]:
-    """Those of all that we have written there. The newest comes last."""
+    """The hash of each file that we have written at this URL. The newest comes last."""
     try:
         return storage.read(_record_of(url)).decode(errors="replace").split()
     except FileNotFoundError:
@@ -59,6 +59,7 @@ def is_ours(url: str) -> bool:
 
 
 def not_ours(url: str, otherwise: str) -> SgtError:
+    """The error for someone else's file that is in the way. `otherwise` is a second remedy."""
     return SgtError(
         f"{url} is in the way, and sgt-ray has no record of writing what it holds, so it is left "
         f"alone. Move or delete it yourself, or {otherwise}."
@@ -87,7 +88,7 @@ def write(url: str, chunks: Iterable[bytes], *, size: int = 0, durable: bool = F
 
 
 def record(url: str, sha256: str, *, durable: bool = False) -> None:
-    """Call this before the file appears.
+    """Note a file's hash as ours. Call this before the file appears.
 
     The hash of the one that it replaces stays too: after a crash, whichever is there is still ours.
     """

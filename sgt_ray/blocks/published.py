@@ -28,7 +28,10 @@ def paths_in(recipe: Mapping[str, Any]) -> Paths:
 
 
 def public_name(source: str, shard: str, paths: Paths) -> str:
-    """A local file goes by its source, and its place below the path that led to it."""
+    """The name under which others see a shard.
+
+    A local file goes by its source, and its place below the path that led to it.
+    """
     if not os.path.isabs(shard):
         return shard
     own = paths.get(source) or [shard]
@@ -95,7 +98,10 @@ def _shorten(settings: dict[str, Any], *keys: str) -> None:
 
 
 def public_manifest(manifest: Manifest, url: str) -> Manifest:
-    """It lists no input, since that would name the files of which nothing was kept."""
+    """The manifest as others may see it at `url`.
+
+    It lists no input, since that would name the files of which nothing was kept.
+    """
     public = manifest.model_copy(deep=True)
     public.recipe = public_recipe(manifest.recipe, url)
     public.inputs, public.user_files = [], {}

@@ -29,6 +29,8 @@ _OPEN_BLOCKS = 128  # Each memory map holds a file descriptor.
 
 
 class Document(NamedTuple):
+    """A document here is a row of an index: where its tokens lie, and where it was read."""
+
     position: int
     """Where it starts in the stream."""
     length: int
@@ -39,7 +41,7 @@ class Document(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Where a stage lies in the stream."""
+    """A span says where a stage lies in the stream, in tokens and in blocks."""
 
     name: str
     start: int
@@ -48,6 +50,7 @@ class Span(NamedTuple):
 
 
 def as_url(output: str | os.PathLike[str]) -> str:
+    """An output's absolute path, or its s3:// or hf:// URL. Any other URL is refused."""
     url = os.fspath(output)
     if not storage.is_local(url) and not url.startswith(("s3://", "hf://")):
         raise SgtError(f"{without_secrets(url)}: an output is a folder, or an s3:// or hf:// URL.")
@@ -55,10 +58,11 @@ def as_url(output: str | os.PathLike[str]) -> str:
 
 
 class Blocks:
-    """A split of an output: `len(blocks)` tokens, and `blocks[a:b]` as an array, across blocks.
+    """`Blocks` reads a split of an output as one array: `len(blocks)` tokens, and `blocks[a:b]`.
 
-    Local blocks are memory-mapped. Remote ones are read by range. If the output is built again,
-    this reader and its pickled copies give the build that was opened, or raise `SgtError`.
+    A slice may cross blocks. Local blocks are memory-mapped. Remote ones are read by range. If the
+    output is built again, this reader and its pickled copies give the build that was opened, or
+    raise `SgtError`.
     """
 
     def __init__(self, output: str | os.PathLike[str], split: str = "train") -> None:
@@ -79,7 +83,7 @@ class Blocks:
         self.bounds = [0, *accumulate(entry.tokens for entry in self.entries)]
         """Where each block starts, and where the last one ends."""
         self.stages: list[Span] = []
-        """A split that was built without stages has one, which has no name."""
+        """Where each stage lies. A split that was built without stages has one, without a name."""
         start = first = 0
         for stage in self.manifest.stages_of(split):
             numbers = range(first, first + stage.blocks)
@@ -135,7 +139,7 @@ class Blocks:
         seed: int,
         added_stages: Sequence[tuple[int, int]] = (),
     ) -> StagedOrder:
-        """The one in which training reads it."""
+        """The order in which training reads this split."""
         stages = {stage.name: stage.stop - stage.start for stage in self.stages}
         return StagedOrder(stages, self.block_tokens, seq_len, global_batch, seed, added_stages)
 
@@ -150,7 +154,7 @@ class Blocks:
             raise self._build.fault(name, error) from None
 
     def documents(self, number: int, places: Sequence[int]) -> list[Document]:
-        """Some rows of a block's index."""
+        """The documents at some places in a block's index."""
         rows = self.index(number).take(np.asarray(places, np.int64)).to_pylist()
         start = self.bounds[number]
         return [Document(position=start + row.pop("offset"), **row) for row in rows]
@@ -188,8 +192,12 @@ class Blocks:
         return self._tokens_in(self._build.map(self.entries[number].name), number)
 
     def _tokens_in(self, content: mmap.mmap, number: int) -> np.ndarray:
-        """`np.load` would open the path again, and might find another build's file there."""
-        entry, header = self.entries[number], io.BytesIO(content[:HEADER_BYTES])
+        """Check a mapped block's header, and give its tokens as an array.
+
+        `np.load` would open the path again, and might find another build's file there.
+        """
+        entry = self.entries[number]
+        header = io.BytesIO(content[:HEADER_BYTES])
         with self._build.explaining(entry.name):
             np.lib.format.read_magic(header)
             shape, _, dtype = np.lib.format.read_array_header_1_0(header)
