@@ -14,27 +14,32 @@ from sgt_ray.tokenizer.spacing import Spellings
 _TOKENS_AT_A_TIME = 1 << 20
 
 
-class HeldOut:
-    """These are the documents of a val split: their rows, and their texts without white space.
+class LeakFinder:
+    """A leak finder remembers val's documents by row and by text, and counts them in train.
 
-    It is given a split's blocks in order: first all of val's to `learn`, and then train's.
+    Texts are compared without their white space. It is given a split's blocks in order: first all
+    of val's to `learn`, and then train's.
     """
 
     def __init__(self, tokenizer: Tokenizer, manifest: Manifest) -> None:
         self._aliases = _aliases(manifest)
         self._rows: dict[str, list[int]] = defaultdict(list)
-        self._spellings, self._eos_id = Spellings(tokenizer), tokenizer.eos_id
+        self._spellings = Spellings(tokenizer)
+        self._eos_id = tokenizer.eos_id
         self._sums = np.empty(0, np.uint32)
         self._hashes: set[int] = set()
         self._begun: list[np.ndarray] = []
         """The start of the document that runs on into the next block."""
 
     def restart(self) -> None:
-        """The next block starts a document, as a stage does."""
+        """Take the next block to start a document, as the first of a stage does."""
         self._begun = []
 
     def learn(self, block: np.ndarray, index: pa.Table | None) -> None:
-        """There is no `index` where its files may not be those that train was made from."""
+        """Remember the documents in a block of val.
+
+        There is no `index` where its files may not be those that train was made from.
+        """
         if index:
             for shard, row in zip(
                 index["shard"].to_pylist(), index["row"].to_pylist(), strict=True
@@ -46,7 +51,7 @@ class HeldOut:
             self._hashes.update(self._spellings.text_hashes(tokens, offsets))
 
     def count_in(self, block: np.ndarray, index: pa.Table) -> int:
-        """At least how many of them a block of train holds."""
+        """At least how many of val's documents a block of train holds."""
         return max(self._count_texts(block), self._count_rows(index))
 
     def _count_rows(self, index: pa.Table) -> int:
@@ -65,7 +70,8 @@ class HeldOut:
             ):
                 document = tokens[offsets[suspect] : offsets[suspect + 1]]
                 [text] = self._spellings.text_hashes(document, np.array([0, len(document)]))
-                found += text in self._hashes
+                if text in self._hashes:
+                    found += 1
         return found
 
     def _documents(self, block: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

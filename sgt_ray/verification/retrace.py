@@ -36,7 +36,8 @@ def check_sample(
     """Compare documents drawn at random. Returns how many there were."""
     manifest = splits[0].manifest
     encoder = Encoder(splits[0].tokenizer())
-    longest, vocab_size = manifest.recipe["max_line_bytes"], manifest.tokenizer.vocab_size
+    longest = manifest.recipe["max_line_bytes"]
+    vocab_size = manifest.tokenizer.vocab_size
     reading = Reading(True, longest, manifest.eos_id, vocab_size, bos_id=manifest.bos_id)
     wanted: dict[tuple[str, str], dict[int, list[tuple[Blocks, Document]]]] = defaultdict(dict)
     drawn = list(_draw(splits, count, changed_by_retired_rules(manifest)))
@@ -138,16 +139,16 @@ def _shards(
                 f"--sample reads the sources again, and cannot reach {error.filename}. "
                 "The other checks passed."
             ) from None
-        for some in [[file] for file in files] if source.has_a_file_each else [files]:
-            shards |= {(name, s.file.name): s for s in as_shards(name, source, some, reading)}
+        shards |= {(name, s.file.name): s for s in _unbundled(name, source, files, reading)}
     return shards
 
 
 def _shards_of_published(
     manifest: Manifest, wanted: set[tuple[str, str]], reading: Reading, recipe: Recipe | None
 ) -> dict[tuple[str, str], Shard]:
-    """Its manifest lists no files, so they are looked for again."""
-    settings, shards = recipe.public() if recipe else manifest.recipe, {}
+    """Find the wanted shards by the sources' paths, as a published manifest lists no files."""
+    settings = recipe.public() if recipe else manifest.recipe
+    shards = {}
     for name in {source for source, _ in wanted}:
         own = settings["sources"].get(name) or {"path": [LOCAL]}
         if any(path.startswith(LOCAL) for path in own["path"]):
@@ -158,15 +159,23 @@ def _shards_of_published(
         source = Source.model_validate(own | {"filters": None})
         commits = hub_commits(hub_repos([source]), manifest.commits)
         files = find_files({name: source}, commits, repeats_links=True)[name].files
-        for some in [[file] for file in files] if source.has_a_file_each else [files]:
-            for shard in as_shards(name, source, some, reading):
-                shards[name, public_name(name, shard.file.name, paths_in(settings))] = shard
+        for shard in _unbundled(name, source, files, reading):
+            shards[name, public_name(name, shard.file.name, paths_in(settings))] = shard
     if missing := wanted - shards.keys():
         raise SgtError(
             f"--sample reads the sources again, and cannot find {min(missing)[1]}. "
             "The other checks passed."
         )
     return shards
+
+
+def _unbundled(
+    name: str, source: Source, files: list[storage.File], reading: Reading
+) -> list[Shard]:
+    """Make a shard of each file, also of text files, since the indexes name each by itself."""
+    if not source.has_a_file_each:
+        return as_shards(name, source, files, reading)
+    return [shard for file in files for shard in as_shards(name, source, [file], reading)]
 
 
 def _read_rows(

@@ -16,13 +16,14 @@ from sgt_ray import storage
 from sgt_ray.blocks.manifest import MANIFEST, Amount, StageCounts, block_name, index_name
 from sgt_ray.blocks.reader import INDEX_COLUMNS, Blocks, Span
 from sgt_ray.storage import File
-from sgt_ray.verification.leaks import HeldOut
+from sgt_ray.verification.leaks import LeakFinder
 
 Fault = Callable[[str, str], None]
-"""Hears a file's name, and what is wrong with it."""
+"""A function that is told a file's name, and what is wrong with it."""
 
 
 def read_checked(files: dict[str, File], name: str, sha256: str, fault: Fault) -> bytes | None:
+    """Read a file, or tell `fault` and give None if it is missing or fails its checksum."""
     try:
         content = storage.read(files[name].url)
     except (KeyError, FileNotFoundError):
@@ -38,21 +39,24 @@ def read_checked(files: dict[str, File], name: str, sha256: str, fault: Fault) -
 
 
 class SplitCheck:
-    """This walks a split a block at a time, keeping 8 bytes for each document."""
+    """A split's check walks its blocks in order and reports each fault.
+
+    It keeps 8 bytes for each document.
+    """
 
     def __init__(
-        self, blocks: Blocks, files: dict[str, File], fault: Fault, held_out: HeldOut | None
+        self, blocks: Blocks, files: dict[str, File], fault: Fault, leak_finder: LeakFinder | None
     ) -> None:
-        """`held_out` learns the val split, which must come first, and is then asked about train."""
-        self.blocks, self._files, self._fault, self._held_out = blocks, files, fault, held_out
+        """`leak_finder` learns the val split, which must come first, and then searches train."""
+        self.blocks, self._files, self._fault, self._leak_finder = blocks, files, fault, leak_finder
         self.leaks: dict[str, int] = {}
         """By block, how many of val's documents it holds."""
         self._manifest = blocks.manifest
         self.is_borrowed = blocks.split == "val" and bool(self._manifest.validation_from)
-        """Then another recipe has decided its documents and the size of its blocks."""
+        """Whether another recipe has decided its documents and the size of its blocks."""
         self._shards = [f"{entry.source}\n{entry.shard}" for entry in self._manifest.inputs]
         self._totals_are_valid = True
-        """False once a block could not be followed."""
+        """Whether every block so far could be followed, so that the totals can be compared."""
         self._end: int | None = 0
         """Where the last document seen ends in the stream."""
         self._tokens: Counter[str] = Counter()
@@ -60,7 +64,9 @@ class SplitCheck:
         self._origins: list[np.ndarray] = []
 
     def run(self, advance: Callable[[int], None]) -> None:
-        blocks, stages = self.blocks, self._manifest.stages_of(self.blocks.split)
+        """Check every block, and then the totals. `advance` is told each block's tokens."""
+        blocks = self.blocks
+        stages = self._manifest.stages_of(self.blocks.split)
         last = blocks.stages[-1]
         tokens_add_up = len(blocks) == blocks.bounds[-1] == last.stop
         if not tokens_add_up or last.blocks.stop != len(blocks.entries):
@@ -71,8 +77,8 @@ class SplitCheck:
         tokens: Counter[str] = Counter()
         for span, stage in zip(blocks.stages, stages, strict=True):
             self._documents, self._tokens = Counter(), Counter()
-            if self._held_out:  # The stage before may have ended in a cut document.
-                self._held_out.restart()
+            if self._leak_finder:  # The stage before may have ended in a cut document.
+                self._leak_finder.restart()
             for number in span.blocks:
                 self._check_block(number, span, stage)
                 advance(blocks.entries[number].tokens)
@@ -92,11 +98,12 @@ class SplitCheck:
             or index is None
             or not self._tiles(number, tokens, index, stage, is_last)
         ):
-            self._totals_are_valid, self._end = False, span.stop if is_last else None
+            self._totals_are_valid = False
+            self._end = span.stop if is_last else None
             return
-        if self._held_out and self.blocks.split == "val":
-            self._held_out.learn(tokens, None if self.is_borrowed else index)
-        elif self._held_out and (count := self._held_out.count_in(tokens, index)):
+        if self._leak_finder and self.blocks.split == "val":
+            self._leak_finder.learn(tokens, None if self.is_borrowed else index)
+        elif self._leak_finder and (count := self._leak_finder.count_in(tokens, index)):
             self.leaks[self.blocks.entries[number].name] = count
         if not self.is_borrowed:
             self._note_origins(number, index)
@@ -167,7 +174,8 @@ class SplitCheck:
             return False
         self._end = start + int(ends[-1])
         is_cut = is_last and stage.last_document_cut
-        expected = ends[(ends > 0) & (ends <= len(tokens) - is_cut)] - 1
+        last_end = len(tokens) - 1 if is_cut else len(tokens)  # A cut document has no EOS.
+        expected = ends[(ends > 0) & (ends <= last_end)] - 1
         if len(wrong := np.setxor1d(expected, np.flatnonzero(tokens == self.blocks.eos_id))):
             problem = (
                 "no EOS at a document's end" if wrong[0] in expected else "an EOS in a document"
@@ -195,9 +203,13 @@ class SplitCheck:
         self._origins.append(origins << np.uint64(32) | index["row"].to_numpy().astype(np.uint64))
 
     def _check_shares(self, number: int, stage: StageCounts) -> None:
-        """Sources take turns by whole documents, so each may be off by the longest of them."""
+        """Check that each source has its share of the stage so far.
+
+        Sources take turns by whole documents, so each may be off by the longest of them.
+        """
         slack = sum(source.longest_document + 1 for source in self._manifest.sources.values())
-        so_far, within = self._tokens.total(), f" in the stage {stage.name!r}" if stage.name else ""
+        so_far = self._tokens.total()
+        within = f" in the stage {stage.name!r}" if stage.name else ""
         for name, source in stage.sources.items():
             if abs(self._tokens[name] - source.target_share * so_far) > slack:
                 self._fault(

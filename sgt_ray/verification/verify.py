@@ -10,7 +10,7 @@ from sgt_ray.blocks.reader import as_url, split_of
 from sgt_ray.errors import explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe
-from sgt_ray.verification.leaks import HeldOut
+from sgt_ray.verification.leaks import LeakFinder
 from sgt_ray.verification.retrace import changed_by_retired_rules, check_sample
 from sgt_ray.verification.split_check import SplitCheck, read_checked
 
@@ -30,9 +30,9 @@ class Verdict:
     tokens: int
     sampled: int = 0
     faults: list[str] = field(default_factory=list)
-    """Each starts with the file at fault."""
+    """A line for each fault, which starts with the file's name."""
     stages: dict[str, int] = field(default_factory=dict)
-    """The tokens of each."""
+    """The tokens of each stage, by name."""
     leaks: int = 0
     """How many of the faults are blocks of train that hold documents of val."""
     not_sampled: list[str] = field(default_factory=list)
@@ -45,7 +45,8 @@ class Verdict:
     def __str__(self) -> str:
         if self.faults:
             advice = [_ON_DAMAGE] if len(self.faults) > self.leaks else []
-            advice += [_ON_LEAKS] if self.leaks else []
+            if self.leaks:
+                advice.append(_ON_LEAKS)
             return "\n".join([*self.faults, f"{len(self.faults)} fault(s). {' '.join(advice)}"])
         sampled = f", and {self.sampled:,} documents equal their sources" if self.sampled else ""
         whole = f"OK: {self.tokens:,} tokens in {self.blocks:,} block(s) are sound{sampled}."
@@ -89,9 +90,9 @@ def verify(
         }
         splits = {split: split_of(build, split) for split in sorted(manifest.splits, reverse=True)}
         can_compare = "val" in splits and sound[TOKENIZER]
-        held_out = HeldOut(splits["val"].tokenizer(), manifest) if can_compare else None
+        leak_finder = LeakFinder(splits["val"].tokenizer(), manifest) if can_compare else None
         checks = {
-            name: SplitCheck(blocks, files, fault, held_out) for name, blocks in splits.items()
+            name: SplitCheck(blocks, files, fault, leak_finder) for name, blocks in splits.items()
         }
         for check in checks.values():
             check.run(lambda tokens: step.advance(tokens, tokens))
