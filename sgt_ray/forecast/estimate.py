@@ -35,6 +35,8 @@ _MANY_REQUESTS = 10_000_000
 
 @dataclass(frozen=True)
 class SourceEstimate:
+    """A source's estimate says what it holds, what its filters drop, and what a build would use."""
+
     exact: bool
     """Whether every shard was cached or read whole."""
     shards: int
@@ -45,18 +47,20 @@ class SourceEstimate:
     epochs: float
     characters_per_token: float
     dropped: dict[str, Dropped] = field(default_factory=dict)
-    """By reason."""
+    """What the filters drop, by reason."""
     changed: dict[str, float] = field(default_factory=dict)
     """By filter: the share of the documents whose text it changes."""
     shards_to_read: int = 0
     changes: dict[str, list[Change]] = field(default_factory=dict)
-    """By filter: some of those."""
+    """By filter: examples of the changes that it makes."""
     stays: float = 1
     """The share of the documents that all the filters leave."""
 
 
 @dataclass(frozen=True)
 class StageEstimate:
+    """A stage's estimate says how many tokens it would take from each source."""
+
     name: str
     tokens: int
     blocks: int
@@ -65,6 +69,8 @@ class StageEstimate:
 
 @dataclass(frozen=True)
 class Estimate:
+    """An estimate is the whole forecast of a build, which `sgt plan` prints."""
+
     sources: dict[str, SourceEstimate]
     languages: dict[str, float]
     tokens: int
@@ -82,6 +88,7 @@ class Estimate:
 
 
 def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Estimate:
+    """Forecast a build. `parameters` is the size of a model to be trained on it, if known."""
     inputs = list_inputs(recipe, progress.note)
     recipe, encoder = inputs.recipe, Encoder(inputs.tokenizer)
     refusals, warnings = review(inputs, progress.note)
@@ -101,7 +108,8 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
     sources = {}
     languages: Counter[str] = Counter()
     for i, (name, source) in enumerate(recipe.sources.items()):
-        whole, files = surveys[i].whole, sum(len(shard.files) for shard in inputs.shards[name])
+        whole = surveys[i].whole
+        files = sum(len(shard.files) for shard in inputs.shards[name])
         sources[name] = SourceEstimate(
             exact=surveys[i].exact,
             shards=files,
@@ -146,8 +154,9 @@ def estimate(recipe: Recipe, parameters: int | None, progress: Progress) -> Esti
 
 
 def _stages(recipe: Recipe, sizes: dict[str, int]) -> tuple[dict[str, int], list[StageEstimate]]:
-    """Also each source's tokens for training."""
-    left, stages = {name: max(size, 1) for name, size in sizes.items()}, []
+    """Give each source's tokens for training, and an estimate of each stage."""
+    left = {name: max(size, 1) for name, size in sizes.items()}
+    stages = []
     for stage in Mixture.each_of(recipe):
         names = list(stage.max_epochs)
         shares = stage.shares or natural_shares([sizes[name] for name in names])
@@ -165,11 +174,16 @@ def _stages(recipe: Recipe, sizes: dict[str, int]) -> tuple[dict[str, int], list
 def _share_refusals(
     recipe: Recipe, stages: list[StageEstimate], surveys: dict[str, Survey]
 ) -> Iterator[Refusal]:
-    """Those that a sample can show: where even a source's shortest document is too long."""
+    """The refusals of missed shares that a sample can show.
+
+    It shows one where even a source's shortest document is too long.
+    """
     for mixture, stage in zip(Mixture.each_of(recipe), stages, strict=True):
         wanted = stage.tokens_by_source
         shares = mixture.shares or natural_shares(list(wanted.values()))
-        train, val, stage_is_cut = {}, {}, bool(mixture.total_tokens)
+        train = {}
+        val = {}
+        stage_is_cut = bool(mixture.total_tokens)
         for name, held_out in zip(
             wanted, validation_quotas(mixture.validation_tokens, shares), strict=True
         ):
@@ -197,7 +211,8 @@ def _needs(
     inputs: Inputs, surveys: list[Survey], sources: dict[str, SourceEstimate], tokens: int
 ) -> tuple[int, dict[str, int], Load]:
     """The bytes to download, the bytes of disk by use, and what the shuffle has to move."""
-    recipe, itemsize = inputs.recipe, inputs.tokenizer.dtype.itemsize
+    recipe = inputs.recipe
+    itemsize = inputs.tokenizer.dtype.itemsize
     download = cache = stored = documents = 0.0
     for name, one in zip(recipe.sources, surveys, strict=True):
         whole, epochs = one.whole, sources[name].epochs
@@ -213,7 +228,7 @@ def _needs(
     load = Load(round(stored), output, recipe.block_tokens * itemsize, round(documents))
     scratch = load.scratch_bytes(output, load.documents)
     disk = {"cache": round(cache), "scratch": min(scratch, recipe.scratch_limit), "output": output}
-    if choose_route(load, recipe.scratch_limit, 0, _has_room(recipe)).waits_in_output:
+    if choose_route(load, recipe.scratch_limit, 0, _output_holds_scratch(recipe)).waits_in_output:
         disk["output"] = scratch
     return round(download), disk, load
 
@@ -248,7 +263,10 @@ def _warnings(recipe: Recipe, sources: dict[str, SourceEstimate], documents: int
 
 
 def _drop_warnings(source: str, dropped: dict[str, Dropped]) -> Iterator[str]:
-    """The rules of `quality` count together too, as they come from one line of the recipe."""
+    """Warn of each rule that drops over half of a source's documents.
+
+    The rules of `quality` count together too, as they come from one line of the recipe.
+    """
     shares = {reason: one.share for reason, one in dropped.items()}
     quality = [share for reason, share in shares.items() if reason.startswith("quality:")]
     if quality and max(quality) <= 0.5:
@@ -258,21 +276,24 @@ def _drop_warnings(source: str, dropped: dict[str, Dropped]) -> Iterator[str]:
             yield f"{source}: {reason} drops {share:.0%} of its documents. Check the examples."
 
 
-def _has_room(recipe: Recipe) -> bool:
+def _output_holds_scratch(recipe: Recipe) -> bool:
     return bool(sink_for(recipe.output).spare_room)
 
 
 def _shuffle_warnings(recipe: Recipe, load: Load) -> Iterator[str]:
-    """As on a cluster. One machine whose memory holds the cache does better."""
-    has_room = _has_room(recipe)
-    route = choose_route(load, recipe.scratch_limit, 0, has_room)
+    """Warn if the shuffle would read each token many times, or make very many requests.
+
+    It reckons with a cluster. One machine whose memory holds the cache does better.
+    """
+    output_holds_scratch = _output_holds_scratch(recipe)
+    route = choose_route(load, recipe.scratch_limit, 0, output_holds_scratch)
     if (reads := route.reads(load)) > 3:
         whole = load.scratch_bytes(load.output_bytes, load.documents)
         size = (reads - 1) * load.cache_bytes + load.output_bytes
         enough = next(
             limit
             for limit in itertools.count(whole // 2, whole // 20 + 1)
-            if choose_route(load, limit, 0, has_room).reads(load) <= 3
+            if choose_route(load, limit, 0, output_holds_scratch).reads(load) <= 3
         )
         yield (
             f"The shuffle would read each token {reads} times, {terminal.size(size)} in all, "

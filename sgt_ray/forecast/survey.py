@@ -27,10 +27,12 @@ _BEFORE_A_CHANGE, _CHANGE_CHARACTERS = 20, 200
 
 @dataclass(frozen=True)
 class Dropped:
+    """`Dropped` tells what one rule drops from a source: its share, and some examples."""
+
     share: float
-    """Of the documents that have text. Each counts for the first rule that drops it."""
+    """The share of the documents with text. Each counts for the first rule that drops it."""
     examples: list[tuple[str, int, str]]
-    """A shard, a row, and the start of its text."""
+    """For each example: its shard, its row, and the start of its text."""
     values: list[float | str | None]
     """For each example, what the rule measured or found."""
 
@@ -46,8 +48,8 @@ class Change:
 
 
 @dataclass
-class _Changes(Tally):
-    """This tally also keeps the first changes of each rule."""
+class _ChangeTally(Tally):
+    """This tally counts as any does, and keeps the first changes of each rule as examples."""
 
     seen: dict[str, list[Change]] = field(default_factory=lambda: defaultdict(list))
     pii_kinds: Sequence[str] = ()
@@ -64,6 +66,8 @@ class _Changes(Tally):
 
 @dataclass(frozen=True)
 class Survey:
+    """A survey estimates a whole source from its cached shards and a sample of the others."""
+
     whole: Sample
     cached: Sample
     remote_share: float
@@ -76,12 +80,12 @@ class Survey:
 
 
 @dataclass
-class _Look:
-    """The start of a part, and the bytes of the source that it stands for."""
+class _SampledPart:
+    """A sampled part holds what was read from a part's start, and the bytes that it stands for."""
 
     part: Part
     stands_for: float
-    tally: _Changes
+    tally: _ChangeTally
     seen: Sample = field(default_factory=Sample)
     kept: list[Document] = field(default_factory=list)
 
@@ -90,7 +94,9 @@ class _Look:
         return self.stands_for / max(self.seen.bytes, 1)
 
 
-class _Counted(NamedTuple):
+class _WeightedTally(NamedTuple):
+    """A weighted tally is a shard's tally, with the factor that scales it up to the source."""
+
     shard: Shard
     tally: Tally
     weight: float
@@ -99,42 +105,51 @@ class _Counted(NamedTuple):
 def survey(
     name: str, inputs: Inputs, encoder: Encoder, budget: int, note: Callable[[str], None]
 ) -> Survey:
+    """Estimate what a source holds, reading about `budget` bytes of its uncached shards."""
     shards = inputs.shards[name]
     cached, counted, others, lengths = _from_cache(shards, inputs)
     cleaner = inputs.cleaners.get(name)
     kinds = cleaner.settings.pii_kinds if cleaner else ()
-    looks = [_Look(*pair, _Changes(pii_kinds=kinds)) for pair in spread(others).items()]
+    sampled_parts = [
+        _SampledPart(*pair, _ChangeTally(pii_kinds=kinds)) for pair in spread(others).items()
+    ]
     # The cache does not hold the texts as they were.
-    is_for_changes = not looks and cleaner and cleaner.changes_text
-    shown = [_Look(Part(shards[0]), 0, _Changes(pii_kinds=kinds))] if is_for_changes else looks
+    is_for_changes = not sampled_parts and cleaner and cleaner.changes_text
+    shown = (
+        [_SampledPart(Part(shards[0]), 0, _ChangeTally(pii_kinds=kinds))]
+        if is_for_changes
+        else sampled_parts
+    )
     cleaners = {name: cleaner.without("score")} if cleaner else {}
     reading = inputs.reading
     if cleaner and not cleaner.gpus:
         reading = cleaner.reading(reading)
 
-    def read(look: _Look) -> None:
-        with watching("plan", lambda: f"a sample of {look.part.name}", note):
+    def read(sampled: _SampledPart) -> None:
+        with watching("plan", lambda: f"a sample of {sampled.part.name}", note):
             share = budget // len(shown)
-            look.seen = sample(look.part, share, reading, encoder, cleaners, look.tally, look.kept)
+            sampled.seen = sample(
+                sampled.part, share, reading, encoder, cleaners, sampled.tally, sampled.kept
+            )
 
     storage.each(shards[0].file.url, read, shown)
     changes: dict[str, list[Change]] = defaultdict(list)
-    for rule, some in (pair for look in shown for pair in look.tally.seen.items()):
+    for rule, some in (pair for sampled in shown for pair in sampled.tally.seen.items()):
         changes[rule] = [*changes[rule], *some][:EXAMPLES]
     size = sum(shard.file.size for shard in others)
-    exact = sum(look.seen.bytes for look in looks) == size
-    if looks and cleaner and cleaner.settings.score and not cleaner.settings.score.top:
+    exact = sum(sampled.seen.bytes for sampled in sampled_parts) == size
+    if sampled_parts and cleaner and cleaner.settings.score and not cleaner.settings.score.top:
         with watching("plan", lambda: f"the score of {name!r}", note):
-            _score_some(name, looks, cleaner, note)
+            _score_some(name, sampled_parts, cleaner, note)
         exact = False
 
     whole = replace(cached)
-    for look in looks:
-        whole.add(look.seen.scaled(look.weight))
-        counted.append(_Counted(look.part.shard, look.tally, look.weight))
+    for sampled in sampled_parts:
+        whole.add(sampled.seen.scaled(sampled.weight))
+        counted.append(_WeightedTally(sampled.part.shard, sampled.tally, sampled.weight))
     remote = sum(shard.file.size for shard in others if not storage.is_local(shard.file.url))
     density = whole.tokens / whole.characters if whole.characters else 1
-    lengths += [round(len(one.text) * density) for look in looks for one in look.kept]
+    lengths += [round(len(one.text) * density) for sampled in sampled_parts for one in sampled.kept]
     shares = _shares(counted, whole.documents)
     return Survey(
         whole, cached, remote / max(size, 1), exact, *shares, dict(changes), min(lengths, default=0)
@@ -143,7 +158,7 @@ def survey(
 
 def _from_cache(
     shards: Sequence[Shard], inputs: Inputs
-) -> tuple[Sample, list[_Counted], list[Shard], list[int]]:
+) -> tuple[Sample, list[_WeightedTally], list[Shard], list[int]]:
     """What the cached shards hold, their tallies, the other shards, and some shortest lengths."""
     loaded, _ = inputs.cache.load([part for shard in shards for part in shard.parts])
     loaded = Freshness(inputs.cleaners, inputs.has_val).among(loaded)
@@ -153,7 +168,8 @@ def _from_cache(
             others.append(shard)
             continue
         cached.bytes += shard.file.size
-        counted.append(_Counted(shard, tally := Tally(), 1))
+        tally = Tally()
+        counted.append(_WeightedTally(shard, tally, 1))
         for part in map(loaded.__getitem__, shard.parts):
             cached.add(Sample(0, len(part.lengths), part.tokens, part.tally.characters))
             tally.extend(part.tally)
@@ -162,29 +178,35 @@ def _from_cache(
 
 
 def _score_some(
-    name: str, looks: list[_Look], cleaner: Cleaner, note: Callable[[str], None]
+    name: str, sampled_parts: list[_SampledPart], cleaner: Cleaner, note: Callable[[str], None]
 ) -> None:
-    """A model may take a second for a text, so score a few, and take the rest to be like them."""
+    """Estimate what `score` drops, by scoring a few texts and taking the rest to be like them.
+
+    A model may take a second for a text.
+    """
     if cleaner.gpus and not cleaner.classifier:
         note(f"{name}: its score function needs a GPU, so what it drops is not estimated.")
         return
-    scorer, shuffler = cleaner.on_cpus().only("score"), random.Random(0)
-    queues = [shuffler.sample(look.kept, len(look.kept)) for look in looks]
+    scorer = cleaner.on_cpus().only("score")
+    shuffler = random.Random(0)
+    queues = [shuffler.sample(sampled.kept, len(sampled.kept)) for sampled in sampled_parts]
     tried, passed, deadline = Sample(), Sample(), None
     for first in range(0, max(map(len, queues)), _SCORED_AT_ONCE):
-        for look, queue in zip(looks, queues, strict=True):
+        for sampled, queue in zip(sampled_parts, queues, strict=True):
             some = queue[first : first + _SCORED_AT_ONCE]
             tried.add(_amount(some))
-            passed.add(_amount(list(clean(some, look.tally, scorer.rules))))
+            passed.add(_amount(list(clean(some, sampled.tally, scorer.rules))))
         deadline = deadline or time.monotonic() + _SCORING_SECONDS  # Loading is not counted.
         if time.monotonic() > deadline:
             break
     by_count = passed.documents / max(tried.documents, 1)
     by_length = passed.characters / max(tried.characters, 1)
-    for look in looks:
-        look.tally.skipped["score"] = round(look.seen.documents * (1 - by_count))
-        documents = look.seen.documents - look.tally.skipped["score"]
-        look.seen = replace(look.seen.scaled(by_length), bytes=look.seen.bytes, documents=documents)
+    for sampled in sampled_parts:
+        sampled.tally.skipped["score"] = round(sampled.seen.documents * (1 - by_count))
+        documents = sampled.seen.documents - sampled.tally.skipped["score"]
+        sampled.seen = replace(
+            sampled.seen.scaled(by_length), bytes=sampled.seen.bytes, documents=documents
+        )
     if tried.documents < sum(map(len, queues)):
         note(f"{name}: the share that `score` drops is from {tried.documents:,} documents.")
 
@@ -193,7 +215,9 @@ def _amount(documents: Sequence[Document]) -> Sample:
     return Sample(0, len(documents), 0, sum(len(one.text) for one in documents))
 
 
-def _shares(counted: Sequence[_Counted], kept: int) -> tuple[dict[str, Dropped], dict[str, float]]:
+def _shares(
+    counted: Sequence[_WeightedTally], kept: int
+) -> tuple[dict[str, Dropped], dict[str, float]]:
     dropped: dict[str, float] = defaultdict(float)
     changed: dict[str, float] = defaultdict(float)
     examples, values = defaultdict(list), defaultdict(list)
