@@ -48,7 +48,7 @@ def with_positions(
 
 
 def column_names(shard: Shard, reading: Reading) -> list[str]:
-    """With dots for nesting. In JSONL, those of the first thousand rows."""
+    """A shard's columns, with dots for nesting. In JSONL, those of the first thousand rows."""
     if not hasattr(reader := reader_of(shard), "column_names"):
         raise SgtError(f"{shard.file.name}: its format, {shard.format}, has no columns.")
     refuse_lfs_pointer(shard.file)
@@ -57,4 +57,5 @@ def column_names(shard: Shard, reading: Reading) -> list[str]:
 
 
 def reader_of(shard: Shard) -> ModuleType:
+    """The module that reads a shard's format."""
     return import_module(f"sgt_ray.sources.{shard.format}")

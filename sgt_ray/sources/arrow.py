@@ -54,7 +54,10 @@ def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
 
 
 def row_count(stream: BinaryIO) -> int | None:
-    """Of the seekable form, whose batches are often too large to tell how far a sample has come."""
+    """The rows of a file in the seekable form, and None for a stream.
+
+    That form's batches are often too large to tell how far a sample has come.
+    """
     import pyarrow.dataset
 
     position = stream.tell()
@@ -67,14 +70,20 @@ def row_count(stream: BinaryIO) -> int | None:
 
 
 def _checked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Arrow has no checksums, and a damaged offset would crash the process that follows it."""
+    """Validate each batch, and cut it into small ones.
+
+    Arrow has no checksums, and a damaged offset would crash the process that follows it.
+    """
     for batch in batches:
         batch.validate(full=True)
         yield from (batch.slice(row, _BATCH_ROWS) for row in range(0, len(batch), _BATCH_ROWS))
 
 
 def _refuse_unfinished(stream: BinaryIO, size: int) -> None:
-    """pyarrow takes a stream that was cut between two batches for a whole one."""
+    """Refuse a stream that does not end where its file does.
+
+    pyarrow takes a stream that was cut between two batches for a whole one.
+    """
     if stream.tell() < size:
         raise pa.ArrowInvalid("more follows the end of its stream")
     stream.seek(size - len(_END_OF_STREAM))

@@ -23,7 +23,10 @@ def refuse_lfs_content(content: bytes, file: File) -> None:
 
 
 def refuse_mostly_bad(name: str, bad: BadRows, good: int, max_share: float) -> None:
-    """`good` counts the rows with text, kept or not. Empty rows prove nothing either way."""
+    """Stop at a large shard that has over `max_share` of bad rows.
+
+    `good` counts the rows with text, kept or not. Empty rows prove nothing either way.
+    """
     rows = len(bad) + good
     if bad.first and rows >= LARGE_SHARD_ROWS and len(bad) > max_share * rows:
         raise SgtError(

@@ -65,7 +65,7 @@ class Listing:
 
     files: list[File] = field(default_factory=list)
     left_out: dict[str, list[File]] = field(default_factory=lambda: defaultdict(list))
-    """By one of the `REASONS`."""
+    """The files that are not read, by one of the `REASONS`."""
 
     def leave_out(self, reason: str, files: Iterable[File]) -> None:
         if unwanted := set(files):
@@ -87,7 +87,10 @@ def some_names(files: Sequence[File]) -> str:
 
 
 def choose(matches: Sequence[File], path: str, source: Source, is_exam: bool = False) -> Listing:
-    """Sort what a folder or a glob matches. An exam is meant to have a test split."""
+    """Sort what a folder or a glob matches into shards and files that are left out.
+
+    An exam is meant to have a test split, so it keeps that.
+    """
     # Hidden files and folders, such as .git, count only where the path itself names them.
     listing = Listing([file for file in matches if file.name.count("/.") <= path.count("/.")])
     if hidden := [file for file in set(matches) - set(listing.files) if _is_hidden_data(file)]:
@@ -117,7 +120,7 @@ def choose(matches: Sequence[File], path: str, source: Source, is_exam: bool = F
 
 
 def written_by_builds(files: Iterable[File], path: str) -> list[File]:
-    """Those of any output, curation or cache, unless the path leads into it."""
+    """The files that belong to an output, a curation or a cache, unless `path` leads into it."""
     by_folder = defaultdict(list)
     for file in files:
         for pattern, mark in _MARKS.items():
@@ -126,7 +129,9 @@ def written_by_builds(files: Iterable[File], path: str) -> list[File]:
     written = []
     for (folder, mark), some in by_folder.items():
         with suppress(FileNotFoundError):
-            written += some if not mark or storage.stat(f"{folder}/{mark}") else []
+            if mark:
+                storage.stat(f"{folder}/{mark}")  # Without its mark, the folder is not ours.
+            written += some
     return written
 
 
@@ -153,7 +158,10 @@ def _is_hidden_data(file: File) -> bool:
 
 
 def _may_hold_data(others: Sequence[File], shards: Sequence[File]) -> list[File]:
-    """Archives, files about as large as a shard, and many small ones of one kind."""
+    """The files among `others` that look like data.
+
+    Those are archives, files about as large as a shard, and many small ones of one kind.
+    """
     by_ending, found = defaultdict(list), []
     for file in others:
         name = file.name.lower().rpartition("/")[2]

@@ -18,6 +18,7 @@ _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 @contextmanager
 def naming_damage(shard: Shard, format: str) -> Iterator[None]:
+    """Turn pyarrow's errors about a file's content into a message that names the shard."""
     try:
         yield
     except (pa.ArrowException, OSError) as error:
@@ -36,7 +37,10 @@ def documents(
     reading: Reading,
     tally: Tally,
 ) -> Iterator[Document]:
-    """`batches` is not started until the schema is seen to have the columns."""
+    """Yield a document for each row of the batches that has text.
+
+    `batches` is not started until the schema is seen to have the columns.
+    """
     shard = part.shard
     encoding = shard.layout.encoding if _holds_bytes(schema, shard) else "utf-8"
     names = wanted(schema, shard, reading)
@@ -77,6 +81,7 @@ def _nested(paths: Iterable[list[str]], values: Iterable[Any]) -> dict[str, Any]
 def rows(
     batches: Iterable[pa.RecordBatch], shard: Shard, tally: Tally
 ) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each row's number and all its columns, as JSON would have them."""
     for fields in (fields for batch in batches for fields in batch.to_pylist()):
         tally.rows += 1
         try:
@@ -87,9 +92,10 @@ def rows(
 
 
 def _as_in_json(value: Any, encoding: str, depth: int = 0) -> Any:
-    """These formats give each object the keys of all others, as nulls, such as a call's arguments.
+    """Decode a row's bytes, and remove the null keys that its inner objects were given.
 
-    A row and its messages keep theirs, which say what layout they have.
+    These formats give each object the keys of all others, such as a call's arguments. A row and its
+    messages keep theirs, which say what layout they have.
     """
     if isinstance(value, bytes) and depth == 1:
         return value.decode(encoding)

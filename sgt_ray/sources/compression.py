@@ -34,7 +34,7 @@ def compression_of(name: str) -> str | None:
 
 
 def plain_chunks(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    """Inflated if the file's name is an archive's, and otherwise as they are."""
+    """Inflate the chunks if the file's name is an archive's, and otherwise pass them on."""
     compression = compression_of(name)
     return inflate(chunks, compression, name) if compression else chunks
 
@@ -53,7 +53,8 @@ def inflate(chunks: Iterable[bytes], compression: str, name: str) -> Iterator[by
                 # Tapes and some tools pad a member with zeros.
                 if member and not (data := data.lstrip(b"\0")):
                     break
-                member, offset = DECOMPRESSORS[compression](), taken - len(data)
+                member = DECOMPRESSORS[compression]()
+                offset = taken - len(data)
             try:
                 plain = member.decompress(data, _CHUNK_BYTES)
             except _ERRORS as error:

@@ -38,7 +38,10 @@ def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> I
 def rows(
     stream: BinaryIO, part: Part, reading: Reading, tally: Tally
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """The header is found by the shard's `text_field`, which may be any of its columns."""
+    """Yield each row's number and all its cells.
+
+    The header is found by the shard's `text_field`, which may be any of its columns.
+    """
     return _cells(stream, part, reading, tally, every_column=True)
 
 
@@ -91,7 +94,7 @@ def _cells(
 
 
 def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
-    """Those of any row that may be the header, the likeliest first."""
+    """The names in any row that may be the header, the likeliest first."""
     if shard.layout.header:
         return list(shard.layout.header)
     top = list(islice(_lines(stream, shard, reading.max_line_bytes), SEARCHED_LINES))
@@ -125,6 +128,7 @@ def _rows(
 
 
 def _fault(row: int, cells: list[str], header: Header, text_at: int) -> BadRow | None:
+    """What is wrong with a row, if anything: an invalid byte, or a wrong number of cells."""
     if any(map(has_invalid_bytes, cells)):
         return BadRow(row, INVALID_TEXT, "an invalid byte")
     # An empty cell too many is harmless, unless its separator may be the end of the text.
@@ -144,7 +148,10 @@ def _lines(stream: BinaryIO, shard: Shard, limit: int) -> Iterator[str]:
 
 
 def _decoded_lines(stream: BinaryIO, shard: Shard, limit: int) -> Iterator[str]:
-    """Line ends become LF within cells too, so a file saved on Windows gives the same tokens."""
+    """Yield the file's lines as text.
+
+    Line ends become LF within cells too, so a file saved on Windows gives the same tokens.
+    """
     name, encoding = shard.file.name, shard.layout.encoding
     chunks = plain_chunks(storage.chunks(stream, _CHUNK_BYTES), name)
     # Only the parser knows where a row ends, so an invalid byte is left for `_fault` to find.

@@ -18,14 +18,14 @@ _STATED = re.compile(r'"?sep=(.)"?\s*')
 
 
 class Header(NamedTuple):
-    """This is the row that names the columns, and what it shows of how the others are typed."""
+    """A header is the row that names the columns, and shows how the other rows are typed."""
 
     line: int
-    """Where it ends. A name may hold a line break."""
+    """The line on which it ends. A name may hold a line break."""
     names: list[str]
     delimiter: str
     is_spaced: bool
-    """A header typed as `a, b` means that the rows are typed so too."""
+    """Whether it is typed as `a, b`, which means that the rows are typed so too."""
     titles: int
     """How many rows with some content stand above it."""
     is_tsv: bool
@@ -68,17 +68,21 @@ def find_header(top: Sequence[str], shard: Shard) -> Header:
 
 
 def _given_header(top: Sequence[str], shard: Shard) -> Header:
-    """The separator is the one under which the first row has a cell for each name."""
+    """Make a header of the recipe's `columns`.
+
+    The separator is the one under which the first row has a cell for each name.
+    """
     firsts = [row for row in possible_headers(top, shard) if not row.titles]
-    names, stated = list(shard.layout.header), bool(_STATED.fullmatch(top[0]))
+    names = list(shard.layout.header)
+    lines_above = 1 if _STATED.fullmatch(top[0]) else 0  # Such as Excel's `sep=;`.
     for first in firsts:
         # A quote that is only text would join the cells after it.
-        unquoted = top[stated].rstrip("\r\n").split(first.delimiter)
+        unquoted = top[lines_above].rstrip("\r\n").split(first.delimiter)
         if len(unquoted) == len(names) or (
             len(first.names) >= len(names) and not any(first.names[len(names) :])
         ):
             # In data, a space after a separator and a quoted cell show nothing of the other rows.
-            return first._replace(line=stated, names=names, is_spaced=False, is_quoted=False)
+            return first._replace(line=lines_above, names=names, is_spaced=False, is_quoted=False)
     widest = max((len(row.names) for row in firsts), default=0)
     raise SgtError(
         f"{shard.file.name}: `columns` has {len(names)} names, and its first row {widest} cell(s)."
@@ -86,7 +90,7 @@ def _given_header(top: Sequence[str], shard: Shard) -> Header:
 
 
 def possible_headers(top: Sequence[str], shard: Shard) -> list[Header]:
-    """From the top down, under each separator."""
+    """The rows that may be the header, from the top down, under each separator."""
     for number, line in enumerate(takewhile(lambda line: '"' not in line, top), 1):
         if re.fullmatch(r"```[ct]sv\s*", line):
             raise SgtError(
@@ -102,12 +106,16 @@ def possible_headers(top: Sequence[str], shard: Shard) -> list[Header]:
 
 
 def _candidates(top: Sequence[str], delimiter: str) -> Iterator[Header]:
-    """A row that is no wider than an earlier one is data, even if a cell of it says `text`."""
+    """Yield the rows that may be the header under one separator.
+
+    A row that is no wider than an earlier one is data, even if a cell of it says `text`.
+    """
     reader = csv.reader((line[:65536] for line in top), delimiter=delimiter, skipinitialspace=True)
     titles = widest = start = 0
     with suppress(csv.Error):  # Reading the rows names the fault.
         for cells in reader:
-            names, typed = list(map(plain, cells)), "".join(top[start : reader.line_num])
+            names = list(map(plain, cells))
+            typed = "".join(top[start : reader.line_num])
             if (width := sum(map(bool, names))) > widest:
                 is_spaced = f"{delimiter} " in re.sub(r'"[^"]*"', "x", typed)
                 is_quoted = any(one.lstrip().startswith('"') for one in typed.split(delimiter))
@@ -115,5 +123,6 @@ def _candidates(top: Sequence[str], delimiter: str) -> Iterator[Header]:
                 yield Header(
                     reader.line_num, names, delimiter, is_spaced, titles, is_tsv, is_quoted
                 )
-            titles += bool(typed.strip(f'{DELIMITERS}" \n'))
+            if typed.strip(f'{DELIMITERS}" \n'):
+                titles += 1
             widest, start = max(widest, width), reader.line_num

@@ -19,11 +19,11 @@ _ENCLOSED = re.compile(r'"(?:[^"]|"")*+"')
 _LIST_SEPARATORS = ",;"  # Excel quotes a cell that holds its locale's, even in a TSV.
 
 ReadAgain = Callable[[], AbstractContextManager[Iterable[str]]]
-"""Gives the lines below the header once more, and then lets the first reading go on."""
+"""A function that gives the lines below the header again, then lets the first reading go on."""
 
 
 class Row(NamedTuple):
-    """This is a row of a file, as it was typed and as it was parsed."""
+    """A row keeps its lines as they were typed beside its parsed cells, to show its quotes."""
 
     line: int
     typed: list[str]
@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 
 def parsed_rows(lines: Iterable[str], first: int, header: Header, encloses: bool) -> Iterator[Row]:
-    """`first` is the number of the first line."""
+    """Parse lines into rows, with or without quoting. `first` is the first line's number."""
     typed: list[str] = []
 
     def noted() -> Iterator[str]:

@@ -20,7 +20,10 @@ def has_plain_lines(encoding: str) -> bool:
 
 
 def has_invalid_bytes(text: str) -> bool:
-    """Python's `surrogateescape` leaves each as a lone surrogate, which no valid text holds."""
+    """Whether decoding met a byte that it could not read.
+
+    Python's `surrogateescape` leaves each as a lone surrogate, which no valid text holds.
+    """
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -29,7 +32,10 @@ def has_invalid_bytes(text: str) -> bool:
 
 
 def has_foreign_bom(head: bytes, encoding: str) -> bool:
-    """UTF-8 often decodes as cp932 or cp1252 without an error, to nonsense."""
+    """Whether a file starts with UTF-8's BOM, though another encoding is set.
+
+    UTF-8 often decodes as cp932 or cp1252 without an error, to nonsense.
+    """
     return head.startswith(codecs.BOM_UTF8) and not is_utf8(encoding)
 
 
@@ -56,7 +62,7 @@ def refuse_other_than_text(head: bytes, name: str, encoding: str) -> None:
 
 
 def without_fence(lines: Iterator[str]) -> Iterator[str]:
-    """A table that was copied from a chat may have Markdown's fence around it, which goes blank."""
+    """Blank out the Markdown fence that a table copied from a chat may have around it."""
     for line in lines:
         if _FENCE.fullmatch(line):
             yield "\n"

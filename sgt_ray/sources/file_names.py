@@ -7,7 +7,7 @@ import pyarrow as pa
 
 
 class FileNames:
-    """This table has the names of some shards' files, by the shards' places in a list."""
+    """This table finds the file behind each row of some shards, which go by their numbers."""
 
     def __init__(self, shards: Sequence[Sequence[str]]) -> None:
         """`shards` has the `file_names` of each."""

@@ -9,7 +9,10 @@ from sgt_ray.sources.shard import Part, Reading, Tally
 
 
 def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
-    """A mirror of a site also has pages that are named like `index.php?id=1`."""
+    """Yield the main text of each file that is a page, by its name or by its content.
+
+    A mirror of a site also has pages that are named like `index.php?id=1`.
+    """
     files = part.shard.files
     for file, content in zip(files, text.contents(files, reading.max_line_bytes), strict=True):
         tally.rows += 1

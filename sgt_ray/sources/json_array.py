@@ -17,7 +17,10 @@ def is_array(head: bytes) -> bool:
 
 
 def items(chunks: Iterable[bytes], name: str, limit: int) -> Iterator[bytes]:
-    """The JSON of each. After a fault nobody can tell where the next starts, so it is an error."""
+    """Yield the JSON of each item.
+
+    After a fault nobody can tell where the next starts, so a fault is an error.
+    """
     texts = codecs.iterdecode(chunks, "utf-8", "surrogateescape")
     text, at, number, expected = "", 0, 0, "["
 

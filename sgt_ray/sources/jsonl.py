@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class _LineTooLong(Exception):
-    pass
+    """This error ends the reading at a line that is longer than `max_line_bytes`."""
 
 
 def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
@@ -42,6 +42,7 @@ def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> I
 def rows(
     stream: BinaryIO, part: Part, reading: Reading, tally: Tally
 ) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each row's number and its whole object."""
     return _parsed(stream, part, reading, tally, fields_of)
 
 
@@ -163,12 +164,13 @@ def _lines(chunks: Iterable[bytes], limit: int) -> Iterator[bytes]:
             return line
 
         def hold(piece: bytes) -> None:
-            if unfinished.tell() + len(piece) - piece.endswith(b"\n") > limit:
+            size = len(piece) - 1 if piece.endswith(b"\n") else len(piece)
+            if unfinished.tell() + size > limit:
                 raise _LineTooLong
             unfinished.write(piece)
 
         for chunk in filter(None, chunks):
-            lines = io.BytesIO(chunk).readlines()  # Several times as fast as bytes.split.
+            lines = io.BytesIO(chunk).readlines()  # This is faster than bytes.split.
             rest = b"" if chunk.endswith(b"\n") else lines.pop()
             # Only the first line can have begun earlier, and none is longer than its chunk.
             suspects = 1 if len(chunk) <= limit else len(lines)

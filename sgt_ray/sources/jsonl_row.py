@@ -14,7 +14,7 @@ _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", bool: "a bo
 
 
 def document_of(part: Part, keeps_columns: bool, line: str, row: int) -> Document | BadRow | None:
-    """None for a blank line, and for a text that is empty or null."""
+    """Make a line's document. Gives None for a blank line, and for an empty or null text."""
     if not isinstance(fields := fields_of(line, row), dict):
         return fields
     shard = part.shard
@@ -31,7 +31,7 @@ def document_of(part: Part, keeps_columns: bool, line: str, row: int) -> Documen
 
 
 def fields_of(line: str, row: int) -> dict[str, Any] | BadRow | None:
-    """None for a blank line."""
+    """Parse a line into its object. Gives None for a blank line."""
     try:
         # Files that were joined end to end have a BOM on later lines too.
         value: Any = _parse(line.removeprefix("\ufeff"))
@@ -57,7 +57,7 @@ def fields_of(line: str, row: int) -> dict[str, Any] | BadRow | None:
 
 
 def names_in(line: str) -> list[str]:
-    """With dots for nesting. There are none unless the line is an object."""
+    """The fields of a line, with dots for nesting. There are none unless it is an object."""
     with suppress(ValueError, RecursionError):
         if isinstance(fields := _parse(line), dict):
             return list(_names(fields))

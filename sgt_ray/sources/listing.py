@@ -102,12 +102,10 @@ def _listing(
     listing = choose(matches, path, source, is_exam)
     if listing.files:
         return listing
-    for reason in listing.left_out.keys() & {"evaluation_split", "maybe_split", "earlier_output"}:
-        why = (
-            REASONS[reason]
-            if where.endswith(".path")
-            else REASONS[reason].removesuffix(" in `path`")
-        )
+    if reasons := listing.left_out.keys() & {"evaluation_split", "maybe_split", "earlier_output"}:
+        why = REASONS[next(iter(reasons))]
+        if not where.endswith(".path"):
+            why = why.removesuffix(" in `path`")
         raise SgtError(f"{where}: {without_secrets(path)} has only files {why}.")
     raise SgtError(
         f"{where}: nothing at {without_secrets(path)} is named like a shard (.jsonl, "
@@ -117,7 +115,7 @@ def _listing(
 
 
 def _refuse_unspellable(files: Iterable[File]) -> None:
-    """The indexes and the manifest hold the names as UTF-8."""
+    """Refuse names that are not UTF-8, in which the indexes and the manifest hold them."""
     if odd := [file.name for file in files if re.search("[\ud800-\udfff]", file.name)]:
         raise SgtError(
             f"{len(odd):,} file(s) have names that are not UTF-8, such as {os.fsencode(odd[0])!r}. "
@@ -134,9 +132,11 @@ def _named_apart(files: Iterable[File]) -> Iterator[File]:
 
 
 def as_shards(name: str, source: Source, files: list[File], reading: Reading) -> list[Shard]:
-    for file in files if source.format not in (None, "warc") else ():
-        if format_of(file) == "warc":
-            raise SgtError(f"{file.name} is a crawl's archive. Remove `format` from {name!r}.")
+    """Make a source's files into shards, each with its format and how to read it."""
+    if source.format not in (None, "warc"):
+        for file in files:
+            if format_of(file) == "warc":
+                raise SgtError(f"{file.name} is a crawl's archive. Remove `format` from {name!r}.")
     if source.extractor == "trafilatura" and not find_spec("trafilatura"):
         raise SgtError('That `extractor` is an extra. In a clone: pip install ".[trafilatura]"')
     if source.has_a_file_each:
@@ -170,12 +170,14 @@ def _shard(file: File, source: Source) -> Shard:
         raise SgtError(f"`extractor` is for WARC files and `format: html`, not for {file.name}.")
     if source.text_field != "text" and format == "warc":
         raise SgtError(f"`text_field` names a column, and {file.name} holds web pages. Remove it.")
-    columns = (
-        *(getattr(source.filters, "where", None) or ()),
-        *filter(None, [source.original_field]),
-    )
-    for column in (one for one in columns if format == "warc" and one not in PAGE_COLUMNS):
-        raise SgtError(f"{file.name}: no column {column!r} for `where`, in {list(PAGE_COLUMNS)}.")
+    columns: tuple[str, ...] = tuple(getattr(source.filters, "where", None) or ())
+    if source.original_field:
+        columns += (source.original_field,)
+    for column in columns:
+        if format == "warc" and column not in PAGE_COLUMNS:
+            raise SgtError(
+                f"{file.name}: no column {column!r} for `where`, in {list(PAGE_COLUMNS)}."
+            )
     if file.size > PART_BYTES and file.name.lower().endswith(".json"):
         with storage.open_file(file) as stream:
             plain_lines &= not json_array.is_array(stream.read(4096))

@@ -49,7 +49,7 @@ def is_metadata(file: File) -> bool:
 
 
 def shards_among(files: Sequence[File], format: Format | None) -> list[File]:
-    """Those that are named like shards: of this format, or else of the likeliest kind there."""
+    """The files that are named like shards: of this format, or else of the likeliest kind."""
     if format == "html":
         return [file for file in files if not (_BESIDE_PAGES.search(file.name) or format_of(file))]
     named = [file for file in files if (own := format_of(file)) and format in (None, own)]
@@ -62,7 +62,10 @@ def shards_among(files: Sequence[File], format: Format | None) -> list[File]:
 
 
 def _rank(file: File) -> int:
-    """Beside shards of a lower rank, a file is taken for their metadata."""
+    """How unlikely a file is to be a shard, by its name.
+
+    Beside shards of a lower rank, a file is taken for their metadata.
+    """
     name = file.name.lower().rpartition("/")[2]
     # `datasets` keeps the results of `map` and `filter` beside the data, as cache-*.arrow.
     if name in _METADATA or (name.startswith("cache-") and name.endswith(".arrow")):

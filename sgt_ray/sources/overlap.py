@@ -56,7 +56,10 @@ def read_twice(sources: Mapping[str, Sequence[Shard]], reading: Reading) -> Iter
 
 
 def in_two_forms(shards: Sequence[Shard], reading: Reading) -> Iterator[tuple[Shard, Shard]]:
-    """Such as a.jsonl and parquet/a.parquet: one name with two endings, and one first text."""
+    """Yield pairs of shards that hold the same data, such as a.jsonl and parquet/a.parquet.
+
+    They have one name with two endings, and the same first text.
+    """
     by_stem: dict[str, dict[str, list[Shard]]] = defaultdict(lambda: defaultdict(list))
     for shard in shards:
         if shard.has_rows and shard.format != "tokens":

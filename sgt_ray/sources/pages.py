@@ -28,13 +28,13 @@ def looks_like_html(content: bytes) -> bool:
 
 
 def is_binary(content: bytes) -> bool:
-    """As a server may send under the type of a page."""
+    """Whether content is a PDF or other binary data, which a server may send as a page."""
     has_zeros = b"\0" in content[:512] and not content.startswith((b"\xff\xfe", b"\xfe\xff"))
     return content.startswith(b"%PDF") or (has_zeros and not looks_like_html(content))
 
 
 def main_text(content: bytes, charset: str | None, part: Part) -> str:
-    """`charset` is what the server said."""
+    """Extract a page's main text. `charset` is what the server said."""
     page = _parsed(content, charset, part.shard.layout.encoding)
     page.remove(_NO_TEXT).strip_tags("ruby, rb")  # resiliparse would drop the kanji too.
     extract = _by_trafilatura if part.shard.layout.extractor == "trafilatura" else _by_resiliparse
@@ -44,7 +44,7 @@ def main_text(content: bytes, charset: str | None, part: Part) -> str:
 def as_document(
     text: str, part: Part, tally: Tally, columns: dict[str, Any] | None = None
 ) -> Iterator[Document]:
-    """The latest row's, unless it has no text, or is not in the encoding that it declares."""
+    """Yield the latest row's document, unless its text is empty or in a wrong encoding."""
     if not text.strip():
         tally.skip(tally.rows, "empty")
     elif text.count("\ufffd") > max(_FEW_INVALID, _MOST_INVALID_SHARE * len(text)):
@@ -54,7 +54,10 @@ def as_document(
 
 
 def _parsed(content: bytes, charset: str | None, encoding: str) -> Any:
-    """Decoded and parsed as by a browser. That also bounds the depth, which is slow to extract."""
+    """Decode and parse a page as a browser does.
+
+    That also bounds its depth, and a deep page is slow to extract.
+    """
     label = charset if encoding == "utf-8" else encoding
     try:
         return turbohtml.parse(content, encoding=label, detect_encoding=True, positions=False)

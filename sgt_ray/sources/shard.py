@@ -29,7 +29,7 @@ WITHHELD = ("where", "url_blocklist", "transform")
 
 
 def without_commit(name: str) -> str:
-    """So that a file on the Hub keeps its tokens through other commits."""
+    """Remove the commit from a Hub file's name, so that it keeps its tokens through others."""
     return re.sub(r"^(hf://[^@]*)@[^/]*", r"\1", name)
 
 
@@ -44,11 +44,11 @@ class Layout(NamedTuple):
     takes_lists: bool = False
     """Whether any value can be the text, as `strings_in` gives it."""
     quotes: bool | None = None
-    """CSV: whether quotes enclose cells, if the recipe says."""
+    """Whether quotes enclose a CSV's cells, if the recipe says."""
     header: tuple[str, ...] = ()
-    """CSV: the columns' names, for a file that does not have them."""
+    """The names of a CSV's columns, for a file that does not have them."""
     extractor: str = "resiliparse"
-    """Web pages: what takes the main text out of them."""
+    """The library that takes the main text out of web pages."""
 
 
 class Processing(NamedTuple):
@@ -69,7 +69,7 @@ class Shard:
 
     file: File
     version: str
-    """It changes whenever the shard's documents may have."""
+    """A stamp that changes whenever the shard's documents may have."""
     format: Format
     layout: Layout = Layout()  # noqa: RUF009
     processing: Processing = Processing()  # noqa: RUF009
@@ -81,7 +81,10 @@ class Shard:
 
     @property
     def files(self) -> tuple[File, ...]:
-        """Only a `Bundle` has several. Each file but the last is one row of the shard."""
+        """The files that it is read from.
+
+        Only a `Bundle` has several, and each file but the last is one row of the shard.
+        """
         return (self.file,)
 
     @property
@@ -135,7 +138,7 @@ class TokenFile(Shard):
     """A token file is a shard of ids, whose documents may run on from one file into the next."""
 
     dtype: str | None = None
-    """How to read one that has no header."""
+    """The type of its ids, for a file that has no header."""
     skip: int = 0
     """How many leading tokens belong to an earlier file's last document."""
     tail: tuple[tuple[File, int], ...] = ()
@@ -148,7 +151,7 @@ class TokenFile(Shard):
 
 @dataclass(frozen=True)
 class Part:
-    """A stretch of a shard that one worker reads alone. Its rows are numbered from 1."""
+    """A part is a stretch of a shard that one worker reads alone. Its rows are numbered from 1."""
 
     shard: Shard
     number: int = 0
@@ -164,11 +167,14 @@ class Part:
 
     @property
     def is_of_an_archive(self) -> bool:
-        """Such parts take turns at the rows, which keep the numbers that they have in the shard."""
+        """Whether it is one of several parts of a shard that cannot be split.
+
+        Such parts take turns at the rows, which keep the numbers that they have in the shard.
+        """
         return self.count > 1 and not self.shard.splittable
 
     def has_row(self, row: int) -> bool:
-        """For a part of an archive."""
+        """Whether a row of an archive falls to this part."""
         return row // _ROWS_IN_A_TURN % self.count == self.number
 
     def place(self, row: int) -> str:
@@ -182,13 +188,17 @@ class Part:
 
 
 class BadRow(NamedTuple):
+    """A bad row is one that cannot be read. A build stops at it, or skips and lists it."""
+
     row: int
     reason: str
     detail: str
 
     def error(self, shard: Shard, unit: str = "line") -> SgtError:
-        name, has_lines = shard.origin(self.row)[0], shard.format in ("jsonl", "csv")
-        place = f"{unit if has_lines else 'row'} {self.row}" if shard.has_rows else ""
+        name = shard.origin(self.row)[0]
+        has_lines = shard.format in ("jsonl", "csv")
+        row_word = unit if has_lines else "row"
+        place = f"{row_word} {self.row}" if shard.has_rows else ""
         if self.reason == INVALID_TEXT and (has_lines or not shard.has_rows):
             evidence = f"{place}: {self.detail}".removeprefix(": ")
             return SgtError(
@@ -209,12 +219,15 @@ class BadRow(NamedTuple):
 
 @dataclass
 class BadRows:
-    """These are the rows that were skipped. They are held compressed, at a few bytes each."""
+    """`BadRows` counts the bad rows that were skipped, and lists them at a few bytes each."""
 
     reasons: Counter[str] = field(default_factory=Counter)
     first: BadRow | None = None
     packed: bytearray = field(default_factory=bytearray, repr=False)
-    """Lines of JSON in gzip. The driver leaves these in the cache, and keeps only the counts."""
+    """The rows, as lines of JSON in gzip.
+
+    The driver leaves these in the cache, and keeps only the counts.
+    """
     _latest: list[BadRow] = field(default_factory=list, repr=False)
 
     def append(self, bad: BadRow) -> None:
@@ -239,7 +252,7 @@ class BadRows:
 
 
 def strings_in(value: object) -> str:
-    """All that lie in a list or an object, at any depth."""
+    """Join all the strings that lie in a list or an object, at any depth."""
     if isinstance(value, dict | list):
         values = value.values() if isinstance(value, dict) else value
         return BETWEEN_STRINGS.join(filter(None, map(strings_in, values)))
@@ -247,7 +260,7 @@ def strings_in(value: object) -> str:
 
 
 class Example(NamedTuple):
-    """The start of a document that a filter dropped."""
+    """An example shows the user the start of a document that a filter dropped."""
 
     row: int
     reason: str
@@ -269,7 +282,7 @@ class Limit(NamedTuple):
 
 
 class Match(NamedTuple):
-    """An exam's item in a document."""
+    """A match records that a document holds an exam's item, and how much of it."""
 
     row: int
     item: int
@@ -294,26 +307,32 @@ class Tally:
     examples: list[Example] = field(default_factory=list)
     matches: list[Match] = field(default_factory=list)
     unterminated: bool = False
-    """Token files: the stream's last document had no EOS, and was given one."""
+    """Whether the last document of some token files had no EOS, and was given one."""
 
     def skip(self, row: int, reason: str) -> None:
-        """A row has given no document."""
+        """Count a row that has given no document."""
         self.skipped[reason] += 1
 
     def drop(self, document: Document, why: Drop, shown_text: str | None = None) -> None:
-        """`shown_text` is the stretch that tells the most, if that is not its start."""
+        """Count a dropped document, and keep the first few as examples.
+
+        `shown_text` is the stretch that tells the most, if that is not its start.
+        """
         self.skipped[why.reason] += 1
         if self.skipped[why.reason] <= EXAMPLES:
             text = document.text[:EXAMPLE_CHARACTERS] if shown_text is None else shown_text
-            value = why.detail or None if why.value is None else why.value
+            value = why.value if why.value is not None else (why.detail or None)
             self.examples.append(Example.of(document.row, why.reason, text, value))
 
     def change(self, document: Document, rule: str, text: str) -> None:
-        """A rule is about to give a document another text."""
+        """Count a document to which a rule is about to give another text."""
         self.changed[rule] += 1
 
     def measure(self, limit: Limit, documents: Sequence[Document], values: Sequence[float]) -> None:
-        """A rule has held the documents against a limit, and given a `drop` to those beyond it."""
+        """Hear what a rule has measured, after it gave a `drop` to the documents beyond its limit.
+
+        This tally keeps none of it.
+        """
 
     def extend(self, later: "Tally") -> None:
         """Add the tally of the part that follows, numbering its rows on from these.
@@ -345,7 +364,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Reading:
-    """The rules of a build that every reader follows."""
+    """A reading holds the settings of a build that every format's reader follows."""
 
     skip_bad_rows: bool
     max_line_bytes: int

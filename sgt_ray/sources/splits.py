@@ -22,7 +22,7 @@ _USUAL_TEXT = re.compile(rf"({_PLAIN}|dev)/.*\.txt|([^/]*\.)?({_PLAIN}|dev)\.(tx
 def evaluation_files(
     files: Sequence[File], path: str, are_texts: bool
 ) -> tuple[set[File], set[File]]:
-    """Those of a path's files that are such a split, and those whose names leave a doubt.
+    """Give a path's files that are a test or validation split, and those that may be one.
 
     A split that the path itself names, in its pattern or as its folder, is in neither.
     """
@@ -44,7 +44,7 @@ def evaluation_files(
 
 
 def split_folders(folders: Collection[str]) -> list[str]:
-    """Those of some folders, side by side, that are named like such splits."""
+    """The folders, among some side by side, that are named like test or validation splits."""
     files = {File(f"/{name}/0.jsonl", 0, ""): name for name in folders}
     return sorted(files[file] for file in evaluation_files(list(files), "", are_texts=False)[0])
 
@@ -54,7 +54,7 @@ def _plain(name: str) -> str:
 
 
 def _kinds(name: str) -> set[str]:
-    """By their first letters, so that `val` and `validation` are one."""
+    """The kinds of split in a name, by their first letters, so `val` and `validation` are one."""
     return {found["word"][:3] for found in _ANYWHERE.finditer(name)}
 
 
@@ -63,7 +63,10 @@ def _is_sure(name: str) -> bool:
 
 
 def _is_a_text_split(name: str, every: Collection[str], has_train: bool) -> bool:
-    """Source code and manuals are full of tests that are no split, so this asks for more."""
+    """Whether a text file is a split.
+
+    Source code and manuals are full of tests that are no split, so this asks for more.
+    """
     if CODE.search(name):
         return False
     if _USUAL_TEXT.match(name) or _ANYWHERE.sub("train", name) in every:

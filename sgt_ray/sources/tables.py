@@ -47,7 +47,7 @@ class Row:
 
     place: str
     fields: dict[str, Any]
-    """By name, in lower case and without spaces around it."""
+    """Its cells by their columns' names, which are in lower case and without spaces around them."""
     origin: Origin | None = None
 
     @property
@@ -125,7 +125,7 @@ def read_rows(rows: Rows, likely: Sequence[str] = (), **how: Any) -> Iterator[Ro
 
 
 def paths_of(rows: Rows) -> list[str]:
-    """There are none where the rows themselves are given."""
+    """The paths that `rows` names. There are none where the rows themselves are given."""
     given: Any = rows if isinstance(rows, list | tuple) else [rows]
     are_paths = all(isinstance(one, str | os.PathLike) for one in given)
     return list(map(os.fspath, given)) if are_paths else []
@@ -179,7 +179,8 @@ def _rows_of(shard: Shard, likely: Sequence[str]) -> Iterator[tuple[str, Any, Or
         raise SgtError(f"{shard.file.name}: expected JSON, CSV, TSV, Parquet or Arrow.")
     refuse_lfs_pointer(shard.file)
     names = sources.column_names(shard, _READING) if shard.format == "csv" else []
-    known, row = [name for name in names if column(name) in likely], 0
+    known = [name for name in names if column(name) in likely]
+    row = 0
     if names:
         shard = shard.with_layout(text_field=(known or names)[0])
     tally, name = Tally(), shard.file.name

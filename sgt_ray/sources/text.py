@@ -21,9 +21,10 @@ _FETCHED_AT_ONCE = 64
 
 
 def bundles(files: Sequence[File]) -> Iterator[tuple[File, ...]]:
-    """A file's own name and size decide whether a bundle ends with it.
+    """Group the files into bundles.
 
-    So a new or changed file leaves the other bundles, and their cached tokens, as they are.
+    A file's own name and size decide whether a bundle ends with it. So a new or changed file leaves
+    the other bundles, and their cached tokens, as they are.
     """
     first = filled = 0
     for end, file in enumerate(files, 1):
@@ -36,7 +37,7 @@ def bundles(files: Sequence[File]) -> Iterator[tuple[File, ...]]:
 
 
 def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
-    """A document's row is its file's number in the bundle."""
+    """Yield a document for each file. Its row is the file's number in the bundle."""
     shard = part.shard
     for row, content in enumerate(contents(shard.files, reading.max_line_bytes), 1):
         tally.rows = row
@@ -76,6 +77,8 @@ def _text(content: bytes, encoding: str, row: int) -> str | BadRow:
 
 
 def contents(files: Sequence[File], limit: int) -> Iterator[bytes]:
+    """Yield each file's bytes, inflated. Remote files are fetched several at a time."""
+
     @storage.retrying
     def fetch(file: File) -> bytes:
         if file.size > limit:

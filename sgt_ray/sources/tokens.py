@@ -29,7 +29,7 @@ def link(shards: Sequence[TokenFile], reading: Reading) -> list[TokenFile]:
     has_eos = False
     for place, shard in enumerate(linked):
         with storage.open_file(shard.file) as stream:
-            first_end, last_token, length = _survey(stream, shard, reading)
+            first_end, last_token, length = _find_ends(stream, shard, reading)
         if owner is not None:
             skip = first_end or length
             linked[place] = replace(shard, skip=skip)
@@ -47,7 +47,7 @@ def link(shards: Sequence[TokenFile], reading: Reading) -> list[TokenFile]:
 
 
 def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
-    """Each comes without its EOS, and without the BOS that the build will put before it."""
+    """Yield each document's ids, without its EOS, or the BOS that the build will put before it."""
     for ids in _between_ends(stream, cast(TokenFile, part.shard), reading, tally):
         tally.rows += 1
         document = ids[1:] if len(ids) and ids[0] == reading.bos_id else ids
@@ -127,7 +127,7 @@ def _read(stream: BinaryIO, dtype: np.dtype, count: int) -> Iterator[np.ndarray]
         yield np.frombuffer(stream.read(min(count - done, _CHUNK_TOKENS) * dtype.itemsize), dtype)
 
 
-def _survey(stream: BinaryIO, shard: TokenFile, reading: Reading) -> tuple[int, int | None, int]:
+def _find_ends(stream: BinaryIO, shard: TokenFile, reading: Reading) -> tuple[int, int | None, int]:
     """The tokens up to and with the first EOS (0 if there is none), the last token, the length."""
     dtype, length = _header(stream, shard.file, shard.dtype)
     first_end = 0

@@ -11,7 +11,10 @@ _URL = ("http://", "https://", "s3://")
 
 
 def is_url_list(file: File, source: Source) -> bool:
-    """Any .txt is one, unless the format lets it be data, and under half of its lines are URLs."""
+    """Whether a file is a list of URLs.
+
+    Any .txt is one, unless the format lets it be data, and under half of its lines are URLs.
+    """
     if not file.name.lower().endswith(".txt"):
         return False
     if source.format not in ("text", "csv"):

@@ -13,6 +13,7 @@ _EDGE_BYTES = 4096
 
 @storage.retrying
 def version_of(file: File) -> str:
+    """A stamp that changes with a file's content, and takes no reading of the whole."""
     if not storage.is_local(file.url):
         return f"{file.size}-{file.stamp}"
     # Copies keep modification times. An archive's last bytes hold the checksum of its content.
@@ -23,7 +24,10 @@ def version_of(file: File) -> str:
 
 
 def refuse_if_changed(shard: Shard) -> None:
-    """Call this after reading: a response that is under way does not show a change behind it."""
+    """Raise if a shard's file is no longer the one that was listed.
+
+    Call this after reading: a response that is under way does not show a change behind it.
+    """
     if shard.file.url.startswith("hf://"):  # It is read at one commit.
         return
     with suppress(PermissionError):  # A signed URL may have expired since.

@@ -28,14 +28,16 @@ _MOST_PAGE_BYTES = 16 << 20
 
 
 class _NoPage(Exception):
-    """Its argument is the reason under which a record is counted."""
+    """This error passes over a record that holds no page. Its argument is the reason."""
 
 
-class _Plain(io.RawIOBase):
+class _InflatedStream(io.RawIOBase):
     """This stream has an archive's bytes, inflated. It keeps the error that ends them."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest, self._position = filter(None, chunks), memoryview(b""), 0
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+        self._position = 0
         self.error: BaseException | None = None
 
     def read(self, size: int = -1) -> bytes:
@@ -53,9 +55,11 @@ class _Plain(io.RawIOBase):
 
 
 def documents(stream: BinaryIO, part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
+    """Yield the main text of each record that holds a page, with its URL and date."""
     name = part.name
-    plain = _Plain(plain_chunks(storage.chunks(stream, _CHUNK_BYTES), name))
-    for tally.rows, headers, content in _records(plain, name):
+    plain = _InflatedStream(plain_chunks(storage.chunks(stream, _CHUNK_BYTES), name))
+    for row, headers, content in _records(plain, name):
+        tally.rows = row
         try:
             if isinstance(content, _NoPage):
                 raise content
@@ -72,7 +76,9 @@ def column_names(stream: BinaryIO, shard: Shard, reading: Reading) -> list[str]:
     return list(PAGE_COLUMNS)
 
 
-def _records(plain: _Plain, name: str) -> Iterator[tuple[int, Any, tuple[Any, bytes] | _NoPage]]:
+def _records(
+    plain: _InflatedStream, name: str
+) -> Iterator[tuple[int, Any, tuple[Any, bytes] | _NoPage]]:
     """Each row with its headers, and with its HTTP headers and body or why it has no page."""
     row, offset = 0, 0
     try:
@@ -105,7 +111,7 @@ def _records(plain: _Plain, name: str) -> Iterator[tuple[int, Any, tuple[Any, by
 
 
 def _refuse_other_than_a_page(record: Any) -> None:
-    """By its headers alone, so that a video is never held in memory."""
+    """Raise `_NoPage` by a record's headers alone, so that a video is never held in memory."""
     kind = record.headers.get("WARC-Type", "").lower()
     if kind == "conversion":
         if _media(record.headers.get("Content-Type", "text/plain"))[0] != "text/plain":
@@ -129,7 +135,7 @@ def _refuse_other_than_a_page(record: Any) -> None:
 
 
 def _media(content_type: str) -> tuple[str, str | None]:
-    """Its type and its charset."""
+    """Split a Content-Type into its media type and its charset."""
     charset = re.search(r"""(?i)charset\s*=\s*["']?([\w.:-]+)""", content_type)
     return re.split(r"[\s;,]", content_type.strip().lower())[0], charset[1] if charset else None
 
@@ -137,14 +143,18 @@ def _media(content_type: str) -> tuple[str, str | None]:
 def _text(headers: Any, http: Any, body: bytes, part: Part) -> str:
     if headers.get("WARC-Type").lower() == "conversion":
         return body.decode(part.shard.layout.encoding, "replace").strip()
-    content, content_type = _decoded(body, http), http.get("Content-Type")
+    content = _decoded(body, http)
+    content_type = http.get("Content-Type")
     if pages.is_binary(content) or not (content_type or pages.looks_like_html(content)):
         raise _NoPage("not_html")
     return pages.main_text(content, _media(content_type or "")[1], part)
 
 
 def _decoded(body: bytes, http: Any) -> bytes:
-    """Some crawlers undo the encodings themselves, and leave the headers that name them."""
+    """Undo a response's chunking and compression.
+
+    Some crawlers undo the encodings themselves, and leave the headers that name them.
+    """
     transfer = http.get("Transfer-Encoding", "").lower()
     named = re.findall(r"[\w-]+", f"{http.get('Content-Encoding', '').lower()} {transfer}")
     encodings = [name for name in named if name in urllib3.HTTPResponse.CONTENT_DECODERS]
@@ -163,7 +173,7 @@ def _decoded(body: bytes, http: Any) -> bytes:
 
 
 def _unchunked(body: bytes) -> bytes:
-    """As far as it goes, since a crawler may have cut it short."""
+    """Join a body's chunks as far as they go, since a crawler may have cut it short."""
     reader, pieces = ChunkedReader(io.BytesIO(body)), []
     with suppress(OSError):
         while piece := reader.read(4096):
