@@ -30,7 +30,7 @@ EMAIL = regex.compile(
 )
 
 _PRIVATE = {"corp", "example", "home", "internal", "invalid", "lan", "local", "localdomain", "test"}
-"""These serve private networks and examples, so the public list lacks them."""
+"""Top-level domains of private networks and examples, which the public list lacks."""
 _OF_A_TENSOR = ("to", "data")
 """Top-level domains that are also members of an array, where `@` is a product of matrices."""
 # Where a new sentence or word may start, without a space before it.
@@ -75,7 +75,8 @@ def _is_code(name: str, host: str, top: str, before: str, after: str) -> bool:
     is_word = len(top) > 3 and top.isascii()
     if (before.endswith("\\") and name in ("n", "t")) or (is_word and _STARTS_UNSPACED.match(name)):
         return True
-    are_letters, is_called = len(name) <= 2 and len(host) <= 2, bool(_ARGUMENTS.match(after))
+    are_letters = len(name) <= 2 and len(host) <= 2
+    is_called = bool(_ARGUMENTS.match(after))
     if top in _OF_A_TENSOR:
         return are_letters or is_called or bool(_ASSIGNED.search(before))
     return is_called and (are_letters or after in ("()", "('", '("'))

@@ -10,11 +10,14 @@ from sgt_ray.characters import CODE_POINTS
 
 _SURROGATES = range(0xD800, 0xE000)
 _ASSIGNED_PLANES = 0x40000
-"""Later ones have only tags, selectors and private use."""
+"""Where Unicode's assigned planes end. Later ones have only tags, selectors and private use."""
 
 
 def as_strings(texts: Sequence[str]) -> pa.Array:
-    """A lone surrogate, which JSON can hold and UTF-8 cannot, becomes `?`."""
+    """Make an Arrow array of the texts.
+
+    A lone surrogate, which JSON can hold and UTF-8 cannot, becomes `?`.
+    """
     return pa.array([text.encode(errors="replace") for text in texts], pa.large_binary()).view(
         pa.large_string()
     )

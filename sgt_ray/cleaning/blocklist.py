@@ -26,7 +26,10 @@ class Blocklist:
         self._matcher = BytesAhoCorasick([word.encode() for word in self._words])
 
     def first_in(self, text: str) -> str | None:
-        """So that "ass" is not found in "class", while 広告 is found in 動画広告費."""
+        """The first listed word that stands whole in a text, if any does.
+
+        So "ass" is not found in "class", while 広告 is found in 動画広告費.
+        """
         content = _folded(text).encode(errors="replace")
         for number, start, end in self._matcher.find_matches_as_indexes(content, overlapping=True):
             word = self._words[number]
@@ -45,6 +48,7 @@ def _folded(text: str) -> str:
 
 
 def read_words(url: str) -> tuple[str, ...]:
+    """Read a blocklist's words, and add their full-width and half-width forms."""
     try:
         text = storage.read(url).decode("utf-8-sig")
     except UnicodeDecodeError:

@@ -24,16 +24,21 @@ _CHARACTERS_PER_TOKEN = 16  # Far above any real rate. What lies beyond is not e
 
 @dataclass(frozen=True)
 class Classifier:
+    """A classifier names one version of the model that scores documents, and loads it."""
+
     name: str
     """A Hub id without its revision, or a folder."""
     version: str
     """The Hub's commit, or the digest of the folder."""
     label: int | None
-    """Whose probability is the score. None where the model's one output is the score."""
+    """The label whose probability is the score. None where the model's one output is the score."""
 
     @classmethod
     def find(cls, model: str, label: str | None) -> Self:
-        """Reads only the model's config, so that a mistake shows before any weights are fetched."""
+        """Look up a model and its label.
+
+        It reads only the model's config, so that a mistake shows before any weights are fetched.
+        """
         if not (find_spec("transformers") and find_spec("torch")):
             raise SgtError(
                 'score.model needs an extra. In a clone: pip install ".[transformers]". For a job, '
@@ -105,7 +110,7 @@ def _digest(folder: str) -> str:
 
 @lru_cache(4)
 def _load(name: str, version: str, device: str, precision: str) -> tuple[Any, Any]:
-    """Once in a process, however many sources use the model."""
+    """Load a model and its tokenizer once in a process, however many sources use them."""
     import transformers
 
     transformers.utils.logging.disable_progress_bar()

@@ -27,7 +27,7 @@ _HOSTS = re.compile(rf"[\s\ufeff]*(?:[\d.]+|\w*:[\w:%]+)((?:[ \t]+{_DOMAIN}\.?)+
 
 @dataclass(frozen=True)
 class Domains:
-    """This set holds a hash of 8 bytes for each domain, in order."""
+    """`Domains` tells whether a URL is blocked, from a sorted hash of 8 bytes for each domain."""
 
     hashes: bytes = field(repr=False)
 
@@ -47,7 +47,8 @@ class Domains:
 
     def covering(self, url: str) -> str | None:
         """The listed domain that a URL's host is, or lies under."""
-        hashes, labels = memoryview(self.hashes).cast("Q"), _host(url).split(".")
+        hashes = memoryview(self.hashes).cast("Q")
+        labels = _host(url).split(".")
         for domain in (".".join(labels[first:]) for first in range(len(labels))):
             place = bisect_left(hashes, wanted := _hash(domain))
             if place < len(hashes) and hashes[place] == wanted:

@@ -15,7 +15,7 @@ from sgt_ray.cleaning.classifier import GPU_PRECISION, Classifier
 from sgt_ray.cleaning.domains import Domains
 from sgt_ray.cleaning.rules import CHANGING, Rule, rules_of
 from sgt_ray.cleaning.scores import Scorer, score_rule, scorer
-from sgt_ray.cleaning.user_code import Loaded, Modules, UserFunction, guarded
+from sgt_ray.cleaning.user_code import LoadedFunction, Modules, UserFunction, guarded
 from sgt_ray.documents import Document
 from sgt_ray.errors import without_secrets
 from sgt_ray.recipe import Decides, Filters, deciding
@@ -26,20 +26,23 @@ _LISTS = ("blocklist", "url_blocklist")
 
 @dataclass(frozen=True)
 class Cleaner:
-    """Filters with the content of their files, which the driver hands to the workers."""
+    """A cleaner carries a source's filters, with their files' content, to the workers.
+
+    There its `rules` judge the documents.
+    """
 
     settings: Filters
     words: tuple[str, ...] = ()
     functions: Mapping[str, UserFunction] = field(default_factory=dict)
-    """By the key that names them."""
+    """The user's functions, by the key that names them."""
     classifier: Classifier | None = None
     domains: Domains | None = None
     modules: Modules | None = field(default=None, compare=False)
-    """Those that it shares with other sources' cleaners in this process."""
+    """The user's modules, which it shares with other sources' cleaners in this process."""
 
     @classmethod
     def load(cls, settings: Filters) -> Self:
-        """Finds now what would otherwise fail on every worker."""
+        """Read the filters' files, and find now what would otherwise fail on every worker."""
         language.refuse_unknown(settings.language or ())
         words = read_words(settings.blocklist) if settings.blocklist else ()
         functions = {key: UserFunction.read(name) for key, name in settings.functions.items()}
@@ -89,7 +92,7 @@ class Cleaner:
 
     @property
     def with_file_names(self) -> dict[str, Any]:
-        """The same, with the files' names but not their folders."""
+        """The settings that are in use, with the files' names but not their folders."""
         return self.with_places(lambda key, place: without_secrets(place).rpartition("/")[2])
 
     def with_places(self, spell: Callable[[str, str], object]) -> dict[str, Any]:
@@ -104,7 +107,7 @@ class Cleaner:
 
     @cached_property
     def digest(self) -> str:
-        """Covers the settings and their files' content. Empty if there is nothing to do."""
+        """A hash of the settings and their files' content. Empty if there is nothing to do."""
         return self.digest_of(self.placeless) if self.placeless else ""
 
     def digest_of(self, settings: Mapping[str, Any]) -> str:
@@ -116,14 +119,11 @@ class Cleaner:
         return xxhash.xxh3_128_hexdigest(repr(covered + model + domains).encode())
 
     def only(self, *keys: str) -> "Cleaner":
+        """A cleaner with only the filters of these keys."""
         settings = Filters.model_construct(**{key: getattr(self.settings, key) for key in keys})
-        words, domains = self.words if settings.blocklist else (), self.domains
-        return replace(
-            self,
-            settings=settings,
-            words=words,
-            domains=domains if settings.url_blocklist else None,
-        )
+        words = self.words if settings.blocklist else ()
+        domains = self.domains if settings.url_blocklist else None
+        return replace(self, settings=settings, words=words, domains=domains)
 
     def without(self, *keys: str) -> "Cleaner":
         return self.only(*(key for key in Filters.model_fields if key not in keys))
@@ -133,29 +133,33 @@ class Cleaner:
         return replace(self, settings=self.settings.model_copy(update={"score": score}))
 
     def built_in(self) -> "Cleaner":
-        """Without what may hang, crash or take long, which only workers should run."""
+        """A cleaner without what may hang, crash or take long, which only workers should run."""
         return self.without("transform", "function", "score")
 
     @cached_property
-    def _loaded(self) -> dict[str, Loaded]:
+    def _loaded(self) -> dict[str, LoadedFunction]:
         modules = self.modules or Modules()
         return {key: self.functions[key].load(modules) for key in self.settings.functions}
 
     def reading(self, reading: Reading) -> Reading:
-        """With the columns that the filters need."""
+        """The same reading, with the columns that the filters need."""
         if any(function.takes_columns for function in self._loaded.values()):
             return replace(reading, columns="all")
         return replace(reading, columns="url") if self.domains else reading
 
     @cached_property
     def rules(self) -> dict[str, Rule]:
-        """In the order in which they apply."""
+        """Its rules by name, in the order in which they apply."""
         rules = dict(rules_of(self.settings, self.words, self.domains, self._loaded))
-        score = self.settings.score
-        return rules | ({"score": score_rule(score, self.give_scores)} if score else {})
+        if score := self.settings.score:
+            rules["score"] = score_rule(score, self.give_scores)
+        return rules
 
     def give_scores(self, documents: Sequence[Document]) -> None:
-        """A model is loaded only once there is something to score."""
+        """Give each document its `score`.
+
+        A model is loaded only once there is something to score.
+        """
         if documents:
             self._scorer(documents)
 
@@ -168,5 +172,8 @@ class Cleaner:
         assert self.settings.score
         if not self.classifier:
             return scorer(self.settings.score, self._loaded["score"])
-        model = guarded(self.classifier.load(*(("cuda", GPU_PRECISION) if self.gpus else ("cpu",))))
+        if self.gpus:
+            model = guarded(self.classifier.load("cuda", GPU_PRECISION))
+        else:
+            model = guarded(self.classifier.load("cpu"))
         return scorer(self.settings.score, lambda texts, columns: model(texts))

@@ -16,12 +16,12 @@ _REFUSED = re.compile(f"[\0-\x08\x0b\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef
 
 
 def can_detect() -> bool:
-    """A plain install leaves pycld2 out where it would have to be compiled."""
+    """Whether pycld2 is there. A plain install leaves it out where it would have to be compiled."""
     return find_spec("pycld2") is not None
 
 
 def language_of(text: str) -> str:
-    """A code such as `ja` or `zh-hant`, or `un` if there is nothing to go by."""
+    """A text's language, as a code such as `ja` or `zh-hant`. `un` if there is nothing to go by."""
     import pycld2
 
     if len(text) > 3 * _STRETCH:  # A page's head and foot are often in another language.
@@ -35,8 +35,7 @@ def language_of(text: str) -> str:
 
 
 def other_than(languages: Collection[str], text: str) -> str | None:
-    """The text's language, unless it is one of these."""
-    """`zh` takes in `zh-hant`."""
+    """The text's language, unless it is one of these. `zh` takes in `zh-hant`."""
     found = language_of(text)
     return None if found in languages or found.partition("-")[0] in languages else found
 
@@ -54,7 +53,8 @@ def refuse_unknown(languages: Collection[str]) -> None:
     detected = set(pycld2.DETECTED_LANGUAGES)
     by_name = {name.lower(): _current(code) for name, code in pycld2.LANGUAGES if name in detected}
     known = sorted(set(by_name.values()))
-    for code in set(languages).difference(known):
+    if unknown := set(languages).difference(known):
+        code = next(iter(unknown))
         meant = _USUAL_MISTAKES | by_name | {own: own for own in known}
         nearest = difflib.get_close_matches(re.split("[-_]", code)[0], meant, 1, 0.8)
         advice = f"Did you mean {meant[nearest[0]]!r}?" if nearest else f"Codes: {' '.join(known)}"

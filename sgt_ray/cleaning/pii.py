@@ -63,7 +63,8 @@ def _after(match: re.Match[str]) -> str:
 
 
 def _is_phone(match: re.Match[str]) -> bool:
-    digits, is_labelled = sum(map(str.isdigit, match[0])), _PHONE_LABEL.search(_before(match))
+    digits = sum(map(str.isdigit, match[0]))
+    is_labelled = _PHONE_LABEL.search(_before(match))
     if match["international"]:  # Not +1234567.89, +1000000000 or +2147483647.
         least = 11 if match[0][1:].isdigit() else 10
         return least <= digits <= 15 and match[0].count(".") != 1 and match[0][-5:] != "00000"
@@ -93,9 +94,11 @@ def _is_public_address(match: re.Match[str]) -> bool:
 
 
 class _Kind(NamedTuple):
+    """A kind of personal data says how to find it, and what takes its place."""
+
     placeholder: str
     hint: str
-    """For RE2. Every text that holds a match has this, in either width."""
+    """A quick pattern for RE2. Every text that holds a match has this, in either width."""
     pattern: Any
     end_of: Callable[[Any], int | None]
     """Where a match's personal data ends. None if it has none."""
@@ -127,6 +130,7 @@ _KINDS = {
 
 
 def masked(texts: Sequence[str], kinds: Collection[str] = PII_KINDS) -> list[str]:
+    """Give the texts with a placeholder for each piece of personal data of these kinds."""
     content, points, bounds = Characters.of([f"{text}\n" for text in texts])
     spans = np.empty((len(points) // 2, 2), np.int64)
     spans = spans[: _find_likely_lines(points, _signs(), spans)]
@@ -138,7 +142,8 @@ def masked(texts: Sequence[str], kinds: Collection[str] = PII_KINDS) -> list[str
                 lines[number] = line
                 changed.add(number)
 
-    result, owners = list(texts), bounds.searchsorted(spans[:, 0], "right") - 1
+    result = list(texts)
+    owners = bounds.searchsorted(spans[:, 0], "right") - 1
     for owner, numbers in groupby(sorted(changed), owners.__getitem__):
         pieces, done = [], bounds[owner]
         for number in numbers:
@@ -194,7 +199,7 @@ def _mask_line(line: str, kind: _Kind) -> str:
 
 
 def _in_ascii(match: Any) -> str:
-    """A full-width form, a space, a dash or a digit of any script. Lengths stay the same."""
+    """The ASCII form of a full-width sign, a space, a dash or a digit. Lengths stay the same."""
     if (sign := match[0]).isdecimal():
         return str(int(sign))
     if "！" <= sign <= "～":

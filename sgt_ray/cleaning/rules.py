@@ -8,7 +8,7 @@ from sgt_ray.cleaning.blocklist import Blocklist
 from sgt_ray.cleaning.domains import Domains
 from sgt_ray.cleaning.quality import measured
 from sgt_ray.cleaning.sentences import sentence_share
-from sgt_ray.cleaning.user_code import Failed, Loaded, failure
+from sgt_ray.cleaning.user_code import Failed, LoadedFunction, failure
 from sgt_ray.documents import ABSENT, URL_COLUMNS, Document, Drop
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Filters
@@ -18,16 +18,25 @@ from sgt_ray.sources.shard import Limit, Tally
 
 CHANGING = ("transform", "mask_pii")
 PREPARING = ("where", "url_blocklist", *CHANGING)
-"""These come first, so that the others judge only text that may be used, as it will be used."""
+"""These rules come first, so the others judge only text that may be used, as it will be used."""
 
 Rule = Callable[[Sequence[Document], Tally], None]
-"""It changes the documents' texts, or gives a `drop` to those that do not stay."""
+"""A rule takes a batch.
+
+It changes the texts, or gives a `drop` to the documents that do not stay.
+"""
 
 
 def rules_of(
-    filters: Filters, words: Sequence[str], domains: Domains | None, functions: Mapping[str, Loaded]
+    filters: Filters,
+    words: Sequence[str],
+    domains: Domains | None,
+    functions: Mapping[str, LoadedFunction],
 ) -> Iterator[tuple[str, Rule]]:
-    """In the order in which they apply. The score comes after them."""
+    """Yield each filter's name and rule, in the order in which they apply.
+
+    The score comes after them.
+    """
     if filters.where:
         yield "where", _where(filters.where)
     if domains:
@@ -56,6 +65,7 @@ def rules_of(
 def hold_to(
     limit: Limit, documents: Sequence[Document], values: Sequence[float], tally: Tally
 ) -> None:
+    """Give a `drop` to each document whose value lies beyond a limit, and tell the tally."""
     reason, low, high = limit
     for document, value in zip(documents, values, strict=True):
         if value < low or value > high:
@@ -64,9 +74,11 @@ def hold_to(
 
 
 def rewrite(document: Document, rule: str, text: str, tally: Tally) -> None:
+    """Give a document a new text. If it differs, the change is counted and the original kept."""
     if text != document.text:
         tally.change(document, rule, text)
-        document.original, document.text = document.original or document.text, text
+        document.original = document.original or document.text
+        document.text = text
 
 
 def _measuring(limit: Limit, measure: Callable[[str], float]) -> tuple[str, Rule]:
@@ -94,7 +106,7 @@ def _url(document: Document) -> str:
 
 
 def _where(conditions: Mapping[str, Condition]) -> Rule:
-    tests = {column: where.Test(condition) for column, condition in conditions.items()}
+    tests = {column: where.ColumnTest(condition) for column, condition in conditions.items()}
 
     def failed_column(document: Document) -> str | None:
         for column, test in tests.items():
@@ -127,7 +139,7 @@ def _quality(quality: Quality) -> Rule:
     return rule
 
 
-def _transform(function: Loaded) -> Rule:
+def _transform(function: LoadedFunction) -> Rule:
     def change(document: Document, tally: Tally) -> None:
         if not isinstance(changed := function(document.text, document.columns), str | None):
             raise Failed(f"gave {changed!r:.60}, not a text or None")
@@ -139,7 +151,7 @@ def _transform(function: Loaded) -> Rule:
     return _each(change, f"the transform {function.name}", "a text or None")
 
 
-def _function(function: Loaded) -> Rule:
+def _function(function: LoadedFunction) -> Rule:
     def judge(document: Document, tally: Tally) -> None:
         if not _is_true_or_false(verdict := function(document.text, document.columns)):
             raise Failed(f"gave {verdict!r:.60}, not True or False")
@@ -156,6 +168,8 @@ def _is_true_or_false(verdict: object) -> bool:
 
 
 def _each(judge: Callable[[Document, Tally], None], what: str, duty: str) -> Rule:
+    """A rule that calls `judge` on each document, and words any failure of the user's function."""
+
     def rule(documents: Sequence[Document], tally: Tally) -> None:
         for document in documents:
             try:

@@ -11,11 +11,11 @@ from sgt_ray.recipe import Score
 from sgt_ray.sources.shard import Limit, Tally
 
 Scorer = Callable[[Sequence[Document]], None]
-"""It gives each document its `score`."""
+"""A scorer gives each of some documents its `score`."""
 
 
 def scorer(score: Score, function: Callable[[list[str], list[Any]], Any]) -> Scorer:
-    """`function` takes texts and their columns."""
+    """Make a scorer that calls `function` with batches of texts and their columns."""
 
     def give(documents: Sequence[Document]) -> None:
         try:
@@ -41,6 +41,7 @@ def scorer(score: Score, function: Callable[[list[str], list[Any]], Any]) -> Sco
 
 
 def score_rule(score: Score, give: Scorer) -> Rule:
+    """A rule that scores the documents, and drops those beyond `min` and `max`."""
     low = -math.inf if score.min is None else score.min
     high = math.inf if score.max is None else score.max
 

@@ -8,7 +8,7 @@ _ENDS_A_SENTENCE = regex.compile(
         [\p{Sentence_Terminal}…]
       | [\p{Terminal_Punctuation}&&[\p{Tibetan}\p{Khmer}\u037e]]
       | \p{Armenian}: | \p{Greek};                       # As their full stop and ? are typed.
-      | [\p{Thai}\p{Lao}]{25} .{0,25} [\p{Thai}\p{Lao}]  # These have no sign, but long runs.
+      | [\p{Thai}\p{Lao}]{25} .{0,25} [\p{Thai}\p{Lao}]  # These have no sign, but long phrases.
     ) [\s\p{Cf}\p{Pe}\p{Quotation_Mark}*_]*+""",
     regex.V1,
 )

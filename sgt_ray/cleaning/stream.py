@@ -1,4 +1,4 @@
-"""Reading, cleaning and decontaminating a part, as builds, `curate` and `plan` all do it."""
+"""Reading, cleaning and decontaminating a part, as builds, curations and forecasts all do it."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,13 +18,16 @@ from sgt_ray.tokenizer.spacing import text_hash
 
 
 def in_one_process(cleaners: Mapping[str, Cleaner]) -> dict[str, Cleaner]:
-    """A user's file then runs once, however many sources name it, and what it reads is noted."""
+    """Give the cleaners one set of the user's modules to share.
+
+    A user's file then runs once, however many sources name it, and what it reads is noted.
+    """
     modules = Modules(watch=FileWatch())
     return {name: replace(cleaner, modules=modules) for name, cleaner in cleaners.items()}
 
 
 def read(part: Part, reading: Reading, tally: Tally, cleaner: Cleaner | None) -> Iterator[Document]:
-    """Its documents, with the columns that the cleaner needs."""
+    """Read a part's documents, with the columns that the cleaner needs."""
     return sources.documents(part, cleaner.reading(reading) if cleaner else reading, tally)
 
 
@@ -35,7 +38,10 @@ def clean(
     exams: Finder | None = None,
     as_text: Callable[[Any], str] = str,
 ) -> Iterable[Document]:
-    """Those that stay, with their texts as the rules leave them. `as_text` decodes ids."""
+    """Give the documents that pass the rules and hold no exam's item.
+
+    Their texts are as the rules leave them. `as_text` decodes ids.
+    """
     if rules:
         documents = _passing(documents, rules.values(), tally)
     return exams.without_items(documents, as_text, tally) if exams else documents

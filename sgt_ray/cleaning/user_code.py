@@ -18,21 +18,24 @@ from sgt_ray.errors import SgtError
 
 @dataclass
 class Modules:
-    """These are the user's modules in one process. Functions of one file share its state."""
+    """`Modules` keeps the user's modules in a process, so functions of one file share state."""
 
     loaded: dict[str, ModuleType] = field(default_factory=dict)
-    """By place."""
+    """Each module, by its file's path or the name that it is imported by."""
     watch: FileWatch | None = None
-    """Where it matters which files they read."""
+    """What notes the files that they read, where that matters."""
 
 
 class Failed(Exception):
-    """What a user's function did wrong, in words that follow its name."""
+    """This error says what a user's function did wrong, in words that follow its name."""
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """This is a user's function, ready to be called with a text and its columns, or with lists."""
+class LoadedFunction:
+    """A loaded function is the user's, ready to be called with a text and its columns.
+
+    A score function takes a list of each.
+    """
 
     name: str
     call: Callable[[Any, Any], Any]
@@ -44,8 +47,10 @@ class Loaded:
 
 @dataclass(frozen=True)
 class UserFunction:
+    """A user's function travels to the workers as its name and its module's source."""
+
     name: str
-    """`module:name` or `/path/file.py:name`."""
+    """Where it is, as `module:name` or `/path/file.py:name`."""
     code: bytes
     """The source of its module."""
 
@@ -69,7 +74,8 @@ class UserFunction:
         """The folder of its file. Empty for a module that is imported by name."""
         return os.path.dirname(self.place)
 
-    def load(self, modules: Modules) -> Loaded:
+    def load(self, modules: Modules) -> LoadedFunction:
+        """Run its module, unless `modules` has that already, and give the function."""
         place, watch = self.place, modules.watch or nullcontext()
         try:
             if modules.watch and self.home and place not in modules.loaded:
@@ -91,10 +97,10 @@ class UserFunction:
                 result = function(text, _plain(columns)) if takes_columns else function(text)
                 return list(result) if isinstance(result, Generator) else result
 
-        return Loaded(self.name, guarded(watched), takes_columns)
+        return LoadedFunction(self.name, guarded(watched), takes_columns)
 
     def _run(self, path: str) -> ModuleType:
-        """The file itself may not be on this node."""
+        """Run the source as a module, since the file itself may not be on this node."""
         module = sys.modules["sgt_filter"] = ModuleType("sgt_filter")
         module.__file__ = path
         exec(compile(self.code, path, "exec"), vars(module))
@@ -109,12 +115,12 @@ def _takes_columns(function: Any) -> bool:
 
 
 def _plain(columns: Any) -> Any:
-    """A copy, so that the function cannot change what later rules see."""
+    """Copy the columns, so that the function cannot change what later rules see."""
     return list(map(_plain, columns)) if isinstance(columns, list) else dict(columns or {})
 
 
 def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same function, but it raises nothing other than `Failed`."""
+    """Wrap a function so that whatever it raises, but for Ctrl-C, becomes `Failed`."""
 
     def call(*arguments: Any) -> Any:
         try:

@@ -23,7 +23,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 _BESIDE_THE_CODE = "CODE:"
-"""Stands for the folder of the function's file, which a submitted job moves each time."""
+"""This stands for the folder of the function's file, which a submitted job moves each time."""
 _MATCHES_OF = "GLOB:"
 _OF_THE_SYSTEM = ("/usr", "/etc", "/proc", "/sys", "/dev", "/lib", "/run", "/bin", "/var/lib")
 _LISTINGS = {"os.listdir": "*", "os.scandir": "*", "os.walk": "**"}
@@ -38,19 +38,19 @@ _stat = os.stat
 
 
 @dataclass
-class _Seen:
-    """This is a file as it was when a function first showed an interest in it."""
+class _SeenFile:
+    """A seen file records how it was when a function first showed an interest, and who did."""
 
     digest: str
     stamp: object
     readers: set[str] = field(default_factory=set)
     """The source files of the code that was running."""
     is_read: bool = False
-    """Otherwise it was only named, or looked for."""
+    """Whether it was read, and not only named or looked for."""
 
 
 class FileWatch:
-    """In this context, it notes each file that the thread reads, and whose code asked for it.
+    """A file watch notes each file that the thread reads within its `with`, and who asked.
 
     It forgets nothing, since a function may keep in memory what it read for an earlier shard.
     """
@@ -58,7 +58,7 @@ class FileWatch:
     def __init__(self) -> None:
         self.homes: set[str] = set()
         """The folders of the functions' files."""
-        self._seen: dict[str, _Seen] = {}
+        self._seen: dict[str, _SeenFile] = {}
         self._missing: Counter[str] = Counter()
         self._made: set[str] = set()
         self._writable: set[str] = set()
@@ -88,16 +88,18 @@ class FileWatch:
         for file in imported:
             self._note(file, [file], is_read=True)
         callers = {*code, *imported}
-        return {
-            _movable(name, home): _FLAG
-            if seen.digest == _EMPTY and not seen.is_read
-            else seen.digest
-            for name, seen in sorted(self._seen.items())
-            if seen.readers & callers and name not in code and not self._is_written(name, seen)
-        }
+        digests = {}
+        for name, seen in sorted(self._seen.items()):
+            if seen.readers & callers and name not in code and not self._is_written(name, seen):
+                is_flag = seen.digest == _EMPTY and not seen.is_read
+                digests[_movable(name, home)] = _FLAG if is_flag else seen.digest
+        return digests
 
-    def _is_written(self, name: str, seen: _Seen) -> bool:
-        """A list may be opened for writing and only read, so a change must show."""
+    def _is_written(self, name: str, seen: _SeenFile) -> bool:
+        """Whether the functions write this file, so that it is none of their inputs.
+
+        A list may be opened for writing and only read, so a change must show.
+        """
         path = os.path.abspath(name.removeprefix(_MATCHES_OF))
         if not self._made.isdisjoint(map(str, (path, *Path(path).parents))):
             return True
@@ -114,7 +116,8 @@ class FileWatch:
         modules = (getattr(module, "__dict__", {}) for module in [*sys.modules.values()])
         files = (own.get("__file__") for own in modules if own.get("__name__") != "__main__")
         left = {file for file in files if isinstance(file, str) and self._is_the_users(file)}
-        texts, found = [*code.values(), *map(os.fsencode, code)], set[str]()
+        texts = [*code.values(), *map(os.fsencode, code)]
+        found = set[str]()
         while texts:
             words = set(re.findall(rb"\w+", texts.pop()))
             named = {file for file in left if _module_name(file) in words and os.path.isfile(file)}
@@ -123,10 +126,12 @@ class FileWatch:
         return found
 
     def hear(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+        """Note the file that an audit event touches."""
         target = arguments[1 if event == "os.rename" else 0]
         if not isinstance(target, str | bytes | os.PathLike):
             return
-        path, callers = os.fsdecode(target), (f.f_code.co_filename for f, _ in walk_stack(frame))
+        path = os.fsdecode(target)
+        callers = (f.f_code.co_filename for f, _ in walk_stack(frame))
         if event == "open":
             self._opened(
                 re.sub(r"__pycache__/(\w+)\.[^/]*pyc$", r"\1.py", path), arguments[2], callers
@@ -163,9 +168,10 @@ class FileWatch:
         if (name := kind + path) not in self._seen and not kind and not os.path.exists(path):
             self._missing[folder := os.path.dirname(path)] += 1
             if self._missing[folder] > _MOST_MISSING:
-                name, is_read = _MATCHES_OF + os.path.join(glob.escape(folder), "*"), True
+                name = _MATCHES_OF + os.path.join(glob.escape(folder), "*")
+                is_read = True
         if name not in self._seen:
-            self._seen[name] = _Seen(_digest(name), _stamp(name))
+            self._seen[name] = _SeenFile(_digest(name), _stamp(name))
         self._seen[name].readers.update(callers)
         self._seen[name].is_read |= is_read
 
@@ -177,18 +183,22 @@ class FileWatch:
 
 
 def changed_files(record: Mapping[str, str], home: str, known: dict[str, str]) -> list[str]:
-    """Those that no longer hold what was recorded. `known` keeps digests from call to call."""
+    """The files that no longer hold what was recorded. `known` keeps digests between calls."""
     changed = []
     for name, digest in record.items():
         path = name.replace(_BESIDE_THE_CODE, f"{home}/", 1)
         if path not in known:
             known[path] = _digest(path)
-        changed += [path.removeprefix(_MATCHES_OF)] if digest not in (known[path], _FLAG) else []
+        if digest not in (known[path], _FLAG):
+            changed.append(path.removeprefix(_MATCHES_OF))
     return changed
 
 
 def _digest(path: str) -> str:
-    """Empty for a file that is not there, which a function may also go by."""
+    """A hash of a file's content, or of the names that a glob matches.
+
+    It is empty for a file that is not there, which a function may also go by.
+    """
     if path.startswith(_MATCHES_OF):
         found = glob.glob(path.removeprefix(_MATCHES_OF), recursive=True)
         names = sorted(os.path.basename(name) for name in found if "__pycache__" not in name)
@@ -206,7 +216,10 @@ def _stamp(path: str) -> object:
 
 
 def _is_indirect(frame: FrameType) -> bool:
-    """Importing and globbing list folders too, and only want some of what those hold."""
+    """Whether a folder is listed for an import or a glob.
+
+    Importing and globbing list folders too, and only want some of what those hold.
+    """
     module = frame.f_globals.get("__name__", "")
     return frame.f_code.co_name not in ("iterdir", "walk") and bool(
         _LISTS_FOR_OTHERS.search(module)
@@ -214,7 +227,7 @@ def _is_indirect(frame: FrameType) -> bool:
 
 
 def _audited_stat(path: Any, **options: Any) -> os.stat_result:
-    """Asking whether a file exists raises no event by itself."""
+    """`os.stat` with an audit event, which asking whether a file exists does not raise."""
     sys.audit("os.stat", path)
     return _stat(path, **options)
 
@@ -225,7 +238,10 @@ def _module_name(file: str) -> bytes:
 
 
 def _movable(name: str, home: str) -> str:
-    """A submitted job's working folder moves each time, and the files in it too."""
+    """Name a file from the code's folder or the working folder, if it lies there.
+
+    A submitted job's working folder moves each time, and the files in it too.
+    """
     if home and f"{home}/" in name:
         return name.replace(f"{home}/", _BESIDE_THE_CODE, 1)
     return name.removeprefix(f"{os.getcwd()}/")

@@ -17,10 +17,12 @@ _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "inf", "-inf"}
 
 
 class Incomparable(Exception):
-    """What is wrong with a cell, in words that follow its column's name."""
+    """This error says what is wrong with a cell, in words that follow its column's name."""
 
 
-class Test:
+class ColumnTest:
+    """A column's test says whether a cell meets the recipe's condition for that column."""
+
     def __init__(self, condition: Condition) -> None:
         self._is = set(map(_meaning, condition["is"])) if "is" in condition else None
         self._not = set(map(_meaning, condition.get("not", ())))
@@ -46,7 +48,9 @@ class Test:
             if not DATE.match(text):
                 raise _not_a("date like 2024-01-31", cell)
             # A bound is as coarse as it is written, so `max: 2024-01-31` takes in all of that day.
-            text = (text + "T00:00:00" * (len(text) == 10)).replace(" ", "T")
+            if len(text) == 10:
+                text += "T00:00:00"
+            text = text.replace(" ", "T")
             low, high = ((bound or "").replace(" ", "T") for bound in (low, high))
             return text[: len(low)] >= low and text[: len(high)] <= high
         if not NUMBER.fullmatch(text) and text.lstrip("-") != "inf":
@@ -73,7 +77,7 @@ def _meaning(value: object) -> Hashable:
 
 
 def kind_of(value: object) -> str | None:
-    """What a cell or a condition's value is. None for an empty one."""
+    """Name the kind of a cell or a condition's value, such as numbers. None for an empty one."""
     meaning = _meaning(value)
     if meaning is None:
         return None

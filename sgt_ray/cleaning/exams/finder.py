@@ -16,21 +16,24 @@ from sgt_ray.documents import Document, Drop, batches
 from sgt_ray.sources.shard import Match, Tally
 
 _SHOWN_BEFORE, _SHOWN_CHARACTERS = 60, 400
-_WINDOW, _OVERLAP = 1 << 19, 1 << 16  # In characters, for a long document.
+# A long document is searched in overlapping excerpts. Both sizes are in characters.
+_WINDOW, _OVERLAP = 1 << 19, 1 << 16
 _MOST_SHARERS = 32
 _MOST_OCCURRENCES = 1000
 
 
-class Found(NamedTuple):
+class Hit(NamedTuple):
+    """A hit says which wording a document holds, how much of it, and where."""
+
     wording: int
     share: float
-    """Of its pieces."""
+    """The share of the wording's pieces that the document holds."""
     place: int
     """About where it starts in the document, in characters."""
 
 
 class _Index:
-    """The wordings' pieces by their hashes."""
+    """An index looks up the wordings' pieces by their hashes, to pick the likely matches."""
 
     def __init__(self, wordings: Sequence[Wording]) -> None:
         counts, joined = [], []
@@ -74,6 +77,8 @@ class _Index:
 
 @dataclass(frozen=True)
 class Finder:
+    """A finder searches documents for the exams' wordings, and drops those that hold one."""
+
     wordings: Sequence[Wording]
 
     @cached_property
@@ -83,11 +88,15 @@ class Finder:
     def without_items(
         self, documents: Iterable[Document], as_text: Callable[[Any], str], tally: Tally
     ) -> Iterator[Document]:
-        """A text that a filter has changed is also searched as it was."""
+        """Yield the documents that hold no exam's item, and tell `tally` of the others.
+
+        A text that a filter has changed is also searched as it was.
+        """
         for batch in batches(documents):
             texts = [unescaped(as_text(document.text)) for document in batch]
             changed = {i: one.original for i, one in enumerate(batch) if one.original}
-            places, before = list(changed), self.find(list(map(unescaped, changed.values())))
+            places = list(changed)
+            before = self.find(list(map(unescaped, changed.values())))
             found = {places[i]: some for i, some in before.items()} | self.find(texts)
             for i, document in enumerate(batch):
                 if i not in found:
@@ -100,15 +109,15 @@ class Finder:
                 start = max(first.place - _SHOWN_BEFORE, 0)
                 tally.drop(document, why, texts[i][start : start + _SHOWN_CHARACTERS])
 
-    def find(self, texts: Sequence[str]) -> dict[int, list[Found]]:
-        """By the texts' places, for those that hold any wording."""
-        windows = (
+    def find(self, texts: Sequence[str]) -> dict[int, list[Hit]]:
+        """The wordings that each text holds, by the text's number. Texts with none are left out."""
+        excerpts = (
             ((number, start), text[start : start + _WINDOW + _OVERLAP])
             for number, text in enumerate(texts)
             for start in range(0, len(text), _WINDOW)
         )
-        found: dict[int, dict[int, Found]] = defaultdict(dict)
-        for batch in batches(windows, text_of=itemgetter(1)):
+        found: dict[int, dict[int, Hit]] = defaultdict(dict)
+        for batch in batches(excerpts, text_of=itemgetter(1)):
             places, some = zip(*batch, strict=True)
             folded = fold(some)
             for i, wording in self._index.candidates(folded):
@@ -116,7 +125,7 @@ class Finder:
                 if covered := _covered(self.wordings[wording], folded[i]):
                     # Only one place is shown, and finding it takes a pass over the text.
                     place = 0 if found[number] else start + place_in(some[i], covered[1])
-                    found[number].setdefault(wording, Found(wording, covered[0], place))
+                    found[number].setdefault(wording, Hit(wording, covered[0], place))
         return {number: list(some.values()) for number, some in found.items()}
 
 

@@ -40,7 +40,7 @@ def _folding() -> Respelling:
 
 
 def _folded(letter: str) -> str:
-    """Marks go, since half-width ｶﾞ is two characters where ガ is one."""
+    """Fold one character. Marks go, since half-width ｶﾞ is two characters where ガ is one."""
     if unicodedata.decomposition(letter):
         letter = unicodedata.normalize("NFKD", letter)
     letter = letter.upper().casefold()
@@ -60,6 +60,7 @@ def unescaped(text: str) -> str:
 
 
 def fold(texts: Sequence[str]) -> list[bytes]:
+    """Reduce each text to its letters, digits and telling symbols, in one case and width."""
     composed = [unicodedata.normalize("NFC", text) for text in texts]  # Hangul may come in parts.
     content, bounds = _folding()(Characters.of(composed))
     return [content[start:stop].tobytes() for start, stop in pairwise(bounds.tolist())]
@@ -71,7 +72,7 @@ def place_in(text: str, folded_place: int) -> int:
 
 
 def piece_hashes(content: bytes) -> np.ndarray:
-    """One for the piece that starts at each byte, but for the last few."""
+    """The hash of the piece that starts at each byte, but for the last few bytes."""
     return Sieve.open().sift(content)[1]
 
 
@@ -92,7 +93,7 @@ class Sieve(NamedTuple):
 
     @classmethod
     def open(cls) -> Self:
-        """It passes all."""
+        """A sieve that passes every piece."""
         return cls(np.array([2**64 - 1], np.uint64))
 
     def sift(self, content: bytes) -> tuple[np.ndarray, np.ndarray]:

@@ -19,16 +19,18 @@ _SHOWN_CHARACTERS = 300
 
 
 class Item(NamedTuple):
-    """One field of a row of an exam."""
+    """An item is one field of a row of an exam, and is named when a document holds it."""
 
     exam: int
     file: str
     row: int
     text: str
-    """Its start."""
+    """The start of its text."""
 
 
 class Contents(NamedTuple):
+    """An exam's contents say which fields are looked for, and how many rows it has."""
+
     name: str
     fields: list[str]
     rows: int
@@ -42,14 +44,17 @@ _Usable = tuple[Cell, Wording, Wording | None]
 
 @dataclass
 class Exams:
-    """These are all the items of a recipe's exams."""
+    """`Exams` holds the items of all a recipe's exams, and the wording to look for of each."""
 
     contents: list[Contents] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
     wordings: list[Wording] = field(default_factory=list)
-    """One for each item. An item that `mask_pii` would change stands again, as it would be then."""
+    """What to look for of each item.
+
+    An item that `mask_pii` would change stands again, as it would be then.
+    """
     digest: str = ""
-    """Of what is looked for, wherever the files lie. Empty if there are no exams."""
+    """A hash of what is looked for, wherever the files lie. Empty if there are no exams."""
 
     @property
     def finder(self) -> Finder | None:
@@ -59,6 +64,7 @@ class Exams:
 def read_exams(
     exams: Sequence[Exam], commits: Mapping[str, str], reading: Reading, note: Callable[[str], None]
 ) -> Exams:
+    """Read each exam's files, and work out what to look for of each question."""
     result, twins = Exams(), []
     for number, exam in enumerate(exams):
         name = without_secrets(exam.path)
@@ -69,7 +75,8 @@ def read_exams(
             item = Item(number, cell.file, cell.row, cell.text[:_SHOWN_CHARACTERS])
             result.items.append(item)
             result.wordings.append(wording)
-            twins += [(item, masked)] if masked else []
+            if masked:
+                twins.append((item, masked))
         sought = len({(cell.file, cell.row) for cell, _, _ in usable})
         unusable = table.rows - sought
         result.contents.append(Contents(name, fields, table.rows, unusable))
@@ -91,7 +98,10 @@ def _digest(exams: Exams) -> str:
 def _questions(
     name: str, table: Table, fields: list[str] | None
 ) -> tuple[list[str], list[_Usable]]:
-    """The columns that hold them, and their cells. Each row goes by the likeliest that it fills."""
+    """Give the columns that hold an exam's questions, and their usable cells.
+
+    Each row goes by the likeliest column that it fills.
+    """
     choices = table.choices(fields)
     used: list[str] = []
     usable: list[_Usable] = []
@@ -102,7 +112,9 @@ def _questions(
         found = [one for some in cells for one in _usable(some, len(columns) > 1)]
         files = {cell.file for cell, _, _ in found}
         done |= {(cell.file, cell.row) for cell in cells_with_text if cell.file in files}
-        used, usable = used + (columns if found else []), usable + found
+        if found:
+            used += columns
+            usable += found
         if table.is_all_read and len(done) == table.rows:
             break
     if not usable:

@@ -19,13 +19,15 @@ _MOST_BYTES = 100_000_000
 
 
 class Cell(NamedTuple):
+    """A cell is one text of an exam's column, with the file and row that it comes from."""
+
     file: str
     row: int
     text: str
 
 
 class Table:
-    """This is an exam's files, read by column."""
+    """A table reads all of an exam's files a column at a time."""
 
     def __init__(self, shards: Sequence[Shard], reading: Reading) -> None:
         self._names = {shard: sources.column_names(shard, reading) for shard in shards}
@@ -34,7 +36,7 @@ class Table:
 
     @property
     def rows(self) -> int:
-        """In the files that have been read."""
+        """How many rows there are in the files that have been read."""
         return sum(self._rows.values())
 
     def choices(self, fields: list[str] | None) -> list[list[str]]:
@@ -69,7 +71,7 @@ class Table:
         )
 
     def cells(self, column: str) -> Iterator[Cell]:
-        """Each string of a list is a cell."""
+        """Yield a column's texts from every file that has it. Each string of a list is a cell."""
         size = 0
         for shard, names in self._names.items():
             if not (own := _spelled(column, names)):
@@ -84,8 +86,10 @@ class Table:
                 yield from (Cell(shard.file.name, row, one) for one in text.split(BETWEEN_STRINGS))
 
     def _texts(self, shard: Shard, column: str) -> Iterator[tuple[int, str]]:
-        part, filled = Part(shard.with_layout(text_field=column, takes_lists=True)), 0
-        lenient, tally = replace(self._reading, skip_bad_rows=True), Tally()
+        part = Part(shard.with_layout(text_field=column, takes_lists=True))
+        filled = 0
+        lenient = replace(self._reading, skip_bad_rows=True)
+        tally = Tally()
         for document in sources.documents(part, lenient, tally):
             filled += 1
             yield document.row, document.text
@@ -98,5 +102,5 @@ class Table:
 
 
 def _spelled(column: str, names: Sequence[str]) -> str | None:
-    """As a file has it, which may be in another case."""
+    """A column's name as a file has it, which may be in another case, or else None."""
     return column if column in names else {n.lower(): n for n in names}.get(column.lower())

@@ -19,16 +19,18 @@ _GAP = b"\0"
 
 
 class Wording(NamedTuple):
+    """A wording is what a document must hold of an exam's item to count as contaminated."""
+
     stretches: tuple[bytes, ...]
-    """Folded. There are none if the text is of no use."""
+    """The folded stretches of text to look for. There are none if the text is of no use."""
     is_whole: bool
     """Whether all of them must be there unbroken, and not just most of their pieces."""
     length: int
-    """Of the folded text."""
+    """The bytes of the whole folded text."""
 
     @property
     def pieces(self) -> list[bytes]:
-        """End to end. A stretch's last piece may overlap the one before."""
+        """The stretches, cut into pieces end to end. A last piece may overlap the one before."""
         return [
             stretch[min(start, len(stretch) - PIECE) :][:PIECE]
             for stretch in self.stretches
@@ -36,10 +38,13 @@ class Wording(NamedTuple):
         ]
 
     def needed(self, pieces: int) -> int:
+        """How many of its distinct pieces a document must hold, given how many it has."""
         return pieces if self.is_whole else min(max(pieces // 2 + 1, _FEWEST_PIECES), pieces)
 
 
-class _Own(NamedTuple):
+class _OwnPart(NamedTuple):
+    """A text's own part is what tells it from the exam's other items."""
+
     stretches: list[bytes]
     """What is left of a text without the long stretches that it shares."""
     unique: int
@@ -47,7 +52,7 @@ class _Own(NamedTuple):
 
 
 def wordings(texts: Sequence[str], has_other_fields: bool) -> list[Wording]:
-    """For the texts of one field of an exam."""
+    """Work out the wording of each text in one field of an exam."""
     phrases = [tuple(filter(None, fold(_AFTER_A_LABEL.split(unescaped(text))))) for text in texts]
     counts = Counter(phrases)
     many = min(max(len(counts) // 3, 2), _MANY)
@@ -61,7 +66,8 @@ def wordings(texts: Sequence[str], has_other_fields: bool) -> list[Wording]:
     for (key, count), text, first, second in zip(
         counts.items(), bare, strict, lenient, strict=True
     ):
-        whole, own = b"".join(key), first if first.unique >= _TELLING_BYTES else second
+        whole = b"".join(key)
+        own = first if first.unique >= _TELLING_BYTES else second
         is_vague = has_other_fields or len(whole) < _TELLING_BYTES
         is_stock = count >= several and (is_vague or 3 * count >= len(texts))
         found[key] = Wording((), True, 0) if is_stock else _wording(own.stretches, text, whole)
@@ -69,7 +75,10 @@ def wordings(texts: Sequence[str], has_other_fields: bool) -> list[Wording]:
 
 
 def _wording(own: list[bytes], bare: bytes, whole: bytes) -> Wording:
-    """The less that is a text's own, the more of the rest must stand with it."""
+    """Choose what to look for of one text.
+
+    The less that is a text's own, the more of the rest must stand with it.
+    """
     size = sum(map(len, own))
     if size < _TELLING_BYTES:
         own, size = _stretches(bare), 0
@@ -86,13 +95,16 @@ def _stretches(text: bytes) -> list[bytes]:
 
 
 def _without_labels(texts: Sequence[tuple[bytes, ...]], many: int) -> list[bytes]:
-    """A line or a label, such as `Answer:`, that `many` texts have becomes a gap."""
+    """Join each text's phrases, with a gap for a line or a label that `many` texts have.
+
+    `Answer:` is such a label.
+    """
     counts = Counter(phrase for phrases in texts for phrase in set(phrases))
     return [b"".join(_GAP if counts[one] >= many else one for one in text) for text in texts]
 
 
-def _own_parts(texts: Sequence[bytes], content: bytes, is_shared: np.ndarray) -> Iterator[_Own]:
-    """`content` is the texts with a gap between each two."""
+def _own_parts(texts: Sequence[bytes], content: bytes, is_shared: np.ndarray) -> Iterator[_OwnPart]:
+    """Yield each text's own part. `content` is the texts with a gap between each two."""
     edges = np.flatnonzero(np.diff(is_shared, prepend=False, append=False))
     starts, stops = edges[::2], edges[1::2] + PIECE - 1
     without_long, without_any = bytearray(content), bytearray(content)
@@ -103,7 +115,7 @@ def _own_parts(texts: Sequence[bytes], content: bytes, is_shared: np.ndarray) ->
     for text, end in zip(texts, accumulate(len(text) + 1 for text in texts), strict=True):
         start, stop = end - 1 - len(text), end - 1
         unique = len(text) - without_any.count(_GAP, start, stop)
-        yield _Own(_stretches(bytes(without_long[start:stop])), unique)
+        yield _OwnPart(_stretches(bytes(without_long[start:stop])), unique)
 
 
 def _shared_pieces(content: bytes, thresholds: Sequence[int]) -> list[np.ndarray]:

@@ -17,7 +17,8 @@ def measured(
     texts: Sequence[str], quality: Quality
 ) -> Iterator[tuple[str, float, np.ndarray, np.ndarray]]:
     """Each rule with its limit, the places of the texts that have come so far, and their values."""
-    limits, stays = limits_of(quality), np.ones(len(texts), bool)
+    limits = limits_of(quality)
+    stays = np.ones(len(texts), bool)
 
     def judge(measures: Measures) -> Iterator[tuple[str, float, np.ndarray, np.ndarray]]:
         for rule, limit in limits.items():

@@ -21,7 +21,10 @@ _ALPHANUMERIC, _SYNTAX = 1, 2
 
 @cache
 def _kinds() -> np.ndarray:
-    """All beyond ASCII counts as alphanumeric, since it is mostly words in comments."""
+    """The kind of each code point.
+
+    All beyond ASCII counts as alphanumeric, since it is mostly words in comments.
+    """
     kinds = np.full(CODE_POINTS, _ALPHANUMERIC, np.uint8)
     kinds[:128] = [_ALPHANUMERIC if chr(point).isalnum() else 0 for point in range(128)]
     kinds[list(b'()[]{}<>=;:#$@*_\\"`')] = _SYNTAX
@@ -31,7 +34,8 @@ def _kinds() -> np.ndarray:
 def _of_lines(batch: Batch) -> Measures:
     lines = batch.lines
     places = np.arange(len(lines.starts)) - lines.bounds[:-1].repeat(lines.counts)
-    says_so, heads = np.zeros(len(places), bool), np.flatnonzero(places < _HEAD_LINES)
+    says_so = np.zeros(len(places), bool)
+    heads = np.flatnonzero(places < _HEAD_LINES)
     says_so[heads] = [bool(_GENERATED.search(line[:1000])) for line in lines.spelled(heads)]
     return {
         "line_length": lines.mean(lines.lengths),

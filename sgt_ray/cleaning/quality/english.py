@@ -29,7 +29,7 @@ def _tables() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _mended(batch: Batch) -> Batch:
-    """In a word, a lone surrogate counts as `?`."""
+    """The batch with `?` for each lone surrogate, which is how it counts in a word."""
     if not ((batch.characters.points >> 11) == 0xD800 >> 11).any():
         return batch
     return Batch([_SURROGATE.sub("?", text) for text in batch.texts])
@@ -98,7 +98,8 @@ def _of_lines(batch: Batch) -> Measures:
 def _of_ngrams(batch: Batch) -> Measures:
     """Shares of the text's characters: in the commonest n-gram, or in any that came before."""
     words = _mended(batch.heads).words
-    repeats, sizes = repeats_in(words.firsts, words.bounds, words.lengths), words.texts.sizes
+    repeats = repeats_in(words.firsts, words.bounds, words.lengths)
+    sizes = words.texts.sizes
     top = {n: repeats.top_count[n] * (repeats.top_length[n] + n - 1) for n in TOP_SIZES}
     return {f"top_{n}gram": shares(top[n], sizes) for n in TOP_SIZES} | {
         f"repeated_{n}grams": shares(repeats.covered[n], sizes) for n in REPEATED_SIZES

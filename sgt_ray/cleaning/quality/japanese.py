@@ -66,7 +66,10 @@ def _find_sentences(
     starts: np.ndarray,
     stops: np.ndarray,
 ) -> int:
-    """A closing bracket stays with its sentence. Alone, each would count as a repeated one."""
+    """Find where each sentence starts and stops.
+
+    A closing bracket stays with its sentence. Alone, each would count as a repeated one.
+    """
     count, one = 0, np.uint64(1)
     for text in range(len(bounds) - 1):
         place, end = np.uint64(bounds[text]), np.uint64(bounds[text + 1])

@@ -32,12 +32,12 @@ class Batch:
 
     @property
     def heads(self) -> "Batch":
-        """Counting n-grams takes some 40 bytes for each unit, so a huge text is cut first."""
+        """The batch with any huge text cut short, as counting n-grams takes much memory."""
         if self.characters.sizes.max() <= _JUDGED_CHARACTERS:
             return self
         return Batch([text[:_JUDGED_CHARACTERS] for text in self.texts])
 
 
 Measures = Mapping[str, np.ndarray]
-"""By name, with a value for each text."""
+"""What has been measured, by name, with a value for each text."""
 Measure = Callable[[Batch], Measures]

@@ -20,7 +20,10 @@ def spaces() -> np.ndarray:
 
 @dataclass(frozen=True)
 class Pieces:
-    """These are stretches of some texts. None is empty, or starts or ends in white space."""
+    """Pieces are the words, lines or sentences of some texts, by where each starts and stops.
+
+    None is empty, or starts or ends in white space.
+    """
 
     texts: Characters
     starts: np.ndarray
@@ -42,20 +45,23 @@ class Pieces:
     @cached_property
     def firsts(self) -> np.ndarray:
         """For each piece, the number of the first in its text that is equal to it."""
-        firsts, slots = np.empty(len(self.starts), np.int32), table_for(self.counts)
+        firsts = np.empty(len(self.starts), np.int32)
+        slots = table_for(self.counts)
         _find_firsts(self.texts.points, self.starts, self.stops, self.bounds, slots, firsts)
         return firsts
 
     def mean(self, values: np.ndarray) -> np.ndarray:
-        """For each text, of a value for each piece."""
+        """Average a value for each piece over each text."""
         return shares(sums(values, self.bounds), self.counts)
 
     def longest(self) -> np.ndarray:
-        longest, filled = np.zeros(len(self.counts), np.int64), np.flatnonzero(self.counts)
+        longest = np.zeros(len(self.counts), np.int64)
+        filled = np.flatnonzero(self.counts)
         longest[filled] = np.maximum.reduceat(self.lengths, self.bounds[filled])
         return longest
 
     def spelled(self, numbers: np.ndarray) -> Iterator[str]:
+        """The text of the pieces that have these numbers."""
         spans = map(slice, self.starts[numbers].tolist(), self.stops[numbers].tolist())
         return map(self.texts.content.__getitem__, spans)
 
@@ -80,10 +86,10 @@ class Pieces:
 
 @dataclass(frozen=True)
 class Words(Pieces):
-    """A word is what stands between white space. Lines and paragraphs are runs of words."""
+    """Words are what stands between white space. They are joined into lines and paragraphs."""
 
     breaks: np.ndarray
-    """The line breaks before each. Before a text's first there count as two."""
+    """How many line breaks stand before each word. A text's first word counts as having two."""
 
     @classmethod
     def of(cls, texts: Characters) -> "Words":
@@ -91,18 +97,18 @@ class Words(Pieces):
         return cls(texts, *found[:, : _find_words(texts.points, texts.bounds, spaces(), *found)])
 
     def lines(self) -> Pieces:
-        return self._runs(self.breaks >= 1)
+        return self._joined(self.breaks >= 1)
 
     def paragraphs(self) -> Pieces:
-        return self._runs(self.breaks >= 2)
+        return self._joined(self.breaks >= 2)
 
-    def _runs(self, opens: np.ndarray) -> Pieces:
+    def _joined(self, opens: np.ndarray) -> Pieces:
         firsts = np.flatnonzero(opens)
         return Pieces(self.texts, self.starts[firsts], self.stops[np.roll(firsts, -1) - 1])
 
 
 def table_for(counts: np.ndarray) -> np.ndarray:
-    """ScratchSpace for a hash table of any one text's entries."""
+    """An empty array that is large enough for a hash table of any one text's entries."""
     return np.empty(4 * int(counts.max(initial=0)) + 4, np.int32)
 
 

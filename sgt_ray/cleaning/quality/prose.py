@@ -53,8 +53,10 @@ def prose_of(texts: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """
     content, points, bounds = Characters.of([f"{text}\n" for text in texts])
     stops = np.flatnonzero(points == _LINE_BREAK)
-    starts, line_bounds = np.append(0, stops[:-1] + 1), stops.searchsorted(bounds)
-    traits, is_prose = np.zeros(len(stops), np.uint8), np.ones(len(stops), bool)
+    starts = np.append(0, stops[:-1] + 1)
+    line_bounds = stops.searchsorted(bounds)
+    traits = np.zeros(len(stops), np.uint8)
+    is_prose = np.ones(len(stops), bool)
     _traits_of_lines(points, stops, _traits(), traits)
 
     def matching(find: Callable[[str], object], is_likely: np.ndarray) -> list[int]:
@@ -63,13 +65,13 @@ def prose_of(texts: Sequence[str]) -> tuple[list[str], np.ndarray]:
         return [line for line, start, stop in spans if find(content[start:stop])]
 
     fences = np.array(matching(_FENCE.match, traits & _OF_A_FENCE), int)
-    for own in np.split(fences, fences.searchsorted(line_bounds[1:-1])) if len(fences) else ():
+    by_text = np.split(fences, fences.searchsorted(line_bounds[1:-1])) if len(fences) else []
+    for own in by_text:
         for opening, closing in zip(own[::2], own[1::2], strict=False):  # One never closed is none.
             is_prose[opening : closing + 1] = False
     is_prose[matching(_TABLE_ROW.match, traits & _OF_A_TABLE)] = False
-    is_prose[matching(_CODE.search, is_prose & (traits & (_JAPANESE | _VISIBLE) == _VISIBLE))] = (
-        False
-    )
+    is_foreign = traits & (_JAPANESE | _VISIBLE) == _VISIBLE
+    is_prose[matching(_CODE.search, is_prose & is_foreign)] = False
 
     prose, sizes = np.empty_like(points), np.zeros(len(stops), np.int64)
     _rewrite(points, starts, stops, np.flatnonzero(is_prose), traits, _traits(), prose, sizes)
@@ -103,7 +105,10 @@ def _rewrite(
     prose: np.ndarray,
     sizes: np.ndarray,
 ) -> None:
-    """A word's stand-in goes by its CRC-32, so that repeats still show."""
+    """Write the prose lines with a stand-in for each ASCII word.
+
+    A word's stand-in goes by its CRC-32, so that repeats still show.
+    """
     size, one = np.uint64(0), np.uint64(1)
     for line in lines:
         place, stop, first = np.uint64(starts[line]), np.uint64(stops[line]), size

@@ -13,7 +13,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Repeats(NamedTuple):
-    """These count the n-grams that occur more than once. Each goes by n, and then by the text."""
+    """Repeats count the n-grams that occur more than once. Each array goes by n, then by text."""
 
     distinct: np.ndarray
     copies: np.ndarray
@@ -26,7 +26,10 @@ class Repeats(NamedTuple):
 
 
 def repeats_in(units: np.ndarray, bounds: np.ndarray, lengths: np.ndarray | None = None) -> Repeats:
-    """`units` has those of text after text. Without their `lengths`, no characters are counted."""
+    """Count the n-grams that repeat within each text.
+
+    `units` has those of text after text. Without their `lengths`, no characters are counted.
+    """
     counts = np.diff(bounds)
     before = np.zeros(0, np.int64) if lengths is None else np.append(0, np.cumsum(lengths))
     found = np.zeros((len(Repeats._fields), _LARGEST + 1, len(counts)), np.int64)
@@ -47,9 +50,10 @@ def _count(
     times: np.ndarray,
     found: np.ndarray,
 ) -> None:
-    """An n-gram can repeat only if it starts with a shorter one that does, so each round has fewer.
+    """Fill `found` with the fields of `Repeats`.
 
-    A candidate has its start, and in `heads` a number that stands for all its units but the last.
+    An n-gram can repeat only if it starts with a shorter one that does, so each round has fewer. A
+    candidate has its start, and in `heads` a number that stands for all its units but the last.
     """
     for text in range(len(bounds) - 1):
         units = all_units[bounds[text] : bounds[text + 1]]
