@@ -39,7 +39,7 @@ class Job:
     url: str
     """What the names of its results start with."""
     only_prepares: bool = False
-    """Whether it stops before `repeated_lines`, so that those can be counted."""
+    """Whether it stops before `repeated_lines`, so that the lines can be counted."""
     repeated: Sequence[ByteRange] = ()
     cut: Cut | None = None
 
@@ -54,7 +54,10 @@ class Job:
 
 @dataclass
 class Clean:
-    """Each actor holds one, and loads the user's functions and any classifier once."""
+    """This worker takes a part through the rules, and writes what stays and what is dropped.
+
+    Each actor holds one, and loads the user's functions and any classifier once.
+    """
 
     reading: Reading
     cleaners: Mapping[str, Cleaner]
@@ -71,8 +74,11 @@ class Clean:
         return preparing | {(name, False): cleaner for name, cleaner in whole.items()}
 
     def __call__(self, job: Job) -> None:
-        cleaner, tally = self._cleaners.get((job.source, job.only_prepares)), Verdicts()
-        notes, rules, scores = Notes(), dict(cleaner.rules if cleaner else {}), None
+        cleaner = self._cleaners.get((job.source, job.only_prepares))
+        tally = Verdicts()
+        notes = Notes()
+        rules = dict(cleaner.rules if cleaner else {})
+        scores = None
         if job.repeated and cleaner and (most := cleaner.settings.repeated_lines):
             first: dict[str, Rule] = {key: rules[key] for key in PREPARING if key in rules}
             rules = first | {"repeated_lines": repeated_lines.rule(job.repeated, most)} | rules
@@ -97,11 +103,15 @@ class Clean:
         notes.rows, notes.checksums, notes.seen = tally.rows, checksums, tally.seen
         notes.dropped, notes.changed = tally.reasons(), tally.changed
         notes.user_files = scores.user_files if scores else {}
-        notes.user_files |= cleaner.files_read() if cleaner else {}
+        if cleaner:
+            notes.user_files |= cleaner.files_read()
         storage.write(f"{job.url}.json", notes.model_dump_json().encode(), staging=self.staging)
 
     def _original(self, document: Document) -> str | None:
-        """By this a build knows a val document's twins, which the filters made look different."""
+        """A hash of where a document was read, or of its text before the filters.
+
+        By this a build knows a val document's twins, which the filters made look different.
+        """
         part = document.part
         if part.shard.has_rows and part.shard.file.fingerprint in self.read_twice:
             return f"{hash_of(f'{part.shard.version} {part.number} {document.row}'):016x}"
@@ -114,7 +124,7 @@ class Clean:
 
 
 def _urls(documents: Sequence[Document], pii_kinds: Sequence[str]) -> list[str | None]:
-    """Without a user and password before the host, and masked as the text is."""
+    """The documents' URLs, without a user and password, and masked as the text is."""
     urls = [_PASSWORD.sub(r"\1", mend_surrogates(one.url or "")) for one in documents]
     plain = list(map(unquote, urls))
     each = zip(urls, plain, pii.masked(plain, pii_kinds) if pii_kinds else plain, strict=True)
@@ -130,7 +140,8 @@ def _tables(
     for batch in batches(kept, tables.GROUP_CHARACTERS):
         rows = []
         for one, url in zip(batch, _urls(batch, pii_kinds), strict=True):
-            content, own = mend_surrogates(one.text).encode(), hash_of(one.text)
+            content = mend_surrogates(one.text).encode()
+            own = hash_of(one.text)
             rows.append((one.row, content, url, one.score, original(one), len(content), own))
             notes.bytes += len(content)
         notes.documents += len(batch)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 from sgt_ray import storage
 from sgt_ray.curation import tables
-from sgt_ray.curation.verdicts import Seen, Shown
+from sgt_ray.curation.verdicts import RuleSummary, ShownExample
 from sgt_ray.sources.file_names import FileNames
 from sgt_ray.sources.shard import Shard
 
@@ -34,9 +34,9 @@ class Notes(BaseModel):
     changed: Counter[str] = Counter()
     checksums: list[str] = []
     user_files: dict[str, str] = {}
-    seen: dict[str, Seen] = {}
-    first: list[Shown] = []
-    """Of the documents that stay."""
+    seen: dict[str, RuleSummary] = {}
+    first: list[ShownExample] = []
+    """The first few documents that stay."""
 
     @classmethod
     def read(cls, url: str) -> "Notes":
@@ -45,7 +45,10 @@ class Notes(BaseModel):
 
 @dataclass(frozen=True)
 class Cleaned:
-    """This is one part's result. A document's *position* is its number among those that stayed."""
+    """A cleaned part says where one part's results lie, and how much stayed.
+
+    A document's *position* is its number among those that stayed.
+    """
 
     url: str
     shard: Shard
@@ -74,7 +77,7 @@ class Piece(NamedTuple):
     cleaned: Cleaned
     positions: range
     is_copy: bytes
-    """A bit for each."""
+    """A bit for each document, which is set if it is a copy."""
 
     def groups(self) -> Iterator[tuple[pa.Table, np.ndarray]]:
         """Tables of its documents, each with whether they are copies."""
@@ -93,15 +96,19 @@ def even_shares(
 
     def sizes(part: Cleaned, own: np.ndarray) -> np.ndarray:
         found = part.column("size").astype(np.int64)
-        found[own[:0] if with_copies else own] = 0
+        if not with_copies:
+            found[own] = 0
         return found
 
     both = [pair for pair in zip(parts, copies, strict=True) if pair[0].documents]
     total = sum(int(sizes(part, own).sum()) if len(own) else part.bytes for part, own in both)
+    if not total:
+        return []
     shares: list[list[Piece]] = [[] for _ in range(-(-total // most))]
     before = 0
-    for part, own in both if total else ():
-        own_sizes, is_copy = sizes(part, own), np.zeros(part.documents, bool)
+    for part, own in both:
+        own_sizes = sizes(part, own)
+        is_copy = np.zeros(part.documents, bool)
         is_copy[own] = True
         middles = before + np.cumsum(own_sizes) - own_sizes / 2
         numbers = np.minimum(middles * (len(shares) / total), len(shares) - 1).astype(int)

@@ -29,15 +29,15 @@ from sgt_ray.sources.version import version_of
 COPY = np.dtype(
     [("position", "<u4"), ("similarity", "<f2"), ("original_part", "<i4"), ("original", "<u4")]
 )
-"""An exact copy has -1 for its original's part."""
+"""The record of a copy and its original. An exact copy has -1 for its original's part."""
 
 
 @dataclass(frozen=True)
 class Copies:
-    """These are the copies among the documents of all the sources."""
+    """`Copies` lists, for each cleaned part, the documents that repeat an earlier one."""
 
     parts: Sequence[Cleaned] = ()
-    """Those that `original_part` numbers."""
+    """The cleaned parts that `original_part` numbers."""
     by_url: Mapping[str, np.ndarray] | None = None
     limit: float = 1
     """The least similarity that counts. It lies a little below the recipe's, as it is estimated."""
@@ -57,16 +57,17 @@ def find_copies(
     executor: Executor,
     progress: Progress,
 ) -> Copies:
-    """Of equal documents the first stays, by source, shard and row."""
+    """Find the exact copies and near-duplicates that the recipe drops.
+
+    Of equal documents the first stays, by source, shard and row.
+    """
     filled = {name: [one for one in own if one.documents] for name, own in cleaned.items()}
     shards = [(name, _as_shard(part)) for name, own in filled.items() for part in own]
     if not (inputs.recipe.drops_copies and shards):
         return Copies()
     parts = [part for own in filled.values() for part in own]
-    cache, similarity = (
-        replace(inputs.cache, folder=work, has_val=False),
-        inputs.recipe.near_duplicates,
-    )
+    cache = replace(inputs.cache, folder=work, has_val=False)
+    similarity = inputs.recipe.near_duplicates
     search = Search(similarity, inputs.tokenizer, cache, scratch, executor) if similarity else None
     signer = SignatureWriter if similarity else None
     worker = Tokenize(inputs.tokenizer, inputs.reading, {}, cache, scratch, signer=signer)
@@ -93,8 +94,11 @@ def find_copies(
     positions = np.concatenate([corpus.rows(span) - 1 for span in spans if span.start < span.stop])
 
     documents = np.flatnonzero(is_copy).astype(np.uint32)
-    copies, places = np.zeros(len(documents), COPY), documents.searchsorted(near["document"])
-    copies["position"], copies["similarity"], copies["original_part"] = positions[documents], 1, -1
+    copies = np.zeros(len(documents), COPY)
+    places = documents.searchsorted(near["document"])
+    copies["position"] = positions[documents]
+    copies["similarity"] = 1
+    copies["original_part"] = -1
     copies["similarity"][places] = near["similarity"]
     copies["original_part"][places] = bounds.searchsorted(near["original"], "right") - 1
     copies["original"][places] = positions[near["original"]]

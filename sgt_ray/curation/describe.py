@@ -22,7 +22,10 @@ _DTYPES = {"string": "string", "int64": "int64", "double": "float64"}
 def recipe_for(
     recipe: Recipe, labels: Mapping[str, Labels], empty: Collection[str], url: str
 ) -> str:
-    """`recipe` is as the user wrote it. No document stays of the `empty` sources."""
+    """Write a recipe that builds from the curated text.
+
+    `recipe` is as the user wrote it. No document stays of the `empty` sources.
+    """
     # Copies of a borrowed val split's documents are still to be found.
     done = _DONE | (set() if recipe.validation_from else {"dedup", "near_duplicates"})
     home = "" if storage.is_local(url) else f"{url}/"
@@ -48,7 +51,7 @@ def _as_yaml(settings: dict[str, Any]) -> str:
 
 
 def card_for(record: Record) -> str:
-    """It may be published, so it has only counts of what was dropped."""
+    """Write the dataset card. It may be published, so it has only counts of what was dropped."""
     names = [name for name, counts in record.sources.items() if counts.documents]
     paths = {folder_name(name): [f"data/{folder_name(name)}/*"] for name in names}
     configs = {"default": [path for [path] in paths.values()]} | paths

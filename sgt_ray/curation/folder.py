@@ -17,6 +17,7 @@ _ELSEWHERE = "give --to another folder"
 
 
 def refuse_shared_folder(url: str, recipe: Recipe) -> None:
+    """Refuse an output folder that also holds blocks, the cache or a source."""
     if not (storage.is_local(url) or url.startswith("s3://")):
         raise SgtError(
             "--to must be a folder or an s3:// URL. `sgt publish` takes text to the Hub."
@@ -40,9 +41,9 @@ class Folder:
         self.record = Record.read(self.url) or Record()
 
     def refuse_others_files(self) -> None:
-        """Any other file among the data would be read with it."""
-        for name in sorted(self._files() - self.record.files.keys()):
-            raise ownership.not_ours(f"{self.url}/{name}", _ELSEWHERE)
+        """Refuse files that no curation wrote. Any among the data would be read with it."""
+        if others := self._files() - self.record.files.keys():
+            raise ownership.not_ours(f"{self.url}/{min(others)}", _ELSEWHERE)
         for url in (f"{self.url}/{CARD}", f"{self.url}/{RECIPE}"):
             if ownership.exists(url) and not (
                 self.record.settings_id and ownership.recorded_hashes(url)
@@ -75,7 +76,10 @@ class Folder:
         return self.record.is_finished and has_all and ownership.exists(f"{self.url}/{REPORT}")
 
     def begin(self, new: Record, names: Collection[str]) -> None:
-        """Files of the same content stay, unless they are to be overwritten."""
+        """Record a new curation as unfinished, and remove the old one's files.
+
+        Files of the same content stay, unless they are to be overwritten.
+        """
         old = self.record
         if old.content_id != new.content_id:
             self.refuse_to_replace("its documents would change")
@@ -90,7 +94,10 @@ class Folder:
         self.record.write(self.url)
 
     def refuse_to_outdate_edits(self, name: str, text: str | None) -> None:
-        """`text` is what the file is to say, or None where only the work can tell."""
+        """Refuse to go on if the user has edited a file that would now say something else.
+
+        `text` is what the file is to say, or None where only the work can tell.
+        """
         url = f"{self.url}/{name}"
         if not _is_edited(url):
             return

@@ -12,7 +12,7 @@ from sgt_ray.curation import tables
 from sgt_ray.curation.cleaned import Cleaned, Notes
 from sgt_ray.curation.copies import Copies
 from sgt_ray.curation.record import Record
-from sgt_ray.curation.verdicts import SHOWN_CHARACTERS, Seen, Shown
+from sgt_ray.curation.verdicts import SHOWN_CHARACTERS, RuleSummary, ShownExample
 from sgt_ray.report.html import write_page
 from sgt_ray.sources.shard import EXAMPLES
 
@@ -20,7 +20,7 @@ _BARS, _TAIL = 40, 0.01
 
 
 class Histogram(NamedTuple):
-    """A histogram's places and heights are shares of its picture, from 0 to 1."""
+    """A histogram shows what a rule measured, with places and heights from 0 to 1."""
 
     bars: list[tuple[float, float, str]]
     """The height of the documents that passed, that of the others, and a label."""
@@ -37,22 +37,27 @@ def write_report(
     write_page(url, "curation.html", record=record, rules=rules, **values)
 
 
-def _seen_in(parts: Sequence[Cleaned], copies: Copies) -> dict[str, Seen]:
-    rules: dict[str, Seen] = {}
-    first: list[Shown] = []
+def _seen_in(parts: Sequence[Cleaned], copies: Copies) -> dict[str, RuleSummary]:
+    rules: dict[str, RuleSummary] = {}
+    first: list[ShownExample] = []
     for notes in (Notes.read(part.url) for part in parts):
         first = [*first, *notes.first][:EXAMPLES]
         for reason, seen in notes.seen.items():
-            rules.setdefault(reason, Seen()).add(seen)
+            rules.setdefault(reason, RuleSummary()).add(seen)
     for seen in rules.values():
         if not seen.values[False]:  # Such a rule tells nothing of the documents that pass.
             seen.show(False, first)
     return rules | _of_copies(parts, copies)
 
 
-def _of_copies(parts: Sequence[Cleaned], copies: Copies) -> dict[str, Seen]:
-    """A near-duplicate is shown beside the original that stayed."""
-    exact, near, nearest = Seen(), Seen(limits=[copies.limit]), []
+def _of_copies(parts: Sequence[Cleaned], copies: Copies) -> dict[str, RuleSummary]:
+    """What the report shows of exact copies and near-duplicates.
+
+    A near-duplicate is shown beside the original that stayed.
+    """
+    exact = RuleSummary()
+    near = RuleSummary(limits=[copies.limit])
+    nearest = []
     for part in parts:
         own = copies.of(part)
         for copy in own[own["original_part"] < 0][: EXAMPLES - len(exact.examples[True])]:
@@ -67,28 +72,30 @@ def _of_copies(parts: Sequence[Cleaned], copies: Copies) -> dict[str, Seen]:
     return {reason: seen for reason, seen in both.items() if seen.examples[True]}
 
 
-def _example(part: Cleaned, position: int, value: float | None) -> Shown:
+def _example(part: Cleaned, position: int, value: float | None) -> ShownExample:
     [(_, table)] = tables.groups(part.kept, range(position, position + 1))
     shards, rows = part.origins(table["row"].to_numpy())
     place = f"{shards[0].as_py().rpartition('/')[2]}, row {rows[0]}"
-    return Shown(0, place, value, table["text"][0].as_py()[:SHOWN_CHARACTERS])
+    return ShownExample(0, place, value, table["text"][0].as_py()[:SHOWN_CHARACTERS])
 
 
-def histogram(seen: Seen) -> Histogram | None:
-    """The outermost bars also hold the few values beyond them."""
+def histogram(seen: RuleSummary) -> Histogram | None:
+    """Draw a rule's values as bars. The outermost bars also hold the few values beyond them."""
     every = sorted(pair for pair in sum(seen.values, Counter()).items() if math.isfinite(pair[0]))
     if not every:
         return None
     values, counts = np.array(every).T
     tails = np.cumsum(counts).searchsorted(np.array([_TAIL, 1 - _TAIL]) * counts.sum())
     low, high = min([*values[tails], *seen.limits]), max([*values[tails], *seen.limits])
-    room = (high - low) / _BARS or 0.5
-    edges = np.linspace(low - room if low < 0 else max(low - room, 0), high + room, _BARS + 1)
+    margin = (high - low) / _BARS or 0.5
+    left = low - margin if low < 0 else max(low - margin, 0)
+    edges = np.linspace(left, high + margin, _BARS + 1)
     passed, dropped = (
         np.histogram(np.clip(list(own), edges[0], edges[-1]), edges, weights=list(own.values()))[0]
         for own in seen.values
     )
-    tallest, ends = max(passed + dropped), list(map(terminal.value, edges))
+    tallest = max(passed + dropped)
+    ends = list(map(terminal.value, edges))
     bars = [
         (a / tallest, b / tallest, f"{start} to {end}: {a:,.0f} passed, {b:,.0f} dropped")
         for a, b, start, end in zip(passed, dropped, ends, ends[1:], strict=False)

@@ -22,7 +22,7 @@ def has_pages(part: Part) -> bool:
 
 
 def key_of(part: Part) -> str:
-    """It covers what the part's documents are before any filter."""
+    """A part's key in the cache, which covers what its documents are before any filter."""
     shard = part.shard
     how = shard.format, shard.layout.text_field, shard.layout.encoding, shard.layout.extractor
     return digest([_VERSION, shard.identity, shard.version, part.number, part.count, how])
@@ -33,7 +33,7 @@ def pages_url(cache: str, part: Part) -> str:
 
 
 @dataclass
-class _Rows(Tally):
+class _SkippedRows(Tally):
     """This tally holds the rows that have no page, until they are written."""
 
     waiting: list[tuple] = field(default_factory=list)
@@ -56,7 +56,7 @@ class Extract:
         tables.write(pages_url(self.cache, part), self.staging, _PAGES, content)
 
     def _rows(self, part: Part) -> Iterator[tuple]:
-        tally = _Rows()
+        tally = _SkippedRows()
         for page in sources.documents(part, replace(self.reading, columns="all"), tally):
             yield from tally.waiting
             tally.waiting.clear()
@@ -66,9 +66,10 @@ class Extract:
 
 
 def extracted(cache: str, part: Part, tally: Tally) -> Iterator[Document]:
-    """The same as `sources.documents` gives."""
+    """Read a part's pages from the cache, as `sources.documents` would give them."""
     for _, table in tables.groups(pages_url(cache, part)):
-        for tally.rows, text, url, date, reason in zip(*table.to_pydict().values(), strict=True):
+        for row, text, url, date, reason in zip(*table.to_pydict().values(), strict=True):
+            tally.rows = row
             if reason:
                 tally.skip(tally.rows, reason)
             else:

@@ -36,6 +36,7 @@ class Passes:
         return [part for shard in self.inputs.shards[source] for part in shard.parts]
 
     def extract(self) -> None:
+        """Have workers extract the web pages whose text is not yet in the cache."""
         cache = self.inputs.recipe.cache
         there = {file.url for file in storage.walk(f"{cache}/text").values()}
         every = (part for name in self.inputs.shards for part in self.parts(name))
@@ -46,11 +47,15 @@ class Passes:
         self._run("extract", Extract(self.inputs.reading, cache, self.scratch), missing)
 
     def job(self, source: str, part: Part, rests_on: object, **known: Any) -> Job:
-        """`rests_on` stands for whatever it is told of the whole source."""
+        """Make the job that cleans a part.
+
+        `rests_on` stands for whatever it is told of the whole source.
+        """
         url = f"{self.work}/{digest([source, part.name, key_of(part), rests_on])}"
         return Job(source, part, url, **known)
 
     def clean(self, jobs: Mapping[str, Sequence[Job]]) -> dict[str, list[Cleaned]]:
+        """Have workers do the jobs that are not yet done, and give each source's cleaned parts."""
         inputs = self.inputs
         files = Counter(shard.file.fingerprint for some in inputs.shards.values() for shard in some)
         read_twice = {file for file, count in files.items() if count > 1}
@@ -85,7 +90,7 @@ class Passes:
         return cleaner.gpus if cleaner and not job.only_prepares else 0
 
     def _done(self, jobs: Sequence[Job]) -> dict[str, Notes]:
-        """By URL, and without what only the report needs."""
+        """The notes of the finished jobs by URL, without what only the report needs."""
         there = {file.url for file in storage.walk(self.work).values()}
 
         def notes_of(job: Job) -> Notes | None:

@@ -15,7 +15,7 @@ _OUR_FILE = re.compile(r"data/\w[\w.-]*/part-\d+\.(parquet|jsonl\.gz)|dropped/\w
 
 
 def folder_name(source: str) -> str:
-    """A source may have any name, and a folder may not."""
+    """The name of a source's folder. A source may have any name, and a folder may not."""
     if re.fullmatch(r"[^\W_][\w.-]{0,80}", source) and source != "default":
         return source
     plain = re.sub(r"[\W_]+", "-", source).strip("-")[:40]
@@ -23,7 +23,7 @@ def folder_name(source: str) -> str:
 
 
 class Counts(BaseModel):
-    """These are a source's counts. Each of its rows is a document, or is dropped for a reason."""
+    """A source's counts account for each row: it is a document, or is dropped for a reason."""
 
     documents: int = 0
     bytes: int = 0
@@ -37,7 +37,7 @@ class Counts(BaseModel):
 
 
 class Labels(BaseModel):
-    """These say where a source came from, and whether it may be shared."""
+    """A source's labels say where it came from, and whether it may be shared."""
 
     path: list[str]
     language: str | None
@@ -46,16 +46,19 @@ class Labels(BaseModel):
 
 
 class Record(BaseModel):
-    """A record is written before the first file, and again after the last."""
+    """A record says which files a curated folder holds, and what made them.
+
+    It is written before the first file, and again after the last.
+    """
 
     format_version: int = 1
     settings_id: str = ""
-    """Covers the input files, and all that decides what becomes of them."""
+    """A hash of the input files, and of all that decides what becomes of them."""
     content_id: str = ""
     is_finished: bool = False
     format: TextFormat = "parquet"
     files: dict[str, str] = {}
-    """Each with its SHA-256, once that is known."""
+    """Each file's SHA-256 by its name. The hash is empty until it is known."""
     sources: dict[str, Counts] = {}
     labels: dict[str, Labels] = {}
     user_files: dict[str, dict[str, str]] = {}

@@ -33,7 +33,7 @@ class _Count:
     name: str
     url: str
     pieces: list[tuple[int, Piece]]
-    """Each with its part's number."""
+    """The pieces to count, each after its part's number."""
     partitions: int
 
     def run(self) -> dict[int, ByteRange]:
@@ -69,11 +69,9 @@ def _counted(part: int, piece: Piece) -> np.ndarray:
             counts.extend([counts_as] * len(lines))
     distinct, line = np.unique(np.asarray(hashes), return_inverse=True)
     records = np.empty(len(distinct), _COUNTED)
-    records["hash"], records["documents"], records["part"] = (
-        distinct,
-        np.bincount(line, counts),
-        part,
-    )
+    records["hash"] = distinct
+    records["documents"] = np.bincount(line, counts)
+    records["part"] = part
     return records
 
 
@@ -122,9 +120,11 @@ def find(
 
 
 def rule(ranges: Sequence[ByteRange], most: int) -> Rule:
+    """A rule that cuts the lines which stand in over `most` documents. `ranges` is from `find`."""
     known = read_scratch(ranges).view(_COUNTED)
     hashes, firsts = np.unique(known["hash"], return_index=True)
-    counts, limit = known["documents"][firsts], Limit("repeated_lines", high=most)
+    counts = known["documents"][firsts]
+    limit = Limit("repeated_lines", high=most)
 
     def cut(documents: Sequence[Document], tally: Tally) -> None:
         judged: list[Document] = []  # Lines, which the report shows as it does documents.
@@ -148,7 +148,7 @@ def rule(ranges: Sequence[ByteRange], most: int) -> Rule:
 
 
 def _without(lines: Sequence[str], goes: Sequence[bool]) -> str:
-    """A paragraph that goes takes a blank line with it."""
+    """Join the lines that stay. A paragraph that goes takes a blank line with it."""
     kept: list[str] = []
     for line, own, before in zip(lines, goes, [False, *goes], strict=False):
         is_spare = before and not line.strip() and not (kept and kept[-1].strip())

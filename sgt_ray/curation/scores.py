@@ -29,7 +29,7 @@ def hash_of(text: str) -> int:
 
 
 def scores_key(part: Part, cleaner: Cleaner) -> str:
-    """It covers what gives the scores, and none of their limits."""
+    """The cache's key for a part's scores. It covers what gives them, and none of their limits."""
     score = cleaner.settings.score
     assert score
     unlimited = score.model_copy(update=dict.fromkeys(["min", "max", "top"]))
@@ -43,7 +43,7 @@ def scores_key(part: Part, cleaner: Cleaner) -> str:
 
 
 class KnownScores:
-    """These are the scores of one part's texts, by the texts' hashes."""
+    """Known scores keep a part's scores by their texts' hashes, so that none is scored twice."""
 
     def __init__(self, cache: str, staging: str, part: Part, cleaner: Cleaner) -> None:
         self._url = f"{cache}/text/{scores_key(part, cleaner)}.scores"
@@ -51,7 +51,7 @@ class KnownScores:
         self._hashes, self._scores = np.empty(0, np.uint64), np.empty(0)
         self._new: dict[int, float] = {}
         self.user_files: dict[str, str] = {}
-        """What the user's functions read as they gave the stored ones."""
+        """The files that the user's functions read as they gave the stored scores."""
         with suppress(FileNotFoundError, SgtError):
             stored = tables.read(self._url)
             user_files = json.loads(stored.schema.metadata[b"user_files"])
@@ -60,6 +60,7 @@ class KnownScores:
                 self.user_files = user_files
 
     def give(self, documents: Sequence[Document]) -> None:
+        """Give each document its `score`, and compute only those that are not known."""
         by_columns = self._cleaner.scores_by_columns
         hashes = [hash_of(repr((d.text, d.columns)) if by_columns else d.text) for d in documents]
         unknown = {h: d for h, d in zip(hashes, documents, strict=True) if self._score(h) is None}
@@ -82,7 +83,8 @@ class KnownScores:
         order = np.argsort(hashes)
         self._hashes = hashes[order]
         self._scores = np.append(self._scores, list(self._new.values()))[order]
-        self._new, self.user_files = {}, self.user_files | self._cleaner.files_read()
+        self._new = {}
+        self.user_files = self.user_files | self._cleaner.files_read()
         schema = _SCORES.with_metadata({"user_files": json.dumps(self.user_files)})
         table = pa.table([self._hashes, self._scores], schema)
         tables.write(self._url, self._staging, schema, [table])
@@ -96,6 +98,7 @@ class Cut(NamedTuple):
 
     @classmethod
     def of_top(cls, share: float, scores: np.ndarray, hashes: np.ndarray) -> Self:
+        """The cut that keeps the best `share` of the documents."""
         if not len(scores):
             return cls(0, 0)
         place = len(scores) - max(round(share * len(scores)), 1)
@@ -104,6 +107,8 @@ class Cut(NamedTuple):
         return cls(float(score), int(tied[place - np.count_nonzero(scores < score)]))
 
     def rule(self, give: Scorer) -> Rule:
+        """A rule that scores the documents, and drops those below the cut."""
+
         def rule(documents: Sequence[Document], tally: Tally) -> None:
             give(documents)
             for document in documents:

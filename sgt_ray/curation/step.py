@@ -25,7 +25,7 @@ from sgt_ray.curation.pages import key_of
 from sgt_ray.curation.passes import Passes
 from sgt_ray.curation.record import Counts, Labels, Record, TextFormat
 from sgt_ray.curation.scores import Cut, scores_key
-from sgt_ray.curation.writer import Write, plan_files
+from sgt_ray.curation.writer import Write, divide_into_files
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.pipeline.cache_users import record_use
 from sgt_ray.pipeline.executor import Executor
@@ -43,12 +43,12 @@ BySource = Mapping[str, Sequence[Cleaned]]
 
 @dataclass(frozen=True)
 class Curated:
-    """This is what a curation made."""
+    """`Curated` is the result of `curate`: where the text is, its counts, and any warnings."""
 
     output: str
     record: Record = field(repr=False)
     seconds: dict[str, float] = field(repr=False)
-    """By step."""
+    """The time that each step took."""
     warnings: list[str]
 
     @property
@@ -72,11 +72,13 @@ def curate(
 
     It finds Ray as `build` does, and raises `SgtError` for whatever the user can mend.
     """
-    recipe, url = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), as_url(to)
+    recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    url = as_url(to)
     if format not in get_args(TextFormat):
         raise SgtError(f"`format` must be parquet or jsonl, not {format!r}.")
     refuse_job_folder(to=url, cache=recipe.cache)
-    connection, progress = Connection(address, cpus, dashboard, verbose), Progress(quiet)
+    connection = Connection(address, cpus, dashboard, verbose)
+    progress = Progress(quiet)
     with explaining_os_errors(), closing(Executor(connection, progress)) as executor:
         refuse_shared_folder(url, recipe)
         folder = Folder(url, overwrite)
@@ -104,7 +106,7 @@ def curate(
 
         if why or overwrite or not folder.is_whole:
             with _workplace(inputs, settings_id, executor, progress) as passes:
-                folder = Folder(url, overwrite)  # Now that no other run can change it.
+                folder = Folder(url, overwrite)  # Now that no other curation can change it.
                 _curate(passes, folder, Record(settings_id=settings_id, format=format))
 
         record = folder.record.model_copy(update=labels)
@@ -119,11 +121,12 @@ def curate(
 
 
 def _curate(passes: Passes, folder: Folder, record: Record) -> None:
+    """Extract, clean, find the copies, and write the files and the report."""
     passes.extract()
     cleaned = _clean(passes)
     copies = _copies(cleaned, passes)
 
-    files = plan_files(cleaned, copies, record.format)
+    files = divide_into_files(cleaned, copies, record.format)
     record.content_id = _content_id(cleaned, copies, record.format)
     record.labels = _labels(passes.inputs.recipe)
     for name, parts in cleaned.items():
@@ -138,7 +141,10 @@ def _curate(passes: Passes, folder: Folder, record: Record) -> None:
 
 
 def _clean(passes: Passes) -> dict[str, list[Cleaned]]:
-    """A rule that goes by the whole source takes a pass of its own first."""
+    """Clean every part of every source.
+
+    A rule that goes by the whole source takes a pass of its own first.
+    """
     filters = {name: own.filters or Filters() for name, own in passes.inputs.recipe.sources.items()}
     known: dict[str, list[dict]] = {name: [{} for _ in passes.parts(name)] for name in filters}
     rests_on: dict[str, list[object]] = {name: [] for name in filters}
@@ -177,9 +183,12 @@ def _copies(cleaned: BySource, passes: Passes) -> Copies:
 
 
 def _review(inputs: Inputs, progress: Progress) -> list[str]:
-    """Refuses what would go wrong, and gives the warnings."""
-    for name in (name for name, some in inputs.shards.items() if some[0].format == "tokens"):
-        raise SgtError(f"{name!r} holds tokens, and `sgt curate` needs text. Remove that source.")
+    """Refuse what would go wrong, and give the warnings."""
+    for name, shards in inputs.shards.items():
+        if shards[0].format == "tokens":
+            raise SgtError(
+                f"{name!r} holds tokens, and `sgt curate` needs text. Remove that source."
+            )
     refusals = list(review_sources(inputs, list(inputs.shards)))
     if inputs.recipe.drops_copies:  # Texts that differ could give equal tokens.
         refusals += check_tokenizer(inputs, list(inputs.shards), progress.note)[0]
@@ -206,8 +215,8 @@ def _why_outdated(record: Record, settings_id: str, inputs: Inputs) -> str:
     if record.settings_id != settings_id:
         return "the recipe, the format or the input files have changed"
     for name, cleaner in inputs.cleaners.items():
-        for path in changed_files(record.user_files.get(name, {}), cleaner.home, {}):
-            return f"{path} has changed, which a function of {name!r} reads"
+        if changed := changed_files(record.user_files.get(name, {}), cleaner.home, {}):
+            return f"{changed[0]} has changed, which a function of {name!r} reads"
     return ""
 
 
@@ -221,7 +230,7 @@ def _content_id(cleaned: BySource, copies: Copies, format: TextFormat) -> str:
 
 
 def _counts(parts: Sequence[Cleaned], copies: Copies) -> tuple[Counts, dict[str, str]]:
-    """Also the files that the source's functions read."""
+    """Give a source's counts, and the digests of the files that its functions read."""
     counts, user_files = Counts(), dict[str, str]()
     dropped, changed = Counter[str](), Counter[str]()
     for part in parts:
@@ -230,9 +239,9 @@ def _counts(parts: Sequence[Cleaned], copies: Copies) -> tuple[Counts, dict[str,
         dropped += notes.dropped + Counter(duplicate=len(own) - near, near_duplicate=near)
         changed += notes.changed
         counts.documents += part.documents - len(own)
-        counts.bytes += part.bytes - (
-            int(part.column("size")[own["position"]].sum()) if len(own) else 0
-        )
+        counts.bytes += part.bytes
+        if len(own):
+            counts.bytes -= int(part.column("size")[own["position"]].sum())
         user_files |= notes.user_files
     counts.dropped, counts.changed = dict(dropped), dict(changed)
     return counts, user_files
@@ -243,7 +252,7 @@ def _labels(recipe: Recipe) -> dict[str, Labels]:
 
 
 def cache_keys(inputs: Inputs) -> set[str]:
-    """Those under which the cache may hold the recipe's pages and scores."""
+    """The keys under which the cache may hold the recipe's pages and scores."""
     parts = [(name, p) for name, some in inputs.shards.items() for s in some for p in s.parts]
     scorers = {name: own for name, own in inputs.cleaners.items() if own.settings.score}
     scores = {scores_key(part, scorers[name]) for name, part in parts if name in scorers}
@@ -255,7 +264,9 @@ def _workplace(
     inputs: Inputs, settings_id: str, executor: Executor, progress: Progress
 ) -> Iterator[Passes]:
     """Hold the output's lock, a scratch folder, and a work folder that outlasts a failure."""
-    url, cache, keys = inputs.recipe.output, inputs.recipe.cache, cache_keys(inputs)
+    url = inputs.recipe.output
+    cache = inputs.recipe.cache
+    keys = cache_keys(inputs)
     state = state_folder(cache, url)
     with ExitStack() as cleanup:
         if not cleanup.enter_context(storage.lock(lock := f"{url}/.sgt-lock")):

@@ -31,7 +31,7 @@ class Hashing(io.RawIOBase):
 
 
 def write_parquet(stream: Any, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    """Each table becomes a row group."""
+    """Write tables to a stream as Parquet, each as a row group."""
     short = [name for name in schema.names if name not in ("text", "url")]
     options = {"use_dictionary": short, "write_statistics": short, "write_page_checksum": True}
     with pq.ParquetWriter(stream, schema, compression="zstd", **options) as writer:
@@ -40,7 +40,7 @@ def write_parquet(stream: Any, schema: pa.Schema, tables: Iterable[pa.Table]) ->
 
 
 def write(url: str, staging: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> str:
-    """Gives the file's SHA-256."""
+    """Write tables as one Parquet file, and give its SHA-256."""
     with storage.create(url, staging=staging) as stream:
         write_parquet(hashing := Hashing(stream), schema, tables)
     return hashing.sha256.hexdigest()
@@ -59,7 +59,8 @@ def read(url: str, columns: list[str] | None = None) -> pa.Table:
 def groups(url: str, wanted: range | None = None) -> Iterator[tuple[int, pa.Table]]:
     """The `wanted` rows, a group at a time, each with its first row's position."""
     with opened(url) as file:
-        wanted, end = range(file.metadata.num_rows) if wanted is None else wanted, 0
+        wanted = range(file.metadata.num_rows) if wanted is None else wanted
+        end = 0
         for group in range(file.num_row_groups):
             start, end = end, end + file.metadata.row_group(group).num_rows
             first, last = max(start, wanted.start), min(end, wanted.stop)
@@ -80,5 +81,6 @@ def opened(url: str) -> Iterator[pq.ParquetFile]:
 
 
 def discarded(url: str) -> SgtError:
+    """Remove a damaged file, and give the error that says so."""
     storage.remove([url])
     return SgtError(f"{url} was damaged, and is removed. Run the same command: it is made again.")

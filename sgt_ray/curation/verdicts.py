@@ -24,36 +24,36 @@ SHOWN_CHARACTERS = 400
 _ROWS_AT_A_TIME = 4096
 
 
-class Shown(NamedTuple):
-    """This is an example for the report."""
+class ShownExample(NamedTuple):
+    """A shown example is the start of a document in the report, with what its rule made of it."""
 
     distance: float
-    """From the limit."""
+    """How far its value lies from the limit."""
     place: str
     value: float | str | None
     text: str
 
 
-class Seen(BaseModel):
-    """This is what one rule saw of some documents."""
+class RuleSummary(BaseModel):
+    """A rule's summary gathers what it measured and found, with examples, for the report."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     limits: list[float] = []
     values: tuple[Counter[float], Counter[float]] = (Counter(), Counter())
-    """Of the documents that passed, and of those that did not. They have three digits."""
-    examples: tuple[list[Shown], list[Shown]] = ([], [])
-    """Likewise. Those nearest to the limit, or else the first."""
+    """The values of the documents that passed, and of those that did not, to three digits."""
+    examples: tuple[list[ShownExample], list[ShownExample]] = ([], [])
+    """Examples that passed, and that did not: those nearest to the limit, or else the first."""
     findings: Counter[str] = Counter()
 
-    def show(self, is_dropped: bool, examples: Iterable[Shown]) -> None:
+    def show(self, is_dropped: bool, examples: Iterable[ShownExample]) -> None:
         own = self.examples[is_dropped]
         own[:] = heapq.nsmallest(EXAMPLES, [*own, *examples], key=lambda one: one.distance)
 
     def count(self, is_dropped: bool, values: Iterable[float]) -> None:
         self.values[is_dropped].update(float(f"{value:.3g}") for value in values)
 
-    def add(self, other: "Seen") -> None:
+    def add(self, other: "RuleSummary") -> None:
         self.limits = self.limits or other.limits
         self.findings.update(other.findings)
         for is_dropped in (False, True):
@@ -61,17 +61,19 @@ class Seen(BaseModel):
             self.show(is_dropped, other.examples[is_dropped])
 
 
-def shown(document: Document, value: float | str | None, distance: float, text: str) -> Shown:
+def shown(
+    document: Document, value: float | str | None, distance: float, text: str
+) -> ShownExample:
     place = document.place.rpartition("/")[2]
-    return Shown(distance, place, value, mend_surrogates(text[:SHOWN_CHARACTERS]))
+    return ShownExample(distance, place, value, mend_surrogates(text[:SHOWN_CHARACTERS]))
 
 
 @dataclass
 class Verdicts(Tally):
     """This tally lists every row that does not stay, and keeps what the report shows."""
 
-    seen: dict[str, Seen] = field(default_factory=dict)
-    """By reason, in the order of the rules."""
+    seen: dict[str, RuleSummary] = field(default_factory=dict)
+    """What each rule saw, by its reason, in the order of the rules."""
     _listed: list[pa.Table] = field(default_factory=list)
     _latest: list[tuple] = field(default_factory=list)
 
@@ -83,7 +85,8 @@ class Verdicts(Tally):
         seen = self._seen(why.reason)
         if seen.limits and shown_text is None:  # `measure` has seen it.
             return
-        seen.findings.update(filter(None, [why.detail]))
+        if why.detail:
+            seen.findings[why.detail] += 1
         if why.value is not None and why.limit is not None:
             seen.limits = seen.limits or [why.limit]
             seen.count(True, [why.value])
@@ -105,8 +108,8 @@ class Verdicts(Tally):
             nearest = heapq.nsmallest(EXAMPLES, own, key=lambda pair: distance(pair[0]))
             seen.show(is_dropped, (shown(d, float(v), distance(v), d.text) for v, d in nearest))
 
-    def _seen(self, reason: str) -> Seen:
-        return self.seen.get(reason) or self.seen.setdefault(reason, Seen())
+    def _seen(self, reason: str) -> RuleSummary:
+        return self.seen.get(reason) or self.seen.setdefault(reason, RuleSummary())
 
     def _list(self, row: int, why: Drop) -> None:
         self.skipped[why.reason] += 1
@@ -116,6 +119,7 @@ class Verdicts(Tally):
             self._latest = []
 
     def listed(self) -> Iterator[pa.Table]:
+        """Yield tables of every row that does not stay, bad rows included."""
         yield from self._listed
         yield tables.of_rows(DROPS, self._latest)
         bad = (

@@ -32,7 +32,7 @@ _ENDINGS = {"parquet": "parquet", "jsonl": "jsonl.gz"}
 
 @dataclass(frozen=True)
 class DataFile:
-    """This is one file of a source's documents."""
+    """A data file names the documents that go into one file of the output, and reads them."""
 
     name: str
     source: str
@@ -48,19 +48,20 @@ class DataFile:
 
 @dataclass(frozen=True)
 class DroppedFile:
-    """This is one file of the rows that do not stay."""
+    """A dropped file lists the rows of some parts that do not stay, each with its reason."""
 
     name: str
     source: str
     parts: list[tuple[Cleaned, pa.Table]]
-    """Each with its copies."""
+    """The cleaned parts, each with a table of its copies."""
     limit: float
     schema = DROPPED
 
     def tables(self) -> Iterator[pa.Table]:
         for part, copies in self.parts:
             drops = [tables.read(f"{part.url}.drops")]
-            drops += [self._as_drops(part, copies)] if len(copies) else []
+            if len(copies):
+                drops.append(self._as_drops(part, copies))
             in_order = pa.concat_tables(drops).sort_by("row")
             yield _placed(in_order, self.source, part).select(DROPPED.names)
 
@@ -82,11 +83,12 @@ def _placed(table: pa.Table, source: str, part: Cleaned) -> pa.Table:
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | own)
 
 
-def plan_files(
+def divide_into_files(
     cleaned: Mapping[str, Sequence[Cleaned]], copies: Copies, format: TextFormat
 ) -> list[DataFile | DroppedFile]:
+    """Divide each source's documents, and the list of its dropped rows, among files."""
     files: list[DataFile | DroppedFile] = []
-    listed = _listing(copies)
+    listed = _copy_lister(copies)
     for source, parts in cleaned.items():
         folder = folder_name(source)
         for number, pieces in enumerate(even_shares(parts, copies.positions(parts), _FILE_BYTES)):
@@ -94,13 +96,14 @@ def plan_files(
             files.append(DataFile(name, source, pieces))
         some = packed(parts, lambda part: part.drops + len(copies.of(part)), _DROPS_IN_A_FILE)
         for number, own in enumerate(some):
-            name, pairs = f"dropped/{folder}-{number:05}.parquet", [(p, listed(p)) for p in own]
+            name = f"dropped/{folder}-{number:05}.parquet"
+            pairs = [(p, listed(p)) for p in own]
             files.append(DroppedFile(name, source, pairs, copies.limit))
     return files
 
 
-def _listing(copies: Copies) -> Any:
-    """Gives a function from a part to its copies, with the file and row of each one's original."""
+def _copy_lister(copies: Copies) -> Any:
+    """Give a function from a part to its copies, with the file and row of each one's original."""
     rows_of = cache(lambda number: copies.parts[number].column("row").astype(np.uint32))
 
     def listed(part: Cleaned) -> pa.Table:
@@ -130,7 +133,7 @@ def _listing(copies: Copies) -> Any:
 
 @dataclass(frozen=True)
 class Write:
-    """This job writes a file, unless an interrupted run has. It gives the file's SHA-256."""
+    """This job writes a file, unless an interrupted curation has. It gives the file's SHA-256."""
 
     output: str
     staging: str
@@ -156,6 +159,6 @@ def write_file(stream: Any, name: str, schema: pa.Schema, content: Iterable[pa.T
 
 
 def _joined(content: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """So that many small parts make no small row groups."""
+    """Join small tables, so that many small parts make no small row groups."""
     for some in batches(filter(len, content), tables.GROUP_CHARACTERS, lambda t: range(t.nbytes)):
         yield pa.concat_tables(some).combine_chunks()
