@@ -36,6 +36,7 @@ def styled() -> Iterator[None]:
 
 
 def draw(manifest: Manifest, surveys: Mapping[str, SourceSurvey]) -> dict[str, str]:
+    """Draw the charts of a build's report, and give each by name as a data URL."""
     names = [terminal.printable(name)[:30] for name in surveys]
     sources, tokens = list(surveys.values()), manifest.splits["train"].tokens
     with styled():

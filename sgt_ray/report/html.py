@@ -11,7 +11,10 @@ from sgt_ray.blocks.reader import as_url
 
 
 def place_of_page(output: str, to: str | None) -> str:
-    """OUTPUT/report.html, unless `to` says otherwise. It replaces only a page of ours."""
+    """The URL for a report: OUTPUT/report.html, unless `to` says otherwise.
+
+    It refuses to replace anything but a page of ours.
+    """
     url = as_url(to) if to else f"{output}/{REPORT}"
     if ownership.exists(url) and not ownership.is_our_report(url):
         raise ownership.not_ours(url, "name another file with --to")

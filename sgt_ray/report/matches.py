@@ -17,10 +17,12 @@ _ORIGINAL = ["match_source", "match_shard", "match_row"]
 
 @dataclass
 class Matches:
+    """`Matches` sums up an output's near-duplicates and contaminated documents for the report."""
+
     clusters: list[dict[str, Any]] = field(default_factory=list)
     """The documents that have the most near-duplicates, with `count_all` of those."""
     overlap: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By the sources of the near-duplicate and of its original."""
+    """How many near-duplicates there are, by their source and that of their original."""
     finds: dict[str, list[tuple[Any, Any]]] = field(default_factory=lambda: defaultdict(list))
     """By exam: the first few places of a document and of an item in it."""
     found_in: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))

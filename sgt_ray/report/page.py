@@ -20,11 +20,13 @@ _SAMPLE_TOKENS = 300
 
 
 def write_report(output: str | os.PathLike[str], to: str | None = None) -> str:
-    """Returns where the page is: OUTPUT/report.html, unless `to` says otherwise."""
+    """Write a build's report, and give its URL: OUTPUT/report.html, unless `to` is another."""
     build = OpenedBuild(as_url(output))
     blocks = split_of(build, "train")
     url = place_of_page(blocks.output, to)
-    manifest, surveys, encoder = blocks.manifest, survey(blocks), Encoder(blocks.tokenizer())
+    manifest = blocks.manifest
+    surveys = survey(blocks)
+    encoder = Encoder(blocks.tokenizer())
     labels = manifest.recipe["sources"]
     languages: Counter[str] = Counter()
     for name, source in manifest.sources.items():

@@ -12,7 +12,7 @@ from sgt_ray.tokenizer import Encoder
 
 @dataclass(frozen=True)
 class Passage:
-    """A document, or its tokens from `start` up to `stop` in the stream."""
+    """A passage is the text of a document's tokens from `start` up to `stop` in the stream."""
 
     document: Document
     start: int
@@ -35,9 +35,11 @@ class Passage:
 
 
 def passage(blocks: Blocks, encoder: Encoder, document: Document, start: int, stop: int) -> Passage:
+    """Decode as much of a document as lies from `start` up to `stop`, without BOS and EOS."""
     start, stop = max(start, document.position), min(stop, document.position + document.length)
     has_bos = blocks.bos_id is not None and start == document.position
-    tokens = blocks[start + has_bos : stop]
+    first = start + 1 if has_bos else start
+    tokens = blocks[first:stop]
     text = encoder.decode(tokens[tokens != blocks.eos_id].tolist())
     return Passage(document, start, stop, text, blocks.stage_at(document.position).name)
 

@@ -17,6 +17,8 @@ LENGTH_EDGES = 2 ** np.arange(0, 31.5, 0.5)
 
 @dataclass
 class SourceSurvey:
+    """A source's survey holds what the charts show of it: where it lies, and its lengths."""
+
     along: np.ndarray = field(default_factory=lambda: np.zeros(_STRETCHES))
     """Its tokens in each of equal stretches of the stream."""
     lengths: np.ndarray = field(default_factory=lambda: np.zeros(len(LENGTH_EDGES) - 1))
@@ -26,12 +28,14 @@ class SourceSurvey:
 
     @property
     def correlation(self) -> float | None:
+        """The rank correlation of places in the input and the output, if there are enough."""
         if len(self.points) < 10 or not self.points.std(0).all():
             return None
         return float(np.corrcoef(*self.points.argsort(0).argsort(0).T).item(1))
 
 
 def survey(blocks: Blocks) -> dict[str, SourceSurvey]:
+    """Survey each source of a split, from the blocks' indexes."""
     manifest, rng = blocks.manifest, np.random.default_rng(0)
     surveys = {name: SourceSurvey() for name in manifest.sources}
     rows: Counter[str] = Counter()
@@ -45,7 +49,8 @@ def survey(blocks: Blocks) -> dict[str, SourceSurvey]:
         if not len(index := blocks.index(number)):
             continue
         starts = index["offset"].to_numpy() + blocks.bounds[number]
-        lengths, stage = index["length"].to_numpy(), blocks.stage_at(starts[0])
+        lengths = index["length"].to_numpy()
+        stage = blocks.stage_at(starts[0])
         bounds = np.append(starts, starts[-1] + lengths[-1])
         for name, source in surveys.items():
             is_own = pc.equal(index["source"], pa.scalar(name)).to_numpy()
