@@ -47,6 +47,7 @@ def _stages(manifest: Manifest) -> str:
 
 
 def write_card(manifest: Manifest, url: str) -> str:
+    """Give the text of the dataset card for an output that is published at `url`."""
     train, labels = manifest.splits["train"], manifest.recipe["sources"]
     languages = {source["language"] or "" for source in labels.values()}
     header = {

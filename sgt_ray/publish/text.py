@@ -28,10 +28,11 @@ from sgt_ray.storage import File, hub_upload
 def upload_text(
     source: str, record: Record, url: str, overwrite: bool, progress: Progress
 ) -> tuple[int, int]:
-    """Gives the number of files that were uploaded, and of those that were there."""
+    """Upload the missing files. Gives how many those were, and how many were there already."""
     own = {name: sha256 for name, sha256 in record.files.items() if name.startswith("data/")}
     public = Record(content_id=digest(own), format=record.format, files=dict.fromkeys(own, ""))
-    there, before = storage.walk(url), Record.read(url) or Record()
+    there = storage.walk(url)
+    before = Record.read(url) or Record()
     for name in sorted(there.keys() - before.files.keys()):
         if name.startswith("data/") or name in ("manifest.json", ".sgt-build.json"):
             raise ownership.not_ours(f"{url}/{name}", "choose another repo or folder")
@@ -63,7 +64,7 @@ def upload_text(
 
 
 def _write_card(source: str, record: Record, url: str, has_one: bool, progress: Progress) -> None:
-    """The folder's own goes up, with any edits."""
+    """Upload the folder's own card with any edits, unless the repo has the user's own."""
     has_own = ownership.exists(f"{source}/{CARD}")
     card = storage.read(f"{source}/{CARD}") if has_own else card_for(record).encode()
     theirs = storage.read(f"{url}/{CARD}") if has_one else CARD_MARK.encode()
@@ -90,7 +91,7 @@ def _tables(file: File) -> Iterator[pa.Table]:
 
 
 def _public(table: pa.Table, paths: Paths) -> pa.Table:
-    """Without this machine's paths, or hashes against which a masked number could be guessed."""
+    """Remove this machine's paths, and hashes against which a masked number could be guessed."""
     table = table.set_column(
         DATA.names.index("original"), "original", pa.nulls(len(table), "string")
     )

@@ -30,12 +30,14 @@ from sgt_ray.storage import File, hub_upload
 
 @dataclass(frozen=True)
 class Published:
+    """`Published` is the result of `publish`: where the data is, and how much had to go up."""
+
     url: str
     public: bool
     blocks_uploaded: int
     blocks_skipped: int
     unit: str = "Blocks"
-    """For curated text, those numbers are of files."""
+    """What the two numbers count. For curated text that is files."""
 
     def __str__(self) -> str:
         return (
@@ -54,7 +56,8 @@ def publish(
     quiet: bool = False,
 ) -> Published:
     """Upload what is missing from `repo`, which is OWNER/REPO[/FOLDER]. The manifest goes last."""
-    source, url = as_url(output), "hf://datasets/" + repo.removeprefix("hf://datasets/").strip("/")
+    source = as_url(output)
+    url = "hf://datasets/" + repo.removeprefix("hf://datasets/").strip("/")
     progress = Progress(quiet)
     with explaining_os_errors():
         if not source.startswith("hf://") and (record := Record.read(source)):
