@@ -65,7 +65,10 @@ def read_into(url: str, offset: int, buffer: memoryview) -> int:
 
 @retrying
 def version(url: str) -> str | None:
-    """On a disk or in S3: changes when other content replaces the file. None if none is seen."""
+    """A stamp that changes when other content replaces a file, on a disk or in S3.
+
+    It is None if no file is seen.
+    """
     return _storage(url).version(url)
 
 
@@ -118,7 +121,7 @@ def remove_folder(folder: str) -> None:
 
 @retrying
 def abandon_uploads(folder: str) -> None:
-    """Free what killed workers left of blocks and runs in S3, which no listing shows."""
+    """Free what killed workers left of their uploads to S3, which no listing shows."""
     if folder.startswith("s3://"):
         _storage(folder).abandon_uploads(folder)
 

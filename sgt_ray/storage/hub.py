@@ -31,6 +31,8 @@ Operation = hf.CommitOperationAdd | hf.CommitOperationDelete
 
 
 class Place(NamedTuple):
+    """A place is an hf:// URL taken apart into its repo, its revision and its path."""
+
     repo: str
     revision: str | None
     path: str
@@ -168,7 +170,9 @@ def access_to(url: str) -> Literal["public", "gated", "private"] | None:
     """Who may read a repo. None if we cannot see one of that name."""
     with translating(url), suppress(errors.RepositoryNotFoundError):
         info = api().dataset_info(Place.of(url).repo, expand=["private", "gated"])
-        return "private" if info.private else "gated" if info.gated else "public"
+        if info.private:
+            return "private"
+        return "gated" if info.gated else "public"
     return None
 
 
@@ -247,7 +251,8 @@ def commit(url: str, operations: Sequence[Operation]) -> None:
 
 def _has_landed(url: str, operations: Sequence[Operation]) -> bool:
     """Whether the repo holds exactly the added content, and none of the deleted files."""
-    root, paths = _root(url), [operation.path_in_repo for operation in operations]
+    root = _root(url)
+    paths = [operation.path_in_repo for operation in operations]
     with translating(url):
         entries = api().get_paths_info(paths=paths, **Place.of(url).options)
     files = [_file(f"{root}/{e.path}", e) for e in entries if isinstance(e, hf.RepoFile)]
@@ -261,7 +266,7 @@ def _has_landed(url: str, operations: Sequence[Operation]) -> bool:
 
 @contextmanager
 def create(url: str, staging: str | None, durable: bool) -> Iterator[BinaryIO]:
-    """A commit for one small file. Blocks go through `hub_upload`."""
+    """Write one small file, as a commit of its own. Blocks go through `hub_upload`."""
     content = io.BytesIO()
     yield content
     commit(url, [hf.CommitOperationAdd(Place.of(url).path, content.getvalue())])

@@ -40,13 +40,14 @@ def upload(output: str, paths: Mapping[str, str]) -> list[CommitOperationAdd]:
 
 @contextmanager
 def committing(output: str) -> Iterator[Callable[[Sequence[CommitOperationAdd]], None]]:
-    """Gives a function that takes uploads. All are committed by the end."""
+    """Give a function that takes uploads, and commits them in batches and at the end."""
     waiting: list[CommitOperationAdd] = []
     last = time.monotonic()
 
     def flush() -> None:
         nonlocal last
-        batch, waiting[:] = waiting[:], []
+        batch = list(waiting)
+        waiting.clear()
         if batch:
             hub.commit(output, batch)
         last = time.monotonic()

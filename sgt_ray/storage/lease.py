@@ -25,7 +25,10 @@ NO_CONDITIONAL_WRITES = (
 )
 
 Swap = Callable[[str, str | None, bytes], str | None]
-"""Writes a file if it has this stamp (None: if there is no file). Gives the new stamp, or None."""
+"""A swap writes a file only if it has this stamp (None: if there is no file).
+
+It gives the new stamp, or None if it wrote nothing.
+"""
 
 
 def _holder(name: str) -> bytes:
@@ -46,7 +49,8 @@ def _acquire(url: str, swap: Swap, name: str) -> str | None:
     if stamp := _write(url, swap, None, name):
         return stamp
     try:
-        stamp, holder = storage.stat(url).stamp, json.loads(storage.read(url))
+        stamp = storage.stat(url).stamp
+        holder = json.loads(storage.read(url))
         if holder["host"] != socket.gethostname() or psutil.pid_exists(holder["pid"]):
             # Clocks may differ, so watch it: a living holder soon renews.
             for _ in range(_MISSED_RENEWALS * 10):
@@ -59,13 +63,17 @@ def _acquire(url: str, swap: Swap, name: str) -> str | None:
 
 
 def _refuse_ignored_conditions(url: str, swap: Swap, name: str) -> None:
-    """Some stores accept a condition and write regardless. Neither of these is true of our lock."""
+    """Refuse a store that accepts a condition and writes regardless.
+
+    It tries two conditions, neither of which is true of our lock.
+    """
     if any(swap(url, stamp, _holder(name)) for stamp in (None, _WRONG_STAMP)):
         raise SgtError(f"{url}: a write with a false condition succeeded. {NO_CONDITIONAL_WRITES}")
 
 
 @contextmanager
 def hold(url: str, swap: Swap) -> Iterator[bool]:
+    """Hold the lock, and renew it in a thread. Gives False if another process has it."""
     name, released = uuid.uuid4().hex, threading.Event()
     stamp = _acquire(url, swap, name)
     if not stamp:
@@ -88,7 +96,7 @@ def hold(url: str, swap: Swap) -> Iterator[bool]:
         released.set()
         renewing.join()
         if stamp:
-            with suppress(SgtError), briefly():  # A lock that stays is taken over by the next run.
+            with suppress(SgtError), briefly():  # A lock that stays is taken over by the next one.
                 storage.remove([url])
     if not stamp:
         raise SgtError(f"Another process took over {url} while we ran. Run the command again.")

@@ -48,7 +48,7 @@ def match(pattern: str) -> Iterator[File]:
 
 
 class _Unchanged(io.BufferedReader):
-    """A file that must be as it was listed, both when it opens and when its `with` ends."""
+    """This stream raises unless its file is as listed, both as it opens and as its `with` ends."""
 
     def __init__(self, file: File) -> None:
         super().__init__(io.FileIO(file.url))
@@ -65,7 +65,10 @@ class _Unchanged(io.BufferedReader):
             raise self._file.changed() from None
 
     def _was_written(self, now: os.stat_result) -> bool:
-        """A program can set mtime back, but not ctime, which a new link or mode moves as well."""
+        """Whether the file has been written since it was opened.
+
+        A program can set mtime back, but not ctime, which a new link or mode moves as well.
+        """
 
         def differs(*marks: str) -> bool:
             return any(getattr(now, f"st_{m}") != getattr(self._opened, f"st_{m}") for m in marks)
@@ -138,7 +141,7 @@ def remove_folder(folder: str) -> None:
 
 @contextmanager
 def lock(path: str) -> Iterator[bool]:
-    """The kernel frees this lock when its process dies, however it dies."""
+    """Try to hold a lock, which the kernel frees when its process dies, however it dies."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "a") as stream:
         with suppress(OSError):  # In a shared folder, other users must be able to try it.

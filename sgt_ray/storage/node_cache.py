@@ -20,15 +20,18 @@ def node_folder(use: str) -> Path:
 
 
 class NodeCache:
+    """A node's cache keeps checked copies of remote files, and evicts the least recently used."""
+
     def __init__(self, folder: str | os.PathLike[str], limit_bytes: int) -> None:
         self._folder, self._limit = Path(folder).expanduser(), limit_bytes
         self._sound: set[str] = set()
 
     @contextmanager
     def fetched(self, url: str, sha256: str, is_checked: bool = False) -> Iterator[Path]:
-        """The copy's path. Open it inside the `with`: afterwards it may be evicted.
+        """Fetch a file if need be, and give its copy's path.
 
-        A copy that was there already is hashed once, unless another process has just checked it.
+        Open it inside the `with`: afterwards it may be evicted. A copy that was there already is
+        hashed once, unless another process has just checked it.
         """
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / f"{sha256}.copy"
@@ -45,7 +48,7 @@ class NodeCache:
                     self._sound.add(sha256)
 
     def _is_sound(self, path: Path, sha256: str) -> bool:
-        """A damaged copy is removed."""
+        """Whether a copy has the right hash. A damaged one is removed."""
         if sha256 not in self._sound:
             with suppress(FileNotFoundError), open(path, "rb") as copy:
                 if hashlib.file_digest(copy, "sha256").hexdigest() == sha256:

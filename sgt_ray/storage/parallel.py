@@ -1,4 +1,4 @@
-"""Requests side by side. One connection to S3 gives about 85 MB/s, and a node ten times that."""
+"""Requests side by side, since one connection to S3 gives only a part of what a node can take."""
 
 import threading
 from collections import deque
@@ -15,7 +15,10 @@ CONNECTIONS = 16
 
 
 def started(work: Callable[[], R]) -> Future[R]:
-    """Unlike an executor's, this thread lets the process end while it waits out an outage."""
+    """Start work in a thread of its own, and give its future.
+
+    Unlike an executor's, this thread lets the process end while it waits out an outage.
+    """
     future: Future[R] = Future()
 
     def run() -> None:

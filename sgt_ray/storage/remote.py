@@ -12,14 +12,14 @@ from sgt_ray.storage.file import File
 from sgt_ray.storage.retry import retrying
 
 Fetch = Callable[[int], Generator[bytes, None, None]]
-"""Requests a file from an offset on, and yields it in chunks."""
+"""A fetch requests a file from an offset on, and yields it in chunks."""
 
 CHUNK_BYTES = 1 << 18
 _SKIP_BYTES = 8 << 20  # Reading through a gap of this size is cheaper than another request.
 
 
 class _RemoteFile(io.RawIOBase):
-    """Keeps one response open for as long as reading moves forward."""
+    """A remote file is a seekable stream that keeps one response open while it reads forward."""
 
     def __init__(self, file: File, fetch: Fetch) -> None:
         self._file, self._fetch = file, fetch
@@ -52,7 +52,8 @@ class _RemoteFile(io.RawIOBase):
         end = self._chunk_start + len(self._chunk)
         if self._response is None or not end <= self._position <= end + _SKIP_BYTES:
             self._hang_up()
-            self._response, end = self._fetch(self._position), self._position
+            self._response = self._fetch(self._position)
+            end = self._position
         try:
             self._chunk, self._chunk_start = next(self._response), end
         except StopIteration:
@@ -76,6 +77,7 @@ def open_stream(file: File, fetch: Fetch) -> BinaryIO:
 
 
 def fill(buffer: memoryview, chunks: Generator[bytes, None, None]) -> int:
+    """Copy chunks into a buffer, and give how many bytes that came to."""
     filled = 0
     with closing(chunks):
         for chunk in chunks:

@@ -31,7 +31,7 @@ _PASSING_ERRNOS = {
 
 
 class Throttled(ConnectionError):
-    """The server asks for a pause."""
+    """This error means that the server asks for a pause, of `seconds` if it says how long."""
 
     def __init__(self, message: str, seconds: float = 0) -> None:
         super().__init__(message)
@@ -63,7 +63,7 @@ _is_brief = ContextVar("is_brief", default=False)
 
 
 def send_notes_to(note: Callable[[str], None]) -> None:
-    """Where all of this process's threads say what they wait for. At first that is stderr."""
+    """Choose where this process's threads say what they wait for. At first that is stderr."""
     global _note
     _note = note
 

@@ -43,15 +43,18 @@ _connecting = Lock()
 
 
 class Conflict(FileExistsError):
-    """The file is not as the request's condition says."""
+    """This error means that a file is not as a conditional request expects."""
 
 
 class _Forbidden(SgtError):
-    """Also the answer for a missing file, to keys that may not list the bucket."""
+    """This error means that the keys may not do what was asked.
+
+    Keys that may not list the bucket get it for a missing file too.
+    """
 
 
 class _Unsupported(SgtError):
-    """The store does not take a request of this form."""
+    """This error means that the store does not take a request of this form."""
 
 
 @cache
@@ -83,14 +86,20 @@ def _md5(content: bytes) -> str:
 
 
 def _replace_checksum_by_md5(request: Any, **_: Any) -> None:
-    """Deleting requires a checksum, so boto3 adds its CRC32 whatever the settings."""
+    """Give a request to delete an MD5, which every store knows.
+
+    Deleting requires a checksum, so boto3 adds its CRC32 whatever the settings.
+    """
     for name in ("x-amz-checksum-crc32", "x-amz-sdk-checksum-algorithm", "Content-MD5"):
         del request.headers[name]
     request.headers["Content-MD5"] = _md5(request.body)
 
 
 def _forget_connections() -> None:
-    """A forked process must not talk through its parent's sockets, nor wait for its threads."""
+    """Start without connections after a fork.
+
+    A forked process must not talk through its parent's sockets, nor wait for its threads.
+    """
     global _connecting
     _connecting = Lock()
     _connect.cache_clear()
@@ -288,7 +297,8 @@ def remove(urls: Sequence[str]) -> None:
             answer = _connection()[1].delete_objects(
                 Bucket=_split(urls[0])[0], Delete={"Objects": objects, "Quiet": True}
             )
-        for failure in answer.get("Errors", ()):
+        if failures := answer.get("Errors"):
+            failure = failures[0]
             raise PermissionError(
                 errno.EACCES, f"Cannot delete ({failure['Code']})", failure["Key"]
             )

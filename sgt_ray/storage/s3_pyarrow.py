@@ -10,7 +10,7 @@ from sgt_ray.storage import s3
 
 
 class _FileSystem(S3FileSystem):
-    """Sends no checksums that a store may refuse, in whichever process it is unpickled."""
+    """This file system sends no checksums that a store may refuse, wherever it is unpickled."""
 
     def __init__(self, options: Mapping[str, str | None]) -> None:
         # pyarrow has no argument for this, but the AWS library inside it reads the variable.

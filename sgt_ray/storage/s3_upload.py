@@ -18,11 +18,11 @@ _MAX_PARTS = 10_000
 
 
 class Upload:
-    """One request for a small file, and a multipart upload for a large one.
+    """An upload sends what is written to it: a small file in one request, a large one in parts.
 
-    Cloudflare R2 needs all parts but the last to be of one size, so it is chosen at the start:
-    16 MiB, which holds a file of 167 GB, or more if `size` needs it. It is less where that keeps
-    more of the `connections` busy. Each of those holds one part in memory.
+    Cloudflare R2 needs all parts but the last to be of one size, so it is chosen at the start: 16
+    MiB, which holds a file of 167 GB, or more if `size` needs it. It is less where that keeps more
+    of the `connections` busy. Each of those holds one part in memory.
     """
 
     def __init__(self, url: str, size: int, call: Callable[..., Any], connections: int) -> None:

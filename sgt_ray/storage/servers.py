@@ -38,6 +38,6 @@ def connection_error(url: str, message: str) -> ConnectionError:
 
 
 def worker_environment() -> dict[str, str]:
-    """So that a worker which starts during an outage waits."""
+    """Tell a worker which servers have answered, so that it waits if it starts in an outage."""
     servers = " ".join(sorted(_all_answered()))
     return {_ANSWERED_THE_DRIVER: servers} if servers else {}

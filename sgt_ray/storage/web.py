@@ -22,10 +22,11 @@ _session = cache(requests.Session)
 os.register_at_fork(after_in_child=_session.cache_clear)  # Its sockets are the parent's.
 
 Refusal = Callable[[int, Mapping[str, str]], Exception]
-"""Words the error for a status that trying again will not change."""
+"""A refusal words the error for a status that trying again will not change."""
 
 
 def passing_error(name: str, status: int, headers: Mapping[str, str]) -> ConnectionError | None:
+    """The error for a status that trying again may change, and None for any other."""
     seconds = _asked_pause(headers)
     if status == 429:
         return Throttled(f"{name}: too many requests", seconds)
@@ -93,7 +94,8 @@ def _refusal(url: str) -> Refusal:
 
 
 def _describe(url: str, response: requests.Response) -> File:
-    headers, is_whole = response.headers, response.status_code == 200
+    headers = response.headers
+    is_whole = response.status_code == 200
     size = headers.get("Content-Length" if is_whole else "Content-Range", "").rpartition("/")[2]
     if not size.isdigit():
         raise SgtError(
