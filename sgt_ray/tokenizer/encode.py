@@ -16,18 +16,18 @@ from sgt_ray.tokenizer.load import GPT2_NAMES, IS_VERSION_1, Tokenizer, compiled
 from sgt_ray.tokenizer.numerals import NumeralsApart, isolates_numerals
 from sgt_ray.tokenizer.spec import bytes_of, for_plain_text, splitting_steps
 
-_TIKTOKEN_MAX_CHARACTERS = 500_000  # It panics on a run of a million spaces.
+_TIKTOKEN_MAX_CHARACTERS = 500_000  # It panics on a million spaces in a row.
 
 
 def use_one_thread() -> None:
-    """For the whole process. Call it before the first text is encoded."""
+    """Keep the libraries to one thread in this process. Call it before any text is encoded."""
     os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
     if IS_VERSION_1:
         cast(Any, tokenizers).set_max_threads(1)
 
 
 class Encoder:
-    """Turns text into ids, never truncating, padding, or reading special tokens out of text."""
+    """An encoder turns text into ids, and never truncates, pads or reads special tokens in it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -90,7 +90,7 @@ class Encoder:
         try:
             if isolates_numerals(self.spec):
                 return NumeralsApart(self.spec, self.tokenizer.vocab_size, self._general_encode)
-            # With several splits in a row it has a quarter of 1.0's speed, and thrice 0.23's.
+            # With several splits in a row it is slower than `tokenizers` 1.0, but not than 0.23.
             if IS_VERSION_1 and len(splitting_steps(self.spec)) > 1:
                 return None
             return fastokens.Tokenizer.from_json_str(json.dumps(self.spec))
@@ -119,4 +119,5 @@ def _joined(arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def mend_surrogates(text: str) -> str:
+    """Join each pair of surrogates, and replace a lone one, which UTF-8 cannot hold."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

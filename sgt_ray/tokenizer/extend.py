@@ -80,7 +80,9 @@ def _words(base: Tokenizer, spec: Spec, texts: Iterable[str]) -> Words:
     added = [one["content"] for one in spec.get("added_tokens", []) if not one["special"]]
     for word in [word for word in counts if any(token in word for token in added)]:
         del counts[word]  # An added token is cut out before any merge.
-    distinct, ids, lengths = list(counts), [np.zeros(0, "<u4")], [np.zeros(1, int)]
+    distinct = list(counts)
+    ids = [np.zeros(0, "<u4")]
+    lengths = [np.zeros(1, int)]
     for first in range(0, len(distinct), _WORDS_AT_A_TIME):
         some, offsets = encoder.encode(distinct[first : first + _WORDS_AT_A_TIME])
         ids.append(some)
@@ -90,7 +92,7 @@ def _words(base: Tokenizer, spec: Spec, texts: Iterable[str]) -> Words:
 
 
 def _parts(pattern: regex.Pattern[str], text: str) -> Iterable[str]:
-    """Its matches, and what lies between them, in any order."""
+    """Split a text into a pattern's matches and what lies between them, in any order."""
     parts, stride = pattern.split(text), pattern.groups + 1
     return filter(None, parts[::stride] + parts[1::stride])
 

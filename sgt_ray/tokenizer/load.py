@@ -13,7 +13,7 @@ import tokenizers
 
 from sgt_ray.errors import SgtError, explaining_os_errors, redact
 
-# Both are supported, because 1.0 is many times faster and transformers requires an earlier one.
+# Both are supported, because 1.0 is much faster and transformers requires an earlier one.
 IS_VERSION_1 = hasattr(tokenizers, "CompiledTokenizer")
 GPT2_NAMES = ("gpt2", "openai-community/gpt2")
 _GPT2 = "openai-community/gpt2@607a30d783dfa663caf39e06633721c8d4cfcd7e"
@@ -22,7 +22,10 @@ _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SE
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """A tokenizer as plain data, which the driver hands to the workers."""
+    """A tokenizer is the plain data that defines one, which the driver hands to the workers.
+
+    An `Encoder` runs it.
+    """
 
     name: str
     definition: bytes
@@ -120,7 +123,7 @@ def fetch_tokenizer(
 
 
 def fetch_vocabulary(name: str) -> Tokenizer:
-    """The same, for encoding alone. It need not name an EOS, and gets one past its last id."""
+    """Load a tokenizer for encoding alone. It need not name an EOS, and gets one past its ids."""
     definition, compiled = _load(name)
     size = _size(compiled)
     return Tokenizer(name, definition, size, size)
@@ -141,6 +144,7 @@ def _size(compiled: Any) -> int:
 
 
 def compiled_from(definition: bytes) -> Any:
+    """Load the content of a tokenizer.json with whichever version of `tokenizers` is there."""
     loaded: Any = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
     if IS_VERSION_1:
         return loaded.compile()
@@ -182,7 +186,10 @@ def companion_config(name: str) -> dict[str, Any]:
 
 
 def _has(name: str, filename: str) -> bool:
-    """Offline, and through some mirrors, a file that a repo lacks looks like a lost connection."""
+    """Whether a tokenizer has a file, where any failure to fetch it means no.
+
+    Offline, and through some mirrors, a file that a repo lacks looks like a lost connection.
+    """
     try:
         return _fetch(name, filename) is not None
     except SgtError:

@@ -21,6 +21,8 @@ _KINDS = ("line breaks", "white space", "upper case", "characters")
 
 @dataclass(frozen=True)
 class Fit:
+    """A fit says how well a tokenizer suits some texts: how densely, exactly and fast it reads."""
+
     bytes_per_token: float
     """UTF-8 bytes of text for each token, without BOS and EOS."""
     exact: bool
@@ -31,9 +33,11 @@ class Fit:
 
 @dataclass(frozen=True)
 class Loss:
+    """A loss says what a tokenizer fails to give back of some texts, with an example."""
+
     kinds: list[str]
     share: float
-    """Of the texts."""
+    """The share of the texts that lose something."""
     example: str
     returned: str
 
@@ -43,7 +47,10 @@ def utf8_size(texts: Iterable[str]) -> int:
 
 
 def fit(encoder: Encoder, texts: Sequence[str]) -> Fit:
-    """The speed is for one core, however many threads the library uses."""
+    """Measure a tokenizer on some texts.
+
+    The speed is for one core, however many threads the library uses.
+    """
     # The library sets itself up at its first large batch, and at the first text beyond ASCII.
     encoder.encode([_WARM_UP] * _BATCH_TEXTS)
     started = time.process_time()
@@ -51,7 +58,8 @@ def fit(encoder: Encoder, texts: Sequence[str]) -> Fit:
         encoder.encode(texts[first : first + _BATCH_TEXTS])
         for first in range(0, len(texts), _BATCH_TEXTS)
     ]
-    seconds, size = time.process_time() - started, utf8_size(texts)
+    seconds = time.process_time() - started
+    size = utf8_size(texts)
     ids = np.concatenate([ids for ids, _ in batches])
     returned = (text for batch in batches for text in _decoded(encoder, *batch))
     return Fit(
@@ -91,7 +99,7 @@ def _lost(text: str, returned: str) -> dict[str, str]:
     if text == returned:
         return {}
     before, after = Counter(text), Counter(returned)
-    # Line breaks that come back as spaces would hide that runs of spaces are gone.
+    # Line breaks that come back as spaces would hide that repeated spaces are gone.
     lost = {"white space": " "} if "  " in text and "  " not in returned else {}
     for letter in before - after:
         if letter in "\r\n":

@@ -7,7 +7,7 @@ from itertools import count, islice
 import numpy as np
 
 _GAP = -1
-"""Stands between two words, and where a token has been merged into the one before it."""
+"""This id stands between two words, and where a token has been merged into the one before it."""
 _FEWEST = 2
 
 Pair = tuple[int, int]
@@ -16,7 +16,10 @@ _Candidate = tuple[int, Pair, np.ndarray]
 
 
 class Words:
-    """These are distinct words as one linked list of ids, with how often each word occurs."""
+    """`Words` holds distinct words as one linked list of ids, in which pairs can be merged.
+
+    Each word counts as often as it occurs.
+    """
 
     def __init__(self, ids: np.ndarray, offsets: np.ndarray, times: np.ndarray) -> None:
         self.ids = np.insert(ids.astype(np.int32), offsets, _GAP)
@@ -41,8 +44,8 @@ class Words:
             )
         )
 
-    def still_holding(self, pair: Pair, places: np.ndarray) -> np.ndarray:
-        """Those of the places where the pair can be merged. In `a a a`, only the first is one."""
+    def mergeable_places(self, pair: Pair, places: np.ndarray) -> np.ndarray:
+        """Keep the places where the pair can still be merged. In `a a a`, only the first is one."""
         places = places[(self.ids[places] == pair[0]) & (self.ids[self.next[places]] == pair[1])]
         if pair[0] != pair[1] or not len(places):
             return places
@@ -51,7 +54,7 @@ class Words:
         return places[(numbers - np.maximum.accumulate(numbers * ~follows)) % 2 == 0]
 
     def merge(self, places: np.ndarray, id: int) -> Iterator[_Candidate]:
-        """Gives the pairs that the new token is part of."""
+        """Merge the pair at these places into `id`, and give the pairs that it is now part of."""
         gone = self.next[places]
         self.ids[places], self.ids[gone] = id, _GAP
         self.next[places] = self.next[gone]
@@ -69,7 +72,7 @@ def commonest_pairs(words: Words, id_for: Callable[[Pair], int | None]) -> Itera
     numbers = count()  # So that no two entries are compared by their arrays.
 
     def offer(candidates: Iterator[_Candidate]) -> None:
-        """Only the first of them is in the heap. It brings the next when it leaves."""
+        """Put the first candidate in the heap. It brings the next when it leaves."""
         for minus_seen, pair, places in islice(candidates, 1):
             heapq.heappush(heap, (minus_seen, pair, next(numbers), places, candidates))
 
@@ -77,7 +80,7 @@ def commonest_pairs(words: Words, id_for: Callable[[Pair], int | None]) -> Itera
     while heap:
         minus_seen, pair, _, places, later = heapq.heappop(heap)
         offer(later)
-        free = words.still_holding(pair, places)
+        free = words.mergeable_places(pair, places)
         seen = int(words.times[free].sum())
         if _FEWEST <= seen < -minus_seen:
             offer(iter([(-seen, pair, places)]))

@@ -2,7 +2,7 @@
 
 fastokens scans GPT-2's pattern at full speed only where nothing splits the text before it. But it
 cuts out added tokens for next to nothing. So each numeral becomes an added token, under a stand-in
-id past the vocabulary, and the real ids are put in afterwards. That is 4 to 10 times as fast.
+id past the vocabulary, and the real ids are put in afterwards.
 """
 
 import json
@@ -32,7 +32,10 @@ def isolates_numerals(spec: Spec) -> bool:
 
 
 class NumeralsApart:
-    """Stands in for a `fastokens.Tokenizer`. `reference` gives each of some texts' ids."""
+    """This stands in for a `fastokens.Tokenizer`, and cuts out numerals as added tokens.
+
+    `reference` gives each of some texts' ids.
+    """
 
     def __init__(
         self, spec: Spec, vocab_size: int, reference: Callable[[list[str]], list[Any]]

@@ -39,7 +39,7 @@ def difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
 
 
 def loss_of(encoder: Encoder, texts: Sequence[str], ids: np.ndarray | None = None) -> str | None:
-    """What a tokenizer loses of some texts, if that is much. `ids` are theirs, if known."""
+    """Say what a tokenizer loses of some texts, if that is much. `ids` are theirs, if known."""
     if keeps_every_byte(encoder.spec) or not texts:
         return None
     ids = encoder.encode(texts)[0] if ids is None else ids

@@ -20,8 +20,8 @@ _ASCII_SPACES = "".join(filter(str.isascii, _SPACES)).encode()
 
 
 def without_spaces(text: str) -> bytes:
-    """In UTF-8."""
-    if text.isascii():  # This is several times as fast as splitting.
+    """A text's UTF-8 bytes, without its white space."""
+    if text.isascii():  # This is faster than splitting.
         return text.encode().translate(None, _ASCII_SPACES)
     bare = "".join(text.split()).replace(_UNSEEN[0], "").replace(_UNSEEN[1], "")
     try:
@@ -31,6 +31,7 @@ def without_spaces(text: str) -> bytes:
 
 
 def text_hash(text: str) -> int:
+    """A hash that is equal for texts which differ only in white space."""
     return xxhash.xxh3_64_intdigest(without_spaces(text))
 
 
@@ -41,7 +42,8 @@ class Spellings:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        spec, marks = json.loads(tokenizer.definition), [tokenizer.eos_id, *tokenizer.opening]
+        spec = json.loads(tokenizer.definition)
+        marks = [tokenizer.eos_id, *tokenizer.opening]
         added = {token["content"] for token in spec.get("added_tokens", [])}
         is_bytes = any(step["type"] == "ByteLevel" for step in steps(spec, "pre_tokenizer"))
         joining = spec["model"].get("continuing_subword_prefix") or ""

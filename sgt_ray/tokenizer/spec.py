@@ -56,7 +56,9 @@ def splitting_steps(spec: Spec) -> list[dict[str, Any]]:
 
 def split_patterns(spec: Spec) -> list[str] | None:
     """The regular expressions that cut text into words, in turn. Only a byte-level BPE has any."""
-    model, cuts, patterns = spec["model"], steps(spec, "pre_tokenizer"), []
+    model = spec["model"]
+    cuts = steps(spec, "pre_tokenizer")
+    patterns = []
     is_marked = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if "merges" not in model or is_marked or not cuts or cuts[-1]["type"] != "ByteLevel":
         return None
@@ -73,7 +75,7 @@ def split_patterns(spec: Spec) -> list[str] | None:
 
 
 def merges_of(spec: Spec) -> list[tuple[str, ...]]:
-    """As pairs, in whichever of its two ways the file writes them."""
+    """A BPE's merges as pairs, in whichever of its two ways the file writes them."""
     merges = spec["model"].get("merges", ())
     return [tuple(one.split(" ") if isinstance(one, str) else one) for one in merges]
 
@@ -104,7 +106,7 @@ def putting_first(token: str, id: int) -> Spec:
 
 
 def for_conversations(spec: Spec) -> Spec:
-    """Edit it to find a special token anywhere, and to start no word after one.
+    """Edit a spec to find a special token anywhere, and to start no word after one.
 
     Older conversions from SentencePiece put their word-start marker after each special token, and
     overlook one that follows no space.
@@ -125,7 +127,7 @@ def for_conversations(spec: Spec) -> Spec:
 
 
 def for_pieces(spec: Spec) -> Spec:
-    """Edit it to encode the text between two special tokens as it would encode that text alone."""
+    """Edit a spec to encode the text between two special tokens as it would that text alone."""
     for step in steps(spec, "pre_tokenizer"):
         if step["type"] == "Metaspace" and step.get("prepend_scheme") == "first":
             step["prepend_scheme"] = "always"
@@ -155,7 +157,7 @@ def keeps_every_byte(spec: Spec) -> bool:
 
 
 def missing_bytes(spec: Spec) -> list[int]:
-    """Those that UTF-8 uses, and that a byte-level vocabulary has no token for."""
+    """The bytes that UTF-8 uses, and that a byte-level vocabulary has no token for."""
     if not any(step["type"] == "ByteLevel" for step in steps(spec, "pre_tokenizer")):
         return []
     vocab = dict(spec["model"]["vocab"])
@@ -165,7 +167,10 @@ def missing_bytes(spec: Spec) -> list[int]:
 
 
 def for_plain_text(spec: Spec, marks: Collection[int | None]) -> Spec:
-    """Edit it to encode any text whole, alike each time, and as text. `marks` are BOS and EOS."""
+    """Edit a spec to encode any text whole, alike each time, and as text.
+
+    `marks` are the ids of BOS and EOS.
+    """
     spec.update(truncation=None, padding=None, post_processor=None)
     model = spec["model"]
     added = spec.get("added_tokens", [])

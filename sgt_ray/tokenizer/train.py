@@ -15,9 +15,9 @@ from sgt_ray.tokenizer.chatml import CHATML_TOKENS, chatml
 from sgt_ray.tokenizer.measure import utf8_size
 from sgt_ray.tokenizer.spec import BYTE_LEVEL, Spec, added_token, putting_first, spell
 
-# No token spans two of this pattern's pieces. A piece is a run of letters with their combining
+# No token spans two of this pattern's pieces. A piece is some letters with their combining
 # marks, one digit, punctuation, or white space, so indentation is one token and a Japanese phrase
-# can be. fastokens scans this very pattern with SIMD: any edit costs two thirds of its speed.
+# can be. fastokens scans this very pattern with SIMD: any edit makes it much slower.
 PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -32,7 +32,7 @@ _FIXED_MEMORY = 400_000_000
 
 
 def special_tokens(own: Iterable[str], vocab_size: int) -> list[str]:
-    """Ours, then the user's. Refuses what would only fail after training."""
+    """List our special tokens, then the user's. Refuses what would only fail after training."""
     tokens = list(dict.fromkeys([*_STANDARD, *own]))
     for token in tokens:
         # Brackets keep it apart from every token that can be learnt. A byte-level decoder would
@@ -52,7 +52,10 @@ def special_tokens(own: Iterable[str], vocab_size: int) -> list[str]:
 
 
 def memory_need(samples: Iterable[Sequence[str]]) -> int:
-    """rustbpe keeps each distinct piece once. English repeats its pieces, and Japanese does not."""
+    """Estimate the bytes of memory that training on these samples takes.
+
+    rustbpe keeps each distinct piece once. English repeats its pieces, and Japanese does not.
+    """
     need = float(_FIXED_MEMORY)
     for texts in samples:
         size = utf8_size(texts)
@@ -64,7 +67,7 @@ def memory_need(samples: Iterable[Sequence[str]]) -> int:
 
 
 def learn(texts: Iterable[str], size: int, merged: Callable[[int], None]) -> dict[bytes, int]:
-    """At most `size` tokens with their ids. `merged` is told how many are learnt so far."""
+    """Learn at most `size` tokens, with their ids. `merged` is told how many there are so far."""
     trainer = rustbpe.Tokenizer()
     with _reporting(merged):
         trainer.train_from_iterator(slices(texts), size, buffer_size=1024, pattern=PATTERN)
@@ -105,7 +108,7 @@ def slices(texts: Iterable[str]) -> Iterator[str]:
 
 @contextmanager
 def _reporting(merged: Callable[[int], None]) -> Iterator[None]:
-    """rustbpe tells of its progress only in its log."""
+    """Tell `merged` of rustbpe's progress, which shows only in its log."""
 
     def read(record: logging.LogRecord) -> bool:
         if count := re.search(r"\((\d+)/\d+ merges", record.getMessage()):
