@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 
 def main() -> None:
-    channel, sending = Channel(int(sys.argv[1])), threading.Lock()
+    channel = Channel(int(sys.argv[1]))
+    sending = threading.Lock()
     os.set_inheritable(channel.fileno(), False)
     # Ray hands its workers the folder of the script in sys.argv, where a user's filter may lie.
     sys.path[:], sys.argv[:] = channel.recv()
@@ -56,7 +57,7 @@ def main() -> None:
 
 
 def _listen(channel: Channel, queue: Callable[[Any], None], is_private: bool) -> None:
-    """Takes requests until the parent has gone, however it went."""
+    """Take requests until the parent has gone, however it went."""
     from sgt_ray.cluster.private import end_all
 
     try:

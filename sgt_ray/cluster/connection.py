@@ -22,7 +22,10 @@ Note = Callable[[str], None]
 
 
 class Link(Protocol):
-    """Its functions must be importable by name, and their arguments and results picklable."""
+    """A link calls functions in the process that is connected to Ray.
+
+    Its functions must be importable by name, and their arguments and results picklable.
+    """
 
     is_private: bool
     """Whether this Ray is ours, and so on this machine alone."""
@@ -30,7 +33,7 @@ class Link(Protocol):
     """What a worker must set in order to work as this process would."""
 
     def stream(self, function: Callable[..., Iterator[T]], *arguments: Any) -> Iterator[T]:
-        """What `function(note, *arguments)` yields. After stopping early, close the link."""
+        """Yield what `function(note, *arguments)` yields. After stopping early, close the link."""
 
     def tell(self, function: Callable[..., None], *arguments: Any) -> None:
         """Call a quick function without waiting for it, also during a stream."""
@@ -38,7 +41,10 @@ class Link(Protocol):
 
 @dataclass(frozen=True)
 class Connection:
-    """An existing `ray.init()` comes first, then the address, then a private Ray."""
+    """A connection says which Ray to use, and opens a link to it.
+
+    An existing `ray.init()` comes first, then the address, then a private Ray.
+    """
 
     address: str | None = None
     cpus: int | None = None
@@ -59,7 +65,7 @@ class Connection:
 
     @contextmanager
     def open(self, note: Note, runtime_environments: bool = True) -> Iterator[Link]:
-        """Returns at once. Ray starts in the background, and the first stream waits for it."""
+        """Give a link at once. Ray starts in the background, and the first stream waits for it."""
         if _caller_has_ray():
             with nullcontext() if self.verbose else _ray_data_silenced():
                 yield _CallersRay(note)
@@ -80,6 +86,8 @@ def _caller_has_ray() -> bool:
 
 
 class _CallersRay:
+    """This link calls functions in our own process, where the caller has run `ray.init()`."""
+
     def __init__(self, note: Note) -> None:
         self._note = note
         self.is_private = False
@@ -106,7 +114,10 @@ def _ray_data_silenced() -> Iterator[None]:
 
 
 def in_job_folder(path: str) -> bool:
-    """`ray job submit` runs a job in a copy of its working folder, which Ray later deletes."""
+    """Whether a path lies in a submitted job's working folder.
+
+    `ray job submit` runs a job in a copy of its working folder, which Ray later deletes.
+    """
     return "/runtime_resources/working_dir_files/" in path
 
 

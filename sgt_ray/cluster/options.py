@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 
 class Options(NamedTuple):
+    """Options tell the child process which Ray to join, or how to start a private one."""
+
     address: str
-    """`local` for a private Ray."""
+    """The cluster's address, or `local` for a private Ray."""
     cpus: int | None
     dashboard: bool
     verbose: bool
     runtime_environments: bool
-    """Whether any worker will have one. Without them, a private Ray starts a second sooner."""
+    """Whether any worker has a runtime environment. If none has, a private Ray starts sooner."""

@@ -24,6 +24,7 @@ _LEAVING_SECONDS = 10
 
 @contextmanager
 def child_link(options: Options, note: Callable[[str], None]) -> Iterator["_ChildLink"]:
+    """Start the child process and give the link to it. Afterwards end it, and a private Ray."""
     is_private, verbose = options.address == "local", options.verbose
     with ExitStack() as stack:
         environment = stack.enter_context(private.offline_environment()) if is_private else {}
@@ -55,6 +56,8 @@ def child_link(options: Options, note: Callable[[str], None]) -> Iterator["_Chil
 
 
 class _ChildLink:
+    """This link sends functions to the child process, and explains if that or Ray has died."""
+
     def __init__(
         self, address: str, child: subprocess.Popen, channel: Channel, note: Callable[[str], None]
     ) -> None:

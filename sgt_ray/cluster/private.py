@@ -24,7 +24,11 @@ _VITAL = ("gcs_server", "raylet")
 
 @contextmanager
 def offline_environment() -> Iterator[dict[str, str]]:
-    """Unless this file is in its home, a Ray head asks cloud metadata addresses where it runs."""
+    """Give the variables that keep a private Ray on loopback, with a stand-in home.
+
+    Unless `ray_bootstrap_config.yaml` is in its home, a Ray head asks cloud metadata addresses
+    where it runs.
+    """
     with tempfile.TemporaryDirectory(prefix="sgt-ray-home-", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         # botocore notes where SSO's tokens are as it is imported, when this may still be the home.
@@ -33,7 +37,7 @@ def offline_environment() -> Iterator[dict[str, str]]:
 
 
 class Vitals:
-    """The processes that Ray cannot do without, among the children of the one that starts it."""
+    """Vitals watch the processes that Ray cannot do without, among its starter's children."""
 
     def __init__(self, starter: int) -> None:
         self._starter = psutil.Process(starter)

@@ -36,7 +36,7 @@ def _replace(owner: object, name: str, value: object) -> None:
 def start_leanly(runtime_environments: bool) -> None:
     """Keep `ray.init()` from starting what only serves the dashboard, log relays and scaling.
 
-    Each is a Python process of about a second of CPU. This lasts, so it is only for a process of
+    Each is a Python process that is slow to start. This lasts, so it is only for a process of
     our own, and a Ray on one machine that nobody watches.
     """
     for method in ("start_api_server", "start_log_monitor", "start_monitor"):
