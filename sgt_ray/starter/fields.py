@@ -25,7 +25,7 @@ def first_texts(shard: Shard) -> Iterator[str]:
 
 
 def text_field(shard: Shard) -> tuple[str, list[str]]:
-    """`text`, or else the field that holds the most. Also gives any doubts about that choice."""
+    """Choose `text`, or else the field that holds the most. Also gives any doubts about that."""
     columns = sources.column_names(shard, READING)
     if "text" in columns:
         return "text", []
@@ -55,7 +55,10 @@ def _samples(shard: Shard, columns: list[str]) -> dict[str, list[str]]:
 
 
 def _titles(samples: Mapping[str, list[str]], sound: set[str]) -> set[str]:
-    """A title above a CSV's header reads as a column too, with that header among its rows."""
+    """The supposed columns that are only titles.
+
+    A title above a CSV's header reads as a column too, with that header among its rows.
+    """
     names = list(samples)
     titles = set()
     for at, name in enumerate(names):

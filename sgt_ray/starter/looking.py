@@ -30,7 +30,9 @@ _TAG = re.compile(r"<[^<>]*>")
 
 
 @dataclass
-class Found:
+class FoundSource:
+    """A found source has the recipe's keys that would read it, and remarks for the user."""
+
     name: str
     settings: dict[str, Any]
     """Its keys in the recipe."""
@@ -51,8 +53,11 @@ class Found:
         return sum(file.size for file in self.files)
 
 
-def look_at(folder: str, ours: Sequence[str]) -> list[Found]:
-    """Each folder in it is a source, and so are the files beside those. `ours` are no data."""
+def look_at(folder: str, ours: Sequence[str]) -> list[FoundSource]:
+    """Find a folder's sources: each folder in it is one, and so are the files beside those.
+
+    `ours` are no data.
+    """
     if os.path.isfile(folder):
         raise SgtError(f"{folder} is a file. Name the folder that holds it.")
     groups: dict[str, dict[str, File]] = defaultdict(dict)
@@ -85,12 +90,18 @@ def look_at(folder: str, ours: Sequence[str]) -> list[Found]:
 
 
 def _is_no_data(file: File) -> bool:
-    """A file in a format of shards may be data whatever its name, as `papers_meta.jsonl` may."""
+    """Whether a file only describes the data.
+
+    A file in a format of shards may be data whatever its name, as `papers_meta.jsonl` may.
+    """
     return is_metadata(file) or (is_about_the_data(file) and not format_of(file))
 
 
-def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Found:
-    """Its shards or else, where they outweigh those, its text files of the commonest kind."""
+def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> FoundSource:
+    """Make a source of a folder's shards or, where they outweigh those, of its text files.
+
+    Of text files it takes only the kind that has the most bytes.
+    """
     if not storage.is_local(folder):  # On a disk, a name that exists is never a pattern.
         folder = glob.escape(folder)
     shards = shards_among(list(files.values()), None)
@@ -99,7 +110,7 @@ def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Fo
         if not format_of(file) and (CODE.match(end := _ending(file)) or _PROSE.match(end)):
             texts[end].append(file)
     kinds = [
-        Found(
+        FoundSource(
             name,
             {
                 "path": f"{folder}{depth}/*{ending}",
@@ -112,10 +123,10 @@ def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Fo
     if shards:
         endings = sorted(set(map(_ending, shards)))
         path = folder if depth else [f"{folder}/*{ending}" for ending in endings]
-        kinds.insert(0, Found(name, {"path": path[0] if len(path) == 1 else path}, shards))
+        kinds.insert(0, FoundSource(name, {"path": path[0] if len(path) == 1 else path}, shards))
     if not kinds:
         problem = "No file is named like a shard or like text. Set `format`, or remove the source."
-        return Found(name, {"path": folder}, list(files.values()), problem=problem)
+        return FoundSource(name, {"path": folder}, list(files.values()), problem=problem)
     found = max(kinds, key=lambda kind: kind.size)
     with suppress(SgtError):  # Sampling says what is wrong.
         _narrow(found, folder, depth)
@@ -131,7 +142,7 @@ def _source(name: str, folder: str, files: Mapping[str, File], depth: str) -> Fo
     return found
 
 
-def _narrow(found: Found, folder: str, depth: str) -> None:
+def _narrow(found: FoundSource, folder: str, depth: str) -> None:
     """Keep the files that a build would read, and give it a path that it does not refuse."""
     source = Source(**found.settings)
     [listing] = find_files({found.name: source}, {}).values()
@@ -156,8 +167,8 @@ def _ending(file: File) -> str:
     return "".join(PurePosixPath(file.name).suffixes[-2 if compression_of(file.name) else -1 :])
 
 
-def _sample(found: Found) -> None:
-    """Adds the text's field and its language."""
+def _sample(found: FoundSource) -> None:
+    """Read a few documents, and add their field and their language to the source's settings."""
     if format_of(found.files[0]) == "tokens":
         found.remarks.append("These are tokens, so `tokenizer` must be the one that made them.")
         return
@@ -172,19 +183,24 @@ def _sample(found: Found) -> None:
         )
     if not is_text and shards[0].format != "warc":
         name, doubts = text_field(shards[0])
-        found.settings |= {"text_field": name} if name != "text" else {}
+        if name != "text":
+            found.settings["text_field"] = name
         found.remarks += doubts
         shards = [shard.with_layout(text_field=name) for shard in shards]
     texts = [text for shard in shards for text in first_texts(shard)]
     if not texts:
         raise SgtError("The files that were sampled hold no text.")
-    if CODE.match(_ending(files[0])) if is_text else 2 * sum(map(_is_code, texts)) > len(texts):
+    if is_text:
+        is_code = bool(CODE.match(_ending(files[0])))
+    else:
+        is_code = 2 * sum(map(_is_code, texts)) > len(texts)
+    if is_code:
         found.settings["language"] = "code"
     else:
         _add_language(found, texts)
 
 
-def _add_language(found: Found, texts: list[str]) -> None:
+def _add_language(found: FoundSource, texts: list[str]) -> None:
     if 2 * sum("</html>" in text.lower() for text in texts) > len(texts):
         found.remarks.append("This is HTML. Take the text out of it with `filters.transform`.")
         texts = [_TAG.sub(" ", text) for text in texts]

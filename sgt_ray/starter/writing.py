@@ -15,7 +15,7 @@ from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
 from sgt_ray.recipe import Recipe
 from sgt_ray.recipe.quality import PRESETS
-from sgt_ray.starter.looking import Found, look_at
+from sgt_ray.starter.looking import FoundSource, look_at
 
 _SCHEMA = "recipe.schema.json"
 _MARK = "# A recipe for `sgt build`. Relative paths start at this file's folder."
@@ -33,13 +33,15 @@ sources:
 """
 
 
-def write_recipe(folder: str, file: Path, overwrite: bool) -> list[Found]:
+def write_recipe(folder: str, file: Path, overwrite: bool) -> list[FoundSource]:
+    """Write a recipe for a folder's sources, and its schema beside it. Gives those sources."""
     if os.path.lexists(file) and not overwrite:
         raise SgtError(f"{file} exists. Pass --overwrite, or choose another name with --to.")
     if os.path.lexists(file) and not (file.is_file() and _MARK.encode() in file.read_bytes()):
         raise ownership.not_ours(str(file), "choose another name with --to")
     home = os.path.abspath(file.parent)
-    schema, content = f"{home}/{_SCHEMA}", json.dumps(Recipe.for_editors(), indent=1).encode()
+    schema = f"{home}/{_SCHEMA}"
+    content = json.dumps(Recipe.for_editors(), indent=1).encode()
     is_current = os.path.isfile(schema) and storage.read(schema).strip() == content
     if ownership.exists(schema) and not (is_current or ownership.is_ours(schema)):
         raise ownership.not_ours(schema, "give --to a file in another folder")
@@ -52,7 +54,7 @@ def write_recipe(folder: str, file: Path, overwrite: bool) -> list[Found]:
     return found
 
 
-def _entry(found: Found, home: str) -> str:
+def _entry(found: FoundSource, home: str) -> str:
     def near(path: str) -> str:
         if not f"{path}/".startswith(f"{home}/"):
             return path
@@ -65,9 +67,11 @@ def _entry(found: Found, home: str) -> str:
         "path": near(path) if isinstance(path, str) else list(map(near, path))
     }
     remarks = [f"{len(found.files):,} file(s), {terminal.size(found.size)}.", *found.remarks]
-    remarks += [f"MEND THIS FIRST: {found.problem}"] if found.problem else []
+    if found.problem:
+        remarks.append(f"MEND THIS FIRST: {found.problem}")
     rules = {"language": language} if language not in (None, "code") else {}
-    rules |= {"quality": language} if language in PRESETS else {}
+    if language in PRESETS:
+        rules["quality"] = language
     filters = "".join(f"{key}: {value}, " for key, value in rules.items())
     masks = "[email, phone]" if language == "code" else "true"  # Code needs its IP addresses.
     lines = [f"  # {' '.join(terminal.printable(remark).split())}" for remark in remarks]
@@ -84,7 +88,7 @@ def _as_yaml(settings: dict[str, Any]) -> str:
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, width=10_000)
 
 
-def summary(found: Sequence[Found], file: Path) -> str:
+def summary(found: Sequence[FoundSource], file: Path) -> str:
     rows = [
         (
             one.name,
