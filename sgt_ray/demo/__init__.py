@@ -40,7 +40,10 @@ def write_demo(folder: Path) -> Path:
 
 
 def _files() -> dict[str, bytes]:
-    """By name. The recipe comes first, since its record shows that a folder is the demo's."""
+    """The demo's files by name.
+
+    The recipe comes first, since its record shows that a folder is the demo's.
+    """
     shipped = resources.files(__name__)
     files = {name: (shipped / name).read_bytes() for name in (_RECIPE, "train.yaml", "chat.yaml")}
     sources = {"japanese": _japanese(), "english": _english(), "code": _code()}
