@@ -60,7 +60,7 @@ def plan(
     keys = read_keys(file.expanduser())
     if "sources" not in keys and keys.keys() & {"data", "model", "init_from", "branch_from"}:
         refuse_flags({"--params": params}, "a training config")
-        _plan_run(file, overrides or [], as_json, gpus=gpus, gpu=gpu, days=days, mfu=mfu)
+        _forecast_run(file, overrides or [], as_json, gpus=gpus, gpu=gpu, days=days, mfu=mfu)
         return
     refuse_flags({"--gpus": gpus, "--gpu": gpu, "--days": days, "--mfu": mfu}, "a recipe")
     loaded = Recipe.load(file, overrides or ())
@@ -75,7 +75,7 @@ def plan(
         raise SgtError("\n".join(result.refusals))
 
 
-def _plan_run(file: Path, overrides: list[str], as_json: bool, **budget: Any) -> None:
+def _forecast_run(file: Path, overrides: list[str], as_json: bool, **budget: Any) -> None:
     from sgt_ray.training.config import TrainConfig
 
     require("torch", "safetensors")

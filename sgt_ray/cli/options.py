@@ -56,6 +56,7 @@ def encoding_name(name: str) -> str:
 
 
 def refuse_flags(flags: dict[str, object], what: str) -> None:
+    """Refuse each of these flags that was given, as it does not go with `what`."""
     for flag, value in flags.items():
         if value is not None:
             raise SgtError(f"{flag} does not go with {what}.")

@@ -44,7 +44,9 @@ def train(
     """Train a byte-level BPE on a sample of the recipe's sources."""
     from sgt_ray.recipe import Recipe
 
-    loaded, folder, amount = Recipe.load(recipe, overrides or ()), _folder(to), _amount(sample)
+    loaded = Recipe.load(recipe, overrides or ())
+    folder = _folder(to)
+    amount = _amount(sample)
 
     from sgt_ray.pipeline.vocabulary.train import train_tokenizer
     from sgt_ray.progress import Progress
@@ -76,7 +78,9 @@ def extend(
     """Add tokens to a model's tokenizer, learnt from the recipe's sources."""
     from sgt_ray.recipe import Recipe
 
-    loaded, folder, amount = Recipe.load(recipe, overrides or ()), _folder(to), _amount(sample)
+    loaded = Recipe.load(recipe, overrides or ())
+    folder = _folder(to)
+    amount = _amount(sample)
 
     from sgt_ray.pipeline.vocabulary.train import extend_tokenizer
     from sgt_ray.progress import Progress
@@ -109,7 +113,10 @@ def compare(
 
 
 def _named(tokenizer: str) -> str:
-    """A run's output stands for the tokenizer that its checkpoints have."""
+    """Turn an argument into a tokenizer's Hub id or absolute path.
+
+    A run's output stands for the tokenizer that its checkpoints have.
+    """
     from sgt_ray.config import tokenizer_at
     from sgt_ray.training.checkpoints import history
 
