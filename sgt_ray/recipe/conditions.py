@@ -8,13 +8,17 @@ from typing import Any
 from sgt_ray.config import as_list
 
 Condition = dict[str, Any]
-"""`is` and `not` have lists of texts, in which None is an empty cell. `min` and `max` have one."""
+"""A condition holds the tests of one column.
+
+`is` and `not` have lists of texts, in which None is an empty cell. `min` and `max` have one text.
+"""
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?")
 
 
 def read_conditions(written: Any) -> dict[str, Condition] | None:
+    """Check a `where` as it was written, and give each column's condition in one spelling."""
     if written is None:
         return None
     if not isinstance(written, Mapping):

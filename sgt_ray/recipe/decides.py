@@ -7,7 +7,7 @@ from sgt_ray.config import Settings
 
 
 class Decides(Enum):
-    """What changes when a field does. Every field of a recipe declares one of these."""
+    """A declaration says what changes when a field does. Every field of a recipe has one."""
 
     TOKENS = "the cached tokens, and so the blocks too"
     BLOCKS = "the blocks, which are made anew from the same tokens"
@@ -21,6 +21,7 @@ ForNeither = Annotated[T, Decides.NOTHING]
 
 
 def declaration(group: type[Settings], name: str) -> Decides:
+    """Look up what a field declares that it decides."""
     for note in group.model_fields[name].metadata:
         if isinstance(note, Decides):
             return note
@@ -28,7 +29,7 @@ def declaration(group: type[Settings], name: str) -> Decides:
 
 
 def deciding(value: Any, *kinds: Decides) -> Any:
-    """Settings as plain data, with only the fields of these kinds that are not at their default."""
+    """Give settings as plain data: only the fields of these kinds, and none at its default."""
     if isinstance(value, Settings):
         group = type(value)
         return {

@@ -39,7 +39,7 @@ def _locate_model(model: str, info: ValidationInfo) -> str:
 
 
 Function = Annotated[str, AfterValidator(_locate_function)]
-"""`module:name` or `file.py:name`."""
+"""A user's function is named as `module:name` or `file.py:name`."""
 Languages = Annotated[
     list[str],
     BeforeValidator(as_list, str | list[str]),
@@ -51,7 +51,7 @@ PII_KINDS: tuple[str, ...] = get_args(_PiiKind)
 
 
 def _read_kinds(written: Any) -> Any:
-    """There is one spelling for each choice, since ids cover it."""
+    """Bring `mask_pii` to one spelling for each choice, so that equal choices get equal ids."""
     with suppress(ValidationError):
         return TypeAdapter(bool).validate_python(written)
     kinds = sorted(set(map(str, written if isinstance(written, list | tuple) else [written])))
@@ -66,24 +66,35 @@ PiiKinds = Annotated[
 
 
 class Score(Settings):
-    """Keeps the documents that a classifier, or a function, gives a score within these limits."""
+    """A score is the filter that keeps what a classifier or a function rates within limits."""
 
-    model: ForTokens[Annotated[str, AfterValidator(_locate_model)] | None] = None
-    """A Hub id or a folder that transformers loads as a sequence classifier."""
-    label: ForTokens[str | None] = None
-    """For a model with several labels: the one whose probability is the score."""
-    function: ForTokens[Function | None] = None
-    """It takes a list of texts, and returns a number for each."""
-    min: ForTokens[float | None] = None
-    """The lowest score that stays. Give this, `max` or `top`."""
-    max: ForTokens[float | None] = None
+    model: ForTokens[Annotated[str, AfterValidator(_locate_model)] | None] = Field(
+        default=None, examples=["HuggingFaceFW/fineweb-edu-classifier"]
+    )
+    """A sequence classifier of transformers: a Hub id (`@revision` is optional), or a folder that
+    every node reaches. The nodes need the `transformers` extra.
+    """
+    label: ForTokens[str | None] = Field(default=None, examples=["POSITIVE"])
+    """The label whose probability is the score, for a model that has several."""
+    function: ForTokens[Function | None] = Field(default=None, examples=["my.py:scores"])
+    """[Your function](cleaning.md#your-own-functions) from a list of texts to a number for each, in
+    place of `model`.
+    """
+    min: ForTokens[float | None] = Field(default=None, examples=[2.5])
+    """The lowest score that stays. Give this, `max` or both, or `top`."""
+    max: ForTokens[float | None] = Field(default=None, examples=[0.1])
     """The highest score that stays."""
-    top: ForTokens[float | None] = Field(default=None, gt=0, le=1)
-    """For `sgt curate`: the share of the documents that stays, from the highest score down."""
-    batch_size: ForNeither[int] = Field(default=16, gt=0)
-    """Texts in each call."""
-    gpus: ForNeither[int] = Field(default=0, ge=0)
-    """How many GPUs to score on. Each gets an actor of its own, and runs `model` in bf16."""
+    top: ForTokens[float | None] = Field(default=None, gt=0, le=1, examples=[0.1])
+    """The share of the documents that stays, from the highest score down. It is
+    [only for `sgt curate`](curating.md#keys-that-only-curate-takes).
+    """
+    batch_size: ForNeither[int] = Field(default=16, gt=0, examples=[64])
+    """The texts in each call."""
+    gpus: ForNeither[int] = Field(default=0, ge=0, examples=[4])
+    """How many GPUs to use. Each gets a worker that cleans and tokenizes this source. `model` runs
+    in bf16 there, and so is another filter than on CPUs. On a cluster that grows, this
+    [starts GPU nodes](cluster.md#aws).
+    """
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -101,38 +112,54 @@ class Score(Settings):
 
 
 class Filters(Settings):
-    """Which of a source's documents to drop or change, before they are tokenized."""
+    """Filters are the rules that drop or change a source's documents before they are tokenized."""
 
     where: ForTokens[
         Annotated[dict[str, Condition] | None, BeforeValidator(read_conditions, dict | None)]
-    ] = None
-    """Conditions on the row's other columns."""
-    url_blocklist: ForTokens[Location | None] = None
-    """A file with a domain on each line. It covers their subdomains."""
-    transform: ForTokens[Function | None] = None
-    """It takes the text, and returns another, or None to drop it."""
-    mask_pii: ForTokens[PiiKinds] = False
-    """Replace e-mail addresses, phone numbers and public IP addresses, or the kinds listed."""
-    repeated_lines: ForTokens[int | None] = Field(default=None, gt=0)
-    """For `sgt curate`: remove the lines that more than so many documents have."""
-    min_characters: ForTokens[Count] = 0
+    ] = Field(default=None, examples=[{"meta.score": {"min": 3}}])
+    """Keep the rows whose other columns meet [conditions](cleaning.md#where)."""
+    url_blocklist: ForTokens[Location | None] = Field(default=None, examples=["domains.txt"])
+    """Drop the rows whose URL is in [a domain from this file](cleaning.md#url_blocklist), which has
+    one on each line.
+    """
+    transform: ForTokens[Function | None] = Field(default=None, examples=["clean.py:strip_menus"])
+    """Change each text with [your function](cleaning.md#your-own-functions), which returns another,
+    or None to drop it.
+    """
+    mask_pii: ForTokens[PiiKinds] = Field(default=False, examples=[["email", "phone"]])
+    """[Replace personal data](cleaning.md#mask_pii) of the kinds listed: `email`, `phone` or `ip`.
+    `true` means all three.
+    """
+    repeated_lines: ForTokens[int | None] = Field(default=None, gt=0, examples=[6])
+    """Remove the lines that more than so many documents have. It is
+    [only for `sgt curate`](curating.md#keys-that-only-curate-takes).
+    """
+    min_characters: ForTokens[Count] = Field(default=0, examples=[200])
     """Drop shorter texts."""
-    max_characters: ForTokens[Count | None] = Field(default=None, gt=0)
+    max_characters: ForTokens[Count | None] = Field(default=None, gt=0, examples=["1M"])
     """Drop longer texts."""
-    min_sentence_share: ForTokens[float] = Field(default=0, ge=0, le=1)
-    """The least share of the text in lines that end as sentences do."""
-    blocklist: ForTokens[Location | None] = None
-    """A file with a word or phrase on each line."""
-    language: ForTokens[Languages | None] = None
-    """Drop a text whose main language is another."""
+    min_sentence_share: ForTokens[float] = Field(default=0, ge=0, le=1, examples=[0.5])
+    """Drop a text if a smaller share of it is in lines that
+    [end as sentences do](cleaning.md#min_sentence_share).
+    """
+    blocklist: ForTokens[Location | None] = Field(default=None, examples=["words.txt"])
+    """Drop a text that holds [a word or phrase from this file](cleaning.md#blocklist), which has
+    one on each line.
+    """
+    language: ForTokens[Languages | None] = Field(default=None, examples=[["ja", "en"]])
+    """Drop a text whose main [language](cleaning.md#language) is another."""
     quality: ForTokens[
         Annotated[Quality | None, BeforeValidator(read_quality, WrittenQuality | None)]
-    ] = None
-    """The rules for `en`, `ja` or `code`, with any changes."""
-    function: ForTokens[Function | None] = None
-    """It takes the text, and returns True to keep it."""
-    score: ForTokens[Score | None] = None
-    """Keep what a classifier scores within limits."""
+    ] = Field(default=None, examples=[{"preset": "en", "min_words": 20}])
+    """Drop a text that breaks one of the [rules](cleaning.md#quality) for `en`, `ja` or `code`.
+    Each rule can be changed.
+    """
+    function: ForTokens[Function | None] = Field(default=None, examples=["clean.py:is_useful"])
+    """Keep a text if [your function](cleaning.md#your-own-functions) returns True for it."""
+    score: ForTokens[Score | None] = Field(
+        default=None, examples=[{"function": "my.py:scores", "min": 0.5}]
+    )
+    """Keep what [a classifier](recipe.md#a-score) scores within limits."""
 
     @property
     def pii_kinds(self) -> Sequence[str]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import WithJsonSchema
 
 Quality = dict[str, str | float | None]
-"""`preset`, and the rules that differ from it. None is off."""
+"""This holds the `preset`, and the limits that differ from it. None turns a rule off."""
 
 _REPEATED_NGRAMS = {
     "max_top_2gram": 0.20,
@@ -89,6 +89,7 @@ WrittenQuality = Annotated[
 
 
 def read_quality(written: Any) -> Quality | None:
+    """Check a `quality` as it was written, and keep only what differs from its preset."""
     if written is None:
         return None
     changes = dict(written) if isinstance(written, Mapping) else {"preset": written}
@@ -106,7 +107,7 @@ def read_quality(written: Any) -> Quality | None:
 
 
 def limits_of(quality: Quality) -> dict[str, float]:
-    """The rules that are on, in the order in which they apply."""
+    """Give the limit of each rule that is on, in the order in which the rules apply."""
     changed = {rule: quality.get(rule, x) for rule, x in PRESETS[str(quality["preset"])].items()}
     return {rule: float(limit) for rule, limit in changed.items() if limit is not None}
 

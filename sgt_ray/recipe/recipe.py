@@ -31,52 +31,83 @@ Allowed = Annotated[list[ForBuilds], BeforeValidator(as_list, ForBuilds | list[F
 
 
 class Recipe(Settings):
-    """Everything that decides a build's bytes, and where they go."""
+    """A recipe says which data goes into a build, in what shares, and where the blocks go."""
 
-    output: ForNeither[Location]
-    """Where the blocks go: a folder, or an s3:// or hf://datasets/ URL."""
-    cache: ForNeither[Location] = Field(default="", validate_default=True)
-    """Token shards and scratch. By default `sgt-cache` beside the output."""
-    tokenizer: ForTokens[TokenizerName] = "gpt2"
-    """A Hub id or the path of a tokenizer.json."""
-    eos_token: ForTokens[str | None] = None
-    """The EOS, a special token that ends every document. By default the tokenizer's end of text."""
-    bos_token: ForTokens[Bos] = None
-    """A special token to put before every document, or false. By default the tokenizer's own."""
-    seed: ForBlocks[int] = Field(default=0, ge=0)
-    """Decides the order."""
-    block_tokens: ForBlocks[Count] = Field(default=100_000_000, gt=0, le=2**31 - 1)
-    """The tokens in each file of the output."""
-    total_tokens: ForBlocks[Count | None] = Field(default=None, gt=0)
-    """Training tokens, BOS and EOS included."""
-    stages: ForBlocks[list[Stage]] = []  # noqa: RUF012
-    """In place of `total_tokens`: stretches of the training split, each with its own mixture."""
-    min_shards: ForBlocks[MinShards] = None
-    """How many shards of each source to draw on at least, or `all`. By default 8."""
-    validation_tokens: ForBlocks[Count] = 0
-    """The size of the val split."""
-    validation_from: ForBlocks[Location | None] = None
-    """In place of `validation_tokens`: an output whose val split becomes this one's."""
-    dedup: ForBlocks[bool] = False
-    """Drop documents whose tokens equal an earlier one's."""
-    near_duplicates: ForBlocks[Similarity] = None
-    """The similarity from which a document is a copy. It implies `dedup`."""
-    decontaminate: ForTokens[Exams] = []  # noqa: RUF012
-    """Exams whose questions are to be kept out of the data."""
-    on_bad_row: ForNeither[Literal["error", "skip"]] = "error"
-    """Whether a malformed row stops the build, or is left out and listed."""
-    max_bad_row_share: ForNeither[float] = Field(default=0.9, ge=0, le=1)
-    """With `skip`, a large shard that has a greater share of bad rows stops the build."""
-    max_line_bytes: ForNeither[Size] = Field(default=256_000_000, gt=0)
-    """A longer line, CSV cell or text file stops the build."""
-    scratch_limit: ForNeither[Size] = Field(default=64_000_000_000, gt=0)
-    """The most that the shuffle's runs may take in the cache at one time."""
-    shuffle_in_memory: ForNeither[bool] = True
-    """Whether blocks come straight from the cache where one machine's memory can hold it."""
-    allow: ForNeither[Allowed] = []  # noqa: RUF012
-    """The refusals to overrule, by name."""
-    sources: ForBlocks[dict[str, Source]] = Field(min_length=1)
-    """The sources, by name."""
+    output: ForNeither[Location] = Field(examples=["s3://bucket/blocks"])
+    """Where the blocks go: a folder, `s3://...` or `hf://datasets/OWNER/REPO/FOLDER`."""
+    cache: ForNeither[Location] = Field(default="", validate_default=True, examples=["/mnt/cache"])
+    """Where each shard's tokens are kept for later builds, with the shuffle's temporary files: a
+    folder or `s3://...` that every node reaches. By default `sgt-cache` beside the output, or
+    beside the recipe if the output is on the Hub or is a whole bucket.
+    """
+    tokenizer: ForTokens[TokenizerName] = Field(default="gpt2", examples=["my-tokenizer"])
+    """The [tokenizer](tokenizers.md): a Hub id (`@revision` is optional), a tokenizer.json or its
+    folder.
+    """
+    eos_token: ForTokens[str | None] = Field(default=None, examples=["</s>"])
+    """The [EOS](tokenizers.md#bos-and-eos), a special token that ends every document. By default
+    the tokenizer's end of text.
+    """
+    bos_token: ForTokens[Bos] = Field(default=None, examples=["<s>"])
+    """The [BOS](tokenizers.md#bos-and-eos), a special token to put before every document, or
+    `false` for none. By default the tokenizer's, if it uses one.
+    """
+    seed: ForBlocks[int] = Field(default=0, ge=0, examples=[1])
+    """The seed of the documents' random order."""
+    block_tokens: ForBlocks[Count] = Field(
+        default=100_000_000, gt=0, le=2**31 - 1, examples=["10M"]
+    )
+    """The tokens in a block. A split can have 100,000 blocks, or 5,000 on the Hub."""
+    total_tokens: ForBlocks[Count | None] = Field(default=None, gt=0, examples=["60B"])
+    """The tokens to train on, BOS and EOS included. Without it,
+    [the sources' sizes decide](recipe.md#mixing).
+    """
+    stages: ForBlocks[list[Stage]] = Field(
+        default=[], examples=[[{"name": "main", "tokens": "54B"}]]
+    )
+    """Stretches of the training data with [mixtures of their own](recipe.md#a-stage), in place of
+    `total_tokens`.
+    """
+    min_shards: ForBlocks[MinShards] = Field(default=None, examples=["all"])
+    """The fewest shards of each source to [draw on](recipe.md#mixing), or `all`. By default `8`."""
+    validation_tokens: ForBlocks[Count] = Field(default=0, examples=["10M"])
+    """The size of the [val split](recipe.md#validation), which is kept out of training."""
+    validation_from: ForBlocks[Location | None] = Field(default=None, examples=["out/main"])
+    """An output [whose val split to take](stages.md#sharing-a-val-split), in place of
+    `validation_tokens`.
+    """
+    dedup: ForBlocks[bool] = Field(default=False, examples=[True])
+    """Whether to drop documents whose [tokens equal](duplicates.md#dedup) an earlier one's."""
+    near_duplicates: ForBlocks[Similarity] = Field(default=None, examples=[0.9])
+    """Whether to drop documents that are [nearly the same](duplicates.md#near_duplicates) as an
+    earlier one: `true`, or a similarity from 0.5 to 1. It implies `dedup`. By default `false`.
+    """
+    decontaminate: ForTokens[Exams] = Field(default=[], examples=[["exams/gsm8k.jsonl"]])
+    """The [exams](recipe.md#an-exam) whose questions are to be kept out of the data."""
+    on_bad_row: ForNeither[Literal["error", "skip"]] = Field(default="error", examples=["skip"])
+    """Whether a [malformed row](inputs.md#faults) stops the build (`error`), or is left out and
+    listed (`skip`).
+    """
+    max_bad_row_share: ForNeither[float] = Field(default=0.9, ge=0, le=1, examples=[0.1])
+    """The share of bad rows above which a shard of 10,000 rows or more stops the build, even with
+    `skip`. Rows that do not decode also have [a limit of their own](inputs.md#encodings).
+    """
+    max_line_bytes: ForNeither[Size] = Field(default=256_000_000, gt=0, examples=["1GB"])
+    """The size above which a line, a CSV cell or a text file stops the build."""
+    scratch_limit: ForNeither[Size] = Field(default=64_000_000_000, gt=0, examples=["500GB"])
+    """The most that the shuffle keeps in the cache at a time. A larger shuffle
+    [borrows the output's room](architecture.md#the-shuffles-routes).
+    """
+    shuffle_in_memory: ForNeither[bool] = Field(default=True, examples=[False])
+    """Whether to make the blocks straight from the cache, on one machine whose memory can hold it.
+    Turn it off if other programs need that memory.
+    """
+    allow: ForNeither[Allowed] = Field(default=[], examples=[["lossy_tokenizer"]])
+    """The [refusals](safety.md#what-a-build-refuses) to overrule, by name."""
+    sources: ForBlocks[dict[str, Source]] = Field(
+        min_length=1, examples=[{"web": {"path": "data/web"}}]
+    )
+    """The [sources](recipe.md#a-source), by name."""
 
     @field_validator("output", "validation_from")
     @classmethod
@@ -143,13 +174,13 @@ class Recipe(Settings):
                 raise ValueError(f"stages.{stage.name} needs `weights`: each source's own is 0")
 
     def sources_in(self, stage: Stage | None) -> list[str]:
-        """Those that give tokens to a stage, or to a recipe without stages, in their own order."""
+        """List the sources that give tokens to a stage. None stands for a recipe without stages."""
         if weights := self._weights(stage):
             return list(weights)
         return [name for name, source in self.sources.items() if source.weight is None]
 
     def shares_in(self, stage: Stage | None) -> list[Fraction] | None:
-        """For each of those, its share of the tokens. None where the sources' sizes decide."""
+        """Give the share of each source in `sources_in(stage)`, or None where sizes decide."""
         if len(self.sources_in(stage)) == 1 and self.training_tokens:
             return [Fraction(1)]
         weights = self._weights(stage).values()
@@ -175,12 +206,12 @@ class Recipe(Settings):
 
     @property
     def training_tokens(self) -> int | None:
-        """None where the sources' sizes decide."""
+        """The size of the train split, or None where the sources' sizes decide it."""
         return sum(stage.tokens for stage in self.stages) or self.total_tokens
 
     @property
     def idle_sources(self) -> list[str]:
-        """Those that no stage uses."""
+        """The names of the sources that no stage uses."""
         used = {name for stage in self.stages for name in self.sources_in(stage)}
         return [name for name in self.sources if self.stages and name not in used]
 
@@ -190,15 +221,16 @@ class Recipe(Settings):
 
     @property
     def cache_folders(self) -> tuple[str, ...]:
-        """All that a build writes in the cache starts with one of these."""
+        """The folders of the cache that sgt-ray writes in, each with a final slash."""
         return tuple(f"{self.cache}/{name}/" for name in ("tokens", "text", "builds", "scratch"))
 
     @property
     def unshareable(self) -> list[str]:
+        """The names of the sources that must stay out of public repos."""
         return [name for name, source in self.sources.items() if source.redistribute is False]
 
     def public(self) -> dict[str, Any]:
-        """The resolved recipe as plain data, without the secrets that URLs may hold."""
+        """Give the resolved recipe as plain data, without the secrets that URLs may hold."""
         settings = self.model_dump(mode="json")
         for source in settings["sources"].values():
             source["path"] = [without_secrets(path) for path in source["path"]]

@@ -1,4 +1,4 @@
-"""An entry of `sources`."""
+"""The keys of an entry of the recipe's `sources`."""
 
 from fractions import Fraction
 from typing import Annotated, Literal, Self
@@ -14,42 +14,58 @@ MinShards = PositiveInt | Literal["all"] | None
 
 
 class Source(Settings):
-    """One corpus: a set of shards that has one share of the output."""
+    """A source is a body of documents that gets one share of the output. Its files are shards."""
 
     path: ForTokens[
         Annotated[list[Location], BeforeValidator(as_list, str | list[str]), Field(min_length=1)]
-    ]
-    """Files, folders, globs or URLs."""
-    weight: ForBlocks[float | None] = Field(default=None, ge=0)
-    """The share of tokens, relative to the other sources' weights. 0 needs `stages`."""
-    max_epochs: ForBlocks[float] = Field(default=1, gt=0, le=10_000)
-    """How often the source may be repeated to fill its share."""
-    min_shards: ForBlocks[MinShards] = None
-    """In place of the recipe's `min_shards`."""
-    text_field: ForTokens[str] = "text"
+    ] = Field(examples=[["data/a", "data/b/*.jsonl.gz"]])
+    """A file, folder, glob or [URL](cluster.md#storage), or a list of them."""
+    weight: ForBlocks[float | None] = Field(default=None, ge=0, examples=[55])
+    """The source's share of the tokens, relative to the other weights. Give one to every source or
+    to none. With `stages`, 0 keeps a source for the stages that name it.
+    """
+    max_epochs: ForBlocks[float] = Field(default=1, gt=0, le=10_000, examples=[2.5])
+    """How often the source may be gone through to fill its share."""
+    min_shards: ForBlocks[MinShards] = Field(default=None, examples=[32])
+    """The fewest shards of this source to [draw on](recipe.md#mixing), or `all`. By default the
+    recipe's.
+    """
+    text_field: ForTokens[str] = Field(default="text", examples=["page.body"])
     """The field or column that holds the text. Dots reach into objects."""
-    format: ForTokens[Format | None] = None
-    """Taken from the file names unless given."""
-    encoding: ForTokens[Encoding] = "utf-8"
-    """Of the files, such as cp932."""
-    dtype: ForTokens[Literal["uint16", "uint32"] | None] = None
-    """For token files that have no header."""
-    quotes: ForTokens[bool | None] = None
-    """For CSV and TSV. False where quotes are only text, and enclose no cell."""
-    columns: ForTokens[Columns | None] = None
-    """For a CSV or TSV that has no header: the names of its columns."""
-    extractor: ForTokens[Literal["resiliparse", "trafilatura"]] = "resiliparse"
-    """For web pages: what takes the main text out of them."""
-    original_field: ForTokens[str | None] = None
-    """For curated text: the column with a hash of each text as it was before the filters."""
-    filters: ForTokens[Filters | None] = None
-    """Rules that drop or change documents."""
-    language: ForNeither[str | None] = None
-    """A label for `sgt plan`, the report and the cards. It filters nothing."""
-    license: ForNeither[str | None] = None
+    format: ForTokens[Format | None] = Field(default=None, examples=["text"])
+    """The files' [format](inputs.md): `jsonl`, `parquet`, `arrow`, `csv`, `warc`, `html`, `text` or
+    `tokens`. By default from the files' names.
+    """
+    encoding: ForTokens[Encoding] = Field(default="utf-8", examples=["cp932"])
+    """The files' [text encoding](inputs.md#encodings), which may be any that Python knows."""
+    dtype: ForTokens[Literal["uint16", "uint32"] | None] = Field(default=None, examples=["uint16"])
+    """The type of the ids in [token files](inputs.md#token-files) without a header: `uint16` or
+    `uint32`.
+    """
+    quotes: ForTokens[bool | None] = Field(default=None, examples=[False])
+    """Whether quotes enclose cells in a [CSV or TSV](inputs.md#csv-and-tsv), or are only text. By
+    default true for a CSV, and for a TSV as its cells show.
+    """
+    columns: ForTokens[Columns | None] = Field(default=None, examples=[["id", "text"]])
+    """The names of the columns, for a CSV or TSV that has no header."""
+    extractor: ForTokens[Literal["resiliparse", "trafilatura"]] = Field(
+        default="resiliparse", examples=["trafilatura"]
+    )
+    """The library that takes the main text out of [web pages](inputs.md#web-pages)."""
+    original_field: ForTokens[str | None] = Field(default=None, examples=["original"])
+    """The column with a hash of each text as it was before the filters. [`sgt curate`](curating.md)
+    writes this key.
+    """
+    filters: ForTokens[Filters | None] = Field(default=None, examples=[{"quality": "en"}])
+    """The [rules](recipe.md#filters) that drop or change documents."""
+    language: ForNeither[str | None] = Field(default=None, examples=["ja"])
+    """A label for `sgt plan`, the report and the dataset and model cards. It filters nothing."""
+    license: ForNeither[str | None] = Field(default=None, examples=["CC-BY-4.0"])
     """A label for the report and the cards."""
-    redistribute: ForNeither[bool | None] = None
-    """False keeps the output out of public repos. A private or gated repo is false by default."""
+    redistribute: ForNeither[bool | None] = Field(default=None, examples=[False])
+    """Whether an output with this source may go to a public Hub repo. By default true, but false
+    for a source in a private or gated repo.
+    """
 
     @model_validator(mode="after")
     def _fits_format(self) -> Self:
@@ -75,4 +91,5 @@ class Source(Settings):
 
     @property
     def epoch_limit(self) -> Fraction:
+        """`max_epochs` as the exact number that was written."""
         return Fraction(str(self.max_epochs))

@@ -20,7 +20,7 @@ VERSIONS = {
 
 
 def versions_in(recipe: Mapping[str, Any]) -> dict[str, int]:
-    """Those of the rules that a recipe uses. It is given as plain data, as a manifest holds it."""
+    """Give the versions of the rules that a recipe uses. It is plain data, as in a manifest."""
     used = {key for key, value in recipe.items() if value}
     for source in recipe["sources"].values():
         filters = source["filters"] or {}
