@@ -1,7 +1,6 @@
 """The reference has every key, flag and name as it really is, and the links lead somewhere."""
 
 import inspect
-import json
 import re
 import shlex
 from typing import Annotated, get_args
@@ -15,39 +14,16 @@ from pydantic import TypeAdapter
 import sgt_ray
 import sgt_ray.mixing
 import sgt_ray.training
+from scripts.write_key_tables import as_yaml, current_files, tables_in
 from sgt_ray.allow import ForBuilds, ForRuns
 from sgt_ray.cli import app
 from sgt_ray.config import Settings, _parse_yaml
-from sgt_ray.recipe import Exam, Filters, Recipe, Score, Source, Stage
-from sgt_ray.training.config import (
-    Mlm,
-    Model,
-    Optimizer,
-    Rope,
-    Sft,
-    TrainConfig,
-    TransformersModel,
-    Wandb,
-)
+from sgt_ray.recipe import Recipe
+from sgt_ray.training.config import TrainConfig
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-GROUPS = {
-    Recipe: ("recipe", "Keys"),
-    Source: ("recipe", "A source"),
-    Filters: ("recipe", "Filters"),
-    Score: ("recipe", "A score"),
-    Exam: ("recipe", "An exam"),
-    Stage: ("recipe", "A stage"),
-    TrainConfig: ("config", "Keys"),
-    Model: ("config", "The SGT model"),
-    TransformersModel: ("config", "A transformers model"),
-    Rope: ("config", "RoPE"),
-    Optimizer: ("config", "optimizer"),
-    Mlm: ("config", "mlm"),
-    Sft: ("config", "sft"),
-    Wandb: ("config", "wandb"),
-}
+KEY_PAGES = {"docs/recipe.md": Recipe, "docs/config.md": TrainConfig}
 
 
 def sections(page):
@@ -61,29 +37,31 @@ def rows(section):
     return {name: (default, example) for name, default, example in found}
 
 
-def test_no_group_of_keys_is_left_out():
-    used = {name for top in (Recipe, TrainConfig) for name in top.for_editors()["$defs"]}
-    assert used | {"Recipe", "TrainConfig"} == {group.__name__ for group in GROUPS}
+def test_the_tables_of_keys_and_the_schemas_are_current():
+    outdated = [name for name, text in current_files().items() if (ROOT / name).read_text() != text]
+    assert not outdated, "Run: python scripts/write_key_tables.py"
 
 
-@pytest.mark.parametrize("group", GROUPS)
-def test_each_key_has_its_default_and_an_example_that_we_and_editors_take(group):
-    page, title = GROUPS[group]
-    listed = rows(sections(page)[title])
-    editor = jsonschema.Draft202012Validator(group.for_editors() | {"required": []})
-    assert listed.keys() == group.model_fields.keys()
-    for key, (default, example) in listed.items():
-        field = group.model_fields[key]
-        kind = TypeAdapter(Annotated[(field.annotation, None, *field.metadata)])
-        actual = field.get_default(call_default_factory=True)
-        assert field.description, f"Editors show the docstring of {key}, and it has none."
-        assert (default == "required") == field.is_required(), key
-        if default.startswith("`"):
-            assert kind.validate_python(_parse_yaml(default.strip("`"), key)) == actual, key
-        elif not field.is_required():
-            assert actual in (None, "", []) or isinstance(actual, Settings), key
-        assert kind.validate_python(_parse_yaml(example, key)) != actual
-        editor.validate({key: as_an_editor_reads(example)})
+@pytest.mark.parametrize("page", KEY_PAGES)
+def test_a_page_has_every_key_of_every_group_once(page):
+    schema, tables = KEY_PAGES[page].for_editors(), tables_in((ROOT / page).read_text())
+    groups = [schema, *schema["$defs"].values()]
+    every_key = [(group["title"], key) for group in groups for key in group["properties"]]
+    listed = [(group.__name__, key) for _, group, keys in tables for key in keys]
+    assert sorted(listed) == sorted(every_key)
+
+
+@pytest.mark.parametrize("page", KEY_PAGES)
+def test_each_key_has_an_example_that_we_and_editors_take(page):
+    for _, group, keys in tables_in((ROOT / page).read_text()):
+        editor = jsonschema.Draft202012Validator(group.for_editors() | {"required": []})
+        for key in keys:
+            field = group.model_fields[key]
+            kind = TypeAdapter(Annotated[(field.annotation, None, *field.metadata)])
+            default = field.get_default(call_default_factory=True)
+            example = as_yaml(field.examples[0])
+            assert kind.validate_python(_parse_yaml(example, key)) != default, key
+            editor.validate({key: as_an_editor_reads(example)})
 
 
 def as_an_editor_reads(text):
@@ -115,6 +93,15 @@ def test_each_command_has_an_example_and_each_flag_its_default(name, command):
             assert default == f"`{option.default}`"
         first, *values = shlex.split(example)
         assert (first, len(values)) == (flag, 0 if option.is_flag else 1)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_first_screen_shows_the_whole_way_in_real_commands(page):
+    screen = "\n".join((ROOT / page).read_text().splitlines()[:24])
+    shown = [shlex.split(line) for line in re.findall(r"\| `sgt ([^`]+)` \|", screen)]
+    assert [name for name, *_ in shown] == ["curate", "mix", "build", "train", "export"]
+    for name, *arguments in shown:  # This parses them, and runs nothing.
+        dict(commands())[f"sgt {name}"].make_context(name, arguments)
 
 
 @pytest.mark.parametrize(
@@ -150,10 +137,9 @@ def test_the_errors_that_are_explained_are_ones_that_we_give():
     assert len(quoted) > 15 and [words for words in quoted if words not in source] == []
 
 
-@pytest.mark.parametrize(("kind", "group"), [("recipe", Recipe), ("training", TrainConfig)])
-def test_the_schemas_are_current_and_take_the_shipped_files(kind, group):
-    schema = json.loads((ROOT / f"schemas/{kind}.json").read_text())
-    assert schema == group.for_editors(), f"Run: sgt schema {kind} > schemas/{kind}.json"
+@pytest.mark.parametrize("group", [Recipe, TrainConfig])
+def test_the_schemas_take_the_shipped_files(group):
+    schema = group.for_editors()
     files = [*ROOT.glob("recipes/*.yaml"), *ROOT.glob("sgt_ray/demo/*.yaml")]
     own = [file for file in files if ("sources:" in file.read_text()) == (group is Recipe)]
     assert len(own) >= 2
