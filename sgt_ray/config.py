@@ -237,7 +237,9 @@ class Settings(BaseModel):
     @classmethod
     def for_editors(cls) -> dict[str, Any]:
         """The JSON Schema of what may be written in the file."""
-        return {"$schema": GenerateJsonSchema.schema_dialect} | cls.model_json_schema()
+        # The descriptions link to the manual's pages, which an editor cannot follow.
+        schema = re.sub(r"\[([^\[\]]+)\]\([\w./#-]+\)", r"\1", json.dumps(cls.model_json_schema()))
+        return {"$schema": GenerateJsonSchema.schema_dialect} | json.loads(schema)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:

@@ -309,7 +309,7 @@ def abandon_uploads(folder: str) -> None:
     with suppress(SgtError, FileNotFoundError), _translating(folder):  # Keys may lack the right.
         found = _connection()[1].list_multipart_uploads(Bucket=bucket, Prefix=key and f"{key}/")
         for upload in found.get("Uploads", ()):
-            if re.search(r"(block_\d+\.npy|run_\d+)$", upload["Key"]):
+            if re.search(r"(block_\d+\.npy|(spill|run)_\d+)$", upload["Key"]):
                 url = f"s3://{bucket}/{upload['Key']}"
                 _call("abort_multipart_upload", url, UploadId=upload["UploadId"])
 

@@ -144,8 +144,8 @@ def test_items_that_start_alike_are_told_apart():
     assert found(items, [*items, items[0][:-3]]) == [*([i] for i in range(300)), []]
 
 
-def test_an_item_is_found_across_the_windows_of_a_long_document(monkeypatch):
-    monkeypatch.setattr(finder, "_WINDOW", 500)
+def test_an_item_is_found_across_the_excerpts_of_a_long_document(monkeypatch):
+    monkeypatch.setattr(finder, "_EXCERPT", 500)
     monkeypatch.setattr(finder, "_OVERLAP", 100)
     texts = [FILLER[:cut] + SHORT + FILLER for cut in range(460, 510)]
     assert found(ITEMS, texts) == [[1]] * 50

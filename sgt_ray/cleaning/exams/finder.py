@@ -17,7 +17,7 @@ from sgt_ray.sources.shard import Match, Tally
 
 _SHOWN_BEFORE, _SHOWN_CHARACTERS = 60, 400
 # A long document is searched in overlapping excerpts. Both sizes are in characters.
-_WINDOW, _OVERLAP = 1 << 19, 1 << 16
+_EXCERPT, _OVERLAP = 1 << 19, 1 << 16
 _MOST_SHARERS = 32
 _MOST_OCCURRENCES = 1000
 
@@ -112,9 +112,9 @@ class Finder:
     def find(self, texts: Sequence[str]) -> dict[int, list[Hit]]:
         """The wordings that each text holds, by the text's number. Texts with none are left out."""
         excerpts = (
-            ((number, start), text[start : start + _WINDOW + _OVERLAP])
+            ((number, start), text[start : start + _EXCERPT + _OVERLAP])
             for number, text in enumerate(texts)
-            for start in range(0, len(text), _WINDOW)
+            for start in range(0, len(text), _EXCERPT)
         )
         found: dict[int, dict[int, Hit]] = defaultdict(dict)
         for batch in batches(excerpts, text_of=itemgetter(1)):
