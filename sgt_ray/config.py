@@ -1,6 +1,7 @@
 """YAML files to validated settings: what recipes and training configs share."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Hashable, Iterable

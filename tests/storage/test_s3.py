@@ -11,6 +11,7 @@ import pytest
 
 from sgt_ray import SgtError, storage, verify
 from sgt_ray.blocks.export import export
+from sgt_ray.pipeline.shuffle.spills import write_spill
 from sgt_ray.storage import s3
 from tests.helpers import ROOT, stream
 from tests.s3 import Role, refusal
@@ -74,6 +75,19 @@ def test_a_file_past_the_last_part_needs_its_size_known(store, bucket, small_par
     (tmp_path / "big").write_bytes(content)
     storage.copy(storage.stat(str(tmp_path / "big")), f"{store.root}/big")
     assert storage.read(f"{store.root}/big") == content
+
+
+def test_the_upload_of_a_killed_scatter_job_is_abandoned(
+    store, bucket, project, inline, monkeypatch
+):
+    def write_and_leave_an_upload(url, contents):
+        bucket.Object(url.removeprefix(f"{store.root}/")).initiate_multipart_upload()
+        return write_spill(url, contents)
+
+    monkeypatch.setattr("sgt_ray.pipeline.shuffle.spills.write_spill", write_and_leave_an_upload)
+    project.add("a", 50)
+    project.build(cache=f"{store.root}/cache")
+    assert not list(bucket.multipart_uploads.all())
 
 
 def test_a_build_in_a_store_that_knows_only_md5(store, bucket, project, inline):
