@@ -68,7 +68,8 @@ def main() -> None:
     seconds = defaultdict(list)
     with tempfile.TemporaryDirectory() as root:
         corpus = repeat_corpus(options.corpus, options.times, Path(root, "corpus"))
-        every = variants(corpus, Path(root, "words.txt"), options.exams) | {ONE_FILE: []}
+        every = variants(corpus, Path(root, "words.txt"), options.exams)
+        every[ONE_FILE] = []
         names = options.only or [n for n in every if options.exams or n != "decontaminate"]
         inputs = {ONE_FILE: as_one_file(corpus, Path(root, "one"))} if ONE_FILE in names else {}
         for _ in range(options.runs):

@@ -194,7 +194,7 @@ class Sleeper:
 
 def rehearse(recipe: Recipe, rehearsal: Rehearsal, cores: int) -> float:
     """Gives the driver's seconds between the steps, on one thread."""
-    idle = dict.fromkeys(["start_early", "connect", "count"], lambda *_, **__: None)
+    idle: Any = dict.fromkeys(["start_early", "connect", "count"], lambda *_, **__: None)
     stand_ins: Any = {"run": rehearsal.run, "capacity": lambda _: nodes.Capacity(cores, 0, False)}
     threads = patch.multiple(chunks, THREADS=16, in_order=rehearsal.in_threads)
     with patch.multiple(Executor, **idle, **stand_ins), threads:

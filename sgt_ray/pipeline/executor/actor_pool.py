@@ -15,7 +15,7 @@ class _Actor:
     """An actor keeps the worker of the current step, and with it the tokenizer that it loaded."""
 
     def __init__(self) -> None:
-        self._stored = None
+        self._stored: list[Any] = []
 
     def do(self, stored: list[Any], row: bytes) -> Results:
         """`stored` has a reference to the worker. Outside a list, Ray would send the worker."""
