@@ -91,7 +91,8 @@ def main() -> None:
             seconds["datatrove"].append(run.seconds)
             print(f"datatrove: {run.peak_bytes >> 20} MiB, {int(run.stdout.split()[-1]):,} tokens")
     for name, some in seconds.items():
-        print(f"{name}: {median(some):.1f} s, {median(some) / median(seconds['plain']):.2f}x")
+        ratios = [own / plain for own, plain in zip(some, seconds["plain"], strict=False)]
+        print(f"{name}: {median(some):.1f} s, {median(ratios):.2f}x the plain build of its round")
 
 
 if __name__ == "__main__":

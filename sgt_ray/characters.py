@@ -7,6 +7,8 @@ changes. So a loop calls only those of its own file, and takes any table as an a
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise
+from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -37,7 +39,12 @@ class compiled:
         return self._dispatcher._numba_type_
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._dispatcher(*arguments)
+        try:
+            return self._dispatcher(*arguments)
+        except (EOFError, UnpicklingError):  # A power cut has damaged numba's cache.
+            for file in Path(self._dispatcher.stats.cache_path).glob("*.nb[ic]"):
+                file.unlink(missing_ok=True)
+            return self._dispatcher(*arguments)
 
 
 class Characters(NamedTuple):

@@ -44,10 +44,10 @@ def refuse_undecodable(shard: Shard, bad: BadRows, others: int, reading: Reading
     """
     invalid, rows = bad.reasons[INVALID_TEXT], len(bad) + others
     if invalid > _MOST_UNDECODABLE * rows and not reading.allows_undecodable:
-        what = "rows" if shard.has_rows else "files from here on"
-        found = f"{invalid:,} of {rows:,} {what} are invalid"
-        if bad.first:
-            name, row = shard.origin(bad.first.row)
-            found += f"; the first bad one is {f'row {row}' if shard.has_rows else name}"
-        error = wrong_encoding(shard.file.name, shard.layout.encoding, found)
+        name, row = shard.origin(bad.first.row if bad.first else 1)
+        found = f"{invalid:,} of {rows:,} {'rows' if shard.has_rows else 'files'} are invalid"
+        if bad.first and shard.has_rows:
+            unit = "line" if shard.format in ("jsonl", "csv") else "row"
+            found = f"{unit} {row} is the first bad one; {found}"
+        error = wrong_encoding(name, shard.layout.encoding, found)
         raise SgtError(f"{error} If those are only damaged, add `allow: [undecodable_rows]`.")

@@ -180,7 +180,9 @@ class Part:
     def place(self, row: int) -> str:
         if not self.shard.has_rows:
             return self.shard.origin(row)[0]
-        return f"{self.name}, row {row}" + (f" of part {self.number + 1}" if self.number else "")
+        if self.number and not self.is_of_an_archive:
+            return f"{self.name}, row {row} of part {self.number + 1}"
+        return f"{self.name}, row {row}"
 
     def stretch(self, length: int) -> tuple[int, int]:
         """Where the part starts and ends among a shard's bytes or row groups."""

@@ -133,7 +133,7 @@ def _announce(state: tenacity.RetryCallState) -> None:
     now, asked = time.monotonic(), _asked_pause(state)
     quiet_until = now + max(asked, _NOTE_EVERY_SECONDS)
     # A long pause is announced even right after another note, but not by every thread.
-    is_late = (state.seconds_since_start or 0) >= _FIRST_NOTE_SECONDS
+    is_late = (state.seconds_since_start or 0) + state.upcoming_sleep >= _FIRST_NOTE_SECONDS
     if is_late and quiet_until >= _quiet_until + _NOTE_EVERY_SECONDS:
         _quiet_until = quiet_until
         how_long = (

@@ -34,7 +34,8 @@ def on_cpus(project, inline, monkeypatch):
         built = project.build(output=f"out{cpus}", cache=f"cache{cpus}", **settings)
         files = contents(project.folder / f"out{cpus}", "**/*.[npj][pas][yro]*")
         del files["manifest.json"]
-        return (files, built.manifest.sources), len(inline["tokenize"])
+        counts = [source.model_dump_json() for source in built.manifest.sources.values()]
+        return (files, counts), len(inline["tokenize"])
 
     return build
 
@@ -43,7 +44,7 @@ def on_cpus(project, inline, monkeypatch):
 def test_the_output_is_the_same(project, on_cpus, kind):
     rows = lines()
     rows[70:70] = [b"\n", b"{broken\n", *lines(3, 30_000), b'{"text": ""}\n']
-    rows[250] = b"[]\n"
+    rows[250], rows[280] = b"[]\n", b'{"text": "\xff"}\n'
     members = [COMPRESS[kind](b"".join(rows[first : first + 40])) for first in range(0, 400, 40)]
     write_rows(
         project.folder / "exam.jsonl",
@@ -51,6 +52,7 @@ def test_the_output_is_the_same(project, on_cpus, kind):
     )
     project.settings["decontaminate"] = "exam.jsonl"
     filters = {"min_characters": 60, "mask_pii": True}
+    filters["max_characters"] = 380 if kind == "gz" else None
     project.add_file(f"all.jsonl.{kind}", b"".join(members), filters=filters)
     settings = {"on_bad_row": "skip", "validation_tokens": 2000, "near_duplicates": True}
     alone, _ = on_cpus(1, **settings)
@@ -66,10 +68,12 @@ def test_the_output_is_the_same(project, on_cpus, kind):
         (lambda rows: gzip.compress(b"".join(rows))[:-20], "truncated"),
     ],
 )
-def test_a_fault_is_named_as_on_one_cpu(project, on_cpus, spoil, words):
+def test_a_fault_is_named_as_on_one_cpu_and_at_once(project, on_cpus, spoil, words):
     project.add_file("all.jsonl.gz", spoil(lines()))
+    project.add("later", 5)
     with pytest.raises(SgtError, match=words):
         on_cpus(4)
+    assert not list(project.folder.glob("cache4/tokens/*"))
 
 
 def test_a_json_array_is_shared_too(project, on_cpus):

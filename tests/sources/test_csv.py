@@ -109,7 +109,8 @@ def test_a_bad_row_stops_the_build_or_is_listed(project, row, reason, cause):
     project.add_file("a.csv", saved(["é", "b"]).encode() + row + b"\n4,c\n")
     with pytest.raises(SgtError, match=f"a.csv{cause}"):
         project.build()
-    assert project.build(on_bad_row="skip").manifest.sources["only"].skipped == {reason: 1}
+    built = project.build(on_bad_row="skip", allow=["undecodable_rows"])
+    assert built.manifest.sources["only"].skipped == {reason: 1}
     assert by_row(project) == {2: "é", 3: "b", 5: "c"}
 
 

@@ -106,7 +106,8 @@ def test_a_file_that_is_no_text_stops_the_build_or_is_listed(project, content, r
     folder_of(project, {"a": "é".encode(), "b": content, "c": b"c"})
     with pytest.raises(SgtError, match=f"notes/b: {cause}"):
         project.build()
-    assert project.build(on_bad_row="skip").manifest.sources["notes"].skipped == {reason: 1}
+    built = project.build(on_bad_row="skip", allow=["undecodable_rows"])
+    assert built.manifest.sources["notes"].skipped == {reason: 1}
     reject = json.loads((project.output / "rejects.jsonl").read_text())
     assert (reject["shard"], reject["row"]) == (f"{project.folder}/notes/b", 1)
 

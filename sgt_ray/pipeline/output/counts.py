@@ -87,8 +87,8 @@ def source_counts(
                 tokens=sum(shard.tokens for shard in shards),
             ),
             characters=sum(shard.tally.characters for shard in shards),
-            skipped=+sum((shard.tally.reasons() for shard in shards), left_out),
-            changed=sum((shard.tally.changed for shard in shards), Counter()),
+            skipped=_commonest_first(sum((read.tally.reasons() for read in shards), left_out)),
+            changed=_commonest_first(sum((read.tally.changed for read in shards), Counter())),
             available=available,
             used=used,
             validation=amount(division.validation),
@@ -100,3 +100,8 @@ def source_counts(
             ),
         )
     return counts
+
+
+def _commonest_first(counts: Counter[str]) -> dict[str, int]:
+    """Order the counts in a way that does not depend on how the work was divided."""
+    return dict(sorted((+counts).items(), key=lambda item: (-item[1], item[0])))

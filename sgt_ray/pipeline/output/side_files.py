@@ -32,7 +32,8 @@ def side_files(
     dropped: list[Mapping[str, object]] = []
     shown: Counter[tuple[str, str]] = Counter()
     for read in corpus.shards:
-        for example in read.tally.examples:
+        # By row, since the order in which they were met depends on how the shard was divided.
+        for example in sorted(read.tally.examples, key=lambda example: example.row):
             shown[read.source, example.reason] += 1
             if shown[read.source, example.reason] <= EXAMPLES:
                 placed = _placed(example, read)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sgt_ray.pipeline.plan import chunks
-from sgt_ray.pipeline.plan.chunks import by_chunk, in_threads
+from sgt_ray.pipeline.plan.chunks import by_chunk, in_threads, slices
 
 _AT_A_TIME = 1 << 24
 
@@ -29,7 +29,8 @@ def first_of_each(hashes: np.ndarray) -> np.ndarray:
         shares[some] = tops >> 8 - bits
 
     def mark(share: int) -> None:
-        places = np.flatnonzero(shares == share)
+        found = (some.start + np.flatnonzero(shares[some] == share) for some in slices(len(shares)))
+        places = np.concatenate([np.empty(0, int), *found])
         keep[places] = _first_of_each(hashes[places])
 
     list(in_threads(mark, range(1 << bits)))

@@ -46,7 +46,7 @@ def parts_for(archive: Part, fair_share: float) -> list[Part]:
 
 def in_scratch(cache: Cache, scratch: str) -> Cache:
     """Give the cache in which an archive's parts wait to be joined."""
-    return replace(cache, folder=scratch)
+    return replace(cache, folder=f"{scratch}/parts")
 
 
 @dataclass(frozen=True)
@@ -64,18 +64,19 @@ class Join:
     cache: Cache
     scratch: str
 
-    def __call__(self, job: JoinJob) -> dict[str, int] | None:
-        """Give the joined token shard's counts, or None if the archive must be read in one go."""
+    def __call__(self, job: JoinJob) -> dict[str, int]:
+        """Write the archive's token shard, and give its counts."""
         waiting = in_scratch(self.cache, self.scratch)
         keys = list(map(waiting.key, job.parts))
         parts = [part for key in keys if (part := waiting.read_index(key, with_hashes=True))]
-        counts = None
-        if len(parts) == len(keys):
-            whole = self._joined(self.cache.key(Part(job.parts[0].shard)), parts, waiting)
-            self.cache.save(whole, self.scratch)
-            counts = whole.counts
-        storage.remove(list(map(waiting.tokens_url, keys)))
-        return counts
+        if len(parts) < len(keys):
+            raise SgtError(
+                f"Tokens of {job.name} in {self.scratch} were removed or damaged while the build "
+                "ran. Check its disk, then run the same command."
+            )
+        key = self.cache.key(Part(job.parts[0].shard))
+        self.cache.save(whole := self._joined(key, parts, waiting), self.scratch)
+        return whole.counts
 
     def _joined(self, key: str, parts: Sequence[TokenShard], waiting: Cache) -> TokenShard:
         rows = np.concatenate([np.cumsum(part.row_steps, dtype=np.uint32) for part in parts])

@@ -8,11 +8,12 @@ from typing import Any
 
 import xxhash
 
+from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.plan.chunks import packed
 from sgt_ray.pipeline.plan.corpus import Corpus, SourceShard, TokenShard
-from sgt_ray.pipeline.tokenize.archives import Join, JoinJob, may_be_shared, parts_for
+from sgt_ray.pipeline.tokenize.archives import Join, JoinJob, in_scratch, may_be_shared, parts_for
 from sgt_ray.pipeline.tokenize.freshness import Freshness
 from sgt_ray.pipeline.tokenize.sample import sample
 from sgt_ray.pipeline.tokenize.text_hashes import HashJob, HashTexts
@@ -136,15 +137,11 @@ class TokenShardLoader:
         yield from self._run_all([one for part in parts for one in shared.get(part, [part])])
         jobs = [JoinJob(archive.name, some) for archive, some in shared.items()]
         joined = self._executor.results("join", Join(self._cache, self._worker.staging), jobs)
-        failed = []
+        if shared:  # Only now, since a worker that dies has to join the parts again.
+            storage.remove_folder(in_scratch(self._cache, self._worker.staging).folder)
         for archive, counts in zip(shared, joined, strict=True):
-            if counts:
-                self._count(archive, counts)
-                yield archive
-            else:
-                failed.append(archive)
-        if failed:
-            yield from self._run_all(failed)
+            self._count(archive, counts)
+            yield archive
 
     def _shared_archives(self, parts: list[Part]) -> dict[Part, list[Part]]:
         """Give the archives that one CPU would take too long over, each with its parts.

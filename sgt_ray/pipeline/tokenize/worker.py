@@ -63,12 +63,9 @@ class Tokenize:
         return Spellings(self.tokenizer)
 
     def __call__(self, part: Part) -> dict[str, int]:
-        if not part.is_of_an_archive:
-            return self._tokenize(part, self.cache, self.signer)
-        try:
+        if part.is_of_an_archive:
             return self._tokenize(part, in_scratch(self.cache, self.staging), None)
-        except SgtError:  # The whole archive is then read in one go, which says where the fault is.
-            return {"tokens": 0}
+        return self._tokenize(part, self.cache, self.signer)
 
     def _tokenize(
         self, part: Part, cache: Cache, signing: Callable[[Cache, str, str], Signer] | None

@@ -30,7 +30,7 @@ def mixed(project, monkeypatch):
     """About 400 kB of output in 40 blocks: repeats, a split, and documents of several blocks."""
     monkeypatch.setattr("sgt_ray.documents._BATCH_CHARACTERS", 1000)
     monkeypatch.setattr("sgt_ray.pipeline.tokenize.segments._SEGMENT_TOKENS", 2000)
-    monkeypatch.setattr("sgt_ray.pipeline.shuffle.route._MIN_RUN_BYTES", 12_000)
+    monkeypatch.setattr("sgt_ray.pipeline.shuffle.route._MIN_SPILL_BYTES", 12_000)
     monkeypatch.setattr("sgt_ray.pipeline.shuffle.jobs._MIN_BATCH", 100)
     monkeypatch.setattr("sgt_ray.pipeline.plan.chunks.CHUNK", 13)
     project.add("a", [*texts_of("a", 340, 700), "", "long " * 2500], shards=5, weight=5)
