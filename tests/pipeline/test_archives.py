@@ -68,12 +68,11 @@ def test_the_output_is_the_same(project, on_cpus, kind):
         (lambda rows: gzip.compress(b"".join(rows))[:-20], "truncated"),
     ],
 )
-def test_a_fault_is_named_as_on_one_cpu_and_at_once(project, on_cpus, spoil, words):
+def test_a_fault_is_named_as_on_one_cpu_and_at_once(project, inline, on_cpus, spoil, words):
     project.add_file("all.jsonl.gz", spoil(lines()))
-    project.add("later", 5)
     with pytest.raises(SgtError, match=words):
         on_cpus(4)
-    assert not list(project.folder.glob("cache4/tokens/*"))
+    assert len(inline["tokenize"]) <= 4 and not inline["join"]
 
 
 def test_a_json_array_is_shared_too(project, on_cpus):
