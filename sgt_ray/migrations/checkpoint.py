@@ -1,14 +1,17 @@
-"""A checkpoint's state.json, and which of its folder's files are its own.
+"""Upgrades a checkpoint's state.json, and finds its files, where an earlier version wrote it.
 
 | Version | What it added |
 |---|---|
-| 2 | Tensors in shards, transformers' models, and the schedule |
+| 1 | At first it had no schedule and no provenance, and checksums only in S3 |
+| 2 | Tensors in shards, and transformers' models |
 | 3 | A list of its files, its shape's `kind`, the run's history, and more keys in its config |
+
+What a state alone cannot tell is recovered when it is asked for, by `checkpoint_lineage`.
 """
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -18,8 +21,13 @@ _BEFORE_VERSION_3 = {
     "document_mask": False,
     "freeze": None,
 }
-_STATE = "state.json"
+_STATE, _LIST = "state.json", "sgt-files.txt"
 _FILES_OF_VERSION_1 = ("model.safetensors", "optimizer.safetensors", "tokenizer.json")
+
+
+def predates_checksums(fields: dict[str, Any], known_keys: Collection[str]) -> bool:
+    """Tell a state of version 1 that has no checksum from one in which that key is damaged."""
+    return all(key in known_keys for key in fields)
 
 
 def upgrade_state(fields: dict[str, Any]) -> dict[str, Any]:
@@ -32,14 +40,34 @@ def upgrade_state(fields: dict[str, Any]) -> dict[str, Any]:
     if not fields.get("schedule") and dict(fields.get("metrics", {})).get("seconds_left") == 0:
         config["steps"] = fields.get("step")  # Nothing else in version 1 shows a run's end.
     fields = fields | {"longest_seq_len": _longest_seq_len(fields, config, shape)}
+    if not fields.get("schedule") and config.get("steps") is not None:
+        fields["schedule"] = schedule_of_version_1(config, config["steps"])
+    if not fields.get("stage_fingerprints"):  # Its data had one stage.
+        fields["stage_fingerprints"] = [fields.get("data_fingerprint")]
     if config.get("objective") == "sft":
         fields |= _of_fine_tuning(config)
     _drop_unused_keys(config)
     return fields | {"format_version": 3, "shape": shape, "config": config}
 
 
+def schedule_of_version_1(config: dict[str, Any], steps: int) -> dict[str, Any]:
+    """Give the fields of the `Schedule` that a run of so many steps had.
+
+    A config without `steps` ran for one epoch. Only the data tells how long that is, so
+    `upgrade_state` leaves such a state without a schedule.
+    """
+    warmup_steps = config.get("warmup_steps")
+    return {
+        "kind": "cosine",
+        "peak": config.get("learning_rate"),
+        "final_share": config.get("final_learning_rate_share"),
+        "warmup_steps": min(steps // 10, 100) if warmup_steps is None else warmup_steps,
+        "steps": steps,
+    }
+
+
 def _longest_seq_len(fields: dict[str, Any], config: dict[str, Any], shape: dict[str, Any]) -> int:
-    """It had only that of the runs before it, and not the length of fine-tuning's rows."""
+    """Count the run's own length in. Versions 1 and 2 recorded only that of the runs before."""
     lengths = [fields.get("longest_seq_len", 0)]
     if dict(fields.get("provenance") or {}).get("base_model"):
         lengths.append(dict(shape.get("config", {})).get("max_position_embeddings") or 0)
@@ -49,11 +77,9 @@ def _longest_seq_len(fields: dict[str, Any], config: dict[str, Any], shape: dict
 
 
 def _of_fine_tuning(config: dict[str, Any]) -> dict[str, Any]:
-    """It had pretraining's defaults."""
-    sft, usual = (
-        dict(config.get("sft", {})),
-        {"learning_rate": 3e-4, "global_batch": 512, "seq_len": 2048},
-    )
+    """Give the fields that describe a fine-tuning run, which then had pretraining's defaults."""
+    sft = dict(config.get("sft", {}))
+    usual = {"learning_rate": 3e-4, "global_batch": 512, "seq_len": 2048}
     left_open = ["length", *(key for key, value in usual.items() if config.get(key) == value)]
     has_format = sft.get("chat_template") or sft.get("template") is not None
     return {
@@ -63,29 +89,34 @@ def _of_fine_tuning(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _drop_unused_keys(config: dict[str, Any]) -> None:
-    """Those that its objective did not use were accepted."""
+    """Remove the keys that the objective did not use, which a config may no longer have."""
     config.update({name: {} for name in ("mlm", "sft") if name != config.get("objective")})
-    reads_rows = re.search(
-        r"(?i)\.(jsonl?|ndjson|[ct]sv|parquet)(\.\w+)?$", str(config.get("data"))
-    )
-    if config.get("tokenizer") or not reads_rows:
+    if config.get("tokenizer") or not names_a_file_of_rows(config):
         config["mlm"] = dict(config.get("mlm", {})) | {"vocab_size": None}
 
 
+def names_a_file_of_rows(config: dict[str, Any]) -> bool:
+    """Tell whether `data` has an ending that versions 1 and 2 read as rows."""
+    return bool(
+        re.search(r"(?i)\.(jsonl?|ndjson|[ct]sv|parquet)(\.\w+)?$", str(config.get("data")))
+    )
+
+
 def upgrade_loader_data(data: list[str], tokens: int, fingerprints: list[str]) -> list[str]:
-    """A `BlockLoader`'s state of version 0.1.0 knows an array only by its length."""
+    """Give the `data` of a `BlockLoader`'s state. sgt-ray 0.1.0 knew an array by its length."""
     return fingerprints if data == [str(tokens)] and len(fingerprints) == 1 else data
 
 
 def files_without_a_list(
-    folder: str, sizes: Mapping[str, Mapping[str, int]], read: Callable[[str], bytes]
+    folder: str, folders: Mapping[str, Mapping[str, int]], read: Callable[[str], bytes]
 ) -> list[str]:
-    """The files that are ours in a folder of version 1 or 2, and none for someone else's folder.
+    """List the files that are ours in a folder of version 1 or 2, and none for someone else's.
 
-    `sizes` has those of the files in each of the run's folders that has no list. The last may be
-    an upload that was cut off before its state.json. It is known by a file of tensors that is
+    `folders` has the size of each file in each of the run's folders. The last that has no list may
+    be an upload that was cut off before its state.json. It is known by a file of tensors that is
     exactly as large as in the checkpoint before it.
     """
+    sizes = {url: files for url, files in folders.items() if _LIST not in files}
     *earlier, last = sorted(one for one in sizes if re.search(r"_\d{8}$", one)) or [""]
     before = earlier[-1:] if folder == last else []
     for other in [folder, *before]:

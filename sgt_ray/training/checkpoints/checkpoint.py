@@ -78,7 +78,7 @@ class Checkpoint:
         return self.state.shape
 
     def _names(self, files: Iterable[str]) -> list[str]:
-        return [name for file in files for name in shard_names(file, self.state.shards)]
+        return [name for file in files for name in shard_names(file, self.state.tensor_shards)]
 
     def mark_checked(self, files: Iterable[str]) -> None:
         self.checked.update(self._names(files))

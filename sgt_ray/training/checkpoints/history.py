@@ -49,8 +49,7 @@ def _folders(output: str) -> dict[str, dict[str, int]]:
 
 def _own_files(url: str, folders: Mapping[str, Mapping[str, int]]) -> list[str]:
     if LIST not in folders[url]:
-        unlisted = {folder: sizes for folder, sizes in folders.items() if LIST not in sizes}
-        names = files_without_a_list(url, unlisted, storage.read)
+        names = files_without_a_list(url, folders, storage.read)
     else:
         names = storage.read(f"{url}/{LIST}").decode(errors="replace").split()
     return list(filter(_WRITTEN.fullmatch, names))

@@ -80,7 +80,7 @@ class Saver:
             self._together(lambda: None if self._rank else self._begin(folder, state.step))
             written = self._together(lambda: _write_files(folder, files))
             checksums = {name: sha256 for some in written for name, sha256 in some.items()}
-            state = state.model_copy(update={"checksums": checksums, "shards": self._world})
+            state = state.model_copy(update={"checksums": checksums, "tensor_shards": self._world})
             self._together(lambda: None if self._rank else self._commit(folder, state))
         finally:
             files.clear()

@@ -5,11 +5,11 @@ import json
 from dataclasses import asdict
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, PlainSerializer, PlainValidator, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, TypeAdapter
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
-from sgt_ray.migrations.checkpoint import upgrade_state
+from sgt_ray.migrations.checkpoint import predates_checksums, upgrade_state
 from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.models import SHAPES, Shape
 from sgt_ray.training.run.provenance import Provenance
@@ -30,6 +30,11 @@ class Damaged(SgtError):
         return f"{self.fault} Restore it from a copy, or use another checkpoint."
 
 
+def _stored_as(key: str, **options: Any) -> Any:
+    """Declare a field that has another name in state.json, whose keys never change."""
+    return Field(validation_alias=key, serialization_alias=key, **options)
+
+
 def _read_shape(shape: Any) -> Shape:
     if isinstance(shape, Shape):
         return shape
@@ -40,6 +45,9 @@ def _read_shape(shape: Any) -> Shape:
 
 def _write_shape(shape: Any) -> dict[str, Any]:
     return {"kind": shape.kind} | asdict(shape)
+
+
+_StoredShape = Annotated[Shape, PlainValidator(_read_shape), PlainSerializer(_write_shape)]
 
 
 class Change(BaseModel):
@@ -55,26 +63,30 @@ class Change(BaseModel):
 class Served(BaseModel):
     """This is all that it takes to find the tokens of a build that a run has trained on."""
 
+    model_config = ConfigDict(populate_by_name=True)
+
     data: str
     stage_fingerprints: list[str]
     seq_len: int
     global_batch: int
     seed: int
-    gains: list[tuple[int, int]]
+    gains: list[tuple[int, int]] = _stored_as("gains")
     steps: int
 
 
 class State(BaseModel):
     """The state is all that a checkpoint holds besides its tensors and its tokenizer."""
 
+    model_config = ConfigDict(populate_by_name=True)
+
     format_version: int = FORMAT_VERSION
     step: int
     """How many steps are done, and so the number of the next one."""
-    shape: Annotated[Shape, PlainValidator(_read_shape), PlainSerializer(_write_shape)]
+    shape: _StoredShape = _stored_as("shape")
     config: dict[str, Any]
     data_fingerprint: str
     stage_fingerprints: list[str] = []
-    gains: list[tuple[int, int]] = []
+    gains: list[tuple[int, int]] = _stored_as("gains", default=[])
     """See `StagedOrder`."""
     held_out: str | None = None
     """The id of a val split that neither this run nor one that it started from has trained on."""
@@ -95,15 +107,15 @@ class State(BaseModel):
     tokenizer: dict[str, Any] | None
     """The fields of a `Tokenizer`, but for its definition, which is in tokenizer.json."""
     metrics: dict[str, float]
-    shards: int = 1
+    tensor_shards: int = _stored_as("shards", default=1)
     """How many workers wrote a share of the tensors."""
     checksums: dict[str, str] = {}
-    """The SHA-256 of each other file. The first release recorded them only in S3."""
+    """The SHA-256 of each other file. A file that has none is only checked for being whole."""
 
     @property
     def planned_steps(self) -> int | None:
-        """Where its run was to end. Version 1 has no schedule, and may not say."""
-        return self.schedule.steps if self.schedule else self.config["steps"]
+        """The step at which its run was to end, if that is known."""
+        return self.schedule.steps if self.schedule else None
 
     @property
     def is_final(self) -> bool:
@@ -115,7 +127,7 @@ class State(BaseModel):
         return f"step {self.step:,}{planned}"
 
     def to_bytes(self) -> bytes:
-        fields = json.loads(self.model_dump_json())
+        fields = json.loads(self.model_dump_json(by_alias=True))
         return json.dumps(fields | {_STATE_CHECKSUM: _checksum(fields)}, indent=1).encode()
 
     @classmethod
@@ -129,9 +141,9 @@ class State(BaseModel):
             ours = [_checksum(fields | {"format_version": n + 1}) for n in range(FORMAT_VERSION)]
             if fields.get("format_version", 0) > FORMAT_VERSION and recorded not in ours:
                 raise SgtError(f"A later sgt-ray wrote {folder}. Upgrade.")
-            # The first release recorded none. A stray key tells that from damage to the key's name.
-            has_none = recorded is None and fields.keys() <= cls.model_fields.keys()
-            if not has_none and recorded != _checksum(fields):
+            keys = [field.serialization_alias or name for name, field in cls.model_fields.items()]
+            is_unchecked = recorded is None and predates_checksums(fields, keys)
+            if not is_unchecked and recorded != _checksum(fields):
                 raise Damaged(url, "it fails its checksum")
             return cls.model_validate(upgrade_state(fields))
         except (ValueError, TypeError):

@@ -1,181 +1,30 @@
-"""How a run follows from a checkpoint: whether it can go on, and what the user should know."""
+"""What a checkpoint's model was trained on, in its own run and in those that it started from."""
 
-import json
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from sgt_ray.allow import Refusal
 from sgt_ray.blocks.manifest import Manifest, fingerprint
 from sgt_ray.errors import SgtError
+from sgt_ray.migrations.checkpoint_lineage import (
+    recover_held_out,
+    recover_provenance,
+    recover_served_before,
+)
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.checkpoints.state import Change, Served, State
+from sgt_ray.training.checkpoints.state import Served
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective
-from sgt_ray.training.run.provenance import Provenance, Training
-from sgt_ray.training.schedule import Schedule
-
-# With `TrainConfig.fixed` and the data, these decide a run's weights.
-_DECIDE_EACH_STEP = ("optimizer", "weight_decay", "z_loss", "clip", "document_mask")
-_DECIDE_THE_SCHEDULE = (
-    *("steps", "learning_rate", "schedule", "decay_from"),
-    *("final_learning_rate_share", "warmup_steps"),
-)
-
-
-def settled(config: TrainConfig, start: Checkpoint, is_branch: bool) -> TrainConfig:
-    """The config, which may leave its model to the checkpoint. Refuses one of another run."""
-    before = TrainConfig.model_validate(start.state.config)
-    if not (config.model or config.init_from):
-        config = config.model_copy(update={"model": before.model, "init_from": before.init_from})
-    old, new = before.fixed(), config.fixed()
-    if str(before.init_from).endswith(f"/{config.init_from}"):  # Gone, it reads as a Hub id.
-        new["init_from"] = old["init_from"]
-    if config.branch_from and not is_branch:
-        old["branch_from"], new["branch_from"] = before.branch_from, config.branch_from
-    for key in (key for key in new if old[key] != new[key]):
-        if is_branch:
-            raise SgtError(
-                f"{start.url} is of a run with {key}: {old[key]}, not {new[key]}. A branch must "
-                "keep that. To take only the weights, use `init_from`."
-            )
-        raise SgtError(
-            f"{config.output} holds a run with {key}: {old[key]}, not {new[key]}. "
-            "Choose another `output`, or restore the setting to resume."
-        )
-    return config
-
-
-def _fingerprints(state: State) -> list[str]:
-    return state.stage_fingerprints or [state.data_fingerprint]
-
-
-def _shared_stages(state: State, objective: Objective) -> int:
-    return sum(stage.fingerprint in _fingerprints(state) for stage in objective.stages)
-
-
-def gains_after(
-    config: TrainConfig, start: Checkpoint, objective: Objective, is_branch: bool
-) -> list[tuple[int, int]]:
-    """For `StagedOrder`. Refuses data that does not start with what the run has been served."""
-    state, shared = start.state, _shared_stages(start.state, objective)
-    is_past = not shared or state.step > objective.stages[shared - 1].steps.stop
-    if is_past and shared < len(_fingerprints(state)):
-        if shared:
-            last = dict(state.gains).get(shared, objective.stages[shared - 1].steps.stop)
-            raise SgtError(
-                f"{start.url} was trained on other data than {config.data_name} now holds, from "
-                f"step {last + 1:,} on. Restore that data, or give a new `output` a "
-                f"`branch_from` of step {last:,} or earlier."
-            )
-        if config.objective == "sft":
-            raise SgtError(
-                f"{start.url} was trained on other ids than {config.data_name} now gives. The file "
-                "has changed, or this release reads its rows more fully or encodes them otherwise, "
-                "as its changelog says. Finish the run with the release that began it or, to go "
-                f"on from those weights, choose a new `output` with `init_from: {start.url}`."
-            )
-        advice = (
-            "use `init_from`"
-            if is_branch
-            else "choose a new `output` with `init_from` set to this one"
-        )
-        raise SgtError(
-            f"{start.url if is_branch else config.output} was trained on other data than "
-            f"{config.data_name} now holds. Restore that data, or {advice}."
-        )
-    has_gained = shared < len(objective.stages)
-    return [*state.gains, (shared, state.step)] if is_past and has_gained else state.gains
-
-
-def schedule_of(start: Checkpoint, objective: Objective) -> Schedule:
-    """Version 1 did not record it, and knew only one stage."""
-    before = TrainConfig.model_validate(start.state.config)
-    return start.state.schedule or Schedule.of(before, {"": objective.stages[0].steps})
-
-
-def changes(
-    config: TrainConfig, start: Checkpoint, was: Schedule, plan: Schedule, workers: int | None
-) -> list[Change]:
-    """The settings that are not as they were at the checkpoint."""
-    state = start.state
-    old = TrainConfig.model_validate(state.config).public() | {"steps": was.steps}
-    new = config.public() | {"steps": plan.steps}
-    if workers and state.workers:
-        old["workers"], new["workers"] = state.workers, workers
-    return [
-        Change(step=state.step, key=key, old=old[key], new=new[key])
-        for key in new
-        if old[key] != new[key] and key not in ("output", "branch_from", "epochs")
-    ]
-
-
-def listed(changes: Sequence[Change]) -> str:
-    return ", ".join(f"{one.key} {_shown(one.old)} -> {_shown(one.new)}" for one in changes)
-
-
-def what_is_new(
-    start: Checkpoint, objective: Objective, was: Schedule, plan: Schedule, changes: list[Change]
-) -> list[str]:
-    """Tell of the changes, of new stages, and of what they do to the learning rate."""
-    done = start.state.step
-    notes = [f"Changed since step {done:,}: {listed(changes)}."] if changes else []
-    for stage in objective.stages[_shared_stages(start.state, objective) :]:
-        steps = f"steps {stage.steps.start + 1:,} to {stage.steps.stop:,}"
-        notes.append(f"The data has gained the stage {stage.name!r}, for {steps}.")
-    if was != plan and 0 < done < plan.steps:
-        notes.append(
-            f"The learning rate goes from {was.rate(done - 1):.3g} at step {done:,} to "
-            f"{plan.rate(done):.3g} at the next, and to {plan.rate(plan.steps - 1):.3g} at step "
-            f"{plan.steps:,}."
-        )
-    return notes
-
-
-def late_changes(
-    last: Checkpoint,
-    was: Schedule,
-    plan: Schedule,
-    changes: Sequence[Change],
-    gains: list[tuple[int, int]],
-) -> Iterator[Refusal]:
-    """Refuse the changes that would have given other weights, now that no step is left for them."""
-    done = last.state.step
-    keys = set(_DECIDE_EACH_STEP if done else ())
-    if plan.steps < done or any(was.rate(step) != plan.rate(step) for step in range(done)):
-        keys |= set(_DECIDE_THE_SCHEDULE)
-    if late := [change for change in changes if change.key in keys]:
-        yield Refusal(
-            None,
-            f"{last.url} has done {done:,} steps, so none is left for these changes: "
-            f"{listed(late)}. Its weights are those of the old settings.",
-            "Choose another `output`, or restore the settings.",
-        )
-    elif was.steps != done:
-        yield Refusal(
-            None,
-            f"`steps: {done}` leaves nothing to do, and the run was to end at {was.steps:,}.",
-            f"Restore `steps`. To use the run as it is, name its checkpoint: {last.url}",
-        )
-    if gains != last.state.gains:
-        yield Refusal(
-            None,
-            f"`data` has gained a stage, on which a new run of {done:,} steps would train. "
-            f"{last.url} spent those steps on another epoch.",
-            "Raise `steps` or leave it out, or choose another `output`.",
-        )
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, bool | dict | list):
-        return json.dumps(value).replace('"', "")  # As a config writes it.
-    return "none" if value is None else f"{value:,}" if type(value) is int else str(value)
+from sgt_ray.training.run.provenance import Provenance
+from sgt_ray.training.run.resume import shared_stages
 
 
 def held_out(
     start: Checkpoint | Pretrained | None, objective: Objective, goes_on: bool
 ) -> str | None:
-    """For `State.held_out`. `goes_on` says that the data starts with all that the run has seen."""
+    """Give the id of a val split that the model is known not to have been trained on.
+
+    `goes_on` says that the objective's data starts with all that the run has seen.
+    """
     ours = objective.validation_id
     if not start:
         return ours
@@ -188,56 +37,39 @@ def held_out(
         return ours
     if state.config["init_from"]:
         return None
-    if goes_on or _shared_stages(state, objective) == len(_fingerprints(state)):
+    if goes_on or shared_stages(state, objective) == len(state.stage_fingerprints):
         return ours
-    manifest = None if state.stage_fingerprints else _manifest_of(state)
-    return ours if manifest and manifest.validation_id == ours else None
+    return ours if recover_held_out(state, _find_build) == ours else None
 
 
 def served(checkpoint: Checkpoint) -> list[Served]:
-    """What it was trained on, in its own run and in those before."""
+    """List the builds that the model was trained on, with its own run's last."""
     state, config = checkpoint.state, TrainConfig.model_validate(checkpoint.state.config)
     if config.reads_rows:
         return served_before(checkpoint)
     keys = config.model_dump(include={"data", "seq_len", "global_batch", "seed"})
     own = Served(
-        **keys, stage_fingerprints=_fingerprints(state), gains=state.gains, steps=state.step
+        **keys, stage_fingerprints=state.stage_fingerprints, gains=state.gains, steps=state.step
     )
     return [*served_before(checkpoint), own]
 
 
 def served_before(checkpoint: Checkpoint) -> list[Served]:
-    """Versions 1 and 2 did not record it, but the run's base may still be there."""
-    if (recorded := checkpoint.state.served_before) is not None:
-        return recorded
-    base = _base_of(checkpoint)
-    return served(base) if base else []
-
-
-def _base_of(checkpoint: Checkpoint) -> Checkpoint | None:
-    name = checkpoint.state.config["init_from"]
-    if name and not f"{checkpoint.url}/".startswith(f"{name}/"):
-        with suppress(SgtError, OSError):
-            return Checkpoint.open(name)
-    return None
+    """List the builds that the model was trained on before the checkpoint's own run."""
+    recorded = checkpoint.state.served_before
+    return recover_served_before(checkpoint, served) if recorded is None else recorded
 
 
 def provenance(checkpoint: Checkpoint) -> Provenance:
-    """The first release did not record it, but the run's data may still be there."""
-    if (state := checkpoint.state).provenance:
-        return state.provenance
-    config, base = TrainConfig.model_validate(state.config), _base_of(checkpoint)
-    before = provenance(base) if base else Provenance()
-    return before.then(
-        Training.of(config, state.step, _manifest_of(state), [range(1)], state.planned_steps)
-    )
+    """Give the runs that led to the model, as its card lists them."""
+    return checkpoint.state.provenance or Provenance(**recover_provenance(checkpoint, _find_build))
 
 
-def _manifest_of(state: State) -> Manifest | None:
-    """Of the data of a checkpoint of the first release, if that is still as it was."""
+def _find_build(url: str, first_stage_fingerprint: str) -> Manifest | None:
+    """Read a build's manifest, if its first stage is still the one with that fingerprint."""
     with suppress(SgtError):
-        manifest = Manifest.read(state.config["data"])
+        manifest = Manifest.read(url)
         first_stage = manifest.splits["train"].blocks[: manifest.stages_of("train")[0].blocks]
-        if fingerprint(first_stage) == state.data_fingerprint:
+        if fingerprint(first_stage) == first_stage_fingerprint:
             return manifest
     return None

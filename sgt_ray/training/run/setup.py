@@ -23,7 +23,7 @@ from sgt_ray.training.models import Shape
 from sgt_ray.training.models.configured import as_changed, shape_of
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective, make_objective
-from sgt_ray.training.run import defaults, fitting, lineage, scheduling
+from sgt_ray.training.run import defaults, fitting, lineage, resume, scheduling
 from sgt_ray.training.run.provenance import Provenance, Training
 from sgt_ray.training.run.record import METRICS, Record
 from sgt_ray.training.run.seen import Origins, seen_documents
@@ -74,7 +74,7 @@ class Run:
         before = start.checkpoint
         pretrained = start.weights.tokenizer() if start.weights else None
         left_open, config = defaults.left_open(config), defaults.settled(config, start, pretrained)
-        config = lineage.settled(config, before, start.is_branch) if before else config
+        config = resume.settled(config, before, start.is_branch) if before else config
         gains: list[tuple[int, int]] = []
         if not objective:
             objective, gains = _objective(config, pretrained, start, rank, world, stages)
@@ -91,9 +91,9 @@ class Run:
 
         schedule, changes = _schedule(config, before, objective), []
         if before:
-            was = lineage.schedule_of(before, objective)
-            changes = lineage.changes(config, before, was, schedule, world * check_tensors)
-            notes += lineage.what_is_new(before, objective, was, schedule, changes)
+            was = resume.schedule_of(before, objective)
+            changes = resume.changes(config, before, was, schedule, world * check_tensors)
+            notes += resume.what_is_new(before, objective, was, schedule, changes)
         endings = choose.endings(config.output)
         run = cls(
             config,
@@ -169,9 +169,9 @@ class Run:
                 "again. Or give a new `output` that checkpoint as `init_from`.",
             )
         if last := (start.resumed if self.is_finished else self.endings.get(self.steps)):
-            ended = lineage.schedule_of(last, self.objective)
-            changes = lineage.changes(config, last, ended, plan, None)
-            yield from lineage.late_changes(last, ended, plan, changes, self.gains)
+            ended = resume.schedule_of(last, self.objective)
+            changes = resume.changes(config, last, ended, plan, None)
+            yield from resume.late_changes(last, ended, plan, changes, self.gains)
             yield from changed_origin(config, last)
 
     def _schedule_refusals(self) -> Iterator[Refusal]:
@@ -184,8 +184,8 @@ class Run:
                 f"{start.checkpoint.url} has done {start.step:,} steps, and the branch would end "
                 f"at {self.steps:,}. Raise `steps`, add a stage, or name an earlier checkpoint."
             )
-        was = lineage.schedule_of(start.checkpoint, self.objective)
-        has_gained = len(stages) > max(len(start.checkpoint.state.stage_fingerprints), 1)
+        was = resume.schedule_of(start.checkpoint, self.objective)
+        has_gained = len(stages) > len(start.checkpoint.state.stage_fingerprints)
         if start.is_branch or was != plan or has_gained:
             yield from scheduling.refusals(self.config, plan, stages)
         yield from scheduling.jump_refusals(was, plan, start.checkpoint)
@@ -230,7 +230,7 @@ class Run:
 
     @property
     def why_finished(self) -> str:
-        changed = f" So these changes have no effect: {lineage.listed(self.changes)}."
+        changed = f" So these changes have no effect: {resume.listed(self.changes)}."
         return f"All {self.steps:,} steps are done already.{changed if self.changes else ''}"
 
     @property
@@ -359,7 +359,7 @@ def _objective(
     before = start.checkpoint
     known, unseen = before.state.gains if before else [], [(stages, NEVER)] if stages else []
     objective = make_objective(config, pretrained, rank, world, known + unseen)
-    gains = lineage.gains_after(config, before, objective, start.is_branch) if before else known
+    gains = resume.gains_after(config, before, objective, start.is_branch) if before else known
     if gains != known:  # A new one changes the order.
         objective = make_objective(config, pretrained, rank, world, gains + unseen)
     if len(set(from_each_rank(objective.fingerprint, world))) > 1:
@@ -386,5 +386,5 @@ def _shape(
 def _schedule(config: TrainConfig, before: Checkpoint | None, objective: Objective) -> Schedule:
     warmed_up = None
     if before and before.state.step:
-        warmed_up = lineage.schedule_of(before, objective).warmup_steps
+        warmed_up = resume.schedule_of(before, objective).warmup_steps
     return Schedule.of(config, {stage.name: stage.steps for stage in objective.stages}, warmed_up)
