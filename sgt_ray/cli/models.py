@@ -1,6 +1,5 @@
 """The commands that train a model, or use one."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -142,17 +141,18 @@ def evaluate(
     from sgt_ray.training.hardware import use_cores
     from sgt_ray.training.inference.bits_per_byte import measure
     from sgt_ray.training.inference.exams import holds_text, read_exam
-    from sgt_ray.training.inference.held_out import is_named_as_text
+    from sgt_ray.training.inference.held_out import is_file_data, is_named_as_text
     from sgt_ray.training.inference.multiple_choice import score
     from sgt_ray.training.inference.text_model import TextModel
 
     names = columns and [name.strip() for name in columns.split(",")]
     how = {"encoding": encoding, "quotes": quotes, "columns": names}
-    if not _is_file(data) or is_named_as_text(data) or holds_text(data, **how):
+    is_build = not is_file_data(data)
+    if is_build or is_named_as_text(data) or holds_text(data, **how):
         flags: dict[str, object] = {"--answers": answers, "--system": system, "--prompt": prompt}
-        if not _is_file(data):
+        if is_build:
             flags |= {"--columns": columns, "--quotes": quotes}
-        refuse_flags(flags, "held-out text" if _is_file(data) else "a val split")
+        refuse_flags(flags, "a val split" if is_build else "held-out text")
         use_cores()
         held_out, model = _held_out(data, max_tokens, **how), TextModel(name)
         found = measure(model, held_out, seq_len, Progress())
@@ -196,22 +196,9 @@ def compare(
 
 def _held_out(data: str, max_tokens: int | None, **how: Any) -> "HeldOut":
     from sgt_ray.blocks.reader import Blocks
-    from sgt_ray.training.inference.held_out import HeldOut
+    from sgt_ray.training.inference.held_out import HeldOut, is_file_data
 
-    if not _is_file(data):
+    if not is_file_data(data):
         return HeldOut.of_blocks(Blocks(data, "val"), max_tokens)
     refuse_flags({"--max-tokens": max_tokens}, "a file of text")
     return HeldOut.of_file(data, **how)
-
-
-def _is_file(data: str) -> bool:
-    """A folder counts as one if it has files of rows or text, and is no build's output."""
-    from sgt_ray.sources.choosing import CLAIM
-    from sgt_ray.training.config import is_named_as_rows
-    from sgt_ray.training.inference.held_out import files_in, is_named_as_text
-
-    if not os.path.isdir(data):
-        return os.path.isfile(data) or is_named_as_rows(data) or is_named_as_text(data)
-    if {CLAIM, "manifest.json"} & set(os.listdir(data)):
-        return False
-    return is_named_as_text(data) or any(map(is_named_as_rows, files_in(data)))

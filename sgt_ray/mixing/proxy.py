@@ -8,7 +8,7 @@ from typing import Any
 from sgt_ray.config import read_keys
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.executor.nodes import Capacity
-from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.config import WEIGHT_KEYS, TrainConfig
 from sgt_ray.training.models import Shape
 from sgt_ray.training.models.configured import shape_of
 
@@ -34,7 +34,6 @@ _FOR_CPUS = [
 ]
 _FEWEST_STEPS = 1500
 """A larger model that gets fewer is passed over."""
-_OF_THE_HARDWARE = {"device", "workers", "parallel", "compile", "micro_batch", "peak_tflops"}
 
 
 def load_proxy(path: str | os.PathLike[str], sample: str) -> tuple[TrainConfig, list[str]]:
@@ -79,11 +78,9 @@ def tokens_of(proxy: TrainConfig) -> int:
 
 def deciding_keys(proxy: TrainConfig) -> dict[str, Any]:
     """Those with another value of which the finished trials would not count."""
-    keys = proxy.public()
-    idle = {"data", "output", "log_every", "validate_every", "checkpoint_every", "keep_checkpoints"}
-    idle |= {"time_limit", "wandb", "max_restarts", "allow", "activation_checkpointing"}
+    deciding = WEIGHT_KEYS | {"validation_tokens"}
     usual = TrainConfig.model_construct().model_dump(mode="json")
-    return {k: v for k, v in keys.items() if k not in idle | _OF_THE_HARDWARE and v != usual.get(k)}
+    return {k: v for k, v in proxy.public().items() if k in deciding and v != usual.get(k)}
 
 
 def gpus_for(proxy: TrainConfig, capacity: Capacity) -> int:

@@ -36,6 +36,7 @@ from sgt_ray.config import (
     path_as_text,
 )
 from sgt_ray.errors import name_of, without_secrets
+from sgt_ray.training.names import is_named_as_rows, is_on_the_hub, is_template_file
 
 
 class Model(Settings):
@@ -208,24 +209,6 @@ class Wandb(Settings):
     """The project's name. `WANDB_ENTITY` chooses its team."""
 
 
-def is_template_file(chat_template: str) -> bool:
-    if chat_template in ("auto", "chatml", "none"):
-        return False
-    name = without_secrets(chat_template)
-    if not name.lower().endswith((".jinja", ".jinja2", ".j2")):
-        raise ValueError(f"must be auto, chatml, none or a .jinja file, not {name!r:.60}")
-    return True
-
-
-def is_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(r"(gpt2|\w[\w.-]*/\w[\w.-]*)(@.+)?", name))
-
-
-def is_named_as_rows(url: str) -> bool:
-    name = without_secrets(url).lower()
-    return bool(re.search(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather)(\.\w+)?$", name))
-
-
 def _one_or_several(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     """Left to the union, a mistake would be told once for each kind."""
     paths = handler(as_list(given))
@@ -243,6 +226,28 @@ Locations = Annotated[
 
 def paths_in(locations: str | list[str] | None) -> list[str]:
     return [locations] if isinstance(locations, str) else locations or []
+
+
+FIXED_KEYS = frozenset(
+    ["objective", "init_from", "model", "freeze", "mlm", "sft", "seq_len", "global_batch", "seed"]
+)
+"""These keys decide a run's state or its batches, so a resumed run must keep them."""
+STEP_KEYS = frozenset(["optimizer", "weight_decay", "z_loss", "clip", "document_mask"])
+"""These keys decide what a step does. A resumed run may change them, but for the optimizer's name."""
+SCHEDULE_KEYS = frozenset(
+    [
+        "steps",
+        "epochs",
+        "learning_rate",
+        "schedule",
+        "decay_from",
+        "final_learning_rate_share",
+        "warmup_steps",
+    ]
+)
+"""These keys decide each step's learning rate."""
+WEIGHT_KEYS = FIXED_KEYS | STEP_KEYS | SCHEDULE_KEYS | {"branch_from"}
+"""With the data and its tokenizer, these keys decide the weights at which a run ends."""
 
 
 class TrainConfig(Settings):
@@ -364,12 +369,9 @@ class TrainConfig(Settings):
     @field_validator("init_from")
     @classmethod
     def _path_or_hub_id(cls, name: str | None, info: ValidationInfo) -> str | None:
-        """OWNER/MODEL is on the Hub, unless there is a folder OWNER."""
-        if name is None:
-            return None
-        is_id = is_hub_id(name)
-        is_here = is_id and os.path.exists(locate(name.partition("/")[0], info))
-        return name if is_id and not is_here else locate(name, info)
+        if name is None or is_on_the_hub(name, lambda owner: locate(owner, info)):
+            return name
+        return locate(name, info)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -433,13 +435,12 @@ class TrainConfig(Settings):
 
     def fixed(self) -> dict[str, Any]:
         """The settings that a resumed run must keep, because they decide its state or batches."""
-        keys = {"objective", "init_from", "model", "freeze", "mlm", "sft"}
-        keys |= {"seq_len", "global_batch", "seed"}
-        settings = {key: value for key, value in self.public().items() if key in keys}
+        settings = {key: value for key, value in self.public().items() if key in FIXED_KEYS}
         template = settings["sft"]["chat_template"]
-        # A job's folder moves. The data's fingerprint covers what the file holds.
+        # A job's folder moves, so only the template's name counts. The data's fingerprint covers
+        # what the template holds, and how the rows were read.
         settings["sft"]["chat_template"] = os.path.basename(template or "none")
-        del settings["sft"]["quotes"], settings["sft"]["columns"]  # And so it does these.
+        del settings["sft"]["quotes"], settings["sft"]["columns"]
         return settings | {"optimizer": self.optimizer.name}
 
     def public(self) -> dict[str, Any]:

@@ -15,10 +15,13 @@ from torch import Tensor
 from sgt_ray.training.batch import IGNORE, Batch
 from sgt_ray.training.models import Head, LanguageModel
 
+GPU_CHUNK_TOKENS = 2048
+"""Each chunk adds to the head's whole gradient, which on a GPU takes this many tokens to pay."""
+_CPU_CHUNK_TOKENS = 256
+
 
 def _chunk_tokens(states: Tensor) -> int:
-    """Each chunk adds to the head's whole gradient, which on a GPU takes many tokens to pay."""
-    return 2048 if states.is_cuda else 256
+    return GPU_CHUNK_TOKENS if states.is_cuda else _CPU_CHUNK_TOKENS
 
 
 def _chunk_loss(head: Head, states: Tensor, labels: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.loss import GPU_CHUNK_TOKENS
 from sgt_ray.training.models import Shape
 
-_CHUNK_TOKENS = 2048
 _BYTES_A_LOGIT = 14  # In bf16, and three times in fp32.
 
 
@@ -72,5 +72,5 @@ class Footprint:
         if config.activation_checkpointing:
             kept = len(self.activations) * self.width + max(self.activations, default=0)
         tokens = rows * config.seq_len
-        logits = min(tokens, _CHUNK_TOKENS) * self.vocab_size * _BYTES_A_LOGIT
+        logits = min(tokens, GPU_CHUNK_TOKENS) * self.vocab_size * _BYTES_A_LOGIT
         return state + 2 * kept * tokens + logits

@@ -44,7 +44,7 @@ def propose(
     tokens = {shape: flops / shape.flops_per_token(config.seq_len) for shape in shapes}
 
     def distance(shape: SgtShape, ratio: int) -> float:
-        weights = 12 * shape.layers * shape.width**2 + 2 * shape.width * vocab_size
+        weights = shape.matrix_parameters + 2 * shape.width * vocab_size  # Embeddings and head.
         return abs(math.log(tokens[shape] / weights / ratio))
 
     chosen = {

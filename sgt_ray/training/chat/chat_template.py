@@ -12,7 +12,7 @@ from sgt_ray.errors import SgtError, explaining_os_errors, without_secrets
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.chatml import CHATML_TOKENS, chatml
 from sgt_ray.tokenizer.spec import for_conversations
-from sgt_ray.training.config import is_template_file
+from sgt_ray.training.names import is_template_file
 from sgt_ray.training.tokenizing import chat_templates, with_own_config, without_chat_templates
 
 _OTHERS = "Set `chat_template` to chatml, or to a .jinja file."

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sgt_ray.blocks.manifest import MANIFEST
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError, without_secrets
+from sgt_ray.sources.choosing import CLAIM
 from sgt_ray.sources.tables import read_rows
 from sgt_ray.sources.version import content_key
 from sgt_ray.tokenizer import Encoder
 from sgt_ray.tokenizer.encode import mend_surrogates
+from sgt_ray.training.names import is_named_as_rows
 from sgt_ray.training.run.seen import Origins
 
 _PASSAGE_CHARACTERS = 2000
@@ -112,14 +115,23 @@ def lone_documents(documents: Sequence[Text]) -> list[str]:
     )
 
 
-def files_in(folder: str) -> list[str]:
+def is_file_data(data: str) -> bool:
+    """Tell a file of rows or text, or a folder of such files, from a build's output."""
+    if not os.path.isdir(data):
+        return os.path.isfile(data) or is_named_as_rows(data) or is_named_as_text(data)
+    if {CLAIM, MANIFEST} & set(os.listdir(data)):
+        return False
+    return is_named_as_text(data) or any(map(is_named_as_rows, _files_in(data)))
+
+
+def _files_in(folder: str) -> list[str]:
     """The names of those at any depth. There are none if it is no folder."""
     return [name for _, _, names in os.walk(folder) for name in names if name[0] != "."]
 
 
 def is_named_as_text(path: str) -> bool:
     """Whether it is a plain text file, or a folder that has only those."""
-    if names := files_in(path):
+    if names := _files_in(path):
         return all(re.search(_PLAIN, name) for name in names)
     return bool(re.search(_PLAIN, without_secrets(path)))
 

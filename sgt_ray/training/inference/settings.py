@@ -7,16 +7,13 @@ from typing import Any
 from sgt_ray import terminal
 from sgt_ray.pipeline.identity import digest
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.config import WEIGHT_KEYS, TrainConfig
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.run import lineage
 from sgt_ray.training.run.seen import data_of
 
-_OF_A_CONFIG = {
-    *("objective", "model", "init_from", "branch_from", "sft", "seq_len", "global_batch"),
-    *("document_mask", "learning_rate", "schedule", "decay_from", "final_learning_rate_share"),
-    *("optimizer", "weight_decay", "z_loss", "clip"),
-}
+# The seed, the length and the warm-up are shown in other ways, and no masked LM is compared.
+_OF_A_CONFIG = WEIGHT_KEYS - {"seed", "steps", "epochs", "warmup_steps", "mlm"}
 _NOT_OF_A_RECIPE = {
     *("output", "cache", "seed", "tokenizer", "allow", "scratch_limit", "shuffle_in_memory"),
     *("max_line_bytes", "max_bad_row_share"),

@@ -17,11 +17,11 @@ from sgt_ray.training.chat.encoding import Chat
 from sgt_ray.training.chat.prompting import ChatPrompting, Prompting, plain_prompting
 from sgt_ray.training.checkpoints import choose
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS, Checkpoint
-from sgt_ray.training.config import is_hub_id
 from sgt_ray.training.loss import target_losses
 from sgt_ray.training.models import LanguageModel
 from sgt_ray.training.models.parameters import place
 from sgt_ray.training.models.pretrained import Pretrained
+from sgt_ray.training.names import is_on_the_hub
 from sgt_ray.training.objectives import prompting_for
 from sgt_ray.training.run.fitting import published_refusals
 from sgt_ray.training.tokenizing import chat_templates
@@ -133,8 +133,7 @@ class TextModel:
 def _find(name: str, must_be_final: bool) -> Checkpoint | Pretrained:
     """OWNER/MODEL is on the Hub, unless there is a folder OWNER."""
     path = os.path.expanduser(name)
-    is_on_the_hub = is_hub_id(name) and not os.path.exists(name.partition("/")[0])
-    if (is_on_the_hub or os.path.isdir(path)) and (published := Pretrained.find(path)):
+    if (is_on_the_hub(name) or os.path.isdir(path)) and (published := Pretrained.find(path)):
         for refusal in published_refusals(published, reads_weights=True):
             raise SgtError(f"{refusal.danger} {refusal.mend}")
         return published

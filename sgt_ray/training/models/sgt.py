@@ -39,9 +39,13 @@ class SgtShape(Shape):
     rope_theta: float = 1e6
     causal: bool = True
 
+    @property
+    def matrix_parameters(self) -> int:
+        """The weights in the layers' matrices, counted without making a model."""
+        return self.layers * (4 * self.width**2 + 2 * self.width * self.feed_forward)
+
     def flops_per_token(self, seq_len: int) -> int:
-        layer = 4 * self.width**2 + 2 * self.width * self.feed_forward
-        weights = self.layers * layer + self.width * self.vocab_size
+        weights = self.matrix_parameters + self.width * self.vocab_size
         return 6 * weights + 12 * self.layers * self.width * seq_len
 
     def empty(self) -> "Transformer":

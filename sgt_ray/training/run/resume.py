@@ -8,16 +8,9 @@ from sgt_ray.errors import SgtError
 from sgt_ray.migrations.checkpoint import schedule_of_version_1
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.checkpoints.state import Change, State
-from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.config import SCHEDULE_KEYS, STEP_KEYS, TrainConfig
 from sgt_ray.training.objectives import Objective
 from sgt_ray.training.schedule import Schedule
-
-# With `TrainConfig.fixed` and the data, these decide a run's weights.
-_DECIDE_EACH_STEP = ("optimizer", "weight_decay", "z_loss", "clip", "document_mask")
-_DECIDE_THE_SCHEDULE = (
-    *("steps", "learning_rate", "schedule", "decay_from"),
-    *("final_learning_rate_share", "warmup_steps"),
-)
 
 
 def settled(config: TrainConfig, start: Checkpoint, is_branch: bool) -> TrainConfig:
@@ -133,9 +126,9 @@ def late_changes(
 ) -> Iterator[Refusal]:
     """Refuse the changes that would have given other weights, now that no step is left for them."""
     done = last.state.step
-    keys = set(_DECIDE_EACH_STEP if done else ())
+    keys = set(STEP_KEYS if done else ())
     if plan.steps < done or any(was.rate(step) != plan.rate(step) for step in range(done)):
-        keys |= set(_DECIDE_THE_SCHEDULE)
+        keys |= SCHEDULE_KEYS
     if late := [change for change in changes if change.key in keys]:
         yield Refusal(
             None,
