@@ -82,26 +82,20 @@ class Rope(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_transformers_writes_it(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        keys = dict(given["transformers"] if isinstance(given.get("transformers"), dict) else given)
-        for other in sorted(keys.keys() - {"rope_theta", "rope_scaling", "rope_parameters"}):
+    def _only_rope(cls, given: Any) -> Any:
+        others = sorted(given.keys() - cls.model_fields.keys()) if isinstance(given, dict) else []
+        if others:
             raise ValueError(
-                f"beside `init_from` it may change only rope_theta and rope_scaling, not {other}. "
-                "The sizes are the base's, and the context follows `seq_len`"
+                "beside `init_from` it may change only rope_theta and rope_scaling, not "
+                f"{others[0]}. The sizes are the base's, and the context follows `seq_len`"
             )
-        if isinstance(both := keys.get("rope_parameters"), dict) and len(keys) == 1:
-            scaling = {key: value for key, value in both.items() if key != "rope_theta"}
-            return {"rope_theta": both.get("rope_theta"), "rope_scaling": scaling or None}
-        return keys
+        return given
 
     @field_validator("rope_scaling")
     @classmethod
     def _has_a_type(cls, keys: dict[str, Any] | None) -> dict[str, Any] | None:
         if keys is None:
             return None
-        keys = {"rope_type" if key == "type" else key: value for key, value in keys.items()}
         if not isinstance(keys.get("rope_type"), str):
             raise ValueError("needs a `rope_type`, such as yarn")
         return _typed(keys)

@@ -86,9 +86,8 @@ def test_a_frozen_body_stays_has_no_moments_and_resumes(configure, tmp_path, cap
     ("model", "rope"),
     [
         ({"rope_theta": 77}, {"rope_theta": 77}),
-        ({"transformers": {"rope_parameters": {"rope_theta": 77}}}, {"rope_theta": 77}),
         (
-            {"rope_scaling": {"type": "yarn", "factor": 4}},
+            {"rope_scaling": {"rope_type": "yarn", "factor": 4}},
             {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 16},
         ),
     ],
@@ -151,9 +150,12 @@ def test_the_sgt_model_takes_another_base_and_no_scaling(configure, tmp_path):
     [
         ({"model": {"layers": 3}}, "may change only rope_theta and rope_scaling, not layers"),
         ({"model": {"rope_scaling": {"factor": 2}}}, "needs a `rope_type`"),
-        ({"model": {"rope_scaling": {"type": "yarn"}}}, "needs a `factor`"),
-        ({"model": {"rope_scaling": {"type": "yarm", "factor": 2}}}, "must be one of"),
-        ({"model": {"rope_scaling": {"type": "linear", "beta_fast": 2}}}, "no effect on linear"),
+        ({"model": {"rope_scaling": {"rope_type": "yarn"}}}, "needs a `factor`"),
+        ({"model": {"rope_scaling": {"rope_type": "yarm", "factor": 2}}}, "must be one of"),
+        (
+            {"model": {"rope_scaling": {"rope_type": "linear", "beta_fast": 2}}},
+            "no effect on linear",
+        ),
         ({"model": None, "freeze": "body", "optimizer": "muon"}, "Muon is for the layers"),
         ({"init_from": None, "freeze": "body"}, "would leave the layers random"),
         ({"model": None, "data": ["one", "two"]}, "takes one build"),
