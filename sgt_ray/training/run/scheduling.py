@@ -81,10 +81,26 @@ def jump_refusals(was: Schedule, plan: Schedule, start: Checkpoint) -> Iterator[
     ways.append(f"to warm up again, give a new `output` `init_from: {start.url}`")
     yield Refusal(
         "learning_rate_jump",
-        f"{cause}The learning rate would jump from {last:.3g} at step {done:,} to "
-        f"{plan.rate(done):.3g} at the next.",
+        cause + _what_would_change(was, plan, done),
         f"These ways work: {'; '.join(ways)}.",
     )
+
+
+def _what_would_change(was: Schedule, plan: Schedule, done: int) -> str:
+    """Name two rates that differ as they are shown. The next step's may be the same as the last."""
+    last, instead, following = (
+        f"{rate:.3g}" for rate in (was.rate(done - 1), plan.rate(done - 1), plan.rate(done))
+    )
+    if following != last:
+        return (
+            f"The learning rate would jump from {last} at step {done:,} to {following} at the next."
+        )
+    if instead != last:
+        return (
+            f"The new schedule has a learning rate of {instead} at step {done:,}, which the run "
+            f"took at {last}."
+        )
+    return f"The steps up to {done:,} were taken without that decay."
 
 
 def remarks(plan: Schedule, stages: Sequence[StageSteps]) -> Iterator[str]:

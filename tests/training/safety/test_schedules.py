@@ -47,6 +47,12 @@ def test_a_jump_is_refused_and_the_ways_that_it_names_work(staged, before, stop_
     assert 0.85 * last < first < last and final == pytest.approx(last / 10, rel=0.01)
 
 
+def test_a_schedule_that_ends_at_the_same_rate_is_not_called_a_jump(configure):
+    run(configure(steps=2, learning_rate=3e-4, warmup_steps=0))
+    with pytest.raises(SgtError, match=r"rate of 0\.000165 at step 2, which the run took at 3e-05"):
+        run(configure(steps=3, learning_rate=3e-4, warmup_steps=0))
+
+
 def test_a_jump_can_be_insisted_on_and_is_told(configure):
     run(configure(steps=10))
     reports, notes = run(configure(steps=20, clip=2, allow="learning_rate_jump"))
