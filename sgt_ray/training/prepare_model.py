@@ -1,6 +1,10 @@
 """From a config and a shape to a model that is ready for its first step."""
 
+import os
+import shutil
+import sysconfig
 from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
 
 import torch
 from torch import Tensor
@@ -8,14 +12,13 @@ from torch import Tensor
 from sgt_ray.errors import SgtError
 from sgt_ray.training import hardware
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.compiling import compile_layers, require_compiler
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import fill, rank_and_world, wait_for_all
 from sgt_ray.training.distributed.replicated import Replicated
 from sgt_ray.training.distributed.sharded import Sharded
 from sgt_ray.training.distributed.weights import Weights
 from sgt_ray.training.loss import CrossEntropy
-from sgt_ray.training.models import Shape
+from sgt_ray.training.models import LanguageModel, Shape
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.optimizer import Optimizer
 from sgt_ray.training.step import Stepper
@@ -41,7 +44,7 @@ def prepare_model(
     """
     compiles = config.compile and hardware.gains_by_compiling(device)
     if compiles:
-        require_compiler()
+        _require_compiler()
 
     torch.manual_seed(config.seed)
     stored = shape.fitted_to(origin.weight_names()) if origin else shape
@@ -66,7 +69,7 @@ def prepare_model(
     if compiles:
         if config.has_segments and device.type == "cuda":  # A CPU has no backward pass for it.
             model.use_flex_attention()
-        compile_layers(model, lengths_vary=config.reads_rows)
+        _compile_layers(model, lengths_vary=config.reads_rows)
         loss = loss.compiled()
     micro_batch = 1 if config.micro_batch == "auto" else config.micro_batch
     return Stepper(weights, optimizer, loss, config.clip, micro_batch)
@@ -102,3 +105,36 @@ def _with_new_rows(known: Tensor, rows: int, old_pieces: Mapping[int, Sequence[i
         if pieces:
             table[id] = known[list(pieces)].mean(0)
     return table
+
+
+def _require_compiler() -> None:
+    """Triton builds a small Python module for its kernels, and fails obscurely where it cannot."""
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    header = os.path.join(sysconfig.get_path("include"), "Python.h")
+    missing = []
+    if not any(map(shutil.which, compilers)):
+        missing.append(f"no C compiler ({' or '.join(compilers)})")
+    if not os.path.exists(header):
+        missing.append(f"no {header}")
+    if missing:
+        raise SgtError(
+            f"torch.compile needs a C compiler and Python's headers, and this worker has "
+            f"{' and '.join(missing)}. On Ubuntu: apt install gcc python3-dev. Or set "
+            "`compile: false`, which is slower."
+        )
+
+
+def _compile_layers(model: LanguageModel, lengths_vary: bool) -> None:
+    """Layers share one compiled graph, so this takes the time of one.
+
+    Each shape of a batch gets a graph of its own, which is the fastest. If `lengths_vary`, the
+    second shape gets one that serves them all.
+    """
+    dynamo = import_module("torch._dynamo").config
+    # Else a layer of transformers is not compiled when it recomputes, as it sets a variable.
+    dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    # Past this many graphs, 8 by default, a layer runs uncompiled. Each kind of layer needs one
+    # for each size of micro-batch that is tried, trained on or validated on.
+    dynamo.recompile_limit = max(dynamo.recompile_limit, 64)
+    for layer in model.layers:
+        layer.compile(dynamic=None if lengths_vary else False)

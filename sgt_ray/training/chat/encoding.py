@@ -11,8 +11,7 @@ from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.chat import tool_calls
 from sgt_ray.training.chat.conversations import Conversation
-from sgt_ray.training.chat.framing import added_tokens, any_of, framing_tokens
-from sgt_ray.training.chat.markers import Markers
+from sgt_ray.training.chat.framing import Markers, added_tokens, any_of, framing_tokens
 from sgt_ray.training.chat.messages import OTHER_CONTENT, Message
 from sgt_ray.training.chat.rendering import Located, Part, Renderer
 from sgt_ray.training.chat.turns import ANSWER, QUESTION, RESULT, Turns, is_written_by

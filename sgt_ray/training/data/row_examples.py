@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -9,14 +10,26 @@ import xxhash
 from sgt_ray.allow import Refusal
 from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.blocks.order import permutation
-from sgt_ray.errors import name_of
+from sgt_ray.errors import SgtError, name_of
+from sgt_ray.sources.choosing import some_names
+from sgt_ray.sources.tables import list_files
 from sgt_ray.training.config import TrainConfig, paths_in
 from sgt_ray.training.data.examples import Example, StageSteps
 from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.data.packing import joined, pack
-from sgt_ray.training.data.row_files import find_row_files
 
 _SORTED_BATCHES = 64
+_WHY_NOT_READ = {
+    "evaluation_split": "named like a test or validation split",
+    "hidden": "that are hidden",
+    "link": "that are links to files that are read",
+    "earlier_output": "that a build wrote",
+    "no_data": "that are not named like files of rows",
+}
+_DOUBTS = {
+    "maybe_split": "may be a test or validation split",
+    "unread": "may hold rows, but not as JSON, CSV, TSV, Parquet or Arrow",
+}
 
 
 class RowExamples:
@@ -33,7 +46,7 @@ class RowExamples:
         world: int,
         read: Callable[[list[str]], list[Example]],
     ) -> None:
-        files = find_row_files(config)
+        files = _find_row_files(config)
         self._config, self._examples, self.notes = config, read(files.trained), files.notes
         self.refusals: list[Refusal] = []
         self.held_out = self._unseen(read(files.held_out)) if files.held_out else []
@@ -121,3 +134,30 @@ def _fingerprint(examples: list[Example]) -> str:
         arrays = (array.tobytes() for array in example if array is not None)
         digest.update(b"\xff".join(arrays) + b"\xff" * 4)
     return digest.hexdigest()
+
+
+class _RowFiles(NamedTuple):
+    """These are the URLs of a run's files, and what to tell the user of any that are left out."""
+
+    trained: list[str]
+    held_out: list[str]
+    notes: list[str]
+
+
+def _find_row_files(config: TrainConfig) -> _RowFiles:
+    listing, held_out = list_files(paths_in(config.data), "data", is_trained_on=True), []
+    if paths := paths_in(config.validation_data):
+        held_out = [file.url for file in list_files(paths, "validation_data").files]
+    notes = []
+    for reason, all_files in listing.left_out.items():
+        if not (files := [file for file in all_files if file.url not in held_out]):
+            continue
+        found = f"{len(files):,} file(s), such as {some_names(files)},"
+        if reason in _DOUBTS:
+            raise SgtError(f"data: {found} {_DOUBTS[reason]}. List the files to train on.")
+        notes.append(f"data: not reading {found} {_WHY_NOT_READ[reason]}.")
+    urls = [file.url for file in listing.files]
+    trained = [url for url in urls if url not in held_out] or urls
+    if len(trained) < len(urls):
+        notes.append("data: not training on the files that `validation_data` names.")
+    return _RowFiles(trained, held_out, notes)

@@ -20,8 +20,7 @@ from sgt_ray.training.chat.chat_template import with_template
 from sgt_ray.training.chat.conversations import LIKELY_COLUMNS, Conversation, conversation_in
 from sgt_ray.training.chat.encoding import Chat, Encoded
 from sgt_ray.training.chat.prompts import Template, encode_plainly
-from sgt_ray.training.data.row_counts import Counts, lost_rows
-from sgt_ray.training.data.row_doubts import Doubts
+from sgt_ray.training.data.row_checks import Counts, Doubts, lost_rows
 
 
 class SFTDataset(Dataset):

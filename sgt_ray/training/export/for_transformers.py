@@ -12,13 +12,14 @@ from sgt_ray.blocks.manifest import CARD
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.export.card import write_card
 from sgt_ray.training.export.tokenizer import class_to_load, exported_tokenizer
-from sgt_ray.training.export.version_4 import for_version_4
 from sgt_ray.training.library import explaining, transformers
 from sgt_ray.training.objectives import prompting_for
 from sgt_ray.training.run import lineage
 from sgt_ray.training.tokenizing import with_stop_ids
 
 _CONFIG = "config.json"
+_BY_LAYER = {"modernbert-decoder": ("global_rope_theta", "local_rope_theta")}
+_USUALLY_BY_LAYER = ("rope_theta", "rope_local_base_freq")
 
 
 def write_transformers(checkpoint: Checkpoint, folder: Path, dtype: str) -> list[str]:
@@ -50,7 +51,7 @@ def write_transformers(checkpoint: Checkpoint, folder: Path, dtype: str) -> list
     for weights in folder.glob("*.safetensors"):  # Their library lets only the owner read them.
         with suppress(OSError):  # Some network disks have no modes.
             shutil.copymode(folder / _CONFIG, weights)
-    _add_to(folder / _CONFIG, for_version_4(json.loads((folder / _CONFIG).read_bytes())))
+    _add_to(folder / _CONFIG, _for_transformers_4(json.loads((folder / _CONFIG).read_bytes())))
     _add_to(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
     loading = class_to_load(folder, tokenizer)
     facts = type(model).__name__, model.num_parameters(), prompting.is_tuned, prompting.stop_text
@@ -64,3 +65,30 @@ def write_transformers(checkpoint: Checkpoint, folder: Path, dtype: str) -> list
 
 def _add_to(file: Path, keys: dict[str, Any]) -> None:
     file.write_text(json.dumps(json.loads(file.read_bytes()) | keys, indent=2) + "\n")
+
+
+def _for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
+    """Give the keys to add to a config.json, so that programs on transformers 4 find its RoPE.
+
+    They know nothing of `rope_parameters`, and would take their defaults.
+    """
+    if isinstance(text := config.get("text_config"), dict):
+        return {"text_config": text | _for_transformers_4(text)}
+    rope, kind = config.get("rope_parameters") or {}, config.get("model_type")
+    of_full, of_sliding = _BY_LAYER.get(str(kind), _USUALLY_BY_LAYER)
+    keys: dict[str, Any] = {}
+    if sliding := rope.get("sliding_attention"):
+        keys[of_sliding] = sliding["rope_theta"]
+    if "_sliding_window_pattern" in config:
+        keys["sliding_window_pattern"] = config["_sliding_window_pattern"]
+    rope = rope.get("full_attention") or sliding or rope
+    if "rope_theta" not in rope:
+        return keys
+    keys[of_full] = rope["rope_theta"]
+    if rope.get("rope_type", "default") != "default":
+        keys["rope_scaling"] = rope
+    if "partial_rotary_factor" in rope:
+        keys["partial_rotary_factor"] = rope["partial_rotary_factor"]
+    if kind == "gpt_neox":
+        keys |= {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope["partial_rotary_factor"]}
+    return keys

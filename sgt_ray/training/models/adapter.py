@@ -3,7 +3,7 @@
 import inspect
 import json
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from sgt_ray.errors import SgtError
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.library import explaining, transformers
-from sgt_ray.training.models.adapter_roles import roles_in
 from sgt_ray.training.models.parameters import names_by_layer, place, without_weights
 from sgt_ray.training.models.protocol import (
     FLEX_MIN_HEAD_SIZE,
@@ -229,7 +228,7 @@ class Adapter(LanguageModel):
         return replace(self._head, weight=last.weight, bias=last.bias).fitted()
 
     def roles(self) -> dict[str, Role]:
-        return {PREFIX + name: role for name, role in roles_in(self.inner, self.layers).items()}
+        return {PREFIX + name: role for name, role in _roles_in(self.inner, self.layers).items()}
 
     def recompute_layers(self) -> None:
         with explaining("activation_checkpointing"):
@@ -313,3 +312,29 @@ def _layers_of(model: Any) -> list[nn.Module]:
 def _balance_weight(model: Any) -> float | None:
     """What transformers multiplies the balancing loss by. None where it takes no such loss."""
     return getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
+
+
+def _roles_in(model: Any, layers: Iterable[nn.Module]) -> dict[str, Role]:
+    tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    roles = {weight: Role("embedding") for table in tables for weight in table.parameters()}
+    products = nn.Linear, transformers().pytorch_utils.Conv1D
+    for name, module in (named for layer in layers for named in layer.named_modules()):
+        if isinstance(module, products):
+            roles[module.weight] = _product(name.rpartition(".")[2], module, model.config)
+        elif name.endswith("experts"):  # Each such weight is a stack with a matrix for each expert.
+            roles |= {w: Role("matrix") for w in module.parameters(recurse=False) if w.dim() == 3}
+    return {name: roles.get(weight, Role("other")) for name, weight in model.named_parameters()}
+
+
+def _product(name: str, module: Any, config: Any) -> Role:
+    """Matrices that are fused side by side are told apart. Those mixed head by head are not."""
+    config, dim = config.get_text_config(), 0 if isinstance(module, nn.Linear) else 1
+    outputs, inputs = module.weight.shape[dim], module.weight.shape[1 - dim]
+    if name == "gate_up_proj":
+        return Role("matrix", (outputs // 2,) * 2)
+    if name == "c_attn" and outputs == 3 * inputs:
+        return Role("matrix", (inputs,) * 3, dim)
+    if name == "qkv_proj" and (shared := getattr(config, "num_key_value_heads", None)):
+        keys = outputs * shared // (config.num_attention_heads + 2 * shared)
+        return Role("matrix", (outputs - 2 * keys, keys, keys))
+    return Role("matrix")

@@ -1,8 +1,9 @@
-"""What only a whole file of rows shows: content that is left out, or that may mean two things."""
+"""What only a whole file of fine-tuning rows shows: rows and content that would be lost."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from sgt_ray.allow import Refusal
 from sgt_ray.sources.tables import Row, parse_nested
@@ -11,10 +12,51 @@ from sgt_ray.tokenizer.sameness import loss_of
 from sgt_ray.training.chat.conversations import Conversation
 from sgt_ray.training.chat.messages import truth_of
 
+_MOST_CUT, _MOST_WITHOUT_ANSWER = 0.05, 0.5
 _CHECKED_ROWS = 1000
 _FOR_A_COLUMN = "Join it with the prompt or the answer, or remove it."
 _FOR_A_PART = "Use a `chat_template` that writes it, or put it in a message's `content`."
 _PYTHON_NOTATION = re.compile(r"[\[{]+'")
+
+
+@dataclass
+class Counts:
+    """These say what became of a file's rows."""
+
+    rows: int = 0
+    cut: int = 0
+    dropped: int = 0
+    """Rows without a target."""
+    out_of_reach: int = 0
+    """Those among them whose first answer starts past the end, or whose prompt is over its cap."""
+    unwanted: int = 0
+    """Those among them that say themselves that they are not to be learnt."""
+
+    def __str__(self) -> str:
+        reasons = {
+            "because it starts too late to fit": self.out_of_reach,
+            "as marked": self.unwanted,
+        }
+        among = ", ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
+        return (
+            f"{self.rows:,} rows: {self.cut:,} cut to fit, "
+            f"{self.dropped:,} dropped for having no answer{f' ({among})' if among else ''}"
+        )
+
+
+def lost_rows(counts: Counts, name: str, mend: str) -> Iterator[Refusal]:
+    """`mend` says how all rows would fit."""
+    wanted = counts.rows - counts.unwanted
+    if (lost := counts.cut + counts.out_of_reach) > _MOST_CUT * wanted:
+        danger = (
+            f"{name}: {lost:,} of {wanted:,} rows would be cut or dropped for their length, and "
+            "teach no end of an answer."
+        )
+        yield Refusal("lost_rows", danger, mend)
+    empty = counts.dropped - counts.out_of_reach - counts.unwanted
+    if counts.dropped < counts.rows and empty > _MOST_WITHOUT_ANSWER * wanted:
+        danger = f"{name}: {empty:,} of {wanted:,} rows have no answer."
+        yield Refusal("lost_rows", danger, "Check `answer_field`, or remove them.")
 
 
 class Doubts:
