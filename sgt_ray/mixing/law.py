@@ -100,8 +100,6 @@ def cross_validate(weights: np.ndarray, losses: np.ndarray) -> np.ndarray:
 
 def rank_correlation(predicted: np.ndarray, measured: np.ndarray) -> float:
     """Spearman's: 1 for the same order, and about 0 for a guess."""
-    return (
-        float(spearmanr(predicted, measured).statistic)
-        if np.ptp(predicted) * np.ptp(measured)
-        else 0
-    )
+    if not (np.ptp(predicted) and np.ptp(measured)):  # Equal values have no order.
+        return 0
+    return float(spearmanr(predicted, measured).statistic)

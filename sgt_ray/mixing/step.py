@@ -158,8 +158,8 @@ def _runner(
     proxy, val = search.proxy, HeldOut.of_blocks(sample.open_split("val"))
     encoder = Encoder(sample.tokenizer())
     text = judging_text(val, search.files, encoder, search.judging_tokens)
-    for name in search.importance.keys() - {one.source for one in text}:
-        raise SgtError(f"{name!r} has no document to spare, so it cannot be a target.")
+    if missing := search.importance.keys() - {one.source for one in text}:
+        raise SgtError(f"{min(missing)!r} has no document to spare, so it cannot be a target.")
     for file in search.files.values():
         refuse_trained_on(file, sample, encoder)
 
@@ -222,7 +222,8 @@ def _remarks(
     recipe = search.recipe
     remarks = [f"{name}: {one}" for name, file in search.files.items() for one in file.remarks]
     remarks += lone_documents([one for one in train.text if one.source in search.importance])
-    remarks += [SECRETS_LEFT_OUT] if has_secrets(recipe) else []
+    if has_secrets(recipe):
+        remarks.append(SECRETS_LEFT_OUT)
     if proposal is None:
         return remarks
     if not limits.allow_own:

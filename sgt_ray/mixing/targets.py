@@ -76,8 +76,8 @@ def refuse_trained_on(target: HeldOut, sample: Blocks, encoder: Encoder) -> None
             "train on them. Name the file under `decontaminate`, or take them out of it."
         )
     in_both = files_in_both(sample.manifest, target.origins)
-    for file in (one for one in sample.manifest.inputs if one.rows is None):
-        if in_both(file.shard):
+    for file in sample.manifest.inputs:
+        if file.rows is None and in_both(file.shard):  # The sample did not read it.
             raise SgtError(
                 f"--target {target.name} is not held out: the source {file.source!r} reads "
                 f"{file.shard}. So the recipe would train on it. Move it out of that source."

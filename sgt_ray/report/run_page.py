@@ -67,12 +67,14 @@ def _chart(
         if points := [(line["step"], line[name]) for line in lines if name in line]:
             marker = "." if len(points) <= _MOST_DOTS else ""
             [curve] = axes.plot(*zip(*points, strict=True), marker=marker, linewidth=1.2)
-            legend += [(curve, terminal.printable(label)[:30])] if label else []
+            if label:
+                legend.append((curve, terminal.printable(label)[:30]))
     for name, start in stages.items():
         axes.axvline(start, color="black", linewidth=1)
         axes.text(start, 1.02, terminal.printable(name)[:30], transform=axes.get_xaxis_transform())
     marks = [axes.axvline(step, color="grey", linestyle=":", linewidth=1) for step in restarts]
-    legend += [(mark, "restart") for mark in marks[:1]]
+    if marks:
+        legend.append((marks[0], "restart"))
     axes.set(xlabel="step", xlim=(0, lines[-1]["step"] * 1.01))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if "gradient_norm" in labels:

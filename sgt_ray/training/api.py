@@ -36,7 +36,8 @@ def train(
     `KeyboardInterrupt` or `SystemExit`.
     """
     config = config if isinstance(config, TrainConfig) else TrainConfig.load(config)
-    (rank, world), note = rank_and_world(), Progress(quiet).note
+    rank, world = rank_and_world()
+    note = Progress(quiet).note
     if (config.workers or world) != world:
         raise SgtError(
             f"The config has `workers: {config.workers}`, and train() runs in {world} process(es). "
@@ -49,8 +50,9 @@ def train(
             raise SgtError(f"Another run is writing {config.output}.")
         device, report = torch.device(device or device_for(config)), report or (lambda _: None)
         remarks, stopped_by = loop.run_on_this_rank(config, device, report, note, stop)
-    for text in remarks if rank == 0 else ():
-        note(text)
+    if rank == 0:
+        for text in remarks:
+            note(text)
     if reason := stop.asked or stopped_by:
         reason.pass_on()
 

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def without_targets(cls) -> "Batch":
-        return cls(*torch.tensor([[[0, 0]], [[IGNORE, IGNORE]]]))
+        return cls(torch.tensor([[0, 0]]), torch.tensor([[IGNORE, IGNORE]]))
 
     def to(self, device: torch.device) -> "Batch":
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
@@ -38,7 +38,8 @@ class Batch(NamedTuple):
     def with_segments(self, starts: Tensor) -> "Batch":
         """Start a segment, whose positions count from 0, at each token where `starts` is true."""
         places = torch.arange(starts.shape[1])
-        positions = places - (places * starts).cummax(1).values
+        latest_start = torch.where(starts, places, 0).cummax(1).values
+        positions = places - latest_start
         return self._replace(positions=positions, segments=starts.cumsum(1))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
@@ -55,7 +56,8 @@ def shifted(
     least `width` tokens wide.
     """
     ids = padded(rows, 0, width + 1)
-    labels = np.where(padded(is_target or [row >= 0 for row in rows], 0, width + 1), ids, IGNORE)
+    is_target = is_target or [np.ones(len(row), bool) for row in rows]
+    labels = np.where(padded(is_target, 0, width + 1), ids, IGNORE)
     return Batch(torch.from_numpy(ids[:, :-1]), torch.from_numpy(labels[:, 1:]))
 
 

@@ -188,10 +188,8 @@ class Sft(Settings):
 
     @model_validator(mode="after")
     def _one_kind_of_template(self) -> Self:
-        for key in (
-            ("template", "prompt_max_len", "answer_max_len") if self.has_chat_template else ()
-        ):
-            if getattr(self, key) is not None:
+        for key in ("template", "prompt_max_len", "answer_max_len"):
+            if self.has_chat_template and getattr(self, key) is not None:
                 raise ValueError(f"`{key}` does not go with `chat_template`")
         return self
 
@@ -227,7 +225,7 @@ FIXED_KEYS = frozenset(
 )
 """These keys decide a run's state or its batches, so a resumed run must keep them."""
 STEP_KEYS = frozenset(["optimizer", "weight_decay", "z_loss", "clip", "document_mask"])
-"""These keys decide what a step does. A resumed run may change them, but for the optimizer's name."""
+"""These keys decide what a step does. A resumed run must keep only the optimizer's name."""
 SCHEDULE_KEYS = frozenset(
     [
         "steps",

@@ -54,8 +54,9 @@ def run_on_this_rank(
         run = Run.prepare(config, rank, world, stages=stages, objective=objective)
         if rank == 0:
             run.start.choice.record()
-        for text in run.notes if run.start.choice.faults or not run.is_finished else ():
-            note(text)
+        if run.start.choice.faults or not run.is_finished:
+            for text in run.notes:
+                note(text)
         if run.is_finished:
             note(run.why_finished)
             return Outcome(run.remarks)
@@ -100,9 +101,10 @@ def _stepper(run: Run, device: torch.device, note: Callable[[str], None]) -> Ste
         vocab_size=objective.vocab_size,
         old_pieces=run.old_pieces,
     )
-    largest = partial(objective.largest_batch, multiple=hardware.width_multiple(device))
-    for text in fit_to_memory(stepper, run.config, largest) if run.steps else ():
-        note(text)
+    if run.steps:
+        largest = partial(objective.largest_batch, multiple=hardware.width_multiple(device))
+        for text in fit_to_memory(stepper, run.config, largest):
+            note(text)
     return stepper
 
 
@@ -159,12 +161,10 @@ def _take_steps(
         reason = agree_to_stop() if done < run.steps else None
         meter.add(lengths, arrived - started, time.perf_counter() - started)
 
-        is_due, validates, saves = (
-            done % every == 0 or done == run.steps
-            for every in (config.log_every, config.validate_every, config.checkpoint_every)
-        )
-        saves = saves or done in run.forks or bool(reason)
-        is_logged = is_due or validates or saves or step == run.start.step
+        is_last, is_first = done == run.steps, step == run.start.step
+        validates = is_last or done % config.validate_every == 0
+        saves = is_last or done % config.checkpoint_every == 0 or done in run.forks or bool(reason)
+        is_logged = is_first or validates or saves or done % config.log_every == 0
         metrics = {"step": done, "loss": loss, "gradient_norm": norm}
         if validates:
             with meter.pause("validation"):

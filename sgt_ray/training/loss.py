@@ -60,7 +60,8 @@ class CrossEntropy:
         total = _InChunks.apply(self, head, labels[targets], states, head.weight, head.bias)
         if (balance := hidden.balance_loss) is None:
             return total
-        return total + (labels != IGNORE).sum() * (balance - balance.detach()).float()
+        only_its_gradient = (balance - balance.detach()).float()  # Its value is 0.
+        return total + (labels != IGNORE).sum() * only_its_gradient
 
 
 class _InChunks(torch.autograd.Function):

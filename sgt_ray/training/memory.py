@@ -34,17 +34,17 @@ def fit_to_memory(
     rows = config.global_batch // rank_and_world()[1]
     size = min(stepper.micro_batch, rows)
     needed, room = _measure(stepper, largest(size))
-    holds = not weights.bytes_to_hold or needed + weights.bytes_to_hold <= room
-    room -= weights.bytes_to_hold if holds else 0
+    fits_gathered = not weights.bytes_to_hold or needed + weights.bytes_to_hold <= room
+    if fits_gathered:
+        room -= weights.bytes_to_hold
+    notes = []
     if is_auto:
         size = _most_rows(lambda count: _measure(stepper, largest(count))[0], needed, room, rows)
         stepper.micro_batch = size
-    if holds:
+        notes.append(f"micro_batch: {size:,} of a worker's {rows:,} sequences at a time.")
+    if fits_gathered:
         weights.hold()
-    notes = (
-        [f"micro_batch: {size:,} of a worker's {rows:,} sequences at a time."] if is_auto else []
-    )
-    if not holds and size < rows:
+    elif size < rows:
         notes.append("The whole model does not fit, so it is gathered for each micro-batch.")
     return notes
 

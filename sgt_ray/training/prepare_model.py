@@ -49,8 +49,9 @@ def prepare_model(
     torch.manual_seed(config.seed)
     stored = shape.fitted_to(origin.weight_names()) if origin else shape
     model = (stored.grown(vocab_size) if vocab_size > stored.vocab_size else stored).empty()
-    for name, role in model.roles().items() if config.freeze else ():
-        model.get_parameter(name).requires_grad_(role.kind == "embedding")
+    if config.freeze:
+        for name, role in model.roles().items():
+            model.get_parameter(name).requires_grad_(role.kind == "embedding")
     if config.activation_checkpointing:
         model.recompute_layers()
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from sgt_ray import storage, terminal
 from sgt_ray.cluster import Connection, Link, Note, refuse_job_folder
@@ -26,7 +26,14 @@ from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.stopping import Outcome, Reason, Stop
 
-Event = str | bool | Outcome
+
+class _IsTraining(NamedTuple):
+    """The workers send this as they begin to take steps, and again when they have failed."""
+
+    value: bool
+
+
+Event = str | _IsTraining | Outcome
 """What the command hears from Ray: a note, whether steps are being taken, or the end."""
 
 _RAY_TRAIN_SETTINGS = {
@@ -99,8 +106,8 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
                 for event in link.stream(_fit_with_restarts, job):
                     if isinstance(event, str):
                         progress.note(event)
-                    elif isinstance(event, bool):
-                        stop.is_training = event
+                    elif isinstance(event, _IsTraining):
+                        stop.is_training = event.value
                     elif event.stopped_by:
                         outcome = event
         return Checkpoint.open(config.output), outcome
@@ -204,7 +211,7 @@ def _fit(job: _Job, scaling: Any, notes: str, tell: Callable[[Event], None]) -> 
                 ) from None
             if failures > config.max_restarts:
                 raise SgtError(f"Training failed {failures} time(s) in a row:\n{error}") from None
-            tell(False)
+            tell(_IsTraining(False))
             when = "" if hasattr(error, "worker_failures") else " as it started"
             tell(f"A worker failed{when}. Restarting from {start}.")
 
@@ -217,7 +224,7 @@ class _StopOnRay(Stop):
         self._key, self._tell = job.stop_key, tell
 
     def begin_training(self) -> None:
-        self._tell(True)
+        self._tell(_IsTraining(True))
 
     def reason(self) -> Reason | None:
         from sgt_ray.cluster import ray_internals

@@ -38,9 +38,12 @@ class Schedule:
         is_open = config.schedule == "wsd" and min(len(spans[0]) // 10, 100) < steps
         length = len(spans[0]) if is_open else steps
         decay_from = None if config.decay_from is None else _step_of(config, stages)
-        usual = min(length // 10, 100, length if decay_from is None else decay_from)
-        usual = usual if warmed_up is None else warmed_up
-        warmup = usual if config.warmup_steps is None else config.warmup_steps
+        if config.warmup_steps is not None:
+            warmup = config.warmup_steps
+        elif warmed_up is not None:
+            warmup = warmed_up
+        else:
+            warmup = min(length // 10, 100, length if decay_from is None else decay_from)
         final_share = config.final_learning_rate_share
         return cls(config.schedule, config.learning_rate, final_share, warmup, steps, decay_from)
 

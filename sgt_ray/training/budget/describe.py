@@ -37,7 +37,9 @@ def describe(run: Estimate) -> str:
 
 
 def _hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}" if hours >= 0.01 else "0"
+    if hours >= 10:
+        return f"{hours:,.0f}"
+    return f"{hours:.2g}" if hours >= 0.01 else "0"
 
 
 def _cells(size: Size) -> list[str]:

@@ -181,7 +181,8 @@ def _from_the_config(config: TrainConfig, blocks: Blocks | None) -> _Outline:
         shape, tokenizer = as_changed(origin.shape, config), tokenizer or origin.tokenizer()
     else:
         shape = shape_of(config, blocks.vocab_size if blocks else _USUAL_VOCAB_SIZE)
-        assumptions += [] if blocks else [f"The vocabulary is {_USUAL_VOCAB_SIZE:,}, as GPT-2's."]
+        if not blocks:
+            assumptions.append(f"The vocabulary is {_USUAL_VOCAB_SIZE:,}, as GPT-2's.")
     if (steps := config.steps) is None:
         tokens = _USUAL_TOKENS_A_PARAMETER * shape.parameters
         if blocks:

@@ -59,11 +59,13 @@ class _Reading:
 
     def take(self, names: Iterable[str], even_if_empty: bool = False) -> str | None:
         there = [name for name in names if name in self.left]
-        filled = list(filter(self.row.has, there))
-        for name in (filled or there * even_if_empty)[:1]:
-            del self.left[name]
-            return name
-        return None
+        candidates = list(filter(self.row.has, there))
+        if not candidates and even_if_empty:
+            candidates = there
+        if not candidates:
+            return None
+        del self.left[candidates[0]]
+        return candidates[0]
 
     def text(self, name: str) -> str:
         """Passages that come as a list are joined."""
@@ -88,7 +90,7 @@ class _Reading:
 
 def conversation_in(row: Row, prompt_field: str | None, answer_field: str | None) -> Conversation:
     reading, is_named = _Reading(row), bool(prompt_field or answer_field)
-    if name := None if is_named else reading.take(_MESSAGES):
+    if not is_named and (name := reading.take(_MESSAGES)):
         messages = messages_in(row, name)
     elif not is_named and row.fields.keys() & _MESSAGES and not row.fields.keys() & _ANSWERS:
         messages = []
@@ -119,8 +121,10 @@ def _exchange(
     usual = ("output", *_ANSWERS) if "instruction" in row.fields else _ANSWERS
     answers = reading.take([column(answer_field)] if answer_field else (), even_if_empty=True)
     asks = reading.take([column(prompt_field)] if prompt_field else _PROMPTS, even_if_empty=True)
-    asks = asks or (None if prompt_field else reading.take(["input"], even_if_empty=True))
-    answers = answers or (None if answer_field else reading.take(usual, even_if_empty=True))
+    if not (asks or prompt_field):
+        asks = reading.take(["input"], even_if_empty=True)
+    if not answer_field:
+        answers = reading.take(usual, even_if_empty=True)
     if not (asks and answers):
         named = [repr(column(name)) for name in (prompt_field, answer_field) if name]
         raise row.lacks(" and ".join([*named, "the other side"][:2]) if named else _EXPECTED)
@@ -177,7 +181,8 @@ def _is_wanted(reading: _Reading) -> bool:
     is_verdict = truth_of(fields.get("label"), with_numbers="completion" in fields) is not None
     names = ["weight", "kto_tag", *(["label"] if is_verdict else [])]
     taken = [name for name in names if reading.take([name])]
-    return all([is_taught(reading.row, name, fields[name]) for name in taken])  # noqa: C419
+    verdicts = [is_taught(reading.row, name, fields[name]) for name in taken]  # Checks them all.
+    return all(verdicts)
 
 
 def _is_said(value: object, messages: list[Message]) -> bool:

@@ -63,12 +63,14 @@ def as_parts(value: object) -> list[Mapping[str, Any]]:
 def said(row: Row, content: object) -> Message:
     """The `content` of a message, and its `reasoning_content` if a part holds a thought."""
     if parts := as_parts(content):
-        texts = {True: "", False: ""}
+        spoken = thought = ""
         for part in parts:
-            texts[part.get("type") in _THOUGHTS] += part.get("text") or part.get("thinking") or ""
-        return {"content": texts[False]} | (
-            {"reasoning_content": texts[True]} if texts[True] else {}
-        )
+            text = part.get("text") or part.get("thinking") or ""
+            if part.get("type") in _THOUGHTS:
+                thought += text
+            else:
+                spoken += text
+        return {"content": spoken, "reasoning_content": thought} if thought else {"content": spoken}
     if isinstance(content, str | int | float):
         return {"content": str(content)}
     if content in (None, []):
@@ -113,10 +115,8 @@ def _message(row: Row, name: str, given: Any) -> Message:
     if speaker == "function_call":  # ShareGPT's is a call, or several, as JSON.
         calls = Row(row.place, {speaker: content}).nested(speaker)
         listed = calls if isinstance(calls, list) else [calls]
-        content, message["tool_calls"] = (
-            "",
-            [{"type": "function", "function": one} for one in listed],
-        )
+        message["tool_calls"] = [{"type": "function", "function": one} for one in listed]
+        content = ""
     elif _ROLES[speaker] in ("tool", "ipython") and not (
         isinstance(content, str) or as_parts(content)
     ):
@@ -127,7 +127,8 @@ def _message(row: Row, name: str, given: Any) -> Message:
         calls = Row(row.place, {"tool_calls": calls}).nested("tool_calls")
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]
     weights = [is_taught(row, key, message.pop(key)) for key in _WHETHER_TAUGHT if key in message]
-    message |= {} if all(weights) else {"weight": 0}
+    if not all(weights):
+        message["weight"] = 0
     return {"role": _ROLES[speaker], **said(row, content), **message}
 
 
@@ -136,7 +137,9 @@ def truth_of(value: object, with_numbers: bool = True) -> bool | None:
     written = str(value).strip().lower().removesuffix(".0")
     if written in ("0", "1"):
         return written == "1" if with_numbers else None
-    return True if written in _TRUE else False if written in _FALSE else None
+    if written in _TRUE:
+        return True
+    return False if written in _FALSE else None
 
 
 def is_taught(row: Row, name: str, value: object) -> bool:

@@ -103,7 +103,7 @@ class Turns:
         """Those before the next turn's opener. After an answer, that may serve as the first."""
         tokens = list(self._tokens.finditer(text, start))
         opened = next((at for at, one in enumerate(tokens) if one[0] == self._opener), len(tokens))
-        return tokens[: max(opened, kind != "tool_calls")]
+        return tokens[: opened if kind == "tool_calls" else max(opened, 1)]
 
 
 def is_written_by(part: Part, message: int) -> bool:

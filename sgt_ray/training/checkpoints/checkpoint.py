@@ -196,6 +196,7 @@ class Checkpoint:
 
 
 def _sha256(url: str) -> str:
+    """Hash a file. Unlike `storage.sha256`, this reads S3 over many connections at once."""
     if storage.is_local(url):
         return storage.sha256(storage.stat(url))
     digest = hashlib.sha256()

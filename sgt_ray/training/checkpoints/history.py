@@ -93,9 +93,10 @@ def refuse_others_files(output: str, steps: range) -> None:
     """Refuse if a checkpoint of one of these steps could replace a file that we did not write."""
     folders = _folders(output)
     for url, names in folders.items():
-        if _step_of(url) in steps and url == url_of(output, _step_of(url)):
-            for name in set(filter(_WRITTEN.fullmatch, names)) - {*_own_files(url, folders)}:
-                raise ownership.not_ours(f"{url}/{name}", "choose another `output`")
+        if _step_of(url) not in steps or url != url_of(output, _step_of(url)):
+            continue
+        if others := set(filter(_WRITTEN.fullmatch, names)) - {*_own_files(url, folders)}:
+            raise ownership.not_ours(f"{url}/{min(others)}", "choose another `output`")
 
 
 def mark(faults: Mapping[str, str]) -> None:

@@ -28,7 +28,11 @@ from sgt_ray.training.distributed.ranks import rank_and_world
 T = TypeVar("T")
 
 _TOKENS_AT_A_TIME = 1 << 22
+_ARRAY_BLOCK_TOKENS = 100_000_000
+"""A plain array is shuffled as if it were blocks of this size."""
 _CACHE_BYTES = 8_000_000_000
+_HAS_WORKERS, _LOADED_STEP = 0, 1
+"""The places in the tensor that a loader shares with a DataLoader's workers."""
 
 
 def rank_rows(global_batch: int, rank: int, world_size: int) -> slice:
@@ -123,7 +127,7 @@ class BlockLoader(IterableDataset):
         """How far this process's iteration has come from `start_step`."""
         with torch.inference_mode(False):
             self._shared = torch.tensor([0, -1], device="cpu").share_memory_()
-        """With a DataLoader's workers: whether they serve, and any step that was loaded."""
+        """Whether a DataLoader's workers serve, and the step of a loaded state or -1."""
         self._follows_main = True
 
     def _rows(self) -> slice:
@@ -155,18 +159,19 @@ class BlockLoader(IterableDataset):
     def set_gains(self, gains: Sequence[tuple[int, int]]) -> None:
         """See `StagedOrder`."""
         self._gains = [(count, step) for count, step in gains]
+        settings = self.seq_len, self._settings["global_batch"], self._settings["seed"]
         if isinstance(self._tokens, Blocks):
-            self.order = self._tokens.order(**self._settings, gains=self._gains)
+            self.order = self._tokens.order(*settings, self._gains)
         else:
-            self.order = StagedOrder(
-                {"": len(self._tokens)}, 100_000_000, **self._settings, gains=()
-            )
+            self.order = StagedOrder({"": len(self._tokens)}, _ARRAY_BLOCK_TOKENS, *settings, ())
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         worker, self._served = get_worker_info(), 0
-        self._shared[0] = bool(worker)
-        if worker and self._follows_main and self._shared[1] >= 0:  # It may be a persistent one.
-            self.start_step = int(self._shared[1])
+        self._shared[_HAS_WORKERS] = bool(worker)
+        if (
+            worker and self._follows_main and self._shared[_LOADED_STEP] >= 0
+        ):  # It may be a persistent one.
+            self.start_step = int(self._shared[_LOADED_STEP])
         turn, turns = (worker.id, worker.num_workers) if worker else (0, 1)
         stop = sys.maxsize if self.stop_step is None else self.stop_step
         steps = range(self.start_step + turn, stop, turns)
@@ -181,7 +186,7 @@ class BlockLoader(IterableDataset):
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The place after the last batch that was served, or after `step` steps."""
-        if step is None and self._shared[0] and not get_worker_info():
+        if step is None and self._shared[_HAS_WORKERS] and not get_worker_info():
             raise SgtError(
                 "A DataLoader's workers read ahead in copies of this loader, so it cannot know how "
                 "many batches were used. Tell it: state_dict(step=STEPS_DONE)."
@@ -213,7 +218,7 @@ class BlockLoader(IterableDataset):
         self.start_step, self._served = step, 0
         self._follows_main = not get_worker_info()
         if self._follows_main:
-            self._shared[0], self._shared[1] = 0, step
+            self._shared[_HAS_WORKERS], self._shared[_LOADED_STEP] = 0, step
 
     def positions(self, step: int) -> np.ndarray:
         """Where this rank's sequences of a step start in the stream."""

@@ -50,7 +50,8 @@ class MLMCollator:
 
     def __call__(self, rows: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         worker = get_worker_info()
-        slot, calls = worker.id % _MAX_WORKERS + 1 if worker else 0, self._calls.numpy()
+        slot = worker.id % _MAX_WORKERS + 1 if worker else 0
+        calls = self._calls.numpy()
         calls[slot] += 1
         ids = self._stack(rows)
         draws = np.random.default_rng([slot, calls[slot], self.seed]).random(ids.shape)

@@ -25,7 +25,8 @@ def pack(lengths: Sequence[int], order: Iterable[int], size: int) -> list[list[i
         while waiting and not sums[-1] >> room and passed_over < _MOST_PASSED_OVER:
             candidates.append(waiting.popleft())
             sums.append((sums[-1] | sums[-1] << lengths[candidates[-1]]) & (2 << room) - 1)
-            passed_over += sums[-1].bit_length() == sums[-2].bit_length()
+            if sums[-1].bit_length() == sums[-2].bit_length():  # It gives no better filling.
+                passed_over += 1
         wanted = sums[-1].bit_length() - 1
         for candidate, without_it in zip(reversed(candidates), reversed(sums[:-1]), strict=True):
             if without_it >> wanted & 1:

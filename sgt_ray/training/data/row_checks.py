@@ -78,7 +78,8 @@ class Doubts:
             self._labels.add(truth_of(row.fields["label"]))
         texts = [one["content"] for one in conversation.messages if isinstance(one["content"], str)]
         asked = (one["content"] for one in conversation.messages if one["role"] != "assistant")
-        self._without_prompt += not any(asked) and "messages" not in row.fields
+        if not any(asked) and "messages" not in row.fields:
+            self._without_prompt += 1
         if self._rows <= _CHECKED_ROWS:
             self._texts += texts
         if row.is_csv and any(_PYTHON_NOTATION.match(one) and parse_nested(one) for one in texts):

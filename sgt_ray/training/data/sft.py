@@ -89,8 +89,9 @@ class SFTDataset(Dataset):
             advice = "".join(f" {one.mend}" for one in self.refusals if one.name == "lost_rows")
             raise SgtError(f"{self._name} has no row with an answer ({self.counts}).{advice}")
         counts = [str(self.counts)] if self.counts.cut or self.counts.dropped else []
-        for text in [] if quiet else self.warnings + self.notes + counts:
-            logging.getLogger(__name__).warning("SFTDataset: %s", text)
+        if not quiet:
+            for text in self.warnings + self.notes + counts:
+                logging.getLogger(__name__).warning("SFTDataset: %s", text)
 
     def _read(
         self,
@@ -163,7 +164,9 @@ class SFTDataset(Dataset):
             self.counts.out_of_reach += is_cut
 
     def _how_to_fit(self) -> str:
-        mends = ["Raise or remove `prompt_max_len` and `answer_max_len`."] * any(self._caps)
+        mends = []
+        if any(self._caps):
+            mends.append("Raise or remove `prompt_max_len` and `answer_max_len`.")
         if (needed := self._longest) > self.max_length:
             mends.append(f"`seq_len: {needed - 1}` holds them all, as does max_length={needed}.")
         return " ".join(mends)

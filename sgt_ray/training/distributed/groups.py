@@ -27,7 +27,8 @@ def patient_groups(default_group: object) -> list[Any]:
 def _on_the_ranks_network() -> Iterator[None]:
     """Left alone, Gloo takes the address of the host's name, which is often loopback."""
     name = None if _SETTING in os.environ else interface_to(os.environ.get("MASTER_ADDR"))
-    os.environ.update({_SETTING: name} if name else {})
+    if name:
+        os.environ[_SETTING] = name
     try:
         yield
     finally:

@@ -33,7 +33,8 @@ def from_each_rank(value: T, world: int, in_background: bool = False) -> list[T]
     """No timeout ends this wait, so a rank may first take hours over a download."""
     values: list[Any] = [value] * world
     if world > 1:
-        dist.all_gather_object(values, value, patient_groups(dist.group.WORLD)[in_background])
+        main, background = patient_groups(dist.group.WORLD)
+        dist.all_gather_object(values, value, background if in_background else main)
     return values
 
 

@@ -64,15 +64,18 @@ class Replicated(Weights):
 
     def _send(self, only_if_full: bool) -> None:
         """Every rank sends the buckets in the same order, whichever weights it has used."""
-        for names, bucket in self._buckets[len(self._sent) :] if self._world > 1 else ():
+        if self._world == 1:
+            return
+        for names, bucket in self._buckets[len(self._sent) :]:
             if only_if_full and not names <= self._arrived:
                 return
             self._sent.append(dist.all_reduce(bucket, async_op=True))
 
     def finish_loading(self) -> None:
         """Another CPU, or another torch, may have drawn other weights. Rank 0's count."""
-        for weight in self.master.values() if self._world > 1 else ():
-            dist.broadcast(weight, 0)
+        if self._world > 1:
+            for weight in self.master.values():
+                dist.broadcast(weight, 0)
         self._cast(self.master)
 
     def hold(self) -> None:
@@ -98,7 +101,9 @@ class Replicated(Weights):
 
     @torch.no_grad()
     def _cast(self, weights: dict[str, Tensor]) -> None:
-        for name, weight in weights.items() if self.dtype != torch.float32 else ():
+        if self.dtype == torch.float32:  # The copies are the master weights.
+            return
+        for name, weight in weights.items():
             self._copies[name].copy_(weight)
 
     def zero_gradients(self) -> None:

@@ -26,10 +26,9 @@ class Sharded(Weights):
         super().__init__(model, device, dtype)
         self._rank, self.shares = rank_and_world()
         self.gradient_scale = self.shares  # FSDP takes the mean over the ranks.
-        self.bytes_to_hold = sum(
-            weight.numel() * (dtype.itemsize + torch.float32.itemsize * weight.requires_grad)
-            for weight in model.parameters()
-        )
+        copies = sum(weight.numel() for weight in model.parameters())
+        gradients = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        self.bytes_to_hold = copies * dtype.itemsize + gradients * torch.float32.itemsize
         mesh = dist.device_mesh.init_device_mesh(device.type, (self.shares,))
         # The rotation's angles are inputs of a layer, and need their precision.
         policy = fsdp.MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)

@@ -37,7 +37,8 @@ def write_card(
     }
     base, start = provenance.base_model, ""
     if base:
-        header |= {"base_model": base.partition("@")[0]} if "/" in base else {}
+        if "/" in base:
+            header["base_model"] = base.partition("@")[0]
         start = f" It started from {as_markdown(base)}, whose own licence and data also apply."
     stopping = f", stop_strings={stop_text!a}, tokenizer=tokenizer" if stop_text else ""
     return f"""---
@@ -67,15 +68,19 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50{stopping})[0])
 
 def _run(run: Training) -> str:
     tokens = "" if run.tokens is None else f", {run.tokens:,} tokens"
-    title = f"\n### {_OBJECTIVES[run.objective]} on {as_markdown(run.data)}"
+    title = f"\n### {_OBJECTIVES.get(run.objective, 'Training')} on {as_markdown(run.data)}"
     title += f"\n\n{run.steps:,} steps{tokens}."
     if run.steps < (run.planned_steps or 0):
         title += f" That is before the end of the run, at step {run.planned_steps:,}."
     if not run.mixture:
-        return f"{title}{' Its sources and licences are not recorded.' * bool(run.steps)}\n"
+        return (
+            f"{title} Its sources and licences are not recorded.\n" if run.steps else f"{title}\n"
+        )
     has_stages = any(one.stage for one in run.mixture)
     lines = [["Stage", "Source", "Language", "Share", "Licence"], ["---"] * 5]
     for one in run.mixture:
         cells = one.stage, one.source, one.language or "", f"{one.share:.2%}"
         lines.append([*map(as_markdown, cells), as_markdown(one.license or "not stated")])
-    return f"{title}\n\n" + "".join(f"| {' | '.join(line[not has_stages :])} |\n" for line in lines)
+    if not has_stages:
+        lines = [line[1:] for line in lines]
+    return f"{title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -154,5 +154,5 @@ def _add_prompting(
     eos_id = tokenizer.eos_token_id if is_written else stop_ids[0]
     writer.add_eos_token_id(eos_id)
     writer.add_eot_token_id(stop_ids[0])
-    for id in [id for id in stop_ids[1:] if id != eos_id][:1]:
-        writer.add_eom_token_id(id)
+    if others := [id for id in stop_ids[1:] if id != eos_id]:
+        writer.add_eom_token_id(others[0])

@@ -32,12 +32,12 @@ def exported_tokenizer(prompting: Prompting) -> Any:
         }
         definition = json.dumps(for_pieces(json.loads(tokenizer.definition))).encode()
         tokenizer = replace(tokenizer, definition=definition)
-    for first in prompting.before if isinstance(prompting, PlainPrompting) else tokenizer.opening:
-        config |= {"bos_token": spell(first)}
-        return to_transformers(
-            replace(tokenizer, config=config), putting_first(spell(first), first)
-        )
-    return to_transformers(replace(tokenizer, config=config))
+    opening = prompting.before if isinstance(prompting, PlainPrompting) else tokenizer.opening
+    if not opening:
+        return to_transformers(replace(tokenizer, config=config))
+    first = opening[0]
+    config |= {"bos_token": spell(first)}
+    return to_transformers(replace(tokenizer, config=config), putting_first(spell(first), first))
 
 
 def _as_chat_template(template: Template) -> str:

@@ -66,10 +66,11 @@ class Comparison:
         for source in [*(sources if len(sources) > 1 else ()), None]:
             for number, group in enumerate(self.groups):
                 result = group.overall if source is None else group.sources[source]
-                yield ["" if number else source or "all", group.name, *result.cells()]
+                label = source or "all"
+                yield [label if number == 0 else "", group.name, *result.cells()]
 
     def settings(self) -> list[list[str]]:
-        return [[key, *map(_shown, values)] for key, values in self.differences.items()]
+        return [[key, *map(_cell, values)] for key, values in self.differences.items()]
 
     def __str__(self) -> str:
         parts = [terminal.table(self.HEADER, self.rows(), labels=2)]
@@ -85,14 +86,10 @@ class Comparison:
         write_page(url, "comparison.html", title="Which model is better", comparison=self)
 
 
-def _shown(value: Any) -> str:
-    return (
-        "-"
-        if value is None
-        else value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-    )
+def _cell(value: Any) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def compare(

@@ -82,9 +82,9 @@ def read_exam(
 
 def holds_text(rows: Rows, **how: Any) -> bool:
     """Whether a file of rows has documents, and is no exam."""
-    for row in read_rows(rows, [*_QUESTIONS, "text"], **how):
-        return "text" in row.fields and row.fields.keys().isdisjoint(_QUESTIONS + _LISTS)
-    return False
+    first = next(iter(read_rows(rows, [*_QUESTIONS, "text"], **how)), None)
+    columns = set() if first is None else set(first.fields)
+    return "text" in columns and columns.isdisjoint(_QUESTIONS + _LISTS)
 
 
 def _item(row: Row, prompt: str | None) -> _Item:
@@ -191,8 +191,8 @@ def _rights(items: Sequence[_Item], answers: str | None) -> list[int]:
 
     may_be_texts = isinstance(items[0].mark, str) and None not in read("text")
     own = ["label", "from0"] if _counts_from_0(items[0]) and not may_be_texts else ["label"]
-    for notation in () if answers else own:
-        if None not in (rights := read(notation)):
+    for notation in own:
+        if not answers and None not in (rights := read(notation)):
             return [right for right in rights if right is not None]
     readings = {notation: read(notation) for notation in ([answers] if answers else _NOTATIONS)}
     best = min(readings.values(), key=lambda rights: rights.count(None))

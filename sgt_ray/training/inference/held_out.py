@@ -107,12 +107,10 @@ class HeldOut:
 def lone_documents(documents: Sequence[Text]) -> list[str]:
     """A remark on the sources that have only one, if there are any."""
     lone = [name for name, count in Counter(one.source for one in documents).items() if count == 1]
+    if not lone:
+        return []
     listed = ", ".join(lone[:5]) + (", ..." if len(lone) > 5 else "")
-    return (
-        [f"What is said of {listed} rests on one document, and holds for that alone."]
-        if lone
-        else []
-    )
+    return [f"What is said of {listed} rests on one document, and holds for that alone."]
 
 
 def is_file_data(data: str) -> bool:

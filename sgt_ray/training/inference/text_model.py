@@ -100,9 +100,10 @@ class TextModel:
         random = torch.Generator().manual_seed(seed)
         cache: dict[Any, Any] = {}
         while True:
-            if len(ids) > self.context:  # The window slides, and every key and value changes.
+            if len(ids) > self.context:  # Every token moves, so its keys and values change.
                 cache.clear()
-            unread = torch.tensor([ids[-1 if cache else -self.context :]], device=self._device)
+            unread_ids = ids[-1:] if cache else ids[-self.context :]
+            unread = torch.tensor([unread_ids], device=self._device)
             scores = self._model.next_logits(unread, cache)[0].float().log_softmax(-1).cpu()
             scores, tokens = scores.topk(min(top_k, len(scores)) if temperature else 1)
             chances = (scores / (temperature or 1)).softmax(-1)
@@ -126,7 +127,8 @@ class TextModel:
                 f"a choice has {len(answered)} tokens, and the model's context {self.context}"
             )
         inputs, labels = (asked + answered)[:-1], [IGNORE] * (len(asked) - 1) + answered
-        batch = Batch(*torch.tensor([[inputs], [labels]])[..., -self.context :])
+        kept = slice(-self.context, None)
+        batch = Batch(torch.tensor([inputs[kept]]), torch.tensor([labels[kept]]))
         return -float(self.losses(batch).sum()), len(inputs) > self.context
 
 
@@ -134,7 +136,7 @@ def _find(name: str, must_be_final: bool) -> Checkpoint | Pretrained:
     """OWNER/MODEL is on the Hub, unless there is a folder OWNER."""
     path = os.path.expanduser(name)
     if (is_on_the_hub(name) or os.path.isdir(path)) and (published := Pretrained.find(path)):
-        for refusal in published_refusals(published, reads_weights=True):
+        if refusal := next(published_refusals(published, reads_weights=True), None):
             raise SgtError(f"{refusal.danger} {refusal.mend}")
         return published
     checkpoint, notes = (choose.final if must_be_final else choose.named)(name, FOR_WEIGHTS)

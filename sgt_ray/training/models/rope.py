@@ -36,7 +36,8 @@ def changed_rope(
         }
         usual = {key: value for key, value in usual.items() if key in _KEYS[scaling["rope_type"]]}
         rope = {key: rope[key] for key in _NOT_OF_THE_SCALING if key in rope} | usual | scaling
-        rope |= {"factor": float(rope["factor"])} if "factor" in rope else {}
+        if "factor" in rope:
+            rope["factor"] = float(rope["factor"])
     return rope | {"rope_theta": theta} if theta else rope
 
 

@@ -76,7 +76,8 @@ class Objective(ABC):
         """The same, with the number of tokens that each row has without its padding."""
         first_row = rank_rows(self.config.global_batch, self.rank, self.world).start
         examples = self.examples.of_step(step)
-        lengths = [max(len(example.ids) - self.causal, 0) for example in examples]
+        shift = 1 if self.causal else 0  # The last id is only a label.
+        lengths = [max(len(example.ids) - shift, 0) for example in examples]
         return self._batch_of(examples, multiple, step, first_row), lengths
 
     def validation(self, rows: int, multiple: int = 1) -> Iterator[tuple[Batch, torch.Tensor]]:
@@ -92,7 +93,7 @@ class Objective(ABC):
         """A made-up batch that takes as much memory as any of so many rows."""
         longest = self.config.seq_len + 1 if self.config.sft.pack else self.examples.longest
         ids = np.arange(longest) % self.vocab_size
-        batch = self._batch_of([Example(ids, ids >= 0)] * rows, multiple, _NO_STEP, 0)
+        batch = self._batch_of([Example(ids, np.ones(longest, bool))] * rows, multiple, _NO_STEP, 0)
         if not (self.config.has_segments or (self.config.reads_rows and not self.causal)):
             return batch
         # Some models make a mask only where a row has several segments: documents, or padding.

@@ -40,8 +40,11 @@ class FineTuning(Objective):
         world: int,
         gains: Sequence[tuple[int, int]],
     ) -> Self:
-        for path in (one for one in paths_in(config.data) if os.path.isfile(f"{one}/{MANIFEST}")):
-            raise SgtError(f"{path} is a build's output, and `objective: sft` reads files of rows.")
+        for path in paths_in(config.data):
+            if os.path.isfile(f"{path}/{MANIFEST}"):
+                raise SgtError(
+                    f"{path} is a build's output, and `objective: sft` reads files of rows."
+                )
         if pretrained is None:
             raise SgtError(f"{config.init_from} has no tokenizer, so it cannot be given text.")
         tokenizer, notes, options = pretrained, [], config.sft.model_dump(exclude={"pack"})

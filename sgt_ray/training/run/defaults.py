@@ -26,9 +26,8 @@ def left_open(config: TrainConfig) -> list[str]:
         return []
     given = {key for key in config.model_fields_set if getattr(config, key) is not None}
     has_format = config.sft.chat_template or config.sft.template is not None
-    return [name for name, keys in _KEYS.items() if given.isdisjoint(keys)] + (
-        [] if has_format else ["format"]
-    )
+    names = [name for name, keys in _KEYS.items() if given.isdisjoint(keys)]
+    return names if has_format else [*names, "format"]
 
 
 def settled(config: TrainConfig, start: Start, tokenizer: Tokenizer | None) -> TrainConfig:

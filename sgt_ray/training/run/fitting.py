@@ -144,14 +144,12 @@ def tokenizer_refusals(
         )
     # A chat model declares the end of a turn, and its documents had the end of text.
     ends = {theirs.spelling(theirs.eos_id), end_of_text(theirs)}
-    bos = [
-        None if one.document_bos_id is None else one.spelling(one.document_bos_id)
-        for one in (theirs, ours)
-    ]
-    eos = [end_of_text(theirs) or theirs.spelling(theirs.eos_id), ours.spelling(ours.eos_id)]
-    for key, (known, given), fits in (
-        ("bos_token", bos, bos[0] == bos[1]),
-        ("eos_token", eos, eos[1] in ends),
+    their_bos, our_bos = _document_bos(theirs), _document_bos(ours)
+    their_eos = end_of_text(theirs) or theirs.spelling(theirs.eos_id)
+    our_eos = ours.spelling(ours.eos_id)
+    for key, known, given, fits in (
+        ("bos_token", their_bos, our_bos, our_bos == their_bos),
+        ("eos_token", their_eos, our_eos, our_eos in ends),
     ):
         if not fits:
             yield Refusal(
@@ -160,3 +158,8 @@ def tokenizer_refusals(
                 f"{config.data_name} has {given or 'false'}. The model would have to unlearn that.",
                 f"Build the data with `{key}: {json.dumps(known or False, ensure_ascii=False)}`.",
             )
+
+
+def _document_bos(tokenizer: Tokenizer) -> str | None:
+    bos_id = tokenizer.document_bos_id
+    return None if bos_id is None else tokenizer.spelling(bos_id)

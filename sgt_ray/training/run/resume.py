@@ -23,7 +23,9 @@ def settled(config: TrainConfig, start: Checkpoint, is_branch: bool) -> TrainCon
         new["init_from"] = old["init_from"]
     if config.branch_from and not is_branch:
         old["branch_from"], new["branch_from"] = before.branch_from, config.branch_from
-    for key in (key for key in new if old[key] != new[key]):
+    for key in new:
+        if old[key] == new[key]:
+            continue
         if is_branch:
             raise SgtError(
                 f"{start.url} is of a run with {key}: {old[key]}, not {new[key]}. A branch must "
@@ -70,8 +72,9 @@ def gains_after(
             f"{start.url if is_branch else config.output} was trained on other data than "
             f"{config.data_name} now holds. Restore that data, or {advice}."
         )
-    has_gained = shared < len(objective.stages)
-    return [*state.gains, (shared, state.step)] if is_past and has_gained else state.gains
+    if is_past and shared < len(objective.stages):
+        return [*state.gains, (shared, state.step)]
+    return state.gains
 
 
 def schedule_of(start: Checkpoint, objective: Objective) -> Schedule:
@@ -154,4 +157,6 @@ def late_changes(
 def _shown(value: object) -> str:
     if isinstance(value, bool | dict | list):
         return json.dumps(value).replace('"', "")  # As a config writes it.
-    return "none" if value is None else f"{value:,}" if type(value) is int else str(value)
+    if value is None:
+        return "none"
+    return f"{value:,}" if isinstance(value, int) else str(value)

@@ -73,8 +73,10 @@ class Run:
         start = Start.find(config, world, check_tensors)
         before = start.checkpoint
         pretrained = start.weights.tokenizer() if start.weights else None
-        left_open, config = defaults.left_open(config), defaults.settled(config, start, pretrained)
-        config = resume.settled(config, before, start.is_branch) if before else config
+        left_open = defaults.left_open(config)
+        config = defaults.settled(config, start, pretrained)
+        if before:
+            config = resume.settled(config, before, start.is_branch)
         gains: list[tuple[int, int]] = []
         if not objective:
             objective, gains = _objective(config, pretrained, start, rank, world, stages)
@@ -82,17 +84,17 @@ class Run:
         ours = objective.tokenizer
         pieces = old_pieces(ours, pretrained) if ours and pretrained else {}
         notes = start.notes + objective.notes
-        notes += (
-            [f"The model gains {len(pieces):,} tokens, which start from their old pieces."]
-            if pieces
-            else []
-        )
+        if pieces:
+            notes.append(
+                f"The model gains {len(pieces):,} tokens, which start from their old pieces."
+            )
         notes += fitting.check_shape(config, shape, objective, pretrained)
 
         schedule, changes = _schedule(config, before, objective), []
         if before:
             was = resume.schedule_of(before, objective)
-            changes = resume.changes(config, before, was, schedule, world * check_tensors)
+            workers = world if check_tensors else None  # Only they know how many they are.
+            changes = resume.changes(config, before, was, schedule, workers)
             notes += resume.what_is_new(before, objective, was, schedule, changes)
         endings = choose.endings(config.output)
         run = cls(
@@ -108,17 +110,25 @@ class Run:
             endings,
             notes,
         )
-
-        # Some checks read much, so one rank makes them all.
-        refusals: list[Refusal] | SgtError = []
-        try:
-            refusals = [] if rank else list(run._refusals(pretrained, check_tensors))
-        except SgtError as error:
-            refusals = error
-        if isinstance(refusals := from_each_rank(refusals, world)[0], SgtError):
-            raise refusals
-        notes += refuse(refusals, config.allow)
+        notes += refuse(
+            run._refusals_of_rank_0(pretrained, check_tensors, rank, world), config.allow
+        )
         return run
+
+    def _refusals_of_rank_0(
+        self, pretrained: Tokenizer | None, check_tensors: bool, rank: int, world: int
+    ) -> list[Refusal]:
+        """Some checks read much, so one rank makes them all. Every rank gets what it finds."""
+        found: list[Refusal] | SgtError = []
+        if rank == 0:
+            try:
+                found = list(self._refusals(pretrained, check_tensors))
+            except SgtError as error:
+                found = error
+        found = from_each_rank(found, world)[0]
+        if isinstance(found, SgtError):
+            raise found
+        return found
 
     def _refusals(self, pretrained: Tokenizer | None, check_tensors: bool) -> Iterator[Refusal]:
         """A run that goes on as it was is not asked again what it was asked at its start."""
@@ -131,7 +141,8 @@ class Run:
         )
         if not Record.read(config.output) and ownership.exists(url := f"{config.output}/{METRICS}"):
             raise ownership.not_ours(url, "choose another `output`")
-        yield from wandb_log.refusals() if config.wandb else ()
+        if config.wandb:
+            yield from wandb_log.refusals()
         yield from self._schedule_refusals()
         if start.checkpoint:
             return
@@ -287,11 +298,10 @@ class Run:
     @property
     def _longest_seq_len(self) -> int:
         """What a model learnt of far positions does not hold for other angles."""
-        before, own = (
-            0 if self._changes_rope else self._longest_before,
-            self.objective.trained_width,
-        )
-        return max(before, own) if self.steps or not before else before
+        before = 0 if self._changes_rope else self._longest_before
+        if before and not self.steps:
+            return before
+        return max(before, self.objective.trained_width)
 
     def record(self) -> Record:
         stages, done = self.objective.stages, self.start.step
@@ -335,10 +345,8 @@ class Run:
         )
 
     def state(self, first: State, step: int, shape: Shape, metrics: dict[str, float]) -> State:
-        stages, manifest = (
-            [one.steps for one in self.objective.stages],
-            self.objective.examples.manifest,
-        )
+        stages = [one.steps for one in self.objective.stages]
+        manifest = self.objective.examples.manifest
         provenance = self._earlier.then(
             Training.of(self.config, step, manifest, stages, self.steps)
         )
@@ -357,7 +365,10 @@ def _objective(
 ) -> tuple[Objective, list[tuple[int, int]]]:
     """Open the data, and list the stages that the run has gained, with the step of each."""
     before = start.checkpoint
-    known, unseen = before.state.gains if before else [], [(stages, NEVER)] if stages else []
+    known = before.state.gains if before else []
+    unseen = (
+        [(stages, NEVER)] if stages else []
+    )  # Stages built since the command began never start.
     objective = make_objective(config, pretrained, rank, world, known + unseen)
     gains = resume.gains_after(config, before, objective, start.is_branch) if before else known
     if gains != known:  # A new one changes the order.

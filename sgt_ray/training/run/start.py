@@ -43,7 +43,8 @@ class Start:
         if config.branch_from:
             fork, faults = choose.final(config.branch_from, files, world)
             return cls(choice, fork, fork, [*notes, *faults, f"Branching from {fork.url}"])
-        notes += ["Starting from step 0"] if notes else []
+        if notes:
+            notes.append("Starting from step 0")
         if not config.init_from:
             return cls(choice, None, None, notes)
         weights, faults = find_origin(
