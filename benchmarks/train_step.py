@@ -29,13 +29,13 @@ from sgt_ray.training import TrainConfig, hardware
 from sgt_ray.training.batch import IGNORE, Batch
 from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.distributed.ranks import rank_and_world
-from sgt_ray.training.library import explaining, transformers
 from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.memory import fit_to_memory
-from sgt_ray.training.models import Shape
-from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.models import Architecture
+from sgt_ray.training.models.from_config import architecture_of
 from sgt_ray.training.prepare_model import prepare_model
 from sgt_ray.training.run.start import find_origin
+from sgt_ray.training.transformers_library import explaining_errors, transformers
 
 _WARM_UP_STEPS = 2
 _DOCUMENT_TOKENS = 1000
@@ -97,12 +97,12 @@ def profile(step: Callable[[], object], device: torch.device) -> list[str]:
 
 
 def time_ours(
-    config: TrainConfig, shape: Shape, device: torch.device, steps: int
+    config: TrainConfig, architecture: Architecture, device: torch.device, steps: int
 ) -> tuple[float, int, list[str]]:
     """Give the seconds of a step, the micro-batch, and what else there is to say."""
     loss = CrossEntropy(config.z_loss, has_few_targets=config.objective == "mlm")
-    stepper = prepare_model(config, shape, loss, device)
-    batch_of = partial(random_batch, config, shape.vocab_size)
+    stepper = prepare_model(config, architecture, loss, device)
+    batch_of = partial(random_batch, config, architecture.vocab_size)
     lines = fit_to_memory(stepper, config, batch_of)
     step = partial(stepper, batch_of(config.global_batch // rank_and_world()[1]), 1e-5)
     for _ in range(_WARM_UP_STEPS):
@@ -117,7 +117,11 @@ def time_ours(
 
 
 def time_trainer(
-    config: TrainConfig, shape: Shape, device: torch.device, steps: int, micro_batch: int
+    config: TrainConfig,
+    architecture: Architecture,
+    device: torch.device,
+    steps: int,
+    micro_batch: int,
 ) -> tuple[float, float]:
     """Give the tokens and seconds of a step of transformers' Trainer, on the same model."""
     library, ends = transformers(), []
@@ -126,10 +130,12 @@ def time_trainer(
         def on_step_end(self, *arguments: Any, **options: Any) -> None:
             ends.append(now(device))
 
-    model = shape.from_weights(dict(shape.first_weights())).to_transformers(config.seq_len)
+    model = architecture.from_weights(dict(architecture.first_weights())).to_transformers(
+        config.seq_len
+    )
     model.config.use_cache = False
     passes = -(-config.global_batch // micro_batch)
-    rows = random_batch(config, shape.vocab_size, micro_batch * passes).inputs
+    rows = random_batch(config, architecture.vocab_size, micro_batch * passes).inputs
     is_gpu = device.type == "cuda"
     with tempfile.TemporaryDirectory() as folder:
         arguments = library.TrainingArguments(
@@ -153,7 +159,12 @@ def time_trainer(
 
 
 def compare_with_trainer(
-    config: TrainConfig, shape: Shape, device: torch.device, steps: int, ours: float, size: int
+    config: TrainConfig,
+    architecture: Architecture,
+    device: torch.device,
+    steps: int,
+    ours: float,
+    size: int,
 ) -> str:
     """It starts at our micro-batch, and takes smaller ones until one fits."""
     for micro_batch in sorted({size, *(2**n for n in range(size.bit_length()))}, reverse=True):
@@ -161,7 +172,7 @@ def compare_with_trainer(
         torch.compiler.reset()
         torch.cuda.empty_cache()
         try:
-            tokens, seconds = time_trainer(config, shape, device, steps, micro_batch)
+            tokens, seconds = time_trainer(config, architecture, device, steps, micro_batch)
         except torch.OutOfMemoryError:
             continue
         return (
@@ -173,7 +184,7 @@ def compare_with_trainer(
 
 @contextmanager
 def attending_by(kernel: str) -> Iterator[None]:
-    with explaining(f"--attention {kernel}"), sdpa_kernel(_ATTENTION[kernel]):
+    with explaining_errors(f"--attention {kernel}"), sdpa_kernel(_ATTENTION[kernel]):
         yield
 
 
@@ -207,11 +218,11 @@ def main(arguments: list[str] | None = None) -> None:
     rows = rank_rows(config.global_batch, 0, config.workers or world).stop
     config = config.model_copy(update={"global_batch": rows * world})
     if config.model:
-        shape = shape_of(config, options.vocab_size)
+        architecture = architecture_of(config, options.vocab_size)
     else:
-        shape = find_origin(config.init_from or config.branch_from or "")[0].shape
+        architecture = find_origin(config.init_from or config.branch_from or "")[0].architecture
     with attending_by(options.attention) if options.attention else nullcontext():
-        seconds, micro_batch, lines = time_ours(config, shape, device, options.steps)
+        seconds, micro_batch, lines = time_ours(config, architecture, device, options.steps)
     if dist.is_initialized():
         dist.destroy_process_group()
     if rank:
@@ -222,13 +233,15 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{options.config.name} on {world} x {name}, torch {torch.__version__}")
     print(f"{rate:,.0f} tokens/s for each worker, and {seconds:.3f} s a step")
     if peak := hardware.peak_flops(device, config.peak_tflops):
-        print(f"MFU {rate * shape.flops_per_token(config.seq_len) / peak:.1%}")
+        print(f"MFU {rate * architecture.flops_per_token(config.seq_len) / peak:.1%}")
     if world < (config.workers or 1):
         print(f"That is one of {config.workers} workers alone, without sharding or traffic.")
     print(*lines, sep="\n", flush=True)
     if options.trainer:
         print(
-            compare_with_trainer(config, shape, device, options.steps, rate, min(micro_batch, rows))
+            compare_with_trainer(
+                config, architecture, device, options.steps, rate, min(micro_batch, rows)
+            )
         )
 
 

@@ -63,7 +63,11 @@ def train(
     text = ", ".join([f"Step {last.state.step:,}", *losses]) + f"\nCheckpoint: {last.url}"
     stopped = {"stopped_by": stopped_by.name.lower() if stopped_by else None}
     _print_about(
-        last, as_json, metrics | stopped | {"parameters": last.shape.parameters}, text, remarks
+        last,
+        as_json,
+        metrics | stopped | {"parameters": last.architecture.parameters},
+        text,
+        remarks,
     )
     raise typer.Exit(stopped_by.exit_status if stopped_by else 0)
 

@@ -14,15 +14,15 @@ from sgt_ray.migrations.checkpoint import names_a_file_of_rows
 if TYPE_CHECKING:
     from sgt_ray.blocks.manifest import Manifest
     from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-    from sgt_ray.training.checkpoints.state import Served, State
+    from sgt_ray.training.checkpoints.state import ServedData, State
 
 FindBuild = Callable[[str, str], "Manifest | None"]
 """Gives the manifest at a URL, if the build's first stage still has that fingerprint."""
 
 
 def recover_served_before(
-    checkpoint: "Checkpoint", served: Callable[["Checkpoint"], list["Served"]]
-) -> list["Served"]:
+    checkpoint: "Checkpoint", served: Callable[["Checkpoint"], list["ServedData"]]
+) -> list["ServedData"]:
     """Give what the run's base was `served`. Version 3 is the first to record it."""
     base = _base_of(checkpoint)
     return served(base) if base else []

@@ -7,8 +7,8 @@ import numpy as np
 from sgt_ray.blocks.manifest import Manifest, fingerprint
 from sgt_ray.blocks.order import permutation
 from sgt_ray.blocks.reader import Blocks
-from sgt_ray.mixing.sample import Pool
-from sgt_ray.mixing.vocabulary import Classes
+from sgt_ray.mixing.sample import SequencePool
+from sgt_ray.mixing.vocabulary import TokenClasses
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.examples import Example, StageSteps
 
@@ -26,9 +26,9 @@ class MixedExamples:
     def __init__(
         self,
         blocks: Blocks,
-        pools: Sequence[Pool],
+        pools: Sequence[SequencePool],
         shares: Sequence[float],
-        classes: Classes,
+        classes: TokenClasses,
         config: TrainConfig,
     ) -> None:
         steps = config.steps or 0

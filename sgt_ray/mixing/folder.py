@@ -16,7 +16,7 @@ _RECORD = ".sgt-mix.json"
 _ELSEWHERE = "give --to another folder"
 
 
-class Record(BaseModel):
+class SearchRecord(BaseModel):
     """A record holds what a search settled as it began, and what its trials rest on."""
 
     format_version: int = 1

@@ -9,8 +9,8 @@ from sgt_ray.config import read_keys
 from sgt_ray.errors import SgtError
 from sgt_ray.pipeline.executor.nodes import Capacity
 from sgt_ray.training.config import WEIGHT_KEYS, TrainConfig
-from sgt_ray.training.models import Shape
-from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.models import Architecture
+from sgt_ray.training.models.from_config import architecture_of
 
 PER_GPU = 2
 """Trials that share a GPU. One so small leaves it idle much of the time."""
@@ -59,15 +59,15 @@ def proxy_for(capacity: Capacity, vocab_size: int, runs: int, sample: str) -> Tr
     seconds = _CPU_SEARCH_SECONDS / -(-runs // (capacity.cpus or runs)) - _TRIAL_SECONDS
     for keys in _FOR_CPUS:
         proxy = made(keys)
-        shape = shape_of(proxy, min(vocab_size, CPU_CLASSES))
-        if (steps := int(seconds / _seconds_a_step(proxy, shape, False))) >= _FEWEST_STEPS:
+        architecture = architecture_of(proxy, min(vocab_size, CPU_CLASSES))
+        if (steps := int(seconds / _seconds_a_step(proxy, architecture, False))) >= _FEWEST_STEPS:
             break
     return made(keys | {"steps": max(steps // 10 * 10, 100)})
 
 
-def _seconds_a_step(proxy: TrainConfig, shape: Shape, on_gpu: bool) -> float:
-    flops = shape.flops_per_token(proxy.seq_len)
-    on_core = flops / _CORE_FLOPS + shape.vocab_size / _CORE_LOGITS
+def _seconds_a_step(proxy: TrainConfig, architecture: Architecture, on_gpu: bool) -> float:
+    flops = architecture.flops_per_token(proxy.seq_len)
+    on_core = flops / _CORE_FLOPS + architecture.vocab_size / _CORE_LOGITS
     a_token = flops * PER_GPU / _GPU_FLOPS if on_gpu else on_core
     return a_token * proxy.seq_len * proxy.global_batch + _STEP_SECONDS
 
@@ -92,10 +92,12 @@ def gpus_for(proxy: TrainConfig, capacity: Capacity) -> int:
     return wanted
 
 
-def seconds_for(runs: int, proxy: TrainConfig, shape: Shape, capacity: Capacity) -> float:
+def seconds_for(
+    runs: int, proxy: TrainConfig, architecture: Architecture, capacity: Capacity
+) -> float:
     """A guess from the model's size, until the first trials have been timed."""
     gpus = gpus_for(proxy, capacity)
     rounds = -(-runs // (gpus * PER_GPU or capacity.cpus or runs))
     return rounds * (
-        _seconds_a_step(proxy, shape, bool(gpus)) * (proxy.steps or 0) + _TRIAL_SECONDS
+        _seconds_a_step(proxy, architecture, bool(gpus)) * (proxy.steps or 0) + _TRIAL_SECONDS
     )

@@ -61,7 +61,7 @@ def val_tokens(recipe: Recipe, output: str, sources: Sequence[str], wanted: int)
 
 
 @dataclass(frozen=True)
-class Pool:
+class SequencePool:
     """A pool is where one source's sequences start in the sample."""
 
     starts: np.ndarray

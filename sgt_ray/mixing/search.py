@@ -9,7 +9,7 @@ from sgt_ray import storage
 from sgt_ray.cluster import Connection
 from sgt_ray.errors import SgtError
 from sgt_ray.mixing import proxy as proxies
-from sgt_ray.mixing.folder import Record
+from sgt_ray.mixing.folder import SearchRecord
 from sgt_ray.mixing.sample import sample_recipe, val_tokens
 from sgt_ray.mixing.targets import read_targets
 from sgt_ray.pipeline.executor import Executor
@@ -37,7 +37,7 @@ class Search:
     """By target. They add up to 1."""
     files: dict[str, HeldOut]
     """The targets that are the user's own text."""
-    record: Record
+    record: SearchRecord
 
     @property
     def judging_tokens(self) -> int:
@@ -46,7 +46,7 @@ class Search:
         return max(whole // len(self.recipe.sources), 1)
 
 
-def settle(
+def prepare_search(
     recipe: Recipe,
     url: str,
     config: str | os.PathLike[str] | None,
@@ -62,7 +62,7 @@ def settle(
         where = "The first stage" if recipe.stages else "The recipe"
         raise SgtError(f"{where} has one source, so there are no weights to choose.")
     importance, files = read_targets(recipe, targets)
-    before, sample = Record.read(url), f"{url}/sample"
+    before, sample = SearchRecord.read(url), f"{url}/sample"
     usual = max(_USUAL_TRIALS, _TRIALS_A_SOURCE * len(searched))
     trials = trials or (before.trials if before and not overwrite else usual)
     if trials <= len(searched):
@@ -85,7 +85,7 @@ def settle(
         name for name in recipe.sources if name not in recipe.idle_sources or name in importance
     ]
     cleaning = sample_recipe(recipe, "", 1, dict.fromkeys(names, 1)).public()
-    record = Record(
+    record = SearchRecord(
         proxy=proxies.deciding_keys(proxy),
         classes=classes,
         target_files={

@@ -17,16 +17,16 @@ from sgt_ray.cluster import Connection, refuse_job_folder
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.mixing import proxy as proxies
 from sgt_ray.mixing.findings import Findings, TargetResult, TrialResult
-from sgt_ray.mixing.folder import RECIPE, Record, refuse_place
+from sgt_ray.mixing.folder import RECIPE, SearchRecord, refuse_place
 from sgt_ray.mixing.law import Law, cross_validate, fit, rank_correlation
 from sgt_ray.mixing.limits import Limits, largest_build
 from sgt_ray.mixing.new_recipe import SECRETS_LEFT_OUT, has_secrets, recipe_text
 from sgt_ray.mixing.proposal import best_shares, trial_shares, within
-from sgt_ray.mixing.sample import Pool, sample_recipe
-from sgt_ray.mixing.search import CHECK_SEEDS, Search, settle
+from sgt_ray.mixing.sample import SequencePool, sample_recipe
+from sgt_ray.mixing.search import CHECK_SEEDS, Search, prepare_search
 from sgt_ray.mixing.targets import judging_text, refuse_trained_on
-from sgt_ray.mixing.trials import Runner, Train, Trial
-from sgt_ray.mixing.vocabulary import Classes
+from sgt_ray.mixing.trials import Trial, TrialJob, TrialRunner
+from sgt_ray.mixing.vocabulary import TokenClasses
 from sgt_ray.pipeline.build import build
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.executor.nodes import Access
@@ -65,7 +65,9 @@ def mix(
     refuse([*only_for_curate(recipe), *forgotten_weights(recipe)], ())
     with explaining_os_errors():
         refuse_place(url, recipe)
-        search = settle(recipe, url, config, trials, targets, overwrite, connection, progress)
+        search = prepare_search(
+            recipe, url, config, trials, targets, overwrite, connection, progress
+        )
         with storage.lock(f"{url}/.sgt-lock") as held:
             if not held:
                 raise SgtError(f"Another search is writing {url}.")
@@ -121,7 +123,7 @@ def _search(search: Search, sample: Blocks, executor: Executor, progress: Progre
         _target_results(search.importance, law, limits.sources, own, proposed),
         list(map(TrialResult, map(by_source, tried), measured.tolist(), predicted.tolist())),
         proxy,
-        _remarks(search, limits, runner.train, None if keeps_own else proposal),
+        _remarks(search, limits, runner.job, None if keeps_own else proposal),
     )
 
 
@@ -137,7 +139,7 @@ def _mixtures_to_try(search: Search, limits: Limits) -> np.ndarray:
 
 def _build_sample(search: Search, overwrite: bool, connection: Connection, quiet: bool) -> Blocks:
     """One that no trial has used yet is replaced freely."""
-    is_unused = bool(Record.read(search.url)) and not storage.walk(f"{search.url}/trials")
+    is_unused = bool(SearchRecord.read(search.url)) and not storage.walk(f"{search.url}/trials")
     search.record.write(search.url)
     tokens = proxies.tokens_of(search.proxy) + search.proxy.seq_len
     recipe = sample_recipe(search.recipe, f"{search.url}/sample", tokens, search.record.val)
@@ -153,7 +155,7 @@ def _runner(
     trials: Sequence[Trial],
     executor: Executor,
     progress: Progress,
-) -> tuple[Runner, str]:
+) -> tuple[TrialRunner, str]:
     """Check that the trials can run, and say how long they will take. Also describes the proxy."""
     proxy, val = search.proxy, HeldOut.of_blocks(sample.open_split("val"))
     encoder = Encoder(sample.tokenizer())
@@ -163,21 +165,21 @@ def _runner(
     for file in search.files.values():
         refuse_trained_on(file, sample, encoder)
 
-    train = Train(
+    job = TrialJob(
         proxy,
         sample,
-        [Pool.of(sample, name, proxy.seq_len) for name in limits.sources],
-        Classes.of(sample, search.record.classes),
+        [SequencePool.of(sample, name, proxy.seq_len) for name in limits.sources],
+        TokenClasses.of(sample, search.record.classes),
         text,
         encoded(encoder, text, None),
     )
     with tempfile.TemporaryDirectory() as output:
-        config = train.config(trials[0], output)
-        objective = train.objective(trials[0], config, sample)
+        config = job.config(trials[0], output)
+        objective = job.objective(trials[0], config, sample)
         run = Run.prepare(config, check_tensors=False, objective=objective)
-    shape = run.shape
+    architecture = run.architecture
     described = (
-        f"a proxy with {terminal.count(shape.parameters)} parameters, on "
+        f"a proxy with {terminal.count(architecture.parameters)} parameters, on "
         f"{terminal.count(proxies.tokens_of(proxy))} tokens each"
     )
 
@@ -188,9 +190,11 @@ def _runner(
     places = {f"--to, {search.url}": f"{sample.output}/{MANIFEST}"}
     executor.access = Access.to(places, sample.output, {})
     capacity = executor.capacity()
-    runner = Runner(train, folder, proxies.gpus_for(proxy, capacity), executor, progress)
+    runner = TrialRunner(job, folder, proxies.gpus_for(proxy, capacity), executor, progress)
     done = len(runner.finished(trials))
-    seconds = proxies.seconds_for(len(trials) - done + 2 * CHECK_SEEDS, proxy, shape, capacity)
+    seconds = proxies.seconds_for(
+        len(trials) - done + 2 * CHECK_SEEDS, proxy, architecture, capacity
+    )
     progress.note(
         f"{len(trials)} trials of {described}: {done} are done. With the check, expect about "
         f"{terminal.duration(seconds)}, by a guess at this hardware's speed."
@@ -217,11 +221,11 @@ def _target_results(
 
 
 def _remarks(
-    search: Search, limits: Limits, train: Train, proposal: np.ndarray | None
+    search: Search, limits: Limits, job: TrialJob, proposal: np.ndarray | None
 ) -> list[str]:
     recipe = search.recipe
     remarks = [f"{name}: {one}" for name, file in search.files.items() for one in file.remarks]
-    remarks += lone_documents([one for one in train.text if one.source in search.importance])
+    remarks += lone_documents([one for one in job.text if one.source in search.importance])
     if has_secrets(recipe):
         remarks.append(SECRETS_LEFT_OUT)
     if proposal is None:

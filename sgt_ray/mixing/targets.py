@@ -12,7 +12,7 @@ from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.recipe import Recipe
 from sgt_ray.tokenizer import Encoder
-from sgt_ray.training.inference.held_out import HeldOut, Text
+from sgt_ray.training.inference.held_out import HeldOut, HeldOutDocument
 from sgt_ray.training.run.seen import files_in_both, shared_documents
 
 _PIECE_CHARACTERS = 500
@@ -100,7 +100,9 @@ def _starts_of(target: HeldOut, blocks: Blocks, encoder: Encoder) -> Iterator[in
                 yield start
 
 
-def thinned(name: str, documents: Sequence[Text], encoder: Encoder, tokens: int) -> list[Text]:
+def thinned(
+    name: str, documents: Sequence[HeldOutDocument], encoder: Encoder, tokens: int
+) -> list[HeldOutDocument]:
     """About so many tokens of a target, in pieces from all over it, each joined to its document."""
     pieces = [
         (number, one.text[start : start + _PIECE_CHARACTERS])
@@ -113,13 +115,14 @@ def thinned(name: str, documents: Sequence[Text], encoder: Encoder, tokens: int)
     stride = math.ceil(len(encoder.encode(some)[0]) / len(some) * len(pieces) / tokens)
     chosen = pieces[:: max(min(stride, len(pieces) // 4), 1)]
     return [
-        Text(name, "".join(text for _, text in own)) for _, own in groupby(chosen, lambda p: p[0])
+        HeldOutDocument(name, "".join(text for _, text in own))
+        for _, own in groupby(chosen, lambda p: p[0])
     ]
 
 
 def judging_text(
     val: HeldOut, files: Mapping[str, HeldOut], encoder: Encoder, tokens: int
-) -> list[Text]:
+) -> list[HeldOutDocument]:
     """So many tokens of each source and of each file. Every trial is measured on all of them."""
     texts = {name: [one for one in val.documents if one.source == name] for name in val.sources}
     texts |= {name: file.documents for name, file in files.items()}

@@ -13,8 +13,8 @@ from sgt_ray import storage
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.mixing.examples import MixedExamples
 from sgt_ray.mixing.proxy import PER_GPU
-from sgt_ray.mixing.sample import Pool
-from sgt_ray.mixing.vocabulary import Classes
+from sgt_ray.mixing.sample import SequencePool
+from sgt_ray.mixing.vocabulary import TokenClasses
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.identity import digest
 from sgt_ray.progress import Progress
@@ -23,7 +23,7 @@ from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import on_this_node
 from sgt_ray.training.hardware import device_for, use_cores
 from sgt_ray.training.inference.bits_per_byte import read_stream
-from sgt_ray.training.inference.held_out import Text
+from sgt_ray.training.inference.held_out import HeldOutDocument
 from sgt_ray.training.inference.intervals import Losses
 from sgt_ray.training.loop import run_on_this_rank
 from sgt_ray.training.loss import target_losses
@@ -59,14 +59,14 @@ def _read_losses(url: str) -> Losses | None:
 
 
 @dataclass
-class Train:
+class TrialJob:
     """This is a worker's job. The model lives in a temporary folder, and only its losses stay."""
 
     proxy: TrainConfig
     sample: Blocks
-    pools: list[Pool]
-    classes: Classes
-    text: list[Text]
+    pools: list[SequencePool]
+    classes: TokenClasses
+    text: list[HeldOutDocument]
     ids: list[np.ndarray]
     """Of each of those texts."""
 
@@ -109,10 +109,10 @@ class Train:
 
 
 @dataclass
-class Runner:
+class TrialRunner:
     """A runner does trials side by side, and keeps each one's losses in `folder` as they arrive."""
 
-    train: Train
+    job: TrialJob
     folder: str
     gpus: int
     executor: Executor
@@ -129,7 +129,7 @@ class Runner:
         if rows := [[trial] for url, trial in by_url.items() if url not in done]:
             self.executor.connect()
             with self.progress.step(step, len(rows)) as bar:
-                results = self.executor.run(step, self.train, rows, gpus=self.gpus, per_gpu=PER_GPU)
+                results = self.executor.run(step, self.job, rows, gpus=self.gpus, per_gpu=PER_GPU)
                 for trial, losses in results:
                     done[url := trial.url(self.folder)] = losses
                     _write_losses(url, losses)

@@ -12,7 +12,7 @@ _SHARED = 1 / 16
 
 
 @dataclass(frozen=True)
-class Classes:
+class TokenClasses:
     """A proxy predicts these in place of ids. Each common token has its own, and rare ones share.
 
     A token is taken to be as likely as any other of its class. So the proxy still gives each token

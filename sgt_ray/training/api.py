@@ -10,7 +10,7 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.training import loop
-from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints import latest
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import rank_and_world
@@ -65,7 +65,7 @@ def load_model(
     Called on ids of the shape `[rows, tokens]`, it gives logits `[rows, tokens, vocabulary]`.
     """
     with explaining_os_errors():
-        found, notes = choose.final(checkpoint, FOR_WEIGHTS)
+        found, notes = latest.open_final(checkpoint, FOR_WEIGHTS)
         for note in notes:
             Progress().note(note)
         return found.model(torch.device(device)).eval()

@@ -46,7 +46,7 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
-def gains_by_compiling(device: torch.device) -> bool:
+def compiling_pays(device: torch.device) -> bool:
     return device.type == "cuda"
 
 

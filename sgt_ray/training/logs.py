@@ -44,7 +44,7 @@ class Logs:
             self._lines.write(_line(metrics))
             self._send(metrics)
 
-    def secure(self) -> None:
+    def flush(self) -> None:
         """Store all so far, so that a run that resumes from here leaves no gap."""
         self._board.flush()
         if self._folder == self._output:
@@ -68,7 +68,7 @@ class Logs:
     def close(self) -> None:
         self._is_closed.set()
         with suppress(SgtError, OSError), briefly():  # The steps before a failure tell the most.
-            self.secure()
+            self.flush()
         self._board.close()
         self._lines.close()
 

@@ -29,7 +29,7 @@ from sgt_ray.training.prepare_model import prepare_model
 from sgt_ray.training.run.record import Metrics
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.step import Stepper
-from sgt_ray.training.stopping import Outcome, Reason, Stop
+from sgt_ray.training.stopping import Outcome, Stop, StopReason
 from sgt_ray.training.validation import validate
 
 
@@ -53,8 +53,8 @@ def run_on_this_rank(
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         run = Run.prepare(config, rank, world, stages=stages, objective=objective)
         if rank == 0:
-            run.start.choice.record()
-        if run.start.choice.faults or not run.is_finished:
+            run.start.own.record()
+        if run.start.own.faults or not run.is_finished:
             for text in run.notes:
                 note(text)
         if run.is_finished:
@@ -63,8 +63,8 @@ def run_on_this_rank(
         with _explaining_memory(config), ExitStack() as stack:
             logs = stack.enter_context(open_logs(run, note)) if rank == 0 else None
             stepper = _stepper(run, device, note)
-            secure = logs.secure if logs else lambda: None
-            saver = Saver(config, run.objective.tokenizer, run.kept_steps, secure)
+            flush = logs.flush if logs else lambda: None
+            saver = Saver(config, run.objective.tokenizer, run.kept_steps, flush)
             stack.callback(saver.wait)
             stop = stop or Stop(config.deadline())
             done, reason = _take_steps(run, stepper, saver, logs, stop, report, note)
@@ -93,7 +93,7 @@ def _stepper(run: Run, device: torch.device, note: Callable[[str], None]) -> Ste
     objective = run.objective
     stepper = prepare_model(
         run.config,
-        run.shape,
+        run.architecture,
         objective.loss,
         device,
         origin=run.start.weights,
@@ -116,7 +116,7 @@ def _take_steps(
     stop: Stop,
     report: Callable[[Metrics], None],
     note: Callable[[str], None],
-) -> tuple[int, Reason | None]:
+) -> tuple[int, StopReason | None]:
     """Give the number of steps that are done, and the reason if that is not all."""
     config, objective, weights = run.config, run.objective, stepper.weights
     device = weights.device
@@ -131,14 +131,16 @@ def _take_steps(
             raise _not_finite("a weight", done, objective)
         moments = stepper.optimizer.state() if done else {}  # Until the first step they are zeros.
         saver.save(
-            run.state(first_state, done, weights.model.shape, metrics), weights.state(), moments
+            run.state(first_state, done, weights.model.architecture, metrics),
+            weights.state(),
+            moments,
         )
 
-    def agree_to_stop() -> Reason | None:
+    def agree_to_stop() -> StopReason | None:
         reason, has_failed = highest_of_ranks([stop.reason() or 0, saver.has_failed], device)
         if has_failed:
             saver.wait()
-        return Reason(reason) if reason else None
+        return StopReason(reason) if reason else None
 
     stop.begin_training()
     if not run.steps:
@@ -163,7 +165,12 @@ def _take_steps(
 
         is_last, is_first = done == run.steps, step == run.start.step
         validates = is_last or done % config.validate_every == 0
-        saves = is_last or done % config.checkpoint_every == 0 or done in run.forks or bool(reason)
+        saves = (
+            is_last
+            or done % config.checkpoint_every == 0
+            or done in run.branch_points
+            or bool(reason)
+        )
         is_logged = is_first or validates or saves or done % config.log_every == 0
         metrics = {"step": done, "loss": loss, "gradient_norm": norm}
         if validates:

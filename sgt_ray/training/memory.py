@@ -29,36 +29,36 @@ def fit_to_memory(
     It measures real passes, since only those show what compiling saves.
     """
     weights, is_auto = stepper.weights, config.micro_batch == "auto"
-    if not (is_auto or weights.bytes_to_hold):
+    if not (is_auto or weights.gathered_bytes):
         return []
     rows = config.global_batch // rank_and_world()[1]
     size = min(stepper.micro_batch, rows)
-    needed, room = _measure(stepper, largest(size))
-    fits_gathered = not weights.bytes_to_hold or needed + weights.bytes_to_hold <= room
+    needed, free = _measure(stepper, largest(size))
+    fits_gathered = not weights.gathered_bytes or needed + weights.gathered_bytes <= free
     if fits_gathered:
-        room -= weights.bytes_to_hold
+        free -= weights.gathered_bytes
     notes = []
     if is_auto:
-        size = _most_rows(lambda count: _measure(stepper, largest(count))[0], needed, room, rows)
+        size = _most_rows(lambda count: _measure(stepper, largest(count))[0], needed, free, rows)
         stepper.micro_batch = size
         notes.append(f"micro_batch: {size:,} of a worker's {rows:,} sequences at a time.")
     if fits_gathered:
-        weights.hold()
+        weights.keep_gathered()
     elif size < rows:
         notes.append("The whole model does not fit, so it is gathered for each micro-batch.")
     return notes
 
 
-def _most_rows(bytes_for: Callable[[int], int], needed: int, room: int, rows: int) -> int:
-    """Go up from one row, which has `needed` so many bytes, to as many of `rows` as have `room`.
+def _most_rows(bytes_for: Callable[[int], int], needed: int, free: int, rows: int) -> int:
+    """Go up from one row, which has `needed` so many bytes, to as many of `rows` as have `free`.
 
     Running out of memory would leave the other ranks waiting, so no leap is a gamble. The first
     counts all of one row's bytes for each further row. Later ones go by the measured growth, and at
     most double.
     """
     size, for_each, limit = 1, needed, rows
-    while (larger := _evenly(rows, min(size + (room - needed) // for_each, limit))) > size:
-        if (more := bytes_for(larger)) > room:
+    while (larger := _evenly(rows, min(size + (free - needed) // for_each, limit))) > size:
+        if (more := bytes_for(larger)) > free:
             break
         for_each = max((more - needed) // (larger - size), 1)
         size, needed, limit = larger, more, 2 * larger
@@ -86,12 +86,12 @@ def _measure(stepper: Stepper, batch: Batch) -> tuple[int, int]:
         with Allocations() as allocations:
             stepper.accumulate(batch)
         needed = allocations.peak
-    found = from_each_rank((needed, _room(stepper)), world)
+    found = from_each_rank((needed, _free_bytes(stepper)), world)
     stepper.weights.zero_gradients()
-    return max(needed for needed, _ in found), min(room for _, room in found)
+    return max(needed for needed, _ in found), min(free for _, free in found)
 
 
-def _room(stepper: Stepper) -> int:
+def _free_bytes(stepper: Stepper) -> int:
     weights = stepper.weights
     if weights.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(weights.device)

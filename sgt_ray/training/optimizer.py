@@ -89,7 +89,7 @@ class Muon:
             used = [name for name in alike if master[name].grad is not None]
             for names in (used[first : first + world] for first in range(0, len(used), world)):
                 directions = [self._direction(name) for name in names]
-                updates = self._weights.divide(partial(_update, role), directions, shape[0])
+                updates = self._weights.map_over_ranks(partial(_update, role), directions, shape[0])
                 for name, update in zip(names, updates, strict=True):
                     weight = own_rows(master[name]).mul_(1 - learning_rate * self._weight_decay)
                     weight.add_(update, alpha=-learning_rate)

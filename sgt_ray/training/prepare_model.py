@@ -13,12 +13,12 @@ from sgt_ray.errors import SgtError
 from sgt_ray.training import hardware
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.distributed.ddp import DdpWeights
+from sgt_ray.training.distributed.fsdp import FsdpWeights
 from sgt_ray.training.distributed.ranks import fill, rank_and_world, wait_for_all
-from sgt_ray.training.distributed.replicated import Replicated
-from sgt_ray.training.distributed.sharded import Sharded
 from sgt_ray.training.distributed.weights import Weights
 from sgt_ray.training.loss import CrossEntropy
-from sgt_ray.training.models import LanguageModel, Shape
+from sgt_ray.training.models import Architecture, LanguageModel
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.optimizer import Optimizer
 from sgt_ray.training.step import Stepper
@@ -26,7 +26,7 @@ from sgt_ray.training.step import Stepper
 
 def prepare_model(
     config: TrainConfig,
-    shape: Shape,
+    architecture: Architecture,
     loss: CrossEntropy,
     device: torch.device,
     *,
@@ -42,12 +42,12 @@ def prepare_model(
     text of each new one. The model has no memory until it is sharded, and its weights arrive a few
     at a time, so under FSDP no rank ever holds them all.
     """
-    compiles = config.compile and hardware.gains_by_compiling(device)
+    compiles = config.compile and hardware.compiling_pays(device)
     if compiles:
         _require_compiler()
 
     torch.manual_seed(config.seed)
-    stored = shape.fitted_to(origin.weight_names()) if origin else shape
+    stored = architecture.fitted_to(origin.weight_names()) if origin else architecture
     model = (stored.grown(vocab_size) if vocab_size > stored.vocab_size else stored).empty()
     if config.freeze:
         for name, role in model.roles().items():
@@ -56,7 +56,9 @@ def prepare_model(
         model.recompute_layers()
 
     is_fsdp = config.parallel == "fsdp" and rank_and_world()[1] > 1
-    weights = (Sharded if is_fsdp else Replicated)(model, device, hardware.compute_dtype(device))
+    weights = (FsdpWeights if is_fsdp else DdpWeights)(
+        model, device, hardware.compute_dtype(device)
+    )
     optimizer = Optimizer(weights, config)
 
     tensors = origin.weights(weights.shares) if origin else stored.first_weights()
@@ -84,7 +86,7 @@ def _load(
 ) -> None:
     targets, roles = weights.state(), weights.model.roles()
     known_ids = min([stored_ids, *old_pieces])  # New ids may take rows that were spare.
-    unset, has_grown = set(roles), weights.model.shape.vocab_size > known_ids
+    unset, has_grown = set(roles), weights.model.architecture.vocab_size > known_ids
     for name, whole in tensors:
         if (target := targets.get(name)) is None:  # It is a tied weight's second name.
             continue

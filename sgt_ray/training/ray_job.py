@@ -24,7 +24,7 @@ from sgt_ray.training.config import TrainConfig, paths_in
 from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.run.setup import Run
-from sgt_ray.training.stopping import Outcome, Reason, Stop
+from sgt_ray.training.stopping import Outcome, Stop, StopReason
 
 
 class _IsTraining(NamedTuple):
@@ -78,7 +78,7 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
             except Damaged as damage:
                 faults[start.resumed.url] = damage.fault
             else:
-                for fault in start.choice.faults.values():
+                for fault in start.own.faults.values():
                     progress.note(fault)
                 progress.note(run.why_finished)
                 return start.resumed, Outcome(run.remarks)
@@ -86,7 +86,7 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
             if not held:
                 raise SgtError(f"Another run is writing {config.output}.")
             history.mark(faults)
-            count = run.grown_shape.parameters
+            count = run.grown_architecture.parameters
             progress.note(f"The model has {terminal.count(count)} parameters ({count:,}).")
             with _opened(connection, progress.note) as link:
                 # A restart must not run on into a stage that was added meanwhile.
@@ -141,7 +141,7 @@ def _worker_environment(run: Run) -> dict[str, str]:
     return environment | (wandb_log.worker_environment() if config.wandb else {})
 
 
-def _ask_to_stop(key: str, reason: Reason) -> None:
+def _ask_to_stop(key: str, reason: StopReason) -> None:
     from sgt_ray.cluster import ray_internals
 
     ray_internals.put(key, bytes([reason]))
@@ -226,11 +226,11 @@ class _StopOnRay(Stop):
     def begin_training(self) -> None:
         self._tell(_IsTraining(True))
 
-    def reason(self) -> Reason | None:
+    def reason(self) -> StopReason | None:
         from sgt_ray.cluster import ray_internals
 
         asked = ray_internals.get(self._key)
-        return Reason(asked[0]) if asked else super().reason()
+        return StopReason(asked[0]) if asked else super().reason()
 
 
 def _work(job: _Job, threads: int, tell: Callable[[Event], None]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sgt_ray.training.batch import IGNORE, Batch
-from sgt_ray.training.distributed.ranks import is_sharded, sum_over_ranks
+from sgt_ray.training.distributed.ranks import is_fsdp_sharded, sum_over_ranks
 from sgt_ray.training.distributed.weights import Weights
 from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.optimizer import Optimizer
@@ -34,7 +34,7 @@ class Stepper:
         """
         own_loss = self.accumulate(batch)
         norm: Any = torch.nn.utils.clip_grad_norm_(self.weights.master.values(), self.clip)
-        norm = norm.full_tensor() if is_sharded(norm) else norm
+        norm = norm.full_tensor() if is_fsdp_sharded(norm) else norm
         loss, size = torch.stack([sum_over_ranks(own_loss), norm]).tolist()
         if math.isfinite(loss + size):
             self.optimizer.step(learning_rate)

@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 
-class Reason(IntEnum):
+class StopReason(IntEnum):
     """A reason to stop. Of several that the ranks have, the highest counts."""
 
     TIME_LIMIT = 1
@@ -24,7 +24,7 @@ class Reason(IntEnum):
     @property
     def exit_status(self) -> int:
         """A shell's, for a signal. The time limit was asked for, and so is no failure."""
-        return 0 if self is Reason.TIME_LIMIT else 128 + self
+        return 0 if self is StopReason.TIME_LIMIT else 128 + self
 
     def how_to_go_on(self, step: int, steps: int) -> str:
         return (
@@ -34,9 +34,9 @@ class Reason(IntEnum):
 
     def pass_on(self) -> None:
         """Give a program the signal that it was spared."""
-        if self is Reason.CTRL_C:
+        if self is StopReason.CTRL_C:
             raise KeyboardInterrupt
-        if self is Reason.SIGTERM:
+        if self is StopReason.SIGTERM:
             raise SystemExit(self.exit_status)
 
 
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
 
     remarks: list[str]
     """For a summary."""
-    stopped_by: Reason | None = None
+    stopped_by: StopReason | None = None
 
 
 @dataclass
@@ -54,31 +54,33 @@ class Stop:
 
     deadline: float
     """By `time.time`."""
-    asked: Reason | None = None
+    asked: StopReason | None = None
     is_training: bool = False
     """Until then there is nothing to lose, and a signal ends the process at once."""
-    forward: Callable[[Reason], None] | None = None
+    forward: Callable[[StopReason], None] | None = None
     """What passes a signal on, where other processes train."""
 
     def begin_training(self) -> None:
         self.is_training = True
 
-    def reason(self) -> Reason | None:
-        return self.asked or (Reason.TIME_LIMIT if time.time() >= self.deadline else None)
+    def reason(self) -> StopReason | None:
+        return self.asked or (StopReason.TIME_LIMIT if time.time() >= self.deadline else None)
 
     @contextmanager
     def on_signals(self, note: Callable[[str], None]) -> Iterator[None]:
         """A second Ctrl-C ends it at once. A second SIGTERM does not: launchers repeat theirs."""
 
         def handle(number: int, frame: object) -> None:
-            reason = Reason(number)
+            reason = StopReason(number)
             if not self.is_training:
                 note(f"{reason.cause} stopped the run as it started. Run the same command again.")
                 reason.pass_on()
-            if self.asked is reason is Reason.CTRL_C:
+            if self.asked is reason is StopReason.CTRL_C:
                 raise KeyboardInterrupt
             if not self.asked:
-                again = " Press it again to quit without that." if reason is Reason.CTRL_C else ""
+                again = (
+                    " Press it again to quit without that." if reason is StopReason.CTRL_C else ""
+                )
                 note(f"{reason.cause}: finishing the step, and saving.{again}")
             self.asked = reason
             if self.forward:

@@ -15,14 +15,14 @@ from sgt_ray.mixing import step
 from sgt_ray.mixing.examples import MixedExamples
 from sgt_ray.mixing.limits import Limits
 from sgt_ray.mixing.new_recipe import recipe_text
-from sgt_ray.mixing.sample import Pool
+from sgt_ray.mixing.sample import SequencePool
 from sgt_ray.mixing.step import mix
 from sgt_ray.mixing.targets import _split
-from sgt_ray.mixing.trials import Train
-from sgt_ray.mixing.vocabulary import Classes
+from sgt_ray.mixing.trials import TrialJob
+from sgt_ray.mixing.vocabulary import TokenClasses
 from sgt_ray.pipeline.executor.nodes import Capacity
 from sgt_ray.training.inference.intervals import Losses
-from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.models.from_config import architecture_of
 from tests.helpers import EOS, in_process, run_inline, submit, write_rows
 
 LETTERS = {"a": "abcd", "<b>": "klmn", "noise": "0123456789+-*/=()"}
@@ -68,7 +68,7 @@ def pretend(monkeypatch, inline):
         return inline.pop("trials", []), inline.pop("check", [])
 
     pretend.turn = 1
-    monkeypatch.setattr(Train, "__call__", losses)
+    monkeypatch.setattr(TrialJob, "__call__", losses)
     monkeypatch.setattr("sgt_ray.report.charts.data_url", lambda figure: "")
     monkeypatch.setattr("sgt_ray.mixing.law._FOLDS", 2)
     monkeypatch.setattr("sgt_ray.training.inference.intervals._RESAMPLES", 50)
@@ -224,9 +224,9 @@ def test_a_weight_is_not_taken_from_the_query_of_a_url(project):
 def test_batches_have_the_shares_and_nothing_that_is_measured_on(project, pretend):
     project.mix()
     sample = Blocks(project.to / "sample")
-    pools = [Pool.of(sample, name, 32) for name in LETTERS]
+    pools = [SequencePool.of(sample, name, 32) for name in LETTERS]
     config = proxies.load_proxy(project.proxy, sample.output)[0]
-    examples = MixedExamples(sample, pools, [0.5, 0.3, 0.2], Classes.of(sample, None), config)
+    examples = MixedExamples(sample, pools, [0.5, 0.3, 0.2], TokenClasses.of(sample, None), config)
     steps = [[one.ids for one in examples.of_step(number)] for number in range(16)]
     rows = [
         bytes(np.where(ids == EOS, 10, ids).astype(np.uint8)).decode() for s in steps for ids in s
@@ -289,9 +289,9 @@ def test_a_size_that_no_weights_can_fill_and_an_edited_recipe_are_refused(projec
 def test_the_proxy_suits_the_machine_and_stays_when_that_changes(project, pretend, monkeypatch):
     def flops(capacity):
         proxy = proxies.proxy_for(capacity, 50_257, 30, "/sample")
-        shape = shape_of(proxy, 50_257 if capacity.gpus else 4096)
-        assert capacity.gpus or 400 < proxies.seconds_for(30, proxy, shape, capacity) < 800
-        return shape.flops_per_token(proxy.seq_len) * proxies.tokens_of(proxy)
+        architecture = architecture_of(proxy, 50_257 if capacity.gpus else 4096)
+        assert capacity.gpus or 400 < proxies.seconds_for(30, proxy, architecture, capacity) < 800
+        return architecture.flops_per_token(proxy.seq_len) * proxies.tokens_of(proxy)
 
     machines = [(2, 0), (64, 0), (8, 1)]
     assert np.diff([flops(Capacity(*one, False)) for one in machines]).min() > 0
@@ -307,7 +307,7 @@ def test_the_proxy_suits_the_machine_and_stays_when_that_changes(project, preten
 def test_a_smaller_vocabulary_still_gives_every_token_a_probability(project, inline):
     project.build()
     blocks = Blocks(project.output)
-    classes = Classes.of(blocks, 64)
+    classes = TokenClasses.of(blocks, 64)
     assert len(classes) == 64 and classes.nats_within(blocks[:]) == 0  # It has only 26 tokens.
     chances = [np.exp(-np.log(64) - classes.nats_within(np.array([id]))) for id in range(257)]
     assert sum(chances) == pytest.approx(1)

@@ -14,7 +14,7 @@ from sgt_ray import storage
 from sgt_ray.training import TrainConfig, hardware, load_model, train
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.loss import CrossEntropy
-from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.models.from_config import architecture_of
 from sgt_ray.training.prepare_model import prepare_model
 from tests.helpers import LLAMA, ROOT
 
@@ -68,7 +68,7 @@ def prepared(vocab_size=257, **changes):
     settings = {"data": "none", "output": "none", "model": SGT_MODEL, "seq_len": 32}
     config = TrainConfig.model_validate(settings | changes)
     loss = CrossEntropy(config.z_loss, has_few_targets=config.objective == "mlm")
-    return prepare_model(config, shape_of(config, vocab_size), loss, CPU)
+    return prepare_model(config, architecture_of(config, vocab_size), loss, CPU)
 
 
 def random_batch(rows=4, tokens=12, vocab_size=257):
@@ -82,7 +82,7 @@ def take_the_gpu_path(patch, compiler=None):
     if compiler:
         torch.compiler.reset()
         real = torch.compile
-        patch.setattr(hardware, "gains_by_compiling", lambda device: True)
+        patch.setattr(hardware, "compiling_pays", lambda device: True)
         patch.setattr(torch, "compile", lambda *a, **k: real(*a, **k | {"backend": compiler}))
 
 
@@ -101,7 +101,7 @@ for config in configs:
         if "-bf16" in config:
             take_the_gpu_path(patch, "aot_eager")
         if "-full" in config:
-            patch.setattr(memory, "_room", lambda stepper: 0)
+            patch.setattr(memory, "_free_bytes", lambda stepper: 0)
         if "-askew" in config:  # As if this rank's torch drew other numbers.
             patch.setattr(torch, "manual_seed", lambda n: torch.random.manual_seed(n + int(rank)))
         notes = run(config)[1]

@@ -16,13 +16,13 @@ from torch.utils._pytree import tree_leaves
 from sgt_ray.training import TrainConfig, loss, optimizer
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.budget.footprint import Footprint
+from sgt_ray.training.distributed.fsdp import FsdpWeights
 from sgt_ray.training.distributed.ranks import own_rows
-from sgt_ray.training.distributed.sharded import Sharded
 from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.memory import Allocations
 from sgt_ray.training.models import Head
-from sgt_ray.training.models.adapter import Adapter, AdapterShape
-from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.models.adapter import Adapter, TransformersArchitecture
+from sgt_ray.training.models.from_config import architecture_of
 from sgt_ray.training.prepare_model import prepare_model
 from tests.helpers import ROOT
 from tests.training.helpers import CPU, take_the_gpu_path
@@ -55,8 +55,11 @@ class Costs(Allocations):
         return tensor.untyped_storage() in self.master
 
 
-def unset_weights(shape):
-    return ((name, torch.empty(weight.shape)) for name, weight in shape.empty().named_parameters())
+def unset_weights(architecture):
+    return (
+        (name, torch.empty(weight.shape))
+        for name, weight in architecture.empty().named_parameters()
+    )
 
 
 @pytest.fixture
@@ -65,11 +68,11 @@ def worker(monkeypatch):
     take_the_gpu_path(monkeypatch)
     monkeypatch.setattr(loss, "_chunk_tokens", lambda states: 2048)
     # transformers takes long to draw fake weights. test_adapter.py has what that holds at a time.
-    monkeypatch.setattr(AdapterShape, "first_weights", unset_weights)
+    monkeypatch.setattr(TransformersArchitecture, "first_weights", unset_weights)
     # What depends on values.
     monkeypatch.setattr(FakeTensor, "tolist", lambda tensor: [1] * len(tensor))
     monkeypatch.setattr("sgt_ray.training.prepare_model.wait_for_all", lambda: None)
-    monkeypatch.setattr(Sharded, "in_lockstep", lambda self, batches, filler: batches)
+    monkeypatch.setattr(FsdpWeights, "in_lockstep", lambda self, batches, filler: batches)
     monkeypatch.setattr(
         Adapter, "try_out", lambda self, _: setattr(self, "_head", Head(VOCAB_SIZE))
     )
@@ -80,8 +83,10 @@ def worker(monkeypatch):
 
     def prepare(name, *overrides):
         config = TrainConfig.load(ROOT / f"recipes/{name}.yaml", ["micro_batch=2", *overrides])
-        stepper = prepare_model(config, shape_of(config, VOCAB_SIZE), CrossEntropy(), CPU)
-        costs.planned = Footprint.of(stepper.weights.model.shape).gpu_bytes(config, WORKERS, 2)
+        stepper = prepare_model(config, architecture_of(config, VOCAB_SIZE), CrossEntropy(), CPU)
+        costs.planned = Footprint.of(stepper.weights.model.architecture).gpu_bytes(
+            config, WORKERS, 2
+        )
         costs.master = {own_rows(w).untyped_storage() for w in stepper.weights.master.values()}
         return stepper, costs, sum(weight.numel() for weight in stepper.weights.master.values())
 
@@ -115,7 +120,7 @@ def test_fsdp_gathers_and_reduces_once_if_it_holds_the_model(worker, name, holds
     assert costs.live / parameters == pytest.approx(12 / WORKERS + 0.2, abs=0.01)
     assert costs.peak - costs.live < 0.2 * 4 * parameters  # What making the model took.
     if holds:
-        stepper.weights.hold()
+        stepper.weights.keep_gathered()
     stepper.weights.model.reshard()  # As after any step.
     costs.numbers.clear()
     stepper.accumulate(batch())  # To plan the optimizer's work, torch fakes whole tensors.

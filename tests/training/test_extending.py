@@ -65,7 +65,7 @@ def test_a_run_that_was_in_its_second_epoch_gets_all_of_a_new_stage(staged):
         run(config)
     assert "for steps 16 to 23" in run(staged.config(steps=18))[1]
     resumed = Run.prepare(staged.config())
-    assert resumed.steps == 23 and history.gains(config.output) == [[1, 15]]
+    assert resumed.steps == 23 and history.added_stages(config.output) == [[1, 15]]
     assert all(map(torch.equal, batches, (resumed.objective.batch(n).inputs for n in range(15))))
 
 

@@ -133,7 +133,7 @@ def test_a_masked_lm_learns(configure, tmp_path, form):
     config = configure(objective="mlm", steps=40, **({} if form == "blocks" else data))
     first, *_, last = run(config)[0]
     assert last["val_loss"] < first["loss"] - 1.5
-    assert Checkpoint.open(config.output).state.shape.vocab_size == (
+    assert Checkpoint.open(config.output).state.architecture.vocab_size == (
         258 if form == "blocks" else 100
     )
     with pytest.raises(SgtError, match="masked LM"):

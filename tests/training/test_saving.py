@@ -30,7 +30,7 @@ def before_each_request(store, hook):
 def test_the_run_goes_on_while_a_checkpoint_of_its_step_is_written(configure, store, parallel):
     later, was_waited_for = threading.Event(), []
 
-    def hold(method, path):
+    def keep_gathered(method, path):
         if method == "PUT" and path.endswith(".safetensors"):
             was_waited_for.append(not later.wait(10))
 
@@ -38,7 +38,7 @@ def test_the_run_goes_on_while_a_checkpoint_of_its_step_is_written(configure, st
         if metrics["step"] == 15:
             later.set()
 
-    before_each_request(store, hold)
+    before_each_request(store, keep_gathered)
     train(plain := configure("plain", steps=20), quiet=True)
     config = configure(steps=20, parallel=parallel, log_every=1, output=f"{store.root}/run")
     train(config, report=report, quiet=True)
@@ -53,7 +53,7 @@ def test_a_write_that_fails_in_the_background_stops_the_run_before_the_next(conf
 
     monkeypatch.setattr(saving, "_write_file", full)
     config, steps = configure(steps=1000, checkpoint_every=500, log_every=1), []
-    monkeypatch.setattr("sgt_ray.training.run.setup.Run.forks", {1})
+    monkeypatch.setattr("sgt_ray.training.run.setup.Run.branch_points", {1})
     with pytest.raises(SgtError, match="The disk is full"):
         train(config, report=steps.append, quiet=True)
     assert len(steps) < 499 and not history.entries(config.output)

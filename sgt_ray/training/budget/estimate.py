@@ -21,8 +21,8 @@ from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.export.llama_cpp import obstacles
 from sgt_ray.training.hardware import CARDS, Card
 from sgt_ray.training.memory import GPU_RESERVE
-from sgt_ray.training.models import Shape
-from sgt_ray.training.models.configured import as_changed, shape_of
+from sgt_ray.training.models import Architecture
+from sgt_ray.training.models.from_config import architecture_of, with_configured_rope
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.run.start import find_origin
 
@@ -73,7 +73,7 @@ class _Outline:
     """An outline is a run's model and length, as far as they can be known yet."""
 
     config: TrainConfig
-    shape: Shape
+    architecture: Architecture
     tokenizer: Tokenizer | None
     steps: int
     row_tokens: float
@@ -87,7 +87,7 @@ def estimate(config: TrainConfig, budget: Budget) -> Estimate:
     gpus, mfu = budget.gpus or config.workers or 1, budget.mfu or USUAL_MFU
     peak = config.peak_tflops * 1e12 if config.peak_tflops and not budget.gpu else card.flops
     run = _outline(config)
-    config, footprint = run.config, Footprint.of(run.shape)
+    config, footprint = run.config, Footprint.of(run.architecture)
     try:
         rank_rows(config.global_batch, 0, gpus)
     except SgtError as error:
@@ -96,21 +96,28 @@ def estimate(config: TrainConfig, budget: Budget) -> Estimate:
     tokens = round(run.steps * config.global_batch * run.row_tokens)
     speed = gpus * peak * mfu
     hours = (
-        tokens * run.shape.training_flops(round(run.row_tokens), bool(config.freeze)) / speed / 3600
+        tokens
+        * run.architecture.training_flops(round(run.row_tokens), bool(config.freeze))
+        / speed
+        / 3600
     )
-    room, most = card.bytes * (1 - GPU_RESERVE), -(-config.global_batch // gpus)
+    usable_bytes, most = card.bytes * (1 - GPU_RESERVE), -(-config.global_batch // gpus)
     if config.micro_batch == "auto":
         sizes = range(most, 0, -1)
-        rows = next((n for n in sizes if footprint.gpu_bytes(config, gpus, n) <= room), 1)
+        rows = next((n for n in sizes if footprint.gpu_bytes(config, gpus, n) <= usable_bytes), 1)
     else:
         rows = min(config.micro_batch, most)
     memory = footprint.gpu_bytes(config, gpus, rows)
 
-    warnings = [_no_room(footprint, config, gpus, rows, room, gpu)] if memory > room else []
+    warnings = (
+        [_how_to_fit(footprint, config, gpus, rows, usable_bytes, gpu)]
+        if memory > usable_bytes
+        else []
+    )
     proposed = []
     if budget.days:
         flops = speed * budget.days * 86400
-        proposed = propose(config, run.shape.vocab_size, flops, gpus, room)
+        proposed = propose(config, run.architecture.vocab_size, flops, gpus, usable_bytes)
         warnings += _budget_warnings(hours, budget.days, proposed, run.data_tokens)
     assumptions = [*run.assumptions, *_assumptions(config, budget, gpus, gpu, peak, mfu)]
     return Estimate(
@@ -123,15 +130,15 @@ def estimate(config: TrainConfig, budget: Budget) -> Estimate:
         gpu,
         rows,
         memory,
-        round(room),
-        memory <= room,
+        round(usable_bytes),
+        memory <= usable_bytes,
         hours,
         hours / (24 * budget.days) if budget.days else None,
         proposed,
         assumptions,
         warnings,
         run.refusals,
-        obstacles(run.shape, run.tokenizer),
+        obstacles(run.architecture, run.tokenizer),
     )
 
 
@@ -163,7 +170,7 @@ def _outline(config: TrainConfig) -> _Outline:
         outline = _from_the_config(config, blocks)
         outline.refusals.append(str(error))
         return outline
-    known = run.config, run.grown_shape, run.objective.tokenizer, run.steps
+    known = run.config, run.grown_architecture, run.objective.tokenizer, run.steps
     if blocks:
         return _Outline(*known, config.seq_len, len(blocks))
     steps = range(max(min(run.steps, 100), 1))
@@ -178,13 +185,16 @@ def _from_the_config(config: TrainConfig, blocks: Blocks | None) -> _Outline:
         assumptions.append(f"{config.data_name} is no finished build yet, so it is not checked.")
     if base := config.init_from or config.branch_from:
         origin = find_origin(base)[0]
-        shape, tokenizer = as_changed(origin.shape, config), tokenizer or origin.tokenizer()
+        architecture, tokenizer = (
+            with_configured_rope(origin.architecture, config),
+            tokenizer or origin.tokenizer(),
+        )
     else:
-        shape = shape_of(config, blocks.vocab_size if blocks else _USUAL_VOCAB_SIZE)
+        architecture = architecture_of(config, blocks.vocab_size if blocks else _USUAL_VOCAB_SIZE)
         if not blocks:
             assumptions.append(f"The vocabulary is {_USUAL_VOCAB_SIZE:,}, as GPT-2's.")
     if (steps := config.steps) is None:
-        tokens = _USUAL_TOKENS_A_PARAMETER * shape.parameters
+        tokens = _USUAL_TOKENS_A_PARAMETER * architecture.parameters
         if blocks:
             tokens = round(len(blocks) * (config.epochs or 1))
         else:
@@ -195,7 +205,7 @@ def _from_the_config(config: TrainConfig, blocks: Blocks | None) -> _Outline:
         steps = tokens // (config.global_batch * config.seq_len)
     return _Outline(
         config,
-        shape,
+        architecture,
         tokenizer,
         steps,
         config.seq_len,
@@ -204,14 +214,14 @@ def _from_the_config(config: TrainConfig, blocks: Blocks | None) -> _Outline:
     )
 
 
-def _no_room(
-    footprint: Footprint, config: TrainConfig, gpus: int, rows: int, room: float, gpu: str
+def _how_to_fit(
+    footprint: Footprint, config: TrainConfig, gpus: int, rows: int, usable_bytes: float, gpu: str
 ) -> str:
     """Name the fewest changes that would make it fit."""
     needed, keys = footprint.gpu_bytes(config, gpus, rows), []
     problem = (
         f"The run will not fit: it needs about {terminal.size(needed)} on each GPU, and one {gpu} "
-        f"gives {terminal.size(room)}."
+        f"gives {terminal.size(usable_bytes)}."
     )
     changes: dict[str, dict[str, object]] = {
         "micro_batch: auto": {"micro_batch": "auto"},
@@ -222,7 +232,7 @@ def _no_room(
         if (changed := config.model_copy(update=change)) != config:
             config = changed
             keys.append(f"`{key}`")
-        if footprint.gpu_bytes(config, gpus, 1) <= room:
+        if footprint.gpu_bytes(config, gpus, 1) <= usable_bytes:
             return f"{problem} Set {' and '.join(keys)}."
     return f"{problem} It takes more GPUs, with `parallel: fsdp`, or a smaller model."
 

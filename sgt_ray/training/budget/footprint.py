@@ -5,7 +5,7 @@ from typing import Self
 
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.loss import GPU_CHUNK_TOKENS
-from sgt_ray.training.models import Shape
+from sgt_ray.training.models import Architecture
 
 _BYTES_A_LOGIT = 14  # In bf16, and three times in fp32.
 
@@ -27,18 +27,18 @@ class Footprint:
     vocab_size: int
 
     @classmethod
-    def of(cls, shape: Shape) -> Self:
+    def of(cls, architecture: Architecture) -> Self:
         """A layer is taken to keep what goes into each of its matrices, and what comes out."""
-        model = shape.empty()
+        model = architecture.empty()
         roles, weights = model.roles(), dict(model.named_parameters())
-        active = getattr(shape, "config", {}).get("num_experts_per_tok") or 1
+        active = getattr(architecture, "config", {}).get("num_experts_per_tok") or 1
         sizes = [sum(one.numel() for one in layer.parameters()) for layer in model.layers]
         tables = [one for name, one in weights.items() if roles[name].kind == "embedding"]
         parameters = sum(one.numel() for one in weights.values())
         return cls(
             parameters,
             sum(one.numel() for name, one in weights.items() if roles[name].kind == "matrix"),
-            shape.body_parameters,
+            architecture.body_parameters,
             parameters - sum(sizes),
             max(sizes, default=0),
             [
@@ -50,7 +50,7 @@ class Footprint:
                 for layer in model.layers
             ],
             max(one.shape[-1] for one in tables if one.dim() > 1),
-            shape.vocab_size,
+            architecture.vocab_size,
         )
 
     def checkpoint_bytes(self, config: TrainConfig) -> int:

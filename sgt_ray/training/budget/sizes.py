@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sgt_ray.training.budget.footprint import Footprint
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.models.sgt import SgtShape
+from sgt_ray.training.models.sgt import SgtArchitecture
 
 _AIMS = {
     10: "the lowest loss, by recent fits",
@@ -37,41 +37,56 @@ class Size:
 
 
 def propose(
-    config: TrainConfig, vocab_size: int, flops: float, gpus: int, room: float
+    config: TrainConfig, vocab_size: int, flops: float, gpus: int, usable_bytes: float
 ) -> list[Size]:
-    """`flops` is the budget's useful work, and `room` the bytes that a GPU can give."""
-    shapes = [_shape(width, vocab_size) for width in _WIDTHS]
-    tokens = {shape: flops / shape.flops_per_token(config.seq_len) for shape in shapes}
+    """`flops` is the budget's useful work, and `usable_bytes` the bytes that a GPU can give."""
+    architectures = [_architecture(width, vocab_size) for width in _WIDTHS]
+    tokens = {
+        architecture: flops / architecture.flops_per_token(config.seq_len)
+        for architecture in architectures
+    }
 
-    def distance(shape: SgtShape, ratio: int) -> float:
-        weights = shape.matrix_parameters + 2 * shape.width * vocab_size  # Embeddings and head.
-        return abs(math.log(tokens[shape] / weights / ratio))
+    def distance(architecture: SgtArchitecture, ratio: int) -> float:
+        weights = (
+            architecture.matrix_parameters + 2 * architecture.width * vocab_size
+        )  # Embeddings and head.
+        return abs(math.log(tokens[architecture] / weights / ratio))
 
     chosen = {
-        min(shapes, key=lambda one: distance(one, ratio)): aim for ratio, aim in _AIMS.items()
+        min(architectures, key=lambda one: distance(one, ratio)): aim
+        for ratio, aim in _AIMS.items()
     }
-    return [_size(aim, one, tokens[one], config, gpus, room) for one, aim in chosen.items()]
+    return [_size(aim, one, tokens[one], config, gpus, usable_bytes) for one, aim in chosen.items()]
 
 
-def _shape(width: int, vocab_size: int) -> SgtShape:
+def _architecture(width: int, vocab_size: int) -> SgtArchitecture:
     """It deepens as published models do: 12 layers at a width of 768, and 30 at 2,560."""
     heads = width // (128 if width >= 1024 else 64)
-    return SgtShape(vocab_size, round(12 * (width / 768) ** 0.76), width, heads, 4 * width)
+    return SgtArchitecture(vocab_size, round(12 * (width / 768) ** 0.76), width, heads, 4 * width)
 
 
 def _size(
-    aim: str, shape: SgtShape, tokens: float, config: TrainConfig, gpus: int, room: float
+    aim: str,
+    architecture: SgtArchitecture,
+    tokens: float,
+    config: TrainConfig,
+    gpus: int,
+    usable_bytes: float,
 ) -> Size:
-    footprint = Footprint.of(shape)
+    footprint = Footprint.of(architecture)
     rows = 2**21 * (tokens / 52e9) ** 0.38 / config.seq_len
     multiple = gpus * 2 ** max(int(math.log2(rows / gpus)) - 2, 0)
     global_batch = max(round(rows / multiple), 1) * multiple
     steps = max(int(tokens / (global_batch * config.seq_len)), 1)
     rate = float(f"{3e-4 * (footprint.parameters / 2.6e9) ** -0.23:.2g}")
-    ways = (w for w in _WAYS if footprint.gpu_bytes(config.model_copy(update=w), gpus, 1) <= room)
+    ways = (
+        w
+        for w in _WAYS
+        if footprint.gpu_bytes(config.model_copy(update=w), gpus, 1) <= usable_bytes
+    )
     return Size(
         aim,
-        {"layers": shape.layers, "width": shape.width, "heads": shape.heads},
+        {"layers": architecture.layers, "width": architecture.width, "heads": architecture.heads},
         footprint.parameters,
         steps * global_batch * config.seq_len,
         steps,

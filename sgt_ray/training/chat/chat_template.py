@@ -13,7 +13,11 @@ from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.chatml import CHATML_TOKENS, chatml
 from sgt_ray.tokenizer.spec import for_conversations
 from sgt_ray.training.names import is_template_file
-from sgt_ray.training.tokenizing import chat_templates, with_own_config, without_chat_templates
+from sgt_ray.training.transformers_tokenizer import (
+    chat_templates,
+    with_own_config,
+    without_chat_templates,
+)
 
 _OTHERS = "Set `chat_template` to chatml, or to a .jinja file."
 

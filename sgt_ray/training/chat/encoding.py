@@ -11,11 +11,11 @@ from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.chat import tool_calls
 from sgt_ray.training.chat.conversations import Conversation
-from sgt_ray.training.chat.framing import Markers, added_tokens, any_of, framing_tokens
+from sgt_ray.training.chat.framing import FramingGuard, added_tokens, any_of, framing_tokens
 from sgt_ray.training.chat.messages import OTHER_CONTENT, Message
-from sgt_ray.training.chat.rendering import Located, Part, Renderer
+from sgt_ray.training.chat.rendering import Part, Rendered, Renderer
 from sgt_ray.training.chat.turns import ANSWER, QUESTION, RESULT, Turns, is_written_by
-from sgt_ray.training.tokenizing import chat_templates, to_transformers
+from sgt_ray.training.transformers_tokenizer import chat_templates, to_transformers
 
 _SCHEMA = {"type": "object", "properties": {}, "required": []}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "F", "parameters": _SCHEMA}}
@@ -60,10 +60,10 @@ class Chat:
         """What closes an assistant's turn."""
         self.end_id = self._last_id(self.ending)
         """None if only ordinary text does, or nothing."""
-        self._markers = Markers(
+        self._guard = FramingGuard(
             tokenizer, theirs.backend_tokenizer, framing_tokens(tokenizer, self._written())
         )
-        if self.end_id not in self._markers.encode(f"a {self.ending}")[0][-1:]:
+        if self.end_id not in self._guard.encode(f"a {self.ending}")[0][-1:]:
             self.end_id = None
         self._forms: set[type] | None = None
 
@@ -97,15 +97,15 @@ class Chat:
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """The ids after which the assistant answers."""
-        prompt = self._turns.prompt(self._markers.disguised(messages), {})
-        return self._markers.encode(prompt.text)[0]
+        prompt = self._turns.prompt(self._guard.disguised(messages), {})
+        return self._guard.encode(prompt.text)[0]
 
     def exchange(self, messages: list[Message], answer: str) -> tuple[list[int], list[int]]:
         """The ids up to an answer, with all that its turn starts with, and the answer's own."""
-        messages, answer = self._markers.disguised([messages, answer.strip()])
+        messages, answer = self._guard.disguised([messages, answer.strip()])
         text = self._renderer.render([*messages, ANSWER | {"content": _PLACE}], {})
         before = text.rpartition(_PLACE)[0]
-        ids, offsets = self._markers.encode(before + answer)
+        ids, offsets = self._guard.encode(before + answer)
         count = sum(stop <= len(before) for _, stop in offsets)
         return ids[:count], ids[count:]
 
@@ -115,7 +115,7 @@ class Chat:
         if not all(isinstance(message["content"], str) for message in conversation.messages):
             raise SgtError("a chat template needs text, and not ids")
         given = self._with_fitting_calls(conversation)
-        messages, options = self._markers.disguised([given, conversation.options])
+        messages, options = self._guard.disguised([given, conversation.options])
         if not messages:
             return Encoded(np.empty(0, np.int32), np.empty(0, bool), [])
         whole = self._renderer.locate(messages, options)
@@ -134,7 +134,7 @@ class Chat:
                 spans += _taught(start, end, stop, marked)
             if given_part := message.get("given", "").strip():
                 spans = _without_start(spans, whole, number, text, given_part)
-        ids, offsets = self._markers.encode(text)
+        ids, offsets = self._guard.encode(text)
         starts, stops = np.array(offsets, int).reshape(-1, 2).T
         is_target = np.zeros(len(ids), bool)
         for start, stop in spans:
@@ -153,7 +153,7 @@ class Chat:
         return tool_calls.in_form(messages, self._forms)
 
     def _left_out(
-        self, messages: list[Message], options: dict[str, Any], whole: Located
+        self, messages: list[Message], options: dict[str, Any], whole: Rendered
     ) -> Iterator[str]:
         for part in whole.missing:
             message = messages[part.message]
@@ -188,7 +188,7 @@ def _taught(
 
 
 def _without_start(
-    spans: list[tuple[int, int]], whole: Located, number: int, text: str, given: str
+    spans: list[tuple[int, int]], whole: Rendered, number: int, text: str, given: str
 ) -> list[tuple[int, int]]:
     """Take out the start of an answer, which the prompt gave."""
     first = next(

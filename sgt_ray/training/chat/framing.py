@@ -58,7 +58,7 @@ def any_of(tokens: dict[str, int]) -> re.Pattern[str]:
     )
 
 
-class Markers:
+class FramingGuard:
     """A user's text is disguised before it goes into the template, and encoded as text afterwards.
 
     A disguise replaces a framing token's first character with a lone surrogate, which sound text

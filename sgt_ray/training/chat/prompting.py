@@ -8,7 +8,7 @@ from sgt_ray.tokenizer import Encoder, Tokenizer
 from sgt_ray.tokenizer.spec import leading_token
 from sgt_ray.training.chat.encoding import Chat
 from sgt_ray.training.chat.messages import Message
-from sgt_ray.training.chat.prompts import Template
+from sgt_ray.training.chat.prompt_template import PromptTemplate
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class PlainPrompting:
 
 @dataclass(frozen=True)
 class TemplatePrompting:
-    """A model that was tuned without a chat template gets a prompt in its `Template`."""
+    """A model that was tuned without a chat template gets a prompt in its `PromptTemplate`."""
 
-    template: Template
+    template: PromptTemplate
 
     is_tuned, stop_text = True, ""
 

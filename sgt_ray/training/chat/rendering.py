@@ -9,7 +9,7 @@ import jinja2
 
 from sgt_ray.errors import SgtError
 from sgt_ray.training.chat.messages import REASONING, Message
-from sgt_ray.training.library import explaining, transformers
+from sgt_ray.training.transformers_library import explaining_errors, transformers
 
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _GENERATION = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -29,7 +29,7 @@ class Part(NamedTuple):
     number: int = 0
 
 
-class Located(NamedTuple):
+class Rendered(NamedTuple):
     """This is a template's text, with the parts that it has written."""
 
     text: str
@@ -56,7 +56,7 @@ class Renderer:
     def render(self, messages: list[Message], options: dict[str, Any], asks: bool = False) -> str:
         """`asks` adds the generation prompt."""
         given = options | {"add_generation_prompt": asks, "tokenize": False}
-        with explaining("the chat template fails"):
+        with explaining_errors("the chat template fails"):
             try:
                 return self._theirs.apply_chat_template(
                     messages, **given | {"chat_template": self.template}
@@ -70,7 +70,7 @@ class Renderer:
             return []
         given = self._theirs.special_tokens_map | options | {"add_generation_prompt": False}
         render = transformers().utils.chat_template_utils.render_jinja_template
-        with explaining("the chat template fails"):
+        with explaining_errors("the chat template fails"):
             return render(
                 [messages],
                 chat_template=self.template,
@@ -80,7 +80,7 @@ class Renderer:
 
     def locate(
         self, messages: list[Message], options: dict[str, Any], asks: bool = False
-    ) -> Located:
+    ) -> Rendered:
         """Put a sign on either side of each part, render that, and take the signs out again."""
         parts: list[Part] = []
         signed = [_signed(message, number, parts) for number, message in enumerate(messages)]
@@ -94,7 +94,7 @@ class Renderer:
             elif part and part in starts:  # The first counts: a result may repeat a call's name.
                 places.setdefault(part, (starts[part], len(text)))
             text += following
-        return Located(text, places, [part for part in parts if part not in places])
+        return Rendered(text, places, [part for part in parts if part not in places])
 
 
 def _signed(message: Message, number: int, parts: list[Part]) -> Message:

@@ -14,7 +14,7 @@ from typing import Any
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer.marks import ENDS_OF_TURN
 from sgt_ray.training.chat.messages import Message
-from sgt_ray.training.chat.rendering import Located, Part, Renderer
+from sgt_ray.training.chat.rendering import Part, Rendered, Renderer
 
 QUESTION, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 RESULT = {"role": "tool", "content": "1", "name": "f", "tool_call_id": "call00001"}
@@ -42,17 +42,17 @@ class Turns:
         """What closes an answer, up to and with its last token."""
         self._ending = self.ending
 
-    def prompt(self, messages: list[Message], options: dict[str, Any]) -> Located:
+    def prompt(self, messages: list[Message], options: dict[str, Any]) -> Rendered:
         """The text after which the assistant answers."""
         if self._has_prompt and messages:
             return self._renderer.locate(messages, options, asks=True)
         text, places, missing = self._renderer.locate([*messages, ANSWER], options)
         start, _ = places.pop(Part(len(messages), "content"), (len(text), 0))
         places = {part: place for part, place in places.items() if place[1] <= start}
-        return Located(text[:start].rstrip(" "), places, missing)  # A space joins what follows it.
+        return Rendered(text[:start].rstrip(" "), places, missing)  # A space joins what follows it.
 
     def stretches(
-        self, messages: list[Message], options: dict[str, Any], whole: Located, number: int
+        self, messages: list[Message], options: dict[str, Any], whole: Rendered, number: int
     ) -> Iterator[tuple[int, int, str]]:
         """What the assistant writes of a message: its start, the end of its parts, and its closing.
 
@@ -73,7 +73,7 @@ class Turns:
             previous = parts[-1]
 
     def closing(
-        self, messages: list[Message], options: dict[str, Any], whole: Located, last: Part
+        self, messages: list[Message], options: dict[str, Any], whole: Rendered, last: Part
     ) -> str:
         """What follows a turn's last part and belongs to the turn. It may reach past the text."""
         here, is_last = whole.after(last), last.message == len(messages) - 1

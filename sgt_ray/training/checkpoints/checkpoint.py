@@ -25,21 +25,21 @@ from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.checkpoints import history
 from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.checkpoints.state import Damaged, State
-from sgt_ray.training.models import LanguageModel, Shape
+from sgt_ray.training.models import Architecture, LanguageModel
 
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 # The files that each use of a checkpoint reads, besides state.json. The smallest come first.
-FOR_PLANNING = (TOKENIZER,)
+WITHOUT_TENSORS = (TOKENIZER,)
 FOR_WEIGHTS = (TOKENIZER, MODEL)
 FOR_RESUMING = (TOKENIZER, MODEL, OPTIMIZER)
 _CACHE_BYTES = 64_000_000_000
 
 
-def shard_names(name: str, shards: int) -> list[str]:
+def tensor_shard_names(name: str, tensor_shards: int) -> list[str]:
     """The files that stand for one. Each has some rows of every tensor, and the first the rest."""
-    if shards == 1 or name == TOKENIZER:
+    if tensor_shards == 1 or name == TOKENIZER:
         return [name]
-    return [name.replace(".", f"-{n + 1:05}-of-{shards:05}.") for n in range(shards)]
+    return [name.replace(".", f"-{n + 1:05}-of-{tensor_shards:05}.") for n in range(tensor_shards)]
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,13 @@ class Checkpoint:
         return cls(url, state)
 
     @property
-    def shape(self) -> Shape:
-        return self.state.shape
+    def architecture(self) -> Architecture:
+        return self.state.architecture
 
     def _names(self, files: Iterable[str]) -> list[str]:
-        return [name for file in files for name in shard_names(file, self.state.tensor_shards)]
+        return [
+            name for file in files for name in tensor_shard_names(file, self.state.tensor_shards)
+        ]
 
     def mark_checked(self, files: Iterable[str]) -> None:
         self.checked.update(self._names(files))
@@ -121,14 +123,14 @@ class Checkpoint:
         return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
     def model(self, device: torch.device) -> LanguageModel:
-        return self.shape.from_weights(dict(self._tensors(MODEL))).to(device)
+        return self.architecture.from_weights(dict(self._tensors(MODEL))).to(device)
 
     def weight_names(self) -> set[str]:
-        return set(self._shards(MODEL)[0].keys())
+        return set(self._tensor_shards(MODEL)[0].keys())
 
     def weights(self, shares: int) -> Iterator[tuple[str, torch.Tensor]]:
         """The model's tensors by name. They come one at a time, however many `shares` there are."""
-        if self.weight_names() <= self.shape.empty().state_dict().keys():
+        if self.weight_names() <= self.architecture.empty().state_dict().keys():
             return self._tensors(MODEL)
         # transformers has renamed some since, and only its loader knows how.
         return iter(self.model(torch.device("cpu")).state_dict().items())
@@ -139,20 +141,22 @@ class Checkpoint:
 
     def _tensors(self, file: str) -> Iterator[tuple[str, torch.Tensor]]:
         """One at a time, so that a worker never holds more than its share and one whole."""
-        shards = self._shards(file)
-        keys = [set(shard.keys()) for shard in shards]
+        tensor_shards = self._tensor_shards(file)
+        keys = [set(tensor_shard.keys()) for tensor_shard in tensor_shards]
         for key in sorted(keys[0]):
             rows = [
-                shard.get_tensor(key) for shard, has in zip(shards, keys, strict=True) if key in has
+                tensor_shard.get_tensor(key)
+                for tensor_shard, has in zip(tensor_shards, keys, strict=True)
+                if key in has
             ]
             yield key, torch.cat(rows) if len(rows) > 1 else rows[0]
 
-    def _shards(self, file: str) -> list[safe_open]:
-        shards = []
+    def _tensor_shards(self, file: str) -> list[safe_open]:
+        tensor_shards = []
         for name in self._names([file]):
             with self._tensor_file(name) as path:
-                shards.append(safe_open(path, "pt"))
-        return shards
+                tensor_shards.append(safe_open(path, "pt"))
+        return tensor_shards
 
     @contextmanager
     def _tensor_file(self, name: str) -> Iterator[str]:

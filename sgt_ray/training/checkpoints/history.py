@@ -81,7 +81,7 @@ def usable(output: str) -> list[str]:
     return [entry.url for entry in entries(output) if not (entry.is_marked or entry.is_unfinished)]
 
 
-def gains(output: str) -> list[tuple[int, int]]:
+def added_stages(output: str) -> list[tuple[int, int]]:
     """The newest readable state's, for those who would not load torch to trace a step."""
     for url in usable(output):
         with suppress(FileNotFoundError, ValueError):

@@ -16,7 +16,7 @@ from sgt_ray.errors import explaining_os_errors
 from sgt_ray.storage.parallel import CONNECTIONS, started
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.checkpoints import history
-from sgt_ray.training.checkpoints.checkpoint import MODEL, OPTIMIZER, shard_names
+from sgt_ray.training.checkpoints.checkpoint import MODEL, OPTIMIZER, tensor_shard_names
 from sgt_ray.training.checkpoints.history import LIST, STATE
 from sgt_ray.training.checkpoints.state import State
 from sgt_ray.training.checkpoints.tensor_file import pieces_of
@@ -58,7 +58,7 @@ class Saver:
         for name, tensors in {MODEL: weights, OPTIMIZER: moments}.items():
             shares = {key: share_of(tensor) for key, tensor in tensors.items()}
             copies = {key: _on_host(rows) for key, rows in shares.items() if rows is not None}
-            files[shard_names(name, self._world)[self._rank]] = pieces_of(copies)
+            files[tensor_shard_names(name, self._world)[self._rank]] = pieces_of(copies)
         if self._tokenizer and not self._rank:
             files[TOKENIZER] = [self._tokenizer.definition]
         self._pending = started(partial(self._write, state, files))
@@ -108,7 +108,7 @@ class Saver:
         else:
             self._make_room(step)
         files = [MODEL, OPTIMIZER, *([TOKENIZER] if self._tokenizer else [])]
-        names = [name for file in files for name in shard_names(file, self._world)]
+        names = [name for file in files for name in tensor_shard_names(file, self._world)]
         listed = "".join(f"{name}\n" for name in [*names, STATE])
         storage.write(f"{folder}/{LIST}", listed.encode(), durable=True)
 

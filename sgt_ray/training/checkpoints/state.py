@@ -11,7 +11,7 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.migrations.checkpoint import predates_checksums, upgrade_state
 from sgt_ray.training.checkpoints.history import STATE
-from sgt_ray.training.models import SHAPES, Shape
+from sgt_ray.training.models import ARCHITECTURES, Architecture
 from sgt_ray.training.run.provenance import Provenance
 from sgt_ray.training.schedule import Schedule
 
@@ -35,19 +35,21 @@ def _stored_as(key: str, **options: Any) -> Any:
     return Field(validation_alias=key, serialization_alias=key, **options)
 
 
-def _read_shape(shape: Any) -> Shape:
-    if isinstance(shape, Shape):
-        return shape
-    if (kind := SHAPES.get(dict(shape).get("kind", ""))) is None:
-        raise ValueError("the shape is of no known kind")
-    return TypeAdapter(kind).validate_python(shape)
+def _read_architecture(architecture: Any) -> Architecture:
+    if isinstance(architecture, Architecture):
+        return architecture
+    if (kind := ARCHITECTURES.get(dict(architecture).get("kind", ""))) is None:
+        raise ValueError("the architecture is of no known kind")
+    return TypeAdapter(kind).validate_python(architecture)
 
 
-def _write_shape(shape: Any) -> dict[str, Any]:
-    return {"kind": shape.kind} | asdict(shape)
+def _write_architecture(architecture: Any) -> dict[str, Any]:
+    return {"kind": architecture.kind} | asdict(architecture)
 
 
-_StoredShape = Annotated[Shape, PlainValidator(_read_shape), PlainSerializer(_write_shape)]
+_StoredArchitecture = Annotated[
+    Architecture, PlainValidator(_read_architecture), PlainSerializer(_write_architecture)
+]
 
 
 class Change(BaseModel):
@@ -60,7 +62,7 @@ class Change(BaseModel):
     new: Any
 
 
-class Served(BaseModel):
+class ServedData(BaseModel):
     """This is all that it takes to find the tokens of a build that a run has trained on."""
 
     model_config = ConfigDict(populate_by_name=True)
@@ -70,7 +72,7 @@ class Served(BaseModel):
     seq_len: int
     global_batch: int
     seed: int
-    gains: list[tuple[int, int]] = _stored_as("gains")
+    added_stages: list[tuple[int, int]] = _stored_as("gains")
     steps: int
 
 
@@ -82,11 +84,11 @@ class State(BaseModel):
     format_version: int = FORMAT_VERSION
     step: int
     """How many steps are done, and so the number of the next one."""
-    shape: _StoredShape = _stored_as("shape")
+    architecture: _StoredArchitecture = _stored_as("shape")
     config: dict[str, Any]
     data_fingerprint: str
     stage_fingerprints: list[str] = []
-    gains: list[tuple[int, int]] = _stored_as("gains", default=[])
+    added_stages: list[tuple[int, int]] = _stored_as("gains", default=[])
     """See `StagedOrder`."""
     held_out: str | None = None
     """The id of a val split that neither this run nor one that it started from has trained on."""
@@ -100,7 +102,7 @@ class State(BaseModel):
     provenance: Provenance | None = None
     origin: str | None = None
     """The digest of the weights that `init_from` or `branch_from` gave."""
-    served_before: list[Served] | None = None
+    served_before: list[ServedData] | None = None
     """What the runs that this one started from were trained on. None if that was not recorded."""
     changes: list[Change] = []
     workers: int | None = None

@@ -28,14 +28,14 @@ class BlockExamples:
         config: TrainConfig,
         rank: int,
         world: int,
-        gains: Sequence[tuple[int, int]],
+        added_stages: Sequence[tuple[int, int]],
         shift: int,
     ) -> None:
         self._config, self._shift, self._blocks = config, shift, Blocks(config.build)
         self._loader = BlockLoader(
             self._blocks, config.seq_len, config.global_batch, rank, world, seed=config.seed
         )
-        self._loader.set_gains(gains)
+        self._loader.set_added_stages(added_stages)
         names = [stage.name for stage in self._blocks.stages]
         stages = map(StageSteps, names, self._loader.fingerprints, self._loader.order.steps)
         self.stages = [stage for stage in stages if stage.steps.start < NEVER]
@@ -43,17 +43,19 @@ class BlockExamples:
         self.sources = list(self._blocks.manifest.validation_sources)
         self.longest = self.longest_trained = config.seq_len + shift
 
-    def tokenizer(self, pretrained: Tokenizer | None) -> Tokenizer:
+    def tokenizer(self, base_tokenizer: Tokenizer | None) -> Tokenizer:
         """The blocks' tokenizer, with any chat template and special tokens that the model's has."""
         own = self._blocks.tokenizer()
-        if not (pretrained and pretrained.config):
+        if not (base_tokenizer and base_tokenizer.config):
             return own
-        is_extension = bool(old_pieces(own, pretrained))
-        if not (is_extension or pretrained.covers(own)):
+        is_extension = bool(old_pieces(own, base_tokenizer))
+        if not (is_extension or base_tokenizer.covers(own)):
             return own
-        if is_extension or pretrained.vocab_size == own.vocab_size:
-            return replace(own, config=pretrained.config, other_stop_ids=pretrained.other_stop_ids)
-        return replace(pretrained, eos_id=own.eos_id, document_bos_id=own.document_bos_id)
+        if is_extension or base_tokenizer.vocab_size == own.vocab_size:
+            return replace(
+                own, config=base_tokenizer.config, other_stop_ids=base_tokenizer.other_stop_ids
+            )
+        return replace(base_tokenizer, eos_id=own.eos_id, document_bos_id=own.document_bos_id)
 
     def of_step(self, step: int) -> list[Example]:
         return [Example(ids) for ids in self._loader.sequences(step)[:, : self.longest]]

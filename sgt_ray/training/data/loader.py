@@ -120,7 +120,7 @@ class BlockLoader(IterableDataset):
             blocks = on_this_node(blocks, cache_dir, cache_bytes)
         self._tokens = blocks
         self._bounds = np.array(blocks.bounds if isinstance(blocks, Blocks) else [0, len(blocks)])
-        self.set_gains([])
+        self.set_added_stages([])
         self.steps_per_epoch = self.order.steps_per_epoch
         self._look_ahead = -(-int(np.diff(self._bounds).max()) // (global_batch * seq_len))
         self._served = 0
@@ -156,12 +156,12 @@ class BlockLoader(IterableDataset):
             return [_fingerprint_of(blocks)]
         return [fingerprint(blocks.entries[: stage.blocks.stop]) for stage in blocks.stages]
 
-    def set_gains(self, gains: Sequence[tuple[int, int]]) -> None:
+    def set_added_stages(self, added_stages: Sequence[tuple[int, int]]) -> None:
         """See `StagedOrder`."""
-        self._gains = [(count, step) for count, step in gains]
+        self._added_stages = [(count, step) for count, step in added_stages]
         settings = self.seq_len, self._settings["global_batch"], self._settings["seed"]
         if isinstance(self._tokens, Blocks):
-            self.order = self._tokens.order(*settings, self._gains)
+            self.order = self._tokens.order(*settings, self._added_stages)
         else:
             self.order = StagedOrder({"": len(self._tokens)}, _ARRAY_BLOCK_TOKENS, *settings, ())
 
@@ -192,7 +192,11 @@ class BlockLoader(IterableDataset):
                 "many batches were used. Tell it: state_dict(step=STEPS_DONE)."
             )
         step = self.start_step + self._served if step is None else step
-        return self._settings | {"step": step, "data": self.fingerprints, "gains": self._gains}
+        return self._settings | {
+            "step": step,
+            "data": self.fingerprints,
+            "gains": self._added_stages,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration starts where the state was taken, on any number of ranks.
@@ -212,9 +216,9 @@ class BlockLoader(IterableDataset):
             raise SgtError(
                 "That state is of a loader on other data. To go on anyway, pass start_step."
             )
-        self.set_gains(state["gains"])
+        self.set_added_stages(state["gains"])
         if known < len(self.fingerprints) and step > self.order.steps[known - 1].stop:
-            self.set_gains([*self._gains, (known, step)])
+            self.set_added_stages([*self._added_stages, (known, step)])
         self.start_step, self._served = step, 0
         self._follows_main = not get_worker_info()
         if self._follows_main:

@@ -20,7 +20,7 @@ _PYTHON_NOTATION = re.compile(r"[\[{]+'")
 
 
 @dataclass
-class Counts:
+class RowCounts:
     """These say what became of a file's rows."""
 
     rows: int = 0
@@ -44,7 +44,7 @@ class Counts:
         )
 
 
-def lost_rows(counts: Counts, name: str, mend: str) -> Iterator[Refusal]:
+def lost_rows(counts: RowCounts, name: str, mend: str) -> Iterator[Refusal]:
     """`mend` says how all rows would fit."""
     wanted = counts.rows - counts.unwanted
     if (lost := counts.cut + counts.out_of_reach) > _MOST_CUT * wanted:
@@ -59,7 +59,7 @@ def lost_rows(counts: Counts, name: str, mend: str) -> Iterator[Refusal]:
         yield Refusal("lost_rows", danger, "Check `answer_field`, or remove them.")
 
 
-class Doubts:
+class ContentCheck:
     """Doubts are gathered from the rows that are taught, and end as refusals."""
 
     def __init__(self, name: str) -> None:

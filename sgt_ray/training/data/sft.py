@@ -15,12 +15,12 @@ from sgt_ray.config import tokenizer_at
 from sgt_ray.errors import SgtError, name_of
 from sgt_ray.sources.tables import Row, Rows, column, paths_of, read_rows
 from sgt_ray.tokenizer import Encoder, Tokenizer, fetch_tokenizer
-from sgt_ray.training import tokenizing
+from sgt_ray.training import transformers_tokenizer
 from sgt_ray.training.chat.chat_template import with_template
 from sgt_ray.training.chat.conversations import LIKELY_COLUMNS, Conversation, conversation_in
 from sgt_ray.training.chat.encoding import Chat, Encoded
-from sgt_ray.training.chat.prompts import Template, encode_plainly
-from sgt_ray.training.data.row_checks import Counts, Doubts, lost_rows
+from sgt_ray.training.chat.prompt_template import PromptTemplate, encode_plainly
+from sgt_ray.training.data.row_checks import ContentCheck, RowCounts, lost_rows
 
 
 class SFTDataset(Dataset):
@@ -62,7 +62,7 @@ class SFTDataset(Dataset):
         self.eos_id = tokenizer.eos_id if eos_id is None else eos_id
         self.pad_id = tokenizer.pad_id if pad_id is None else pad_id
         self._caps = prompt_max_len, answer_max_len
-        self.counts = Counts()
+        self.counts = RowCounts()
         self.examples: list[tuple[np.ndarray, np.ndarray]] = []
         """Each row's ids without padding, and which of them are targets."""
         self.refusals: list[Refusal] = []
@@ -73,7 +73,7 @@ class SFTDataset(Dataset):
         self._name = name_of(paths) if (paths := paths_of(path_or_rows)) else "The data"
 
         if not chat_template:
-            encode = self._plain_encoding(Template(Encoder(tokenizer), template, bos_id))
+            encode = self._plain_encoding(PromptTemplate(Encoder(tokenizer), template, bos_id))
         elif any(option is not None for option in (template, bos_id, eos_id, *self._caps)):
             raise SgtError("`chat_template` goes with no `template`, caps, `bos_id` or `eos_id`.")
         else:
@@ -102,7 +102,7 @@ class SFTDataset(Dataset):
     ) -> list[str]:
         """Gives the columns that are not used, and that are not known to hold content."""
         unused: dict[str, None] = {}
-        doubts = Doubts(self._name)
+        check = ContentCheck(self._name)
         for row in rows:
             conversation = conversation_in(row, *fields)
             unused |= dict.fromkeys(conversation.unused)
@@ -118,9 +118,9 @@ class SFTDataset(Dataset):
                 encoded, is_capped = encode(conversation)
             except SgtError as error:
                 raise row.error(str(error).rstrip(".")) from None
-            doubts.add(row, conversation, encoded.left_out)
+            check.add(row, conversation, encoded.left_out)
             self._keep(encoded.ids, encoded.is_target, is_capped)
-        self.refusals += doubts.refusals(encoder)
+        self.refusals += check.refusals(encoder)
         return list(unused)
 
     def _chat_encoding(
@@ -142,7 +142,9 @@ class SFTDataset(Dataset):
             )
         return lambda conversation: (chat.encode(conversation), False)
 
-    def _plain_encoding(self, template: Template) -> Callable[[Conversation], tuple[Encoded, bool]]:
+    def _plain_encoding(
+        self, template: PromptTemplate
+    ) -> Callable[[Conversation], tuple[Encoded, bool]]:
         if self.max_length < template.length + 2:
             raise SgtError(
                 f"max_length is {self.max_length}, but the template alone takes {template.length}."
@@ -185,6 +187,6 @@ def _loaded(tokenizer: Any, is_for_chat: bool) -> Tokenizer:
     if isinstance(tokenizer, Tokenizer):
         return tokenizer
     if not isinstance(tokenizer, str | os.PathLike):
-        return tokenizing.from_transformers(tokenizer, tokenizer.name_or_path)
+        return transformers_tokenizer.from_transformers(tokenizer, tokenizer.name_or_path)
     name = tokenizer_at(os.fspath(tokenizer), os.path.abspath(os.path.expanduser(tokenizer)))
-    return tokenizing.load(name) if is_for_chat else fetch_tokenizer(name)
+    return transformers_tokenizer.load(name) if is_for_chat else fetch_tokenizer(name)

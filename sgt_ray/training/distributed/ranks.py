@@ -43,18 +43,18 @@ def wait_for_all() -> None:
     from_each_rank(None, rank_and_world()[1])
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_fsdp_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")
 
 
 def own_rows(tensor: Any) -> Tensor:
-    return (tensor.to_local() if is_sharded(tensor) else tensor).detach()
+    return (tensor.to_local() if is_fsdp_sharded(tensor) else tensor).detach()
 
 
 def share_of(tensor: Tensor) -> Tensor | None:
     """The rows that this rank saves. Rank 0 saves all of a small tensor that every rank has."""
     rank, world = rank_and_world()
-    if is_sharded(tensor):
+    if is_fsdp_sharded(tensor):
         return own_rows(tensor)
     if tensor.dim() < 2:
         return None if rank else own_rows(tensor)
@@ -63,7 +63,7 @@ def share_of(tensor: Tensor) -> Tensor | None:
 
 def fill(tensor: Tensor, whole: Tensor) -> None:
     """Copy into a tensor all of `whole` or, if it is sharded, this rank's rows."""
-    if is_sharded(tensor):
+    if is_fsdp_sharded(tensor):
         rank, world = rank_and_world()
         rows = -(-len(whole) // world)
         whole = whole[rank * rows : (rank + 1) * rows]

@@ -25,8 +25,8 @@ class Weights(ABC):
     """What to multiply a loss by, so that the gradients are the sum over the ranks."""
     shares = 1
     """Among how many ranks each weight is divided."""
-    bytes_to_hold = 0
-    """How much more memory `hold` takes."""
+    gathered_bytes = 0
+    """How much more memory `keep_gathered` takes."""
 
     def __init__(self, model: LanguageModel, device: torch.device, dtype: torch.dtype) -> None:
         self.model, self.device, self.dtype = model, device, dtype
@@ -54,7 +54,7 @@ class Weights(ABC):
         """Let every rank's model compute with what was loaded into the master weights."""
 
     @abstractmethod
-    def hold(self) -> None:
+    def keep_gathered(self) -> None:
         """From now on, keep the whole model and its gradients for the length of a step."""
 
     @abstractmethod
@@ -72,7 +72,7 @@ class Weights(ABC):
     def zero_gradients(self) -> None: ...
 
     @abstractmethod
-    def divide(
+    def map_over_ranks(
         self, work: Callable[[Tensor], Tensor], tensors: list[Tensor], rows: int
     ) -> list[Tensor]:
         """Apply `work` to whole tensors of one shape, each on another rank.

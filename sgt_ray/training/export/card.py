@@ -5,7 +5,7 @@ import re
 import yaml
 
 from sgt_ray.terminal import as_markdown
-from sgt_ray.training.run.provenance import Provenance, Training
+from sgt_ray.training.run.provenance import Provenance, RunSummary
 
 _OBJECTIVES = {"clm": "Pretraining", "sft": "Fine-tuning"}
 _ASKING = """messages = [{"role": "user", "content": "Hello!"}]
@@ -66,7 +66,7 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50{stopping})[0])
 """
 
 
-def _run(run: Training) -> str:
+def _run(run: RunSummary) -> str:
     tokens = "" if run.tokens is None else f", {run.tokens:,} tokens"
     title = f"\n### {_OBJECTIVES.get(run.objective, 'Training')} on {as_markdown(run.data)}"
     title += f"\n\n{run.steps:,} steps{tokens}."

@@ -13,7 +13,7 @@ from sgt_ray.blocks import ownership
 from sgt_ray.blocks.manifest import MANIFEST
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
-from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints import latest
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.export.for_transformers import write_transformers
@@ -66,9 +66,9 @@ def export(
     elif os.path.isfile(f"{as_url(where)}/{kind.main}"):
         raise SgtError(f"{where} is a transformers model already.")
     else:
-        checkpoint, notes = choose.final(where, FOR_WEIGHTS)
+        checkpoint, notes = latest.open_final(where, FOR_WEIGHTS)
         write = partial(write_transformers, checkpoint, dtype=dtype)
-        if not checkpoint.shape.causal:
+        if not checkpoint.architecture.causal:
             raise SgtError(
                 f"{checkpoint.url} is a masked LM, and transformers has none of its shape. Only a "
                 "causal LM is exported. In Python, `sgt_ray.training.load_model` loads either."

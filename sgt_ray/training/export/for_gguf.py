@@ -12,7 +12,12 @@ from torch import Tensor
 
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer.spec import merges_of
-from sgt_ray.training.export.llama_cpp import ARCHITECTURES, head_size, obstacles, pre_tokenizer
+from sgt_ray.training.export.llama_cpp import (
+    GGUF_ARCHITECTURES,
+    head_size,
+    obstacles,
+    pre_tokenizer,
+)
 from sgt_ray.training.export.modelfile import modelfile
 from sgt_ray.training.export.tokenizer import exported_tokenizer
 from sgt_ray.training.inference.text_model import TextModel
@@ -23,7 +28,7 @@ _Q8_BLOCK = 32
 def write_gguf(source: TextModel, folder: Path, dtype: str, name: str) -> list[str]:
     """Gives what to tell the user."""
     prompting, ours = source.prompting, source.encoder.tokenizer
-    reasons = obstacles(source.weights.shape, ours)
+    reasons = obstacles(source.weights.architecture, ours)
     if prompting.stop_text:
         reasons.append(
             f"It ends a turn with {prompting.stop_text!r}, which is no token to stop at."
@@ -40,7 +45,7 @@ def write_gguf(source: TextModel, folder: Path, dtype: str, name: str) -> list[s
     # A template of the user's may do without the BOS that the documents had.
     first_id = next((id for id in tokenizer("").input_ids if id == prompting.prompt("a")[0]), None)
 
-    writer = gguf.GGUFWriter(folder / "model.gguf", ARCHITECTURES[config["model_type"]])
+    writer = gguf.GGUFWriter(folder / "model.gguf", GGUF_ARCHITECTURES[config["model_type"]])
     writer.add_name(name)
     _add_sizes(writer, config, context)
     _add_vocabulary(writer, tokenizer, config["vocab_size"])
@@ -107,11 +112,11 @@ def _add_weights(writer: gguf.GGUFWriter, model: Any, dtype: str) -> list[str]:
 def _named_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     """A tied head is not among them: llama.cpp then takes the embeddings."""
     config = model.config.to_dict()
-    architecture, size = ARCHITECTURES[config["model_type"]], head_size(config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], len(model.model.layers))
+    gguf_name, size = GGUF_ARCHITECTURES[config["model_type"]], head_size(config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[gguf_name.upper()], len(model.model.layers))
     for name, parameter in model.named_parameters():
         weight = parameter.detach()
-        if architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+        if gguf_name == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
             # RoPE turns a head's two halves together in transformers, and neighbours there.
             weight = weight.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
         yield str(names.get_name(name, try_suffixes=(".weight", ".bias"))), weight

@@ -12,10 +12,10 @@ from sgt_ray.blocks.manifest import CARD
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.export.card import write_card
 from sgt_ray.training.export.tokenizer import class_to_load, exported_tokenizer
-from sgt_ray.training.library import explaining, transformers
 from sgt_ray.training.objectives import prompting_for
 from sgt_ray.training.run import lineage
-from sgt_ray.training.tokenizing import with_stop_ids
+from sgt_ray.training.transformers_library import explaining_errors, transformers
+from sgt_ray.training.transformers_tokenizer import with_stop_ids
 
 _CONFIG = "config.json"
 _BY_LAYER = {"modernbert-decoder": ("global_rope_theta", "local_rope_theta")}
@@ -45,7 +45,7 @@ def write_transformers(checkpoint: Checkpoint, folder: Path, dtype: str) -> list
     model.generation_config = transformers().GenerationConfig(
         bos_token_id=bos_id, eos_token_id=stop_ids, pad_token_id=tokenizer.pad_token_id
     )
-    with explaining("Cannot write the export"):
+    with explaining_errors("Cannot write the export"):
         model.to(torch.bfloat16 if dtype == "bf16" else torch.float32).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     for weights in folder.glob("*.safetensors"):  # Their library lets only the owner read them.

@@ -7,10 +7,10 @@ from typing import Any
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.spec import GPT2_PATTERN, Spec, split_patterns, steps
 from sgt_ray.tokenizer.train import PATTERN
-from sgt_ray.training.models import Shape
-from sgt_ray.training.models.adapter import AdapterShape
+from sgt_ray.training.models import Architecture
+from sgt_ray.training.models.adapter import TransformersArchitecture
 
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+GGUF_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 """By transformers' `model_type`."""
 _QWEN2_PATTERN = PATTERN.replace(r"[\p{L}\p{M}]+", r"\p{L}+").replace(r"\p{M}", "")
 _LLAMA3_PATTERN = _QWEN2_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
@@ -33,12 +33,20 @@ def pre_tokenizer(spec: Spec) -> str | None:
     return _PRE_TOKENIZERS.get(key)
 
 
-def obstacles(shape: Shape, tokenizer: Tokenizer | None) -> list[str]:
+def obstacles(architecture: Architecture, tokenizer: Tokenizer | None) -> list[str]:
     """Each reason why llama.cpp would not load the model, or would give other text."""
-    if isinstance(shape, AdapterShape) and shape.model_type in ARCHITECTURES:
-        found = [*_of_the_layers(shape.config), *_of_rope(shape.config["rope_parameters"], shape)]
-    elif isinstance(shape, AdapterShape):
-        found = [f"It is a {shape.model_type}, and not one of {', '.join(ARCHITECTURES)}."]
+    if (
+        isinstance(architecture, TransformersArchitecture)
+        and architecture.model_type in GGUF_ARCHITECTURES
+    ):
+        found = [
+            *_of_the_layers(architecture.config),
+            *_of_rope(architecture.config["rope_parameters"], architecture),
+        ]
+    elif isinstance(architecture, TransformersArchitecture):
+        found = [
+            f"It is a {architecture.model_type}, and not one of {', '.join(GGUF_ARCHITECTURES)}."
+        ]
     else:
         found = [
             "llama.cpp would take the SGT model's ReLU for GELU. Under `model.transformers`, "
@@ -57,7 +65,7 @@ def _of_the_layers(config: dict[str, Any]) -> Iterator[str]:
         yield f"Its hidden_act is {config['hidden_act']}, and llama.cpp always takes silu."
     slides = kind == "mistral" or "sliding_attention" in (config.get("layer_types") or ())
     if slides and config.get("sliding_window"):
-        yield f"It has a sliding_window, which llama.cpp's {ARCHITECTURES[kind]} has not."
+        yield f"It has a sliding_window, which llama.cpp's {GGUF_ARCHITECTURES[kind]} has not."
     if kind == "qwen3" and config.get("attention_bias"):
         yield "It has an attention_bias, which llama.cpp's qwen3 has not."
     if (
@@ -67,11 +75,11 @@ def _of_the_layers(config: dict[str, Any]) -> Iterator[str]:
         yield "Its heads do not add up to its hidden_size, as those of llama.cpp's qwen2 must."
 
 
-def _of_rope(rope: dict[str, Any], shape: AdapterShape) -> Iterator[str]:
-    architecture, kind = ARCHITECTURES[shape.model_type], rope["rope_type"]
-    known = ["default", "linear", "yarn"] + (["llama3"] if architecture == "llama" else [])
+def _of_rope(rope: dict[str, Any], architecture: TransformersArchitecture) -> Iterator[str]:
+    gguf_name, kind = GGUF_ARCHITECTURES[architecture.model_type], rope["rope_type"]
+    known = ["default", "linear", "yarn"] + (["llama3"] if gguf_name == "llama" else [])
     if kind not in known:
-        yield f"Its rope_type is {kind}, and llama.cpp's {architecture} has {', '.join(known)}."
+        yield f"Its rope_type is {kind}, and llama.cpp's {gguf_name} has {', '.join(known)}."
     usual = {"partial_rotary_factor": 1} | (_USUAL_YARN if kind == "yarn" else {})
     if unusual := [key for key, value in usual.items() if rope.get(key) not in (None, value)]:
         yield f"Its RoPE sets {' and '.join(unusual)}, which llama.cpp would not heed."

@@ -9,10 +9,14 @@ from typing import Any
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer.sameness import SAMPLE
 from sgt_ray.tokenizer.spec import for_pieces, putting_first
+from sgt_ray.training.chat.prompt_template import PromptTemplate, TextOrIds
 from sgt_ray.training.chat.prompting import ChatPrompting, PlainPrompting, Prompting
-from sgt_ray.training.chat.prompts import Template, Text
-from sgt_ray.training.library import pinned, transformers
-from sgt_ray.training.tokenizing import to_transformers, with_own_config, without_chat_templates
+from sgt_ray.training.transformers_library import pretrained_arguments, transformers
+from sgt_ray.training.transformers_tokenizer import (
+    to_transformers,
+    with_own_config,
+    without_chat_templates,
+)
 
 
 def exported_tokenizer(prompting: Prompting) -> Any:
@@ -40,11 +44,11 @@ def exported_tokenizer(prompting: Prompting) -> Any:
     return to_transformers(replace(tokenizer, config=config), putting_first(spell(first), first))
 
 
-def _as_chat_template(template: Template) -> str:
+def _as_chat_template(template: PromptTemplate) -> str:
     """What `SFTDataset` makes of messages without one."""
     tokenizer = template.encoder.tokenizer
 
-    def written(pieces: list[Text]) -> str:
+    def written(pieces: list[TextOrIds]) -> str:
         text = "".join(
             one if isinstance(one, str) else tokenizer.spelling(one[0]) for one in pieces
         )
@@ -65,6 +69,6 @@ def _as_chat_template(template: Template) -> str:
 
 def class_to_load(folder: Path, written: Any) -> str:
     """For some kinds of model, such as qwen2, AutoTokenizer imposes that family's way with text."""
-    loaded = transformers().AutoTokenizer.from_pretrained(**pinned(str(folder)))
+    loaded = transformers().AutoTokenizer.from_pretrained(**pretrained_arguments(str(folder)))
     is_same = loaded(SAMPLE).input_ids == written(SAMPLE).input_ids
     return "AutoTokenizer" if is_same else "PreTrainedTokenizerFast"

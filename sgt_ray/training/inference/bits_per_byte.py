@@ -13,7 +13,7 @@ from sgt_ray.progress import Progress
 from sgt_ray.tokenizer import Encoder, Tokenizer
 from sgt_ray.tokenizer.sameness import loss_of
 from sgt_ray.training.batch import Batch, shifted
-from sgt_ray.training.inference.held_out import HeldOut, Text
+from sgt_ray.training.inference.held_out import HeldOut, HeldOutDocument
 from sgt_ray.training.inference.intervals import Interval, Losses, document_noise, interval
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.objectives.next_token import by_document
@@ -73,7 +73,7 @@ class Measures:
 def measure(
     model: TextModel, held_out: HeldOut, seq_len: int | None, progress: Progress
 ) -> Measures:
-    seq_len = model.window(seq_len)
+    seq_len = model.eval_seq_len(seq_len)
     documents, remarks = unseen([model], held_out)
     losses = read_documents(model, documents, held_out.tokenizer, seq_len, progress)
     names = [name for name in held_out.sources if name in losses.sources]
@@ -81,7 +81,9 @@ def measure(
     return Measures(seq_len, Measure.of(losses), sources, remarks + held_out.remarks)
 
 
-def unseen(models: Sequence[TextModel], held_out: HeldOut) -> tuple[list[Text], list[str]]:
+def unseen(
+    models: Sequence[TextModel], held_out: HeldOut
+) -> tuple[list[HeldOutDocument], list[str]]:
     """Leave out the documents that any model is known to have been trained on, and say so."""
     documents, origins = held_out.documents, held_out.origins
     seen, remarks = set[int](), dict[str, None]()
@@ -106,7 +108,7 @@ def unseen(models: Sequence[TextModel], held_out: HeldOut) -> tuple[list[Text], 
 
 def read_documents(
     model: TextModel,
-    documents: Sequence[Text],
+    documents: Sequence[HeldOutDocument],
     tokenizer: str | None,
     seq_len: int,
     progress: Progress,
@@ -122,7 +124,7 @@ def read_documents(
 
 def read_stream(
     losses_of: Callable[[Batch], Tensor],
-    documents: Sequence[Text],
+    documents: Sequence[HeldOutDocument],
     pieces: Sequence[np.ndarray],
     seq_len: int,
     masking: Tokenizer | None,
@@ -148,7 +150,9 @@ def read_stream(
     return Losses(sources, nats, np.bincount(document_of, minlength=len(pieces)), sizes)
 
 
-def encoded(encoder: Encoder, documents: Sequence[Text], theirs: str | None) -> list[np.ndarray]:
+def encoded(
+    encoder: Encoder, documents: Sequence[HeldOutDocument], theirs: str | None
+) -> list[np.ndarray]:
     """Each document in the model's ids, with its BOS and EOS."""
     tokenizer = encoder.tokenizer
     ids = [

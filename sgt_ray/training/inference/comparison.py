@@ -13,7 +13,7 @@ from sgt_ray.report.html import write_page
 from sgt_ray.training.inference.bits_per_byte import read_documents, unseen
 from sgt_ray.training.inference.held_out import HeldOut, lone_documents
 from sgt_ray.training.inference.intervals import Difference, Importance, Losses, difference
-from sgt_ray.training.inference.settings import Facts, facts_of
+from sgt_ray.training.inference.settings import RunSettings, settings_of
 from sgt_ray.training.inference.text_model import TextModel
 
 
@@ -100,17 +100,20 @@ def compare(
 ) -> Comparison:
     """Measure each model on the same documents, and hold each group against the first."""
     models = [TextModel(name) for name in names]
-    windows = [model.window(seq_len) for model in models]
+    eval_seq_lens = [model.eval_seq_len(seq_len) for model in models]
     documents, remarks = unseen(models, held_out)
-    facts = [facts_of(model, window) for model, window in zip(models, windows, strict=True)]
+    run_settings = [
+        settings_of(model, eval_seq_len)
+        for model, eval_seq_len in zip(models, eval_seq_lens, strict=True)
+    ]
     losses = []
-    for name, model, window in zip(names, models, windows, strict=True):
+    for name, model, eval_seq_len in zip(names, models, eval_seq_lens, strict=True):
         progress.note(f"Measuring {name}")
-        losses.append(read_documents(model, documents, held_out.tokenizer, window, progress))
+        losses.append(read_documents(model, documents, held_out.tokenizer, eval_seq_len, progress))
         remarks += [f"{name}: {remark}" for remark in model.remarks]
         model.unload()
 
-    members = _grouped(facts)
+    members = _grouped(run_settings)
     runs = [[losses[number] for number in numbers] for numbers in members]
     sources = [name for name in held_out.sources if name in losses[0].sources]
     groups = [
@@ -121,17 +124,17 @@ def compare(
         )
         for numbers, own in zip(members, runs, strict=True)
     ]
-    differences = _differences([facts[numbers[0]] for numbers in members])
+    differences = _differences([run_settings[numbers[0]] for numbers in members])
     remarks = [*_what_is_unknown(groups), *lone_documents(documents), *remarks, *held_out.remarks]
     return Comparison(held_out.name, groups, differences, remarks)
 
 
-def _grouped(facts: Sequence[Facts]) -> list[list[int]]:
+def _grouped(run_settings: Sequence[RunSettings]) -> list[list[int]]:
     """The same run twice would pass for two seeds that agree, so each stands alone."""
     groups: list[list[int]] = []
-    for number, own in enumerate(facts):
+    for number, own in enumerate(run_settings):
         for group in groups:
-            if all(own.differs_only_in_seed(facts[other]) for other in group):
+            if all(own.differs_only_in_seed(run_settings[other]) for other in group):
                 group.append(number)
                 break
         else:
@@ -145,10 +148,10 @@ def _result(runs: list[Losses], first: list[Losses], only: Importance) -> Result
     return Result(fmean(figures), stdev(figures) if len(figures) > 1 else None, change)
 
 
-def _differences(facts: Sequence[Facts]) -> dict[str, list[Any]]:
+def _differences(run_settings: Sequence[RunSettings]) -> dict[str, list[Any]]:
     """A part, such as the recipe, counts only among the models that have one."""
     found = {}
-    settings: list[Mapping[str, Any]] = [one.settings | one.seeds for one in facts]
+    settings: list[Mapping[str, Any]] = [one.settings | one.seeds for one in run_settings]
     for key in dict.fromkeys(key for own in settings for key in own):
         part = key.partition(".")[0]
         having = [own for own in settings if any(k.partition(".")[0] == part for k in own)]

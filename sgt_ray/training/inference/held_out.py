@@ -24,7 +24,7 @@ _PASSAGE_CHARACTERS = 2000
 _PLAIN = r"(?i)\.(txt|md)(\.(gz|zst|bz2|xz))?$"
 
 
-class Text(NamedTuple):
+class HeldOutDocument(NamedTuple):
     """This is one held-out document."""
 
     source: str
@@ -38,7 +38,7 @@ class HeldOut:
     """Held-out documents are those that no model is to have been trained on."""
 
     name: str
-    documents: list[Text]
+    documents: list[HeldOutDocument]
     sources: list[str]
     origins: Origins = field(default_factory=Origins)
     tokenizer: str | None = None
@@ -53,7 +53,7 @@ class HeldOut:
         for place in places:
             first = place.position + len(encoder.tokenizer.opening)
             ids = stored[first : place.position + place.length - 1].astype(np.int64)
-            documents.append(Text(place.source, encoder.decode(ids.tolist()), ids))
+            documents.append(HeldOutDocument(place.source, encoder.decode(ids.tolist()), ids))
         cut = f"--max-tokens leaves out the documents after the first {max_tokens:,} tokens."
         return cls(
             f"the val split of {val.output}",
@@ -72,7 +72,7 @@ class HeldOut:
         """
         name, is_plain = without_secrets(path), is_named_as_text(path)
         usual = name.rstrip("/").rpartition("/")[2]
-        documents, origins, unused, empty = list[Text](), Origins(), dict[str, None](), 0
+        documents, origins, unused, empty = list[HeldOutDocument](), Origins(), dict[str, None](), 0
         for row in read_rows(path, ["text"], **how, format="text" if is_plain else None):
             if "text" not in row.fields or not isinstance(row.fields["text"], str | None):
                 raise row.lacks("`text`, with a document")
@@ -86,7 +86,7 @@ class HeldOut:
             origins.files[file.name] = content_key(file.name, file.size, shard.version)
             for piece in passages(text) if is_plain else [text]:
                 origins.add(file.name, number, len(documents))
-                documents.append(Text(str(row.fields.get("source") or usual), piece))
+                documents.append(HeldOutDocument(str(row.fields.get("source") or usual), piece))
         if not documents:
             raise SgtError(f"{name} holds no text.")
         remarks = [f"The columns {list(unused)} are not used."] if unused else []
@@ -94,7 +94,7 @@ class HeldOut:
         sources = list(dict.fromkeys(one.source for one in documents))
         return cls(name, documents, sources, origins, remarks=remarks)
 
-    def without(self, seen: Collection[int], model: str) -> list[Text]:
+    def without(self, seen: Collection[int], model: str) -> list[HeldOutDocument]:
         """The documents but for those, by their numbers, that `model` was trained on."""
         if unseen := [one for number, one in enumerate(self.documents) if number not in seen]:
             return unseen
@@ -104,7 +104,7 @@ class HeldOut:
         )
 
 
-def lone_documents(documents: Sequence[Text]) -> list[str]:
+def lone_documents(documents: Sequence[HeldOutDocument]) -> list[str]:
     """A remark on the sources that have only one, if there are any."""
     lone = [name for name, count in Counter(one.source for one in documents).items() if count == 1]
     if not lone:

@@ -21,27 +21,27 @@ _NOT_OF_A_RECIPE = {
 
 
 @dataclass(frozen=True)
-class Facts:
+class RunSettings:
     """These tell a model from another. Keys are paths, such as `config.learning_rate`."""
 
     settings: dict[str, Any]
     seeds: dict[str, int] = field(default_factory=dict)
     """A transformers model has none on record."""
 
-    def differs_only_in_seed(self, other: "Facts") -> bool:
+    def differs_only_in_seed(self, other: "RunSettings") -> bool:
         return self.settings == other.settings and self.seeds != other.seeds
 
 
-def facts_of(model: TextModel, window: int) -> Facts:
-    """`window` is how many tokens it is given at a time."""
+def settings_of(model: TextModel, eval_seq_len: int) -> RunSettings:
+    """`eval_seq_len` is how many tokens it is given at a time."""
     tokenizer, checkpoint = model.encoder.tokenizer, model.checkpoint
     settings: dict[str, Any] = {
-        "parameters": f"{model.weights.shape.parameters:,}",
+        "parameters": f"{model.weights.architecture.parameters:,}",
         "vocabulary": f"{tokenizer.vocab_size:,}",
-        "window": window,
+        "window": eval_seq_len,
     }
     if not checkpoint:
-        return Facts(settings)
+        return RunSettings(settings)
     state = checkpoint.state
     config = TrainConfig.model_validate(state.config).public()
     own = {key: value for key, value in config.items() if key in _OF_A_CONFIG}
@@ -53,7 +53,7 @@ def facts_of(model: TextModel, window: int) -> Facts:
     ] or None
     data, seeds = _data(checkpoint)
     settings |= dict(_flat({"config": own} | data))
-    return Facts(settings, {"config.seed": config["seed"]} | seeds)
+    return RunSettings(settings, {"config.seed": config["seed"]} | seeds)
 
 
 def _named(model: TextModel) -> str:

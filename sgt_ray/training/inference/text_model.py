@@ -15,7 +15,7 @@ from sgt_ray.training import hardware
 from sgt_ray.training.batch import IGNORE, Batch
 from sgt_ray.training.chat.encoding import Chat
 from sgt_ray.training.chat.prompting import ChatPrompting, Prompting, plain_prompting
-from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints import latest
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS, Checkpoint
 from sgt_ray.training.loss import target_losses
 from sgt_ray.training.models import LanguageModel
@@ -23,10 +23,10 @@ from sgt_ray.training.models.parameters import place
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.names import is_on_the_hub
 from sgt_ray.training.objectives import prompting_for
-from sgt_ray.training.run.fitting import published_refusals
-from sgt_ray.training.tokenizing import chat_templates
+from sgt_ray.training.run.model_checks import published_refusals
+from sgt_ray.training.transformers_tokenizer import chat_templates
 
-_PUBLISHED_WINDOW = 2048
+_PUBLISHED_SEQ_LEN = 2048
 
 
 class TextModel:
@@ -42,17 +42,17 @@ class TextModel:
         self.url, self.checkpoint = weights.url, None
         if isinstance(weights, Pretrained):
             self.prompting = _published_prompting(weights, system)
-            self.context = weights.shape.context or _PUBLISHED_WINDOW
+            self.context = weights.architecture.context or _PUBLISHED_SEQ_LEN
             """The most tokens that it reads at a time."""
-            self._window, self.masks_documents = min(self.context, _PUBLISHED_WINDOW), False
+            self._usual_seq_len, self.masks_documents = min(self.context, _PUBLISHED_SEQ_LEN), False
         else:
             self.checkpoint, state = weights, weights.state
             if weights.url != as_url(where) and not state.is_final:
                 self.remarks.append(f"The run is unfinished. This is from {state.progress}.")
             self.prompting = prompting_for(weights, system)
             seq_len, self.masks_documents = state.config["seq_len"], state.config["document_mask"]
-            self.context = max(weights.shape.context or seq_len, state.longest_seq_len)
-            self._window = min(seq_len, state.longest_seq_len)
+            self.context = max(weights.architecture.context or seq_len, state.longest_seq_len)
+            self._usual_seq_len = min(seq_len, state.longest_seq_len)
         self.encoder, self.is_tuned = self.prompting.encoder, self.prompting.is_tuned
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -66,11 +66,11 @@ class TextModel:
         """Free the weights' memory. They are read again if they are needed."""
         vars(self).pop("_model", None)
 
-    def window(self, seq_len: int | None) -> int:
+    def eval_seq_len(self, seq_len: int | None) -> int:
         """How many tokens of held-out text it reads at a time: `seq_len`, or as in training."""
         if seq_len and seq_len > self.context:
             raise SgtError(f"--seq-len is {seq_len:,}, and the model's context {self.context:,}.")
-        return seq_len or self._window
+        return seq_len or self._usual_seq_len
 
     def generate(
         self,
@@ -116,7 +116,7 @@ class TextModel:
         return target_losses(self._model, batch.to(self._device)).double().cpu()
 
     def _refuse_unknown(self, token: int) -> None:
-        if token >= self.weights.shape.vocab_size:
+        if token >= self.weights.architecture.vocab_size:
             raise SgtError(f"{self.url} has no id {token:,}, so its tokenizer is another model's.")
 
     def log_likelihood(self, question: str, answer: str) -> tuple[float, bool]:
@@ -139,7 +139,9 @@ def _find(name: str, must_be_final: bool) -> Checkpoint | Pretrained:
         if refusal := next(published_refusals(published, reads_weights=True), None):
             raise SgtError(f"{refusal.danger} {refusal.mend}")
         return published
-    checkpoint, notes = (choose.final if must_be_final else choose.named)(name, FOR_WEIGHTS)
+    checkpoint, notes = (latest.open_final if must_be_final else latest.open_newest)(
+        name, FOR_WEIGHTS
+    )
     for note in notes:
         Progress().note(note)
     return checkpoint

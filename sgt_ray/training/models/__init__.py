@@ -1,9 +1,11 @@
 """The models. `protocol` says what they all offer, and the rest of training knows only that."""
 
-from sgt_ray.training.models.adapter import AdapterShape
-from sgt_ray.training.models.protocol import Head, Hidden, LanguageModel, Role, Shape
-from sgt_ray.training.models.sgt import SgtShape
+from sgt_ray.training.models.adapter import TransformersArchitecture
+from sgt_ray.training.models.protocol import Architecture, Head, Hidden, LanguageModel, Role
+from sgt_ray.training.models.sgt import SgtArchitecture
 
-__all__ = ["SHAPES", "Head", "Hidden", "LanguageModel", "Role", "Shape"]
+__all__ = ["ARCHITECTURES", "Architecture", "Head", "Hidden", "LanguageModel", "Role"]
 
-SHAPES: dict[str, type[Shape]] = {shape.kind: shape for shape in (SgtShape, AdapterShape)}
+ARCHITECTURES: dict[str, type[Architecture]] = {
+    architecture.kind: architecture for architecture in (SgtArchitecture, TransformersArchitecture)
+}

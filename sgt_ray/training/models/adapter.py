@@ -15,24 +15,24 @@ from torch import Tensor, nn
 
 from sgt_ray.errors import SgtError
 from sgt_ray.training.batch import Batch
-from sgt_ray.training.library import explaining, transformers
 from sgt_ray.training.models.parameters import names_by_layer, place, without_weights
 from sgt_ray.training.models.protocol import (
     FLEX_MIN_HEAD_SIZE,
+    Architecture,
     Head,
     Hidden,
     LanguageModel,
     Role,
-    Shape,
 )
 from sgt_ray.training.models.rope import changed_rope, follows_the_context
+from sgt_ray.training.transformers_library import explaining_errors, transformers
 
 PREFIX = "inner."
 """What stands before transformers' name for a weight in ours."""
 
 
 @dataclass(frozen=True)
-class AdapterShape(Shape):
+class TransformersArchitecture(Architecture):
     """This is the config of a transformers model."""
 
     kind = "transformers"
@@ -55,7 +55,10 @@ class AdapterShape(Shape):
     @cached_property
     def skeleton(self) -> Any:
         """The model without weights."""
-        with explaining(f"transformers cannot make this {self.model_type}"), torch.device("meta"):
+        with (
+            explaining_errors(f"transformers cannot make this {self.model_type}"),
+            torch.device("meta"),
+        ):
             return self._made()
 
     @property
@@ -161,7 +164,10 @@ class AdapterShape(Shape):
         return transformers().AutoModelForCausalLM.from_config(self._config(), dtype=torch.float32)
 
     def _config(self) -> Any:
-        with tempfile.TemporaryDirectory() as folder, explaining("Cannot read the model's config"):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            explaining_errors("Cannot read the model's config"),
+        ):
             Path(folder, "config.json").write_text(json.dumps(self.config))
             return transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
@@ -169,11 +175,11 @@ class AdapterShape(Shape):
 class Adapter(LanguageModel):
     """An adapter is a transformers model, which it keeps as `inner`."""
 
-    shape: AdapterShape
+    architecture: TransformersArchitecture
 
     def __init__(self, inner: Any) -> None:
         super().__init__()
-        self.inner, self.shape = inner, AdapterShape.of(inner.config)
+        self.inner, self.architecture = inner, TransformersArchitecture.of(inner.config)
         self.layers = _layers_of(inner)
         self._head: Head | None = None
         """What the model does after its last product, once `try_out` has found that out.
@@ -184,7 +190,7 @@ class Adapter(LanguageModel):
     @classmethod
     def load(cls, kind: Any, name: str, where: dict[str, Any]) -> tuple[Self, list[str]]:
         """Give the model, and the names of the stored weights that it has no place for."""
-        with explaining(f"Cannot load the weights of {name}"):
+        with explaining_errors(f"Cannot load the weights of {name}"):
             inner, found = kind.from_pretrained(
                 **where, dtype=torch.float32, use_kernels=False, output_loading_info=True
             )
@@ -205,13 +211,13 @@ class Adapter(LanguageModel):
 
         head = self.inner.get_output_embeddings()
         with head.register_forward_pre_hook(take_states) if self._head else nullcontext():
-            result = self._run(batch.inputs, batch.positions)
+            result = self._without_cache(batch.inputs, batch.positions)
         states = taken[0] if self._head else result.logits
         if not torch.is_tensor(balance := result.get("aux_loss")):
             return Hidden(states)
         return Hidden(states, (_balance_weight(self.inner) or 0) * balance)
 
-    def _run(self, inputs: Tensor, positions: Tensor | None = None) -> Any:
+    def _without_cache(self, inputs: Tensor, positions: Tensor | None = None) -> Any:
         placing = {} if positions is None else {"position_ids": positions}
         return self._call(inputs, use_cache=False, **placing)
 
@@ -223,7 +229,7 @@ class Adapter(LanguageModel):
 
     def output_head(self) -> Head:
         if not self._head:
-            return Head(self.shape.vocab_size)
+            return Head(self.architecture.vocab_size)
         last = self.inner.get_output_embeddings()
         return replace(self._head, weight=last.weight, bias=last.bias).fitted()
 
@@ -231,14 +237,14 @@ class Adapter(LanguageModel):
         return {PREFIX + name: role for name, role in _roles_in(self.inner, self.layers).items()}
 
     def recompute_layers(self) -> None:
-        with explaining("activation_checkpointing"):
+        with explaining_errors("activation_checkpointing"):
             self.inner.activation_checkpointing_enable()
 
     def to_transformers(self, context: int) -> Any:
         config = self.inner.config.get_text_config()
         if getattr(config, "output_router_logits", False):  # `generate` fails on that loss.
             config.output_router_logits = False
-        if self.shape.has_free_context:
+        if self.architecture.has_free_context:
             config.max_position_embeddings = context
         return self.inner
 
@@ -254,18 +260,20 @@ class Adapter(LanguageModel):
         """Some configs make a model that cannot run, or one that reads the token to predict."""
         kind, device = self.inner.config.model_type, self.inner.device
         ids = torch.tensor([[5, 6, 7], [5, 6, 8], [9, 6, 7]], device=device)
-        with explaining(f"This {kind} does not run. Check its sizes against each other"):
-            logits = self._run(ids).logits
+        with explaining_errors(f"This {kind} does not run. Check its sizes against each other"):
+            logits = self._without_cache(ids).logits
         if not torch.allclose(logits[0, :2], logits[1, :2], atol=1e-3):
             raise SgtError(
                 f"This {kind} sees later tokens, so it cannot be trained as a causal LM."
             )
         if with_segments:
             failure = f"A {kind} cannot keep documents apart, for `document_mask` or `sft.pack`"
-            with explaining(failure):
+            with explaining_errors(failure):
                 # One at a time, since two rows of a batch are not rounded alike.
                 positions = ids.new_tensor([[0, 0, 1]])
-                one, other = (self._run(row[None], positions).logits[0, 1:] for row in ids[::2])
+                one, other = (
+                    self._without_cache(row[None], positions).logits[0, 1:] for row in ids[::2]
+                )
             if not torch.allclose(one, other, atol=1e-5 * max(float(one.abs().max()), 1)):
                 raise SgtError(f"{failure}. Remove the key.")
         self._head = self._find_head(ids[:1])
@@ -281,8 +289,10 @@ class Adapter(LanguageModel):
         softcap = getattr(config, "final_logit_softcapping", None)
         scores = torch.linspace(-99, 99, last.out_features).to(last.weight).expand(*ids.shape, -1)
         with last.register_forward_hook(lambda *_: scores.clone()):
-            logits = self._run(ids).logits.float()
-        for head in (Head(self.shape.vocab_size, scale=one, softcap=softcap) for one in (1, scale)):
+            logits = self._without_cache(ids).logits.float()
+        for head in (
+            Head(self.architecture.vocab_size, scale=one, softcap=softcap) for one in (1, scale)
+        ):
             ours, rounding = head(scores), 4 * torch.finfo(scores.dtype).eps
             if ours.shape == logits.shape and torch.allclose(ours, logits, rounding, 1e-3):
                 return head

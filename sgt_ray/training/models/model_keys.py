@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sgt_ray.allow import Refusal
-from sgt_ray.training.library import transformers
-from sgt_ray.training.models.adapter import AdapterShape
+from sgt_ray.training.models.adapter import TransformersArchitecture
+from sgt_ray.training.transformers_library import transformers
 
 _OF_THE_SGT_MODEL = {
     "layers": "num_hidden_layers",
@@ -24,22 +24,26 @@ _OF_ROPE = ("rope_theta", "rope_parameters", "rope_scaling", "partial_rotary_fac
 _ABOUT_THE_FILE = ("transformers_version", "dtype", "torch_dtype", "architectures", "_name_or_path")
 
 
-def ineffective_keys(given: Mapping[str, Any], shape: AdapterShape) -> Iterator[Refusal]:
-    kind = shape.model_type
+def ineffective_keys(
+    given: Mapping[str, Any], architecture: TransformersArchitecture
+) -> Iterator[Refusal]:
+    kind = architecture.model_type
     usual = transformers().AutoConfig.for_model(kind)
     known, has_rope = [*usual.to_dict(), *usual.attribute_map], "rope_parameters" in usual.to_dict()
-    code = inspect.getsource(inspect.getmodule(type(shape.skeleton)) or object)
+    code = inspect.getsource(inspect.getmodule(type(architecture.skeleton)) or object)
     of_generation = transformers().GenerationConfig().to_dict()
     for key, value in given.items():
         name = usual.attribute_map.get(key, key)
-        made = shape.config.get(name, value)
+        made = architecture.config.get(name, value)
         is_read = re.search(rf"""config(\.|, "){re.escape(key)}\b""", code)  # Though not listed.
         if key in _ABOUT_THE_FILE or value is None:
             continue
         if key in _OF_ROPE and not has_rope:
             yield _unknown(key, key, [], kind)
         elif key in _OF_ROPE:
-            yield from _unheeded_rope(key, value, shape.config["rope_parameters"], code, kind)
+            yield from _unheeded_rope(
+                key, value, architecture.config["rope_parameters"], code, kind
+            )
         elif isinstance(value, dict) and key in usual.sub_configs:
             own = list(getattr(usual, key).to_dict())
             yield from (_unknown(f"{key}.{one}", one, own, kind) for one in value if one not in own)
@@ -50,7 +54,7 @@ def ineffective_keys(given: Mapping[str, Any], shape: AdapterShape) -> Iterator[
                 "Remove the key, or set those that it depends on.",
             )
         # An unknown key that the config does not keep is an old spelling, which it has converted.
-        elif not (key in known or is_read) and (key in shape.config or key in of_generation):
+        elif not (key in known or is_read) and (key in architecture.config or key in of_generation):
             yield _unknown(key, key, known, kind)
 
 

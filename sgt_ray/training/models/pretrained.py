@@ -18,11 +18,15 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.load import hub_file
-from sgt_ray.training import tokenizing
-from sgt_ray.training.library import explaining, pinned, transformers
-from sgt_ray.training.models.adapter import PREFIX, Adapter, AdapterShape
-from sgt_ray.training.models.configured import refuse_other_than_causal
+from sgt_ray.training import transformers_tokenizer
+from sgt_ray.training.models.adapter import PREFIX, Adapter, TransformersArchitecture
+from sgt_ray.training.models.from_config import refuse_other_than_causal
 from sgt_ray.training.models.parameters import names_by_layer
+from sgt_ray.training.transformers_library import (
+    explaining_errors,
+    pretrained_arguments,
+    transformers,
+)
 
 _CONFIG = "config.json"
 _MODEL_CLASSES = ("AutoModelForCausalLM", "AutoModel", "AutoConfig")
@@ -36,7 +40,7 @@ class Pretrained:
     url: str
     place: str
     """The folder, or the Hub id with its commit."""
-    shape: AdapterShape
+    architecture: TransformersArchitecture
     custom_code: list[str]
     """The classes of its own that its config names for the model. They are never run."""
 
@@ -53,10 +57,10 @@ class Pretrained:
             place, file = f"{name.partition('@')[0]}@{found.parent.name}", found
         else:
             raise SgtError(f"{name} has no {_CONFIG}, so it is no transformers model.")
-        with explaining(f"Cannot read the {_CONFIG} of {name}"):
+        with explaining_errors(f"Cannot read the {_CONFIG} of {name}"):
             fields = json.loads(file.read_bytes())
             refuse_other_than_causal(str(fields.get("model_type")), f"{name}")
-            config = transformers().AutoConfig.from_pretrained(**pinned(place))
+            config = transformers().AutoConfig.from_pretrained(**pretrained_arguments(place))
         if any(kind.endswith("ForMaskedLM") for kind in config.architectures or ()):
             raise SgtError(f"{name} is a masked LM. Only a causal one can be used.")
         if "quantization_config" in fields:
@@ -64,7 +68,12 @@ class Pretrained:
         named = fields.get("auto_map") or {}
         code = [str(named[kind]) for kind in _MODEL_CLASSES if kind in named]
         config.__dict__.pop("auto_map", None)  # Or an export would point to code that it lacks.
-        return cls(name, place, AdapterShape.of(AdapterShape.of(config).skeleton.config), code)
+        return cls(
+            name,
+            place,
+            TransformersArchitecture.of(TransformersArchitecture.of(config).skeleton.config),
+            code,
+        )
 
     @property
     def name(self) -> str:
@@ -79,16 +88,19 @@ class Pretrained:
     def tokenizer(self) -> Tokenizer | None:
         if not self.has_tokenizer:
             return None
-        tokenizer, declared = tokenizing.load(self.place), [self.shape.config.get("eos_token_id")]
+        tokenizer, declared = (
+            transformers_tokenizer.load(self.place),
+            [self.architecture.config.get("eos_token_id")],
+        )
         with suppress(OSError):  # It may have no generation_config.json.
-            where = pinned(self.place)
+            where = pretrained_arguments(self.place)
             name, revision = where["pretrained_model_name_or_path"], where["revision"]
             declared.append(
                 transformers()
                 .GenerationConfig.from_pretrained(name, revision=revision)
                 .eos_token_id
             )
-        return tokenizing.with_stop_ids(tokenizer, declared)
+        return transformers_tokenizer.with_stop_ids(tokenizer, declared)
 
     def digest(self) -> str:
         """Of its weights. A commit on the Hub stands for them."""
@@ -101,7 +113,7 @@ class Pretrained:
 
     @cached_property
     def _outside_the_layers(self) -> tuple[set[str], list[str]]:
-        model, unused = self._loaded(names_by_layer(self.shape.empty())[0])
+        model, unused = self._loaded(names_by_layer(self.architecture.empty())[0])
         return set(dict(model.named_parameters())), unused
 
     def unused_weights(self) -> list[str]:
@@ -114,11 +126,11 @@ class Pretrained:
         return self._outside_the_layers[0]
 
     def model(self, device: torch.device) -> Adapter:
-        return self._loaded(list(self.shape.empty().state_dict()))[0].to(device)
+        return self._loaded(list(self.architecture.empty().state_dict()))[0].to(device)
 
     def weights(self, shares: int) -> Iterator[tuple[str, Tensor]]:
         """Read the tensors in so many goes, so that only such a share is in memory at a time."""
-        layers = names_by_layer(self.shape.empty())
+        layers = names_by_layer(self.architecture.empty())
         for first in range(min(shares, len(layers))):
             names = [name for layer in layers[first::shares] for name in layer]
             tensors = self._loaded(names)[0].state_dict()
@@ -127,11 +139,13 @@ class Pretrained:
     def _loaded(self, names: Collection[str]) -> tuple[Adapter, list[str]]:
         """The model with only these weights. transformers renames and joins those of the files."""
         own = [name.removeprefix(PREFIX) for name in names]
-        own += [name for name, _ in self.shape.skeleton.named_buffers()]
+        own += [name for name, _ in self.architecture.skeleton.named_buffers()]
         # accelerate would offload a plain "cpu", and takes the first device for the main one.
         places: dict[str, object] = dict.fromkeys(own, torch.device("cpu"))
-        places |= {name: "meta" for name in self.shape.skeleton.state_dict() if name not in places}
+        places |= {
+            name: "meta" for name in self.architecture.skeleton.state_dict() if name not in places
+        }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The following device_map keys")  # It wants modules.
-            where = pinned(self.place) | {"device_map": places}
+            where = pretrained_arguments(self.place) | {"device_map": places}
             return Adapter.load(transformers().AutoModelForCausalLM, self.url, where)

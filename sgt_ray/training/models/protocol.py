@@ -79,7 +79,7 @@ class LanguageModel(nn.Module, ABC):
     Called on ids `[rows, tokens]`, it gives logits `[rows, tokens, vocabulary]`.
     """
 
-    shape: "Shape"
+    architecture: "Architecture"
     layers: Sequence[nn.Module] | nn.ModuleList
     """The parts that are compiled, sharded and recomputed one by one."""
 
@@ -118,7 +118,7 @@ class LanguageModel(nn.Module, ABC):
         return self.output_head()(states)
 
 
-class Shape(ABC):
+class Architecture(ABC):
     """A shape is the plain data from which a model can be made: all of it but the weights."""
 
     kind: ClassVar[str]

@@ -16,16 +16,16 @@ from sgt_ray.training.models.neox import as_neox
 from sgt_ray.training.models.protocol import (
     FLEX_MIN_HEAD_SIZE,
     VOCAB_MULTIPLE,
+    Architecture,
     Head,
     Hidden,
     LanguageModel,
     Role,
-    Shape,
 )
 
 
 @dataclass(frozen=True)
-class SgtShape(Shape):
+class SgtArchitecture(Architecture):
     """These are the SGT model's sizes. One that is not `causal` has its head tied."""
 
     kind = "sgt"
@@ -83,15 +83,15 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Layer(nn.Module):
     """A layer adds attention, and then a feed-forward, to the hidden states."""
 
-    def __init__(self, shape: SgtShape) -> None:
+    def __init__(self, architecture: SgtArchitecture) -> None:
         super().__init__()
-        self.heads, self.causal = shape.heads, shape.causal
-        self.attention_norm = nn.LayerNorm(shape.width)
-        self.qkv = nn.Linear(shape.width, 3 * shape.width, bias=False)
-        self.attention_out = nn.Linear(shape.width, shape.width)
-        self.feed_forward_norm = nn.LayerNorm(shape.width)
-        self.up = nn.Linear(shape.width, shape.feed_forward, bias=False)
-        self.down = nn.Linear(shape.feed_forward, shape.width, bias=False)
+        self.heads, self.causal = architecture.heads, architecture.causal
+        self.attention_norm = nn.LayerNorm(architecture.width)
+        self.qkv = nn.Linear(architecture.width, 3 * architecture.width, bias=False)
+        self.attention_out = nn.Linear(architecture.width, architecture.width)
+        self.feed_forward_norm = nn.LayerNorm(architecture.width)
+        self.up = nn.Linear(architecture.width, architecture.feed_forward, bias=False)
+        self.down = nn.Linear(architecture.feed_forward, architecture.width, bias=False)
 
     def forward(
         self,
@@ -125,17 +125,19 @@ class Layer(nn.Module):
 class Transformer(LanguageModel):
     """This is the SGT model. Its vocabulary is padded for the GPU's sake."""
 
-    shape: SgtShape
+    architecture: SgtArchitecture
     layers: nn.ModuleList
 
-    def __init__(self, shape: SgtShape, vocab_multiple: int = VOCAB_MULTIPLE) -> None:
+    def __init__(self, architecture: SgtArchitecture, vocab_multiple: int = VOCAB_MULTIPLE) -> None:
         super().__init__()
-        self.shape, self._recomputes, self._uses_flex = shape, False, False
-        padded = -(-shape.vocab_size // vocab_multiple) * vocab_multiple
-        self.embedding = nn.Embedding(padded, shape.width)
-        self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
-        self.norm = nn.LayerNorm(shape.width)
-        self.head = nn.Linear(shape.width, padded, bias=False) if shape.causal else None
+        self.architecture, self._recomputes, self._uses_flex = architecture, False, False
+        padded = -(-architecture.vocab_size // vocab_multiple) * vocab_multiple
+        self.embedding = nn.Embedding(padded, architecture.width)
+        self.layers = nn.ModuleList(Layer(architecture) for _ in range(architecture.layers))
+        self.norm = nn.LayerNorm(architecture.width)
+        self.head = (
+            nn.Linear(architecture.width, padded, bias=False) if architecture.causal else None
+        )
 
     def hidden(self, batch: Batch) -> Hidden:
         inputs, _, positions, segments = batch
@@ -151,7 +153,7 @@ class Transformer(LanguageModel):
         return Hidden(self.norm(x))
 
     def _visible(self, segments: Tensor) -> Tensor | BlockMask:
-        (rows, tokens), causal = segments.shape, self.shape.causal
+        (rows, tokens), causal = segments.shape, self.architecture.causal
 
         def attends(row: Tensor, head: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
             together = segments[row, query] == segments[row, key]
@@ -164,13 +166,15 @@ class Transformer(LanguageModel):
 
     def _angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """RoPE's cosines and sines, in fp32, for every head alike."""
-        half = self.shape.width // self.shape.heads // 2
-        speeds = self.shape.rope_theta ** (-torch.arange(half, device=positions.device) / half)
+        half = self.architecture.width // self.architecture.heads // 2
+        speeds = self.architecture.rope_theta ** (
+            -torch.arange(half, device=positions.device) / half
+        )
         angles = positions[:, None, :, None] * speeds
         return angles.cos(), angles.sin()
 
     def output_head(self) -> Head:
-        return Head(self.shape.vocab_size, (self.head or self.embedding).weight).fitted()
+        return Head(self.architecture.vocab_size, (self.head or self.embedding).weight).fitted()
 
     def roles(self) -> dict[str, Role]:
         roles = {}
@@ -178,7 +182,7 @@ class Transformer(LanguageModel):
             if name in ("embedding.weight", "head.weight"):
                 roles[name] = Role("embedding")
             elif name.endswith("qkv.weight"):
-                roles[name] = Role("matrix", fused=(self.shape.width,) * 3)
+                roles[name] = Role("matrix", fused=(self.architecture.width,) * 3)
             else:
                 roles[name] = Role("matrix" if weight.dim() == 2 else "other")
         return roles
@@ -198,4 +202,4 @@ class Transformer(LanguageModel):
         return as_neox(self, context)
 
     def use_flex_attention(self) -> None:
-        self._uses_flex = self.shape.width // self.shape.heads >= FLEX_MIN_HEAD_SIZE
+        self._uses_flex = self.architecture.width // self.architecture.heads >= FLEX_MIN_HEAD_SIZE

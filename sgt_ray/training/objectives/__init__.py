@@ -18,13 +18,13 @@ _OBJECTIVES: dict[str, type[Objective]] = {"clm": NextToken, "mlm": MaskedLM, "s
 
 def make_objective(
     config: TrainConfig,
-    pretrained: Tokenizer | None,
+    base_tokenizer: Tokenizer | None,
     rank: int,
     world: int,
-    gains: Sequence[tuple[int, int]] = (),
+    added_stages: Sequence[tuple[int, int]] = (),
 ) -> Objective:
-    """`pretrained` is the tokenizer of the model that the run starts from."""
-    return _OBJECTIVES[config.objective].of(config, pretrained, rank, world, gains)
+    """`base_tokenizer` is the tokenizer of the model that the run starts from."""
+    return _OBJECTIVES[config.objective].of(config, base_tokenizer, rank, world, added_stages)
 
 
 def prompting_for(checkpoint: Checkpoint, system: str | None = None) -> Prompting:

@@ -34,10 +34,10 @@ class MaskedLM(Objective):
     def of(
         cls,
         config: TrainConfig,
-        pretrained: Tokenizer | None,
+        base_tokenizer: Tokenizer | None,
         rank: int,
         world: int,
-        gains: Sequence[tuple[int, int]],
+        added_stages: Sequence[tuple[int, int]],
     ) -> Self:
         if config.reads_rows:
             tokenizer = fetch_tokenizer(config.tokenizer) if config.tokenizer else None
@@ -56,8 +56,8 @@ class MaskedLM(Objective):
                 notes=rows.notes,
                 refusals=rows.refusals,
             )
-        blocks = BlockExamples(config, rank, world, gains, shift=0)
-        tokenizer = blocks.tokenizer(pretrained)
+        blocks = BlockExamples(config, rank, world, added_stages, shift=0)
+        tokenizer = blocks.tokenizer(base_tokenizer)
         collator, size, _ = _masking(config.mlm, tokenizer)
         return cls(config, rank, world, blocks, tokenizer, size, collator)
 

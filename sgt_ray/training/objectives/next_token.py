@@ -23,18 +23,18 @@ class NextToken(Objective):
     def of(
         cls,
         config: TrainConfig,
-        pretrained: Tokenizer | None,
+        base_tokenizer: Tokenizer | None,
         rank: int,
         world: int,
-        gains: Sequence[tuple[int, int]],
+        added_stages: Sequence[tuple[int, int]],
     ) -> Self:
         if os.path.isfile(config.build):
             raise SgtError(
                 f"{config.build} is a file, and pretraining reads a build's output. To fine-tune "
                 "on its rows, set `objective: sft`. To pretrain on its text, run `sgt build` first."
             )
-        examples = BlockExamples(config, rank, world, gains, shift=1)
-        tokenizer = examples.tokenizer(pretrained)
+        examples = BlockExamples(config, rank, world, added_stages, shift=1)
+        tokenizer = examples.tokenizer(base_tokenizer)
         return cls(config, rank, world, examples, tokenizer, tokenizer.vocab_size)
 
     def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:

@@ -45,12 +45,12 @@ class Objective(ABC):
     def of(
         cls,
         config: TrainConfig,
-        pretrained: Tokenizer | None,
+        base_tokenizer: Tokenizer | None,
         rank: int,
         world: int,
-        gains: Sequence[tuple[int, int]],
+        added_stages: Sequence[tuple[int, int]],
     ) -> Self:
-        """Open the config's data. `StagedOrder` explains `gains`."""
+        """Open the config's data. `StagedOrder` explains `added_stages`."""
 
     @abstractmethod
     def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:

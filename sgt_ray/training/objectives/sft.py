@@ -12,13 +12,13 @@ from sgt_ray.errors import SgtError, name_of
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.batch import Batch, padded, shifted
 from sgt_ray.training.chat.chat_template import for_tuning
+from sgt_ray.training.chat.prompt_template import PromptTemplate
 from sgt_ray.training.chat.prompting import (
     ChatPrompting,
     Prompting,
     TemplatePrompting,
     plain_encoder,
 )
-from sgt_ray.training.chat.prompts import Template
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.config import TrainConfig, paths_in
 from sgt_ray.training.data.examples import Example
@@ -35,19 +35,19 @@ class FineTuning(Objective):
     def of(
         cls,
         config: TrainConfig,
-        pretrained: Tokenizer | None,
+        base_tokenizer: Tokenizer | None,
         rank: int,
         world: int,
-        gains: Sequence[tuple[int, int]],
+        added_stages: Sequence[tuple[int, int]],
     ) -> Self:
         for path in paths_in(config.data):
             if os.path.isfile(f"{path}/{MANIFEST}"):
                 raise SgtError(
                     f"{path} is a build's output, and `objective: sft` reads files of rows."
                 )
-        if pretrained is None:
+        if base_tokenizer is None:
             raise SgtError(f"{config.init_from} has no tokenizer, so it cannot be given text.")
-        tokenizer, notes, options = pretrained, [], config.sft.model_dump(exclude={"pack"})
+        tokenizer, notes, options = base_tokenizer, [], config.sft.model_dump(exclude={"pack"})
         if config.sft.has_chat_template:
             size, tokenizer = tokenizer.vocab_size, for_tuning(tokenizer, options["chat_template"])
             options["chat_template"] = "auto"
@@ -94,4 +94,4 @@ class FineTuning(Objective):
         if tokenizer and keys.get("chat_template") not in (None, "none"):
             return ChatPrompting(tokenizer, system)
         encoder, in_pieces = plain_encoder(tokenizer, system), checkpoint.state.template_in_pieces
-        return TemplatePrompting(Template(encoder, keys["template"], in_pieces=in_pieces))
+        return TemplatePrompting(PromptTemplate(encoder, keys["template"], in_pieces=in_pieces))

@@ -8,7 +8,7 @@ from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.run.start import Start
-from sgt_ray.training.tokenizing import chat_templates
+from sgt_ray.training.transformers_tokenizer import chat_templates
 
 _GLOBAL_BATCH, _EPOCHS, _LEARNING_RATE = 16, 3.0, 2e-5
 _SHARE_OF_PRETRAINING = 0.1
@@ -30,7 +30,7 @@ def left_open(config: TrainConfig) -> list[str]:
     return names if has_format else [*names, "format"]
 
 
-def settled(config: TrainConfig, start: Start, tokenizer: Tokenizer | None) -> TrainConfig:
+def with_defaults(config: TrainConfig, start: Start, tokenizer: Tokenizer | None) -> TrainConfig:
     """Give a value to each of those."""
     if not (start.weights and (names := left_open(config))):
         return config
@@ -68,7 +68,7 @@ def _for_base(
             form = form if before.sft.has_chat_template else {"template": before.sft.template}
         elif not (provenance and provenance.base_model):  # A small model needs a higher rate.
             rate = before.learning_rate * _SHARE_OF_PRETRAINING
-    seq_len = min(seq_len, base.shape.lengthened(seq_len).context or seq_len)
+    seq_len = min(seq_len, base.architecture.lengthened(seq_len).context or seq_len)
     return {
         "learning_rate": {"learning_rate": rate},
         "global_batch": {"global_batch": _GLOBAL_BATCH},

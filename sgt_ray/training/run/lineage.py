@@ -10,7 +10,7 @@ from sgt_ray.migrations.checkpoint_lineage import (
     recover_served_before,
 )
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.checkpoints.state import Served
+from sgt_ray.training.checkpoints.state import ServedData
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective
@@ -42,19 +42,22 @@ def held_out(
     return ours if recover_held_out(state, _find_build) == ours else None
 
 
-def served(checkpoint: Checkpoint) -> list[Served]:
+def served(checkpoint: Checkpoint) -> list[ServedData]:
     """List the builds that the model was trained on, with its own run's last."""
     state, config = checkpoint.state, TrainConfig.model_validate(checkpoint.state.config)
     if config.reads_rows:
         return served_before(checkpoint)
     keys = config.model_dump(include={"data", "seq_len", "global_batch", "seed"})
-    own = Served(
-        **keys, stage_fingerprints=state.stage_fingerprints, gains=state.gains, steps=state.step
+    own = ServedData(
+        **keys,
+        stage_fingerprints=state.stage_fingerprints,
+        added_stages=state.added_stages,
+        steps=state.step,
     )
     return [*served_before(checkpoint), own]
 
 
-def served_before(checkpoint: Checkpoint) -> list[Served]:
+def served_before(checkpoint: Checkpoint) -> list[ServedData]:
     """List the builds that the model was trained on before the checkpoint's own run."""
     recorded = checkpoint.state.served_before
     return recover_served_before(checkpoint, served) if recorded is None else recorded

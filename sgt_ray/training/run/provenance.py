@@ -9,7 +9,7 @@ from sgt_ray.blocks.manifest import Manifest
 from sgt_ray.training.config import TrainConfig
 
 
-class Ingredient(BaseModel):
+class SourceShare(BaseModel):
     stage: str
     source: str
     share: float
@@ -18,7 +18,7 @@ class Ingredient(BaseModel):
     license: str | None
 
 
-class Training(BaseModel):
+class RunSummary(BaseModel):
     """One run."""
 
     objective: str
@@ -28,7 +28,7 @@ class Training(BaseModel):
     planned_steps: int | None = None
     tokens: int | None
     """None for rows, which differ in length."""
-    mixture: list[Ingredient]
+    mixture: list[SourceShare]
 
     @classmethod
     def of(
@@ -42,7 +42,7 @@ class Training(BaseModel):
         """`stages` has the steps of each. Those that the run has not reached are left out."""
         labels = manifest.recipe["sources"] if manifest else {}
         mixture = [
-            Ingredient(
+            SourceShare(
                 stage=stage.name,
                 source=name,
                 share=source.used.tokens / stage.tokens,
@@ -68,9 +68,9 @@ class Training(BaseModel):
 class Provenance(BaseModel):
     base_model: str | None = None
     """The transformers model that the first run started from."""
-    runs: list[Training] = []
+    runs: list[RunSummary] = []
 
-    def then(self, run: Training) -> Self:
+    def then(self, run: RunSummary) -> Self:
         return self.model_copy(update={"runs": [*self.runs, run]})
 
     def before_the_last_run(self) -> Self:

@@ -30,7 +30,7 @@ class Record(BaseModel):
     """How many steps were done each time that the run resumed."""
 
     @property
-    def gains(self) -> list[tuple[int, int]]:
+    def added_stages(self) -> list[tuple[int, int]]:
         """For `StagedOrder`."""
         return list(enumerate(self.stage_starts))[1:]
 

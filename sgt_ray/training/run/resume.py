@@ -13,9 +13,9 @@ from sgt_ray.training.objectives import Objective
 from sgt_ray.training.schedule import Schedule
 
 
-def settled(config: TrainConfig, start: Checkpoint, is_branch: bool) -> TrainConfig:
+def checked_config(config: TrainConfig, checkpoint: Checkpoint, is_branch: bool) -> TrainConfig:
     """The config, which may leave its model to the checkpoint. Refuses one of another run."""
-    before = TrainConfig.model_validate(start.state.config)
+    before = TrainConfig.model_validate(checkpoint.state.config)
     if not (config.model or config.init_from):
         config = config.model_copy(update={"model": before.model, "init_from": before.init_from})
     old, new = before.fixed(), config.fixed()
@@ -28,8 +28,8 @@ def settled(config: TrainConfig, start: Checkpoint, is_branch: bool) -> TrainCon
             continue
         if is_branch:
             raise SgtError(
-                f"{start.url} is of a run with {key}: {old[key]}, not {new[key]}. A branch must "
-                "keep that. To take only the weights, use `init_from`."
+                f"{checkpoint.url} is of a run with {key}: {old[key]}, not {new[key]}. A branch "
+                f"must keep that. To take only the weights, use `init_from`."
             )
         raise SgtError(
             f"{config.output} holds a run with {key}: {old[key]}, not {new[key]}. "
@@ -42,26 +42,27 @@ def shared_stages(state: State, objective: Objective) -> int:
     return sum(stage.fingerprint in state.stage_fingerprints for stage in objective.stages)
 
 
-def gains_after(
-    config: TrainConfig, start: Checkpoint, objective: Objective, is_branch: bool
+def added_stages_after(
+    config: TrainConfig, checkpoint: Checkpoint, objective: Objective, is_branch: bool
 ) -> list[tuple[int, int]]:
     """For `StagedOrder`. Refuses data that does not start with what the run has been served."""
-    state, shared = start.state, shared_stages(start.state, objective)
+    state, shared = checkpoint.state, shared_stages(checkpoint.state, objective)
     is_past = not shared or state.step > objective.stages[shared - 1].steps.stop
     if is_past and shared < len(state.stage_fingerprints):
         if shared:
-            last = dict(state.gains).get(shared, objective.stages[shared - 1].steps.stop)
+            last = dict(state.added_stages).get(shared, objective.stages[shared - 1].steps.stop)
             raise SgtError(
-                f"{start.url} was trained on other data than {config.data_name} now holds, from "
-                f"step {last + 1:,} on. Restore that data, or give a new `output` a "
+                f"{checkpoint.url} was trained on other data than {config.data_name} now holds, "
+                f"from step {last + 1:,} on. Restore that data, or give a new `output` a "
                 f"`branch_from` of step {last:,} or earlier."
             )
         if config.objective == "sft":
             raise SgtError(
-                f"{start.url} was trained on other ids than {config.data_name} now gives. The file "
-                "has changed, or this release reads its rows more fully or encodes them otherwise, "
-                "as its changelog says. Finish the run with the release that began it or, to go "
-                f"on from those weights, choose a new `output` with `init_from: {start.url}`."
+                f"{checkpoint.url} was trained on other ids than {config.data_name} now gives. "
+                f"The file has changed, or this release reads its rows more fully or encodes them "
+                f"otherwise, as its changelog says. Finish the run with the release that began it "
+                f"or, to go on from those weights, choose a new `output` with `init_from: "
+                f"{checkpoint.url}`."
             )
         advice = (
             "use `init_from`"
@@ -69,26 +70,30 @@ def gains_after(
             else "choose a new `output` with `init_from` set to this one"
         )
         raise SgtError(
-            f"{start.url if is_branch else config.output} was trained on other data than "
+            f"{checkpoint.url if is_branch else config.output} was trained on other data than "
             f"{config.data_name} now holds. Restore that data, or {advice}."
         )
     if is_past and shared < len(objective.stages):
-        return [*state.gains, (shared, state.step)]
-    return state.gains
+        return [*state.added_stages, (shared, state.step)]
+    return state.added_stages
 
 
-def schedule_of(start: Checkpoint, objective: Objective) -> Schedule:
-    state, steps_per_epoch = start.state, len(objective.stages[0].steps)
+def schedule_of(checkpoint: Checkpoint, objective: Objective) -> Schedule:
+    state, steps_per_epoch = checkpoint.state, len(objective.stages[0].steps)
     return state.schedule or Schedule(**schedule_of_version_1(state.config, steps_per_epoch))
 
 
 def changes(
-    config: TrainConfig, start: Checkpoint, was: Schedule, plan: Schedule, workers: int | None
+    config: TrainConfig,
+    checkpoint: Checkpoint,
+    old_schedule: Schedule,
+    schedule: Schedule,
+    workers: int | None,
 ) -> list[Change]:
     """The settings that are not as they were at the checkpoint."""
-    state = start.state
-    old = TrainConfig.model_validate(state.config).public() | {"steps": was.steps}
-    new = config.public() | {"steps": plan.steps}
+    state = checkpoint.state
+    old = TrainConfig.model_validate(state.config).public() | {"steps": old_schedule.steps}
+    new = config.public() | {"steps": schedule.steps}
     if workers and state.workers:
         old["workers"], new["workers"] = state.workers, workers
     return [
@@ -103,34 +108,41 @@ def listed(changes: Sequence[Change]) -> str:
 
 
 def what_is_new(
-    start: Checkpoint, objective: Objective, was: Schedule, plan: Schedule, changes: list[Change]
+    checkpoint: Checkpoint,
+    objective: Objective,
+    old_schedule: Schedule,
+    schedule: Schedule,
+    changes: list[Change],
 ) -> list[str]:
     """Tell of the changes, of new stages, and of what they do to the learning rate."""
-    done = start.state.step
+    done = checkpoint.state.step
     notes = [f"Changed since step {done:,}: {listed(changes)}."] if changes else []
-    for stage in objective.stages[shared_stages(start.state, objective) :]:
+    for stage in objective.stages[shared_stages(checkpoint.state, objective) :]:
         steps = f"steps {stage.steps.start + 1:,} to {stage.steps.stop:,}"
         notes.append(f"The data has gained the stage {stage.name!r}, for {steps}.")
-    if was != plan and 0 < done < plan.steps:
+    if old_schedule != schedule and 0 < done < schedule.steps:
+        last, following = old_schedule.rate(done - 1), schedule.rate(done)
+        final = schedule.rate(schedule.steps - 1)
         notes.append(
-            f"The learning rate goes from {was.rate(done - 1):.3g} at step {done:,} to "
-            f"{plan.rate(done):.3g} at the next, and to {plan.rate(plan.steps - 1):.3g} at step "
-            f"{plan.steps:,}."
+            f"The learning rate goes from {last:.3g} at step {done:,} to {following:.3g} at the "
+            f"next, and to {final:.3g} at step {schedule.steps:,}."
         )
     return notes
 
 
 def late_changes(
     last: Checkpoint,
-    was: Schedule,
-    plan: Schedule,
+    old_schedule: Schedule,
+    schedule: Schedule,
     changes: Sequence[Change],
-    gains: list[tuple[int, int]],
+    added_stages: list[tuple[int, int]],
 ) -> Iterator[Refusal]:
     """Refuse the changes that would have given other weights, now that no step is left for them."""
     done = last.state.step
     keys = set(STEP_KEYS if done else ())
-    if plan.steps < done or any(was.rate(step) != plan.rate(step) for step in range(done)):
+    if schedule.steps < done or any(
+        old_schedule.rate(step) != schedule.rate(step) for step in range(done)
+    ):
         keys |= SCHEDULE_KEYS
     if late := [change for change in changes if change.key in keys]:
         yield Refusal(
@@ -139,13 +151,14 @@ def late_changes(
             f"{listed(late)}. Its weights are those of the old settings.",
             "Choose another `output`, or restore the settings.",
         )
-    elif was.steps != done:
+    elif old_schedule.steps != done:
         yield Refusal(
             None,
-            f"`steps: {done}` leaves nothing to do, and the run was to end at {was.steps:,}.",
+            f"`steps: {done}` leaves nothing to do, and the run was to end at "
+            f"{old_schedule.steps:,}.",
             f"Restore `steps`. To use the run as it is, name its checkpoint: {last.url}",
         )
-    if gains != last.state.gains:
+    if added_stages != last.state.added_stages:
         yield Refusal(
             None,
             f"`data` has gained a stage, on which a new run of {done:,} steps would train. "

@@ -18,7 +18,7 @@ from sgt_ray.errors import SgtError
 from sgt_ray.sources.shard import without_commit
 from sgt_ray.sources.version import content_key
 from sgt_ray.storage.retry import briefly
-from sgt_ray.training.checkpoints.state import Served
+from sgt_ray.training.checkpoints.state import ServedData
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Origins:
         self.rows.setdefault(file, {}).setdefault(row, []).append(number)
 
 
-def seen_documents(runs: Sequence[Served], held_out: Origins) -> set[int]:
+def seen_documents(runs: Sequence[ServedData], held_out: Origins) -> set[int]:
     """Their numbers. A build that is gone, or was built anew, shows nothing."""
     seen: set[int] = set()
     for run in runs:
@@ -53,7 +53,7 @@ def seen_documents(runs: Sequence[Served], held_out: Origins) -> set[int]:
         if train is None or (held_out.validation_id or "") == train.manifest.validation_id:
             continue
         if shared := list(shared_documents(train, held_out)):
-            order = train.order(run.seq_len, run.global_batch, run.seed, run.gains)
+            order = train.order(run.seq_len, run.global_batch, run.seed, run.added_stages)
             starts = np.unique(np.concatenate([order.starts(step) for step in range(run.steps)]))
             firsts, stops, numbers = np.array(shared).T
             is_read = starts.searchsorted(firsts - run.seq_len) < starts.searchsorted(stops)
@@ -61,12 +61,12 @@ def seen_documents(runs: Sequence[Served], held_out: Origins) -> set[int]:
     return seen
 
 
-def data_of(run: Served) -> Blocks | None:
+def data_of(run: ServedData) -> Blocks | None:
     """The build, if it still holds what the run was served."""
     with suppress(SgtError, OSError), briefly():
         train = Blocks(run.data)
         stages = [fingerprint(train.entries[: stage.blocks.stop]) for stage in train.stages]
-        order = train.order(run.seq_len, run.global_batch, run.seed, run.gains)
+        order = train.order(run.seq_len, run.global_batch, run.seed, run.added_stages)
         reached = max(sum(steps.start < run.steps for steps in order.steps), 1)
         reached = min(reached, len(run.stage_fingerprints))
         if run.steps and stages[:reached] == run.stage_fingerprints[:reached]:

@@ -14,17 +14,17 @@ from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.extend import old_pieces
 from sgt_ray.training import wandb_log
-from sgt_ray.training.checkpoints import choose, history
+from sgt_ray.training.checkpoints import history, latest
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.checkpoints.state import Change, Served, State
+from sgt_ray.training.checkpoints.state import Change, ServedData, State
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import from_each_rank
-from sgt_ray.training.models import Shape
-from sgt_ray.training.models.configured import as_changed, shape_of
+from sgt_ray.training.models import Architecture
+from sgt_ray.training.models.from_config import architecture_of, with_configured_rope
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective, make_objective
-from sgt_ray.training.run import defaults, fitting, lineage, resume, scheduling
-from sgt_ray.training.run.provenance import Provenance, Training
+from sgt_ray.training.run import defaults, lineage, model_checks, resume, schedule_checks
+from sgt_ray.training.run.provenance import Provenance, RunSummary
 from sgt_ray.training.run.record import METRICS, Record
 from sgt_ray.training.run.seen import Origins, seen_documents
 from sgt_ray.training.run.start import Start, changed_origin
@@ -40,12 +40,12 @@ class Run:
     """The settings that took their values from `defaults`."""
     start: Start
     objective: Objective
-    shape: Shape
+    architecture: Architecture
     """Before any ids that a chat template or an extended tokenizer adds."""
     old_pieces: dict[int, list[int]]
     """For each id that an extended tokenizer adds, the base's ids for the same text."""
     schedule: Schedule
-    gains: list[tuple[int, int]]
+    added_stages: list[tuple[int, int]]
     """See `StagedOrder`."""
     changes: list[Change]
     """Since the checkpoint that it goes on from."""
@@ -72,57 +72,57 @@ class Run:
         """
         start = Start.find(config, world, check_tensors)
         before = start.checkpoint
-        pretrained = start.weights.tokenizer() if start.weights else None
+        base_tokenizer = start.weights.tokenizer() if start.weights else None
         left_open = defaults.left_open(config)
-        config = defaults.settled(config, start, pretrained)
+        config = defaults.with_defaults(config, start, base_tokenizer)
         if before:
-            config = resume.settled(config, before, start.is_branch)
-        gains: list[tuple[int, int]] = []
+            config = resume.checked_config(config, before, start.is_branch)
+        added_stages: list[tuple[int, int]] = []
         if not objective:
-            objective, gains = _objective(config, pretrained, start, rank, world, stages)
-        shape = _shape(config, start, objective, pretrained)
+            objective, added_stages = _objective(config, base_tokenizer, start, rank, world, stages)
+        architecture = _architecture(config, start, objective, base_tokenizer)
         ours = objective.tokenizer
-        pieces = old_pieces(ours, pretrained) if ours and pretrained else {}
+        pieces = old_pieces(ours, base_tokenizer) if ours and base_tokenizer else {}
         notes = start.notes + objective.notes
         if pieces:
             notes.append(
                 f"The model gains {len(pieces):,} tokens, which start from their old pieces."
             )
-        notes += fitting.check_shape(config, shape, objective, pretrained)
+        notes += model_checks.check_architecture(config, architecture, objective, base_tokenizer)
 
         schedule, changes = _schedule(config, before, objective), []
         if before:
-            was = resume.schedule_of(before, objective)
+            old_schedule = resume.schedule_of(before, objective)
             workers = world if check_tensors else None  # Only they know how many they are.
-            changes = resume.changes(config, before, was, schedule, workers)
-            notes += resume.what_is_new(before, objective, was, schedule, changes)
-        endings = choose.endings(config.output)
+            changes = resume.changes(config, before, old_schedule, schedule, workers)
+            notes += resume.what_is_new(before, objective, old_schedule, schedule, changes)
+        endings = latest.final_checkpoints(config.output)
         run = cls(
             config,
             left_open,
             start,
             objective,
-            shape,
+            architecture,
             pieces,
             schedule,
-            gains,
+            added_stages,
             changes,
             endings,
             notes,
         )
         notes += refuse(
-            run._refusals_of_rank_0(pretrained, check_tensors, rank, world), config.allow
+            run._refusals_of_rank_0(base_tokenizer, check_tensors, rank, world), config.allow
         )
         return run
 
     def _refusals_of_rank_0(
-        self, pretrained: Tokenizer | None, check_tensors: bool, rank: int, world: int
+        self, base_tokenizer: Tokenizer | None, check_tensors: bool, rank: int, world: int
     ) -> list[Refusal]:
         """Some checks read much, so one rank makes them all. Every rank gets what it finds."""
         found: list[Refusal] | SgtError = []
         if rank == 0:
             try:
-                found = list(self._refusals(pretrained, check_tensors))
+                found = list(self._refusals(base_tokenizer, check_tensors))
             except SgtError as error:
                 found = error
         found = from_each_rank(found, world)[0]
@@ -130,7 +130,7 @@ class Run:
             raise found
         return found
 
-    def _refusals(self, pretrained: Tokenizer | None, check_tensors: bool) -> Iterator[Refusal]:
+    def _refusals(self, base_tokenizer: Tokenizer | None, check_tensors: bool) -> Iterator[Refusal]:
         """A run that goes on as it was is not asked again what it was asked at its start."""
         config, start, objective = self.config, self.start, self.objective
         yield from self._results_at_stake()
@@ -146,8 +146,10 @@ class Run:
         yield from self._schedule_refusals()
         if start.checkpoint:
             return
-        yield from (fitting.within_context(one, self.shape) for one in objective.refusals)
-        yield from fitting.model_refusals(config, self.shape, objective)
+        yield from (
+            model_checks.within_context(one, self.architecture) for one in objective.refusals
+        )
+        yield from model_checks.model_refusals(config, self.architecture, objective)
         if (
             config.reads_rows
             and self._changes_rope
@@ -160,16 +162,16 @@ class Run:
                 "Change RoPE in a run on blocks, and fine-tune its result.",
             )
         if isinstance(start.weights, Pretrained):
-            yield from fitting.published_refusals(start.weights, check_tensors)
+            yield from model_checks.published_refusals(start.weights, check_tensors)
         if start.weights and objective.tokenizer and not config.reads_rows:
-            yield from fitting.tokenizer_refusals(
-                config, start.weights, pretrained, Blocks(config.build).tokenizer()
+            yield from model_checks.tokenizer_refusals(
+                config, start.weights, base_tokenizer, Blocks(config.build).tokenizer()
             )
         yield from self._seen_validation()
 
     def _results_at_stake(self) -> Iterator[Refusal]:
         """Refuse to pass off a finished result as this config's, or to replace it by another."""
-        config, start, plan = self.config, self.start, self.schedule
+        config, start, schedule = self.config, self.start, self.schedule
         # An ending after the start is a damaged one, whose steps are about to be done again.
         for step in (step for step in self.endings if start.step < step < self.steps):
             yield Refusal(
@@ -181,25 +183,25 @@ class Run:
             )
         if last := (start.resumed if self.is_finished else self.endings.get(self.steps)):
             ended = resume.schedule_of(last, self.objective)
-            changes = resume.changes(config, last, ended, plan, None)
-            yield from resume.late_changes(last, ended, plan, changes, self.gains)
+            changes = resume.changes(config, last, ended, schedule, None)
+            yield from resume.late_changes(last, ended, schedule, changes, self.added_stages)
             yield from changed_origin(config, last)
 
     def _schedule_refusals(self) -> Iterator[Refusal]:
-        start, stages, plan = self.start, self.objective.stages, self.schedule
+        start, stages, schedule = self.start, self.objective.stages, self.schedule
         if not start.checkpoint:
-            yield from scheduling.refusals(self.config, plan, stages)
+            yield from schedule_checks.refusals(self.config, schedule, stages)
             return
         if start.step >= self.steps:
             raise SgtError(
                 f"{start.checkpoint.url} has done {start.step:,} steps, and the branch would end "
                 f"at {self.steps:,}. Raise `steps`, add a stage, or name an earlier checkpoint."
             )
-        was = resume.schedule_of(start.checkpoint, self.objective)
-        has_gained = len(stages) > len(start.checkpoint.state.stage_fingerprints)
-        if start.is_branch or was != plan or has_gained:
-            yield from scheduling.refusals(self.config, plan, stages)
-        yield from scheduling.jump_refusals(was, plan, start.checkpoint)
+        old_schedule = resume.schedule_of(start.checkpoint, self.objective)
+        has_new_stage = len(stages) > len(start.checkpoint.state.stage_fingerprints)
+        if start.is_branch or old_schedule != schedule or has_new_stage:
+            yield from schedule_checks.refusals(self.config, schedule, stages)
+        yield from schedule_checks.jump_refusals(old_schedule, schedule, start.checkpoint)
 
     def _seen_validation(self) -> Iterator[Refusal]:
         if not self.served_before or self.objective.validation_id in (None, self.held_out):
@@ -216,16 +218,20 @@ class Run:
             )
 
     @cached_property
-    def grown_shape(self) -> Shape:
+    def grown_architecture(self) -> Architecture:
         size = self.objective.vocab_size
-        return self.shape.grown(size) if size > self.shape.vocab_size else self.shape
+        return (
+            self.architecture.grown(size)
+            if size > self.architecture.vocab_size
+            else self.architecture
+        )
 
     @property
     def steps(self) -> int:
         return self.schedule.steps
 
     @property
-    def forks(self) -> set[int]:
+    def branch_points(self) -> set[int]:
         """The steps after which another ending could start."""
         steps = {stage.steps.start for stage in self.objective.stages}
         return (steps | {self.schedule.decay_from or 0}) - {0}
@@ -233,7 +239,7 @@ class Run:
     @property
     def kept_steps(self) -> set[int]:
         """Those whose checkpoints are never pruned."""
-        return self.forks | self.endings.keys()
+        return self.branch_points | self.endings.keys()
 
     @property
     def is_finished(self) -> bool:
@@ -248,7 +254,7 @@ class Run:
     def remarks(self) -> list[str]:
         """What belongs in the run's summary, for whoever judges its result."""
         config, weights = self.config, self.start.weights
-        remarks = list(scheduling.remarks(self.schedule, self.objective.stages))
+        remarks = list(schedule_checks.remarks(self.schedule, self.objective.stages))
         if self.objective.validation_id not in (None, self.held_out):
             base = without_secrets(config.init_from or config.branch_from or config.output)
             remarks.append(f"Nothing shows whether {base} was trained on the val split's text.")
@@ -259,10 +265,10 @@ class Run:
                 f"With its new RoPE the model is trained on {self._longest_seq_len:,} tokens at a "
                 f"time, so its exports have that context, and not {self._longest_before:,}."
             )
-        elif weights and weights.shape.context != self.shape.context:
+        elif weights and weights.architecture.context != self.architecture.context:
             remarks.append(
-                f"The model's context grows from {weights.shape.context:,} tokens to "
-                f"{self.shape.context:,}."
+                f"The model's context grows from {weights.architecture.context:,} tokens to "
+                f"{self.architecture.context:,}."
             )
         return remarks
 
@@ -271,7 +277,7 @@ class Run:
         return lineage.held_out(self.start.weights, self.objective, bool(self.start.checkpoint))
 
     @cached_property
-    def served_before(self) -> list[Served]:
+    def served_before(self) -> list[ServedData]:
         if not isinstance(weights := self.start.weights, Checkpoint):
             return []
         return lineage.served_before(weights) if self.start.checkpoint else lineage.served(weights)
@@ -287,13 +293,16 @@ class Run:
     @cached_property
     def _changes_rope(self) -> bool:
         weights = self.start.weights
-        return weights is not None and as_changed(weights.shape, self.config) != weights.shape
+        return (
+            weights is not None
+            and with_configured_rope(weights.architecture, self.config) != weights.architecture
+        )
 
     @property
     def _longest_before(self) -> int:
         if isinstance(weights := self.start.weights, Checkpoint):
             return weights.state.longest_seq_len
-        return (weights.shape.context or 0) if weights else 0
+        return (weights.architecture.context or 0) if weights else 0
 
     @property
     def _longest_seq_len(self) -> int:
@@ -326,12 +335,12 @@ class Run:
         keys += [key for key in ("config", "other_stop_ids") if getattr(tokenizer, key, None)]
         return State(
             step=start.step,
-            shape=self.shape,
+            architecture=self.architecture,
             config=self.config.public(),
             data_fingerprint=objective.fingerprint,
             stage_fingerprints=[stage.fingerprint for stage in objective.stages],
             left_open=self.left_open,
-            gains=self.gains,
+            added_stages=self.added_stages,
             held_out=self.held_out,
             longest_seq_len=self._longest_seq_len,
             schedule=self.schedule,
@@ -344,20 +353,27 @@ class Run:
             metrics={},
         )
 
-    def state(self, first: State, step: int, shape: Shape, metrics: dict[str, float]) -> State:
+    def state(
+        self, first: State, step: int, architecture: Architecture, metrics: dict[str, float]
+    ) -> State:
         stages = [one.steps for one in self.objective.stages]
         manifest = self.objective.examples.manifest
         provenance = self._earlier.then(
-            Training.of(self.config, step, manifest, stages, self.steps)
+            RunSummary.of(self.config, step, manifest, stages, self.steps)
         )
         return first.model_copy(
-            update={"step": step, "shape": shape, "metrics": metrics, "provenance": provenance}
+            update={
+                "step": step,
+                "architecture": architecture,
+                "metrics": metrics,
+                "provenance": provenance,
+            }
         )
 
 
 def _objective(
     config: TrainConfig,
-    pretrained: Tokenizer | None,
+    base_tokenizer: Tokenizer | None,
     start: Start,
     rank: int,
     world: int,
@@ -365,33 +381,35 @@ def _objective(
 ) -> tuple[Objective, list[tuple[int, int]]]:
     """Open the data, and list the stages that the run has gained, with the step of each."""
     before = start.checkpoint
-    known = before.state.gains if before else []
+    known = before.state.added_stages if before else []
     unseen = (
         [(stages, NEVER)] if stages else []
     )  # Stages built since the command began never start.
-    objective = make_objective(config, pretrained, rank, world, known + unseen)
-    gains = resume.gains_after(config, before, objective, start.is_branch) if before else known
-    if gains != known:  # A new one changes the order.
-        objective = make_objective(config, pretrained, rank, world, gains + unseen)
+    objective = make_objective(config, base_tokenizer, rank, world, known + unseen)
+    added_stages = (
+        resume.added_stages_after(config, before, objective, start.is_branch) if before else known
+    )
+    if added_stages != known:  # A new one changes the order.
+        objective = make_objective(config, base_tokenizer, rank, world, added_stages + unseen)
     if len(set(from_each_rank(objective.fingerprint, world))) > 1:
         raise SgtError(
             f"The workers see different data at {config.data_name}. If it was being built again, "
             "run the same command when that is done."
         )
-    return objective, gains
+    return objective, added_stages
 
 
-def _shape(
-    config: TrainConfig, start: Start, objective: Objective, pretrained: Tokenizer | None
-) -> Shape:
+def _architecture(
+    config: TrainConfig, start: Start, objective: Objective, base_tokenizer: Tokenizer | None
+) -> Architecture:
     """A run that goes on keeps the shape that its checkpoint recorded."""
     if not start.weights:
-        return shape_of(config, objective.vocab_size, objective.tokenizer)
-    fitting.check_data(config, start.weights, pretrained, objective)
-    shape = start.weights.shape
+        return architecture_of(config, objective.vocab_size, objective.tokenizer)
+    model_checks.check_data(config, start.weights, base_tokenizer, objective)
+    architecture = start.weights.architecture
     if start.checkpoint:
-        return shape
-    return as_changed(shape, config).balanced().lengthened(objective.width)
+        return architecture
+    return with_configured_rope(architecture, config).balanced().lengthened(objective.width)
 
 
 def _schedule(config: TrainConfig, before: Checkpoint | None, objective: Objective) -> Schedule:

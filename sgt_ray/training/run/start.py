@@ -10,11 +10,11 @@ from sgt_ray import storage
 from sgt_ray.allow import Refusal
 from sgt_ray.errors import SgtError
 from sgt_ray.storage.retry import briefly
-from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints import latest
 from sgt_ray.training.checkpoints.checkpoint import (
-    FOR_PLANNING,
     FOR_RESUMING,
     FOR_WEIGHTS,
+    WITHOUT_TENSORS,
     Checkpoint,
 )
 from sgt_ray.training.config import TrainConfig
@@ -25,7 +25,7 @@ from sgt_ray.training.models.pretrained import Pretrained
 class Start:
     """A start is what a run takes over before its first step."""
 
-    choice: choose.Choice
+    own: latest.Latest
     """Among the output's own checkpoints."""
     checkpoint: Checkpoint | None
     """The one that is resumed, or else `branch_from`. It gives the optimizer and the step."""
@@ -35,26 +35,26 @@ class Start:
 
     @classmethod
     def find(cls, config: TrainConfig, world: int, check_tensors: bool) -> Self:
-        files: Sequence[str] = FOR_RESUMING if check_tensors else FOR_PLANNING
-        choice = choose.newest_sound(config.output, files, world)
-        notes = list(choice.faults.values())
-        if resumed := choice.checkpoint:
-            return cls(choice, resumed, resumed, [*notes, f"Resuming from {resumed.url}"])
+        files: Sequence[str] = FOR_RESUMING if check_tensors else WITHOUT_TENSORS
+        own = latest.newest_sound(config.output, files, world)
+        notes = list(own.faults.values())
+        if resumed := own.checkpoint:
+            return cls(own, resumed, resumed, [*notes, f"Resuming from {resumed.url}"])
         if config.branch_from:
-            fork, faults = choose.final(config.branch_from, files, world)
-            return cls(choice, fork, fork, [*notes, *faults, f"Branching from {fork.url}"])
+            parent, faults = latest.open_final(config.branch_from, files, world)
+            return cls(own, parent, parent, [*notes, *faults, f"Branching from {parent.url}"])
         if notes:
             notes.append("Starting from step 0")
         if not config.init_from:
-            return cls(choice, None, None, notes)
+            return cls(own, None, None, notes)
         weights, faults = find_origin(
             config.init_from, FOR_WEIGHTS if check_tensors else files, world
         )
-        return cls(choice, None, weights, notes + faults)
+        return cls(own, None, weights, notes + faults)
 
     @property
     def resumed(self) -> Checkpoint | None:
-        return self.choice.checkpoint
+        return self.own.checkpoint
 
     @property
     def is_branch(self) -> bool:
@@ -72,12 +72,12 @@ class Start:
 
 
 def find_origin(
-    name: str, files: Sequence[str] = FOR_PLANNING, world: int = 1
+    name: str, files: Sequence[str] = WITHOUT_TENSORS, world: int = 1
 ) -> tuple[Checkpoint | Pretrained, list[str]]:
     """Open what `init_from` names, and list the damaged checkpoints that were passed over."""
     if pretrained := Pretrained.find(name):
         return pretrained, []
-    return choose.final(name, files, world)
+    return latest.open_final(name, files, world)
 
 
 def changed_origin(config: TrainConfig, last: Checkpoint) -> Iterator[Refusal]:

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from sgt_ray import SgtError
 from sgt_ray.tokenizer import fetch_tokenizer
-from sgt_ray.training import SFTDataset, tokenizing
+from sgt_ray.training import SFTDataset, transformers_tokenizer
 from sgt_ray.training.chat.chat_template import for_tuning, with_template
 from sgt_ray.training.chat.conversations import Conversation
 from sgt_ray.training.chat.encoding import Chat
@@ -50,7 +50,7 @@ def said(*texts, system=None):
 
 @pytest.fixture(scope="module")
 def instruct():
-    whole = with_template(tokenizing.load(INSTRUCT), "auto")
+    whole = with_template(transformers_tokenizer.load(INSTRUCT), "auto")
     return replace(whole, definition=abridged(whole.definition), vocab_size=1000)
 
 
@@ -103,7 +103,7 @@ def test_a_tuned_tokenizer_starts_no_word_where_turns_meet(pieces):
     tuned = for_tuning(base, "chatml")
     assert tuned.covers(base) and tuned.vocab_size == base.vocab_size + 2
     ids, is_target, _ = Chat(tuned).encode(Conversation(said("cat", "猫", "a</s>", "cat")))
-    tokens = tokenizing.to_transformers(tuned).convert_ids_to_tokens(ids.tolist())
+    tokens = transformers_tokenizer.to_transformers(tuned).convert_ids_to_tokens(ids.tolist())
     assert "▁" not in "".join(tokens) and "</s>" not in tokens
     targets = (token for token, is_one in zip(tokens, is_target, strict=True) if is_one)
     assert "".join(targets) == "猫<|im_end|>cat<|im_end|>"

@@ -15,7 +15,7 @@ from sgt_ray.training import train
 from sgt_ray.training.export.folder import export
 from sgt_ray.training.export.llama_cpp import obstacles
 from sgt_ray.training.inference.text_model import TextModel
-from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.models.from_config import architecture_of
 from tests.helpers import LLAMA, abridged, byte_tokenizer, in_process, write_rows
 from tests.llama_cpp import needs_llama_cpp, serving
 from tests.training.helpers import like_llama
@@ -186,12 +186,12 @@ def test_the_modelfile_has_what_the_template_writes_between_messages(published, 
     ],
 )
 def test_a_model_that_would_run_otherwise_is_named(configure, keys, reason):
-    [found] = obstacles(shape_of(configure(model=like_llama(**keys)), 257), None)
+    [found] = obstacles(architecture_of(configure(model=like_llama(**keys)), 257), None)
     assert reason in found
 
 
 def test_so_is_a_tokenizer(configure, pieces):
-    shape, plain = shape_of(configure(model=LLAMA), 257), byte_tokenizer()
+    architecture, plain = architecture_of(configure(model=LLAMA), 257), byte_tokenizer()
     split = {"type": "Split", "pattern": {"Regex": f"a|{PATTERN}"}, "behavior": "Isolated"}
     cuts = [split | {"invert": False}, plain["pre_tokenizer"] | {"use_regex": False}]
     word = plain["added_tokens"][0] | {"special": False, "lstrip": True}
@@ -204,7 +204,7 @@ def test_so_is_a_tokenizer(configure, pieces):
         "heeds the spaces": plain | {"added_tokens": [word]},
         "no byte-level BPE": json.loads((pieces / "llama/tokenizer.json").read_text()),
     }.items():
-        [found] = obstacles(shape, Tokenizer("t", json.dumps(spec).encode(), 256, 257))
+        [found] = obstacles(architecture, Tokenizer("t", json.dumps(spec).encode(), 256, 257))
         assert reason in found
 
 

@@ -17,7 +17,7 @@ from sgt_ray.training.export.folder import export
 from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.memory import Allocations
 from sgt_ray.training.models.adapter import Adapter
-from sgt_ray.training.models.configured import shape_of
+from sgt_ray.training.models.from_config import architecture_of
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.run.setup import Run
 from tests.helpers import EOS, LLAMA, ROOT, byte_tokenizer, write_rows
@@ -101,7 +101,7 @@ def test_tuning_makes_room_for_ids(configure, published, tmp_path):
         sft={"chat_template": "none"},
     )
     notes = run(config)[1]
-    assert "gains 2 id(s)" in notes and load_model(config.output).shape.vocab_size == 302
+    assert "gains 2 id(s)" in notes and load_model(config.output).architecture.vocab_size == 302
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,9 @@ def test_first_weights_are_spread_as_transformers_spreads_them(configure, model)
     """GPT-2 scales some by its depth, and Apertus has some that only its constructor sets."""
     from transformers import AutoModelForCausalLM
 
-    shape = shape_of(configure(model=model), 257)
-    ours = {name.removeprefix("inner."): weight for name, weight in shape.first_weights()}
-    theirs = dict(AutoModelForCausalLM.from_config(shape.skeleton.config).named_parameters())
+    architecture = architecture_of(configure(model=model), 257)
+    ours = {name.removeprefix("inner."): weight for name, weight in architecture.first_weights()}
+    theirs = dict(AutoModelForCausalLM.from_config(architecture.skeleton.config).named_parameters())
     assert ours.keys() == theirs.keys()
     for name, weight in theirs.items():
         if weight.dim() == 1:
@@ -123,9 +123,9 @@ def test_first_weights_are_spread_as_transformers_spreads_them(configure, model)
 
 
 def test_first_weights_are_drawn_a_layer_at_a_time(configure):
-    shape = shape_of(configure(model=like_llama(num_hidden_layers=12)), 64)
+    architecture = architecture_of(configure(model=like_llama(num_hidden_layers=12)), 64)
     with Allocations() as allocations:
-        size = sum(weight.nbytes for _, weight in shape.first_weights())
+        size = sum(weight.nbytes for _, weight in architecture.first_weights())
     assert allocations.peak < 0.2 * size
 
 
@@ -181,13 +181,15 @@ def test_init_from_is_a_hub_id_only_where_no_folder_starts_it(configure, tmp_pat
     "model", [like_llama(tie_word_embeddings=True), GPT2, like_llama(model_type="mixtral")]
 )
 def test_flops_are_those_that_torch_counts(configure, model):
-    shape = shape_of(configure(model=model), 257)
+    architecture = architecture_of(configure(model=model), 257)
     made = prepared(model=model).weights.model
     made.inner.set_attn_implementation("eager")
     made.inner.set_experts_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         made.inner(torch.arange(32)[None]).logits.sum().backward()
-    assert shape.flops_per_token(32) == pytest.approx(counter.get_total_flops() / 32, rel=0.01)
+    assert architecture.flops_per_token(32) == pytest.approx(
+        counter.get_total_flops() / 32, rel=0.01
+    )
 
 
 def test_experts_are_balanced_as_transformers_does_it():
@@ -201,14 +203,14 @@ def test_experts_are_balanced_as_transformers_does_it():
 
 
 def test_the_recommended_config_has_its_size_and_norms_its_queries():
-    shape = shape_of(TrainConfig.load(ROOT / "recipes/train-2.6b-qwen3.yaml"), 50257)
-    assert round(shape.skeleton.num_parameters() / 1e6) == 2636
-    assert shape.config["rope_parameters"]["rope_theta"] == 1e6
-    assert shape.skeleton.model.layers[0].self_attn.q_norm.weight.shape == (128,)
+    architecture = architecture_of(TrainConfig.load(ROOT / "recipes/train-2.6b-qwen3.yaml"), 50257)
+    assert round(architecture.skeleton.num_parameters() / 1e6) == 2636
+    assert architecture.config["rope_parameters"]["rope_theta"] == 1e6
+    assert architecture.skeleton.model.layers[0].self_attn.q_norm.weight.shape == (128,)
 
 
 def test_the_eos_is_no_padding_id(configure):
-    config = Run.prepare(configure(model=like_llama(model_type="olmo2"))).shape.config
+    config = Run.prepare(configure(model=like_llama(model_type="olmo2"))).architecture.config
     assert (config["eos_token_id"], config["pad_token_id"]) == (EOS, None)
 
 

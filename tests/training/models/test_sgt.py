@@ -3,16 +3,16 @@ import torch
 
 from sgt_ray.training.batch import Batch
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.models.configured import shape_of
-from sgt_ray.training.models.sgt import SgtShape, Transformer
+from sgt_ray.training.models.from_config import architecture_of
+from sgt_ray.training.models.sgt import SgtArchitecture, Transformer
 from sgt_ray.training.schedule import Schedule
 from tests.helpers import ROOT
 
 
 def tiny(causal=True):
     torch.manual_seed(0)
-    shape = SgtShape(50, 2, 16, 2, 32, causal=causal)
-    return shape.from_weights(dict(shape.first_weights())), torch.randint(50, (4, 12))
+    architecture = SgtArchitecture(50, 2, 16, 2, 32, causal=causal)
+    return architecture.from_weights(dict(architecture.first_weights())), torch.randint(50, (4, 12))
 
 
 def logits(model, tokens, segments=None):
@@ -21,9 +21,9 @@ def logits(model, tokens, segments=None):
 
 def test_the_shipped_configs_have_their_sizes():
     def parameters(name):
-        shape = shape_of(TrainConfig.load(ROOT / f"recipes/train-{name}.yaml"), 50257)
+        architecture = architecture_of(TrainConfig.load(ROOT / f"recipes/train-{name}.yaml"), 50257)
         with torch.device("meta"):
-            return sum(p.numel() for p in Transformer(shape, vocab_multiple=1).parameters())
+            return sum(p.numel() for p in Transformer(architecture, vocab_multiple=1).parameters())
 
     assert parameters("2.6b") == 2_617_000_960
     assert round((parameters("124m") - 50257 * 768) / 1e6) == 124
@@ -44,14 +44,14 @@ def test_only_a_masked_lm_sees_later_tokens(causal):
 
 def test_a_masked_lm_knows_order_and_ignores_padding():
     model, tokens = tiny(causal=False)
-    present = (torch.arange(12) < 8).expand(4, -1)
+    attention_mask = (torch.arange(12) < 8).expand(4, -1)
     alone = logits(model, tokens[:, :8])
-    torch.testing.assert_close(logits(model, tokens, present)[:, :8], alone)
+    torch.testing.assert_close(logits(model, tokens, attention_mask)[:, :8], alone)
     assert (logits(model, tokens[:, :8].flip(1)).flip(1) - alone).abs().max() > 1e-5
 
 
 def test_the_first_weights_are_smaller_where_they_add_to_the_hidden_states():
-    weights = dict(SgtShape(999, 8, 64, 2, 256).first_weights())
+    weights = dict(SgtArchitecture(999, 8, 64, 2, 256).first_weights())
     for name, deviation in {"qkv": 0.02, "up": 0.02, "attention_out": 0.005, "down": 0.005}.items():
         assert weights[f"layers.7.{name}.weight"].std() == pytest.approx(deviation, rel=0.05)
     assert weights["norm.weight"].eq(1).all() and not weights["layers.0.attention_out.bias"].any()

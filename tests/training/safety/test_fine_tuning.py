@@ -86,7 +86,8 @@ def test_a_run_of_version_2_resumes_where_its_rows_encode_as_before(
     old = {"learning_rate": 3e-4, "global_batch": 512, "steps": 2}
     with pytest.MonkeyPatch.context() as earlier:  # It encoded a template's sides apart.
         earlier.setattr(
-            "sgt_ray.training.chat.prompts.Template.__init__.__defaults__", (None, True)
+            "sgt_ray.training.chat.prompt_template.PromptTemplate.__init__.__defaults__",
+            (None, True),
         )
         run(tuning(sft=keys, checkpoint_every=1, **old), stop_at=1)
     path = project.folder / "tuned/checkpoints/step_00000001/state.json"

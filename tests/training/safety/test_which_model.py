@@ -127,7 +127,9 @@ def test_experts_are_balanced_by_default(configure, publish, tmp_path, is_publis
 def test_a_run_that_began_without_balancing_goes_on_without(configure, monkeypatch):
     keys = {"model": like_llama(**MIXTRAL), "steps": 4, "checkpoint_every": 2}
     with monkeypatch.context() as earlier:
-        earlier.setattr("sgt_ray.training.models.adapter.AdapterShape.balanced", lambda self: self)
+        earlier.setattr(
+            "sgt_ray.training.models.adapter.TransformersArchitecture.balanced", lambda self: self
+        )
         run(whole := configure("whole", **keys))
         run(broken := configure("broken", **keys), stop_at=2)
     run(broken)

@@ -14,24 +14,25 @@ _USUAL_FINAL_SHARE = TrainConfig.model_fields["final_learning_rate_share"].defau
 
 
 def refusals(
-    config: TrainConfig, plan: Schedule, stages: Sequence[StageSteps]
+    config: TrainConfig, schedule: Schedule, stages: Sequence[StageSteps]
 ) -> Iterator[Refusal]:
-    if not plan.steps:
+    if not schedule.steps:
         return
-    for danger, mend in _unkept_promises(config, plan):
+    for danger, mend in _unkept_promises(config, schedule):
         yield Refusal("incomplete_schedule", danger, mend)
-    if len(stages) > 1 and plan.steps > (end := stages[-1].steps.stop):
+    if len(stages) > 1 and schedule.steps > (end := stages[-1].steps.stop):
         yield Refusal(
             "repeated_stages",
-            f"`steps` is {plan.steps:,}, and the stages of {config.data_name} end at step {end:,}. "
-            f"After {stages[-1].name!r} the run would start again with {stages[0].name!r}.",
+            f"`steps` is {schedule.steps:,}, and the stages of {config.data_name} end at step "
+            f"{end:,}. After {stages[-1].name!r} the run would start again with "
+            f"{stages[0].name!r}.",
             "Leave `steps` out. To train for longer, build longer stages, with `max_epochs`.",
         )
 
 
-def _unkept_promises(config: TrainConfig, plan: Schedule) -> Iterator[tuple[str, str]]:
-    steps, warmup, decay_from = plan.steps, plan.warmup_steps, plan.decay_from
-    decays = plan.kind == "cosine" or decay_from is not None
+def _unkept_promises(config: TrainConfig, schedule: Schedule) -> Iterator[tuple[str, str]]:
+    steps, warmup, decay_from = schedule.steps, schedule.warmup_steps, schedule.decay_from
+    decays = schedule.kind == "cosine" or decay_from is not None
     if warmup > steps or (warmup == steps > 1 and decays):
         missed = "reach `learning_rate`" if warmup > steps else "decay"
         yield (
@@ -39,7 +40,7 @@ def _unkept_promises(config: TrainConfig, plan: Schedule) -> Iterator[tuple[str,
             f"Raise `steps` or, in a new run, set `warmup_steps` to {steps // 10}, for example.",
         )
     if decay_from is None:
-        if not decays and plan.final_share not in (_USUAL_FINAL_SHARE, 1):
+        if not decays and schedule.final_share not in (_USUAL_FINAL_SHARE, 1):
             yield (
                 "Without `decay_from`, wsd never comes to its `final_learning_rate_share`.",
                 "Set both keys or neither.",
@@ -58,38 +59,46 @@ def _unkept_promises(config: TrainConfig, plan: Schedule) -> Iterator[tuple[str,
         )
 
 
-def jump_refusals(was: Schedule, plan: Schedule, start: Checkpoint) -> Iterator[Refusal]:
+def jump_refusals(
+    old_schedule: Schedule, schedule: Schedule, start: Checkpoint
+) -> Iterator[Refusal]:
     """Refuse a plan that was elsewhere at the checkpoint's step, unless by a lower peak alone."""
     done = start.state.step
-    if not 0 < done < plan.steps:
+    if not 0 < done < schedule.steps:
         return
-    last, planned = was.rate(done - 1), plan.rate(done - 1)
-    lowest = last * min(plan.peak / was.peak, 1)
-    is_in_the_past = plan.decay_from not in (None, was.decay_from) and (plan.decay_from or 0) < done
-    if (1 - _JUMP) * lowest <= planned <= (1 + _JUMP) * last and not is_in_the_past:
+    last, instead = old_schedule.rate(done - 1), schedule.rate(done - 1)
+    lowest = last * min(schedule.peak / old_schedule.peak, 1)
+    is_in_the_past = (
+        schedule.decay_from not in (None, old_schedule.decay_from)
+        and (schedule.decay_from or 0) < done
+    )
+    if (1 - _JUMP) * lowest <= instead <= (1 + _JUMP) * last and not is_in_the_past:
         return
-    cause = f"`decay_from` is step {plan.decay_from:,}, which is past. " if is_in_the_past else ""
-    ways = [f"to keep the schedule, restore its keys, with `steps: {was.steps}`"]
-    if last and done >= was.warmup_steps:
+    cause = (
+        f"`decay_from` is step {schedule.decay_from:,}, which is past. " if is_in_the_past else ""
+    )
+    ways = [f"to keep the schedule, restore its keys, with `steps: {old_schedule.steps}`"]
+    if last and done >= old_schedule.warmup_steps:
         ways.append(
             f"to decay from the present rate, set `schedule: wsd`, `learning_rate: {last:.3g}` and "
             f"`decay_from: {done}`"
         )
-    if was.decay_from and was.decay_from < done:
-        fork = f"{start.url.rpartition('/')[0]}/step_{was.decay_from:08}"
+    if old_schedule.decay_from and old_schedule.decay_from < done:
+        fork = f"{start.url.rpartition('/')[0]}/step_{old_schedule.decay_from:08}"
         ways.append(f"to decay anew from the peak, give a new `output` `branch_from: {fork}`")
     ways.append(f"to warm up again, give a new `output` `init_from: {start.url}`")
     yield Refusal(
         "learning_rate_jump",
-        cause + _what_would_change(was, plan, done),
+        cause + _what_would_change(old_schedule, schedule, done),
         f"These ways work: {'; '.join(ways)}.",
     )
 
 
-def _what_would_change(was: Schedule, plan: Schedule, done: int) -> str:
+def _what_would_change(old_schedule: Schedule, schedule: Schedule, done: int) -> str:
     """Name two rates that differ as they are shown. The next step's may be the same as the last."""
     last, instead, following = (
-        f"{rate:.3g}" for rate in (was.rate(done - 1), plan.rate(done - 1), plan.rate(done))
+        f"{rate:.3g}"
+        for rate in (old_schedule.rate(done - 1), schedule.rate(done - 1), schedule.rate(done))
     )
     if following != last:
         return (
@@ -103,19 +112,19 @@ def _what_would_change(was: Schedule, plan: Schedule, done: int) -> str:
     return f"The steps up to {done:,} were taken without that decay."
 
 
-def remarks(plan: Schedule, stages: Sequence[StageSteps]) -> Iterator[str]:
+def remarks(schedule: Schedule, stages: Sequence[StageSteps]) -> Iterator[str]:
     """What a run's summary should say of its schedule."""
-    if not plan.steps:
+    if not schedule.steps:
         return
     for stage in stages[1:]:
-        if plan.steps < stage.steps.stop:
-            where = "before" if plan.steps <= stage.steps.start else "within"
+        if schedule.steps < stage.steps.stop:
+            where = "before" if schedule.steps <= stage.steps.start else "within"
             yield (
                 f"`steps` ends the run {where} the stage {stage.name!r}. To train on all of it, "
                 "raise `steps` or leave it out."
             )
-    if plan.steps > stages[-1].steps.stop:
-        epochs = plan.steps / sum(len(stage.steps) for stage in stages)
+    if schedule.steps > stages[-1].steps.stop:
+        epochs = schedule.steps / sum(len(stage.steps) for stage in stages)
         yield f"The run reads its data {epochs:.3g} times."
-    if plan.kind == "wsd" and plan.decay_from is None:
+    if schedule.kind == "wsd" and schedule.decay_from is None:
         yield "The learning rate does not decay in this run: `decay_from` is not set."

@@ -7,13 +7,15 @@ from typing import Any
 from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.config import Model, Rope, TrainConfig, TransformersModel
-from sgt_ray.training.library import explaining, transformers
-from sgt_ray.training.models.adapter import AdapterShape
-from sgt_ray.training.models.protocol import Shape
-from sgt_ray.training.models.sgt import SgtShape
+from sgt_ray.training.models.adapter import TransformersArchitecture
+from sgt_ray.training.models.protocol import Architecture
+from sgt_ray.training.models.sgt import SgtArchitecture
+from sgt_ray.training.transformers_library import explaining_errors, transformers
 
 
-def shape_of(config: TrainConfig, vocab_size: int, tokenizer: Tokenizer | None = None) -> Shape:
+def architecture_of(
+    config: TrainConfig, vocab_size: int, tokenizer: Tokenizer | None = None
+) -> Architecture:
     assert isinstance(config.model, Model | TransformersModel)
     if isinstance(config.model, TransformersModel):
         ids = {"vocab_size": vocab_size, "pad_token_id": None}  # A padding id would never learn.
@@ -22,20 +24,22 @@ def shape_of(config: TrainConfig, vocab_size: int, tokenizer: Tokenizer | None =
         return _of_transformers(config.model.transformers, ids, config.seq_len)
     sizes = config.model.model_dump()
     sizes["feed_forward"] = config.model.feed_forward or 4 * config.model.width
-    return SgtShape(vocab_size, causal=config.objective != "mlm", **sizes)
+    return SgtArchitecture(vocab_size, causal=config.objective != "mlm", **sizes)
 
 
-def as_changed(shape: Shape, config: TrainConfig) -> Shape:
+def with_configured_rope(architecture: Architecture, config: TrainConfig) -> Architecture:
     """A base's shape, with what `model` says beside `init_from`."""
     if not isinstance(config.model, Rope):
-        return shape
-    return shape.with_rope(config.model.rope_theta, config.model.rope_scaling)
+        return architecture
+    return architecture.with_rope(config.model.rope_theta, config.model.rope_scaling)
 
 
-def _of_transformers(given: dict[str, Any], ids: dict[str, Any], seq_len: int) -> AdapterShape:
+def _of_transformers(
+    given: dict[str, Any], ids: dict[str, Any], seq_len: int
+) -> TransformersArchitecture:
     kind = given["model_type"]
     refuse_other_than_causal(kind, "model.transformers")
-    with explaining("model.transformers"):
+    with explaining_errors("model.transformers"):
         usual = transformers().AutoConfig.for_model(kind)
         if usual.get_text_config() is not usual and not hasattr(usual, "vocab_size"):
             text_kind = usual.get_text_config().model_type
@@ -47,8 +51,8 @@ def _of_transformers(given: dict[str, Any], ids: dict[str, Any], seq_len: int) -
             if getattr(usual, key, -1) != -1 and usual.attribute_map.get(key) not in given
         }
         made = transformers().AutoConfig.for_model(**ids | ours | deepcopy(given))
-    shape = AdapterShape.of(AdapterShape.of(made).skeleton.config)
-    return shape if "output_router_logits" in given else shape.balanced()
+    architecture = TransformersArchitecture.of(TransformersArchitecture.of(made).skeleton.config)
+    return architecture if "output_router_logits" in given else architecture.balanced()
 
 
 def refuse_other_than_causal(kind: str, where: str) -> None:

@@ -11,8 +11,8 @@ from sgt_ray.tokenizer.marks import end_of_text
 from sgt_ray.tokenizer.sameness import difference
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.config import TrainConfig, TransformersModel
-from sgt_ray.training.models import Shape
-from sgt_ray.training.models.adapter import AdapterShape
+from sgt_ray.training.models import Architecture
+from sgt_ray.training.models.adapter import TransformersArchitecture
 from sgt_ray.training.models.model_keys import ineffective_keys
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.objectives import Objective
@@ -28,9 +28,9 @@ def check_data(
     objective: Objective,
 ) -> None:
     """`theirs` is the tokenizer that comes with the weights."""
-    shape, ours = weights.shape, objective.tokenizer
-    if shape.causal != objective.causal:
-        kind = "a causal" if shape.causal else "a masked"
+    architecture, ours = weights.architecture, objective.tokenizer
+    if architecture.causal != objective.causal:
+        kind = "a causal" if architecture.causal else "a masked"
         raise SgtError(f"{weights.url} is {kind} LM, which {config.objective} cannot continue.")
     if config.objective == "sft":  # Its rows are encoded with that tokenizer.
         return
@@ -42,7 +42,7 @@ def check_data(
             f"not {_named(ours)}. Build the data with the model's tokenizer, or with an "
             "extension of it."
         )
-    if not shape.may_have_spare_ids and shape.vocab_size != objective.vocab_size:
+    if not architecture.may_have_spare_ids and architecture.vocab_size != objective.vocab_size:
         raise SgtError(f"{weights.url} has another tokenizer than {config.data_name}.")
 
 
@@ -50,51 +50,61 @@ def _named(tokenizer: Tokenizer) -> str:
     return f"{tokenizer.name} ({tokenizer.vocab_size:,} ids, {tokenizer.sha256[:8]})"
 
 
-def check_shape(
-    config: TrainConfig, shape: Shape, objective: Objective, pretrained: Tokenizer | None
+def check_architecture(
+    config: TrainConfig,
+    architecture: Architecture,
+    objective: Objective,
+    base_tokenizer: Tokenizer | None,
 ) -> list[str]:
     """Refuse a model that cannot take the batches. Gives what to tell the user."""
-    if shape.context and config.seq_len > shape.context and not shape.has_rope:
-        raise SgtError(f"{_too_long(config, shape)} Lower `seq_len`.")
-    if pretrained:  # Some are published with more added tokens than their model has room for.
-        more = min(pretrained.vocab_size, objective.vocab_size) - shape.vocab_size
+    if architecture.context and config.seq_len > architecture.context and not architecture.has_rope:
+        raise SgtError(f"{_too_long(config, architecture)} Lower `seq_len`.")
+    if base_tokenizer:  # Some are published with more added tokens than their model has room for.
+        more = min(base_tokenizer.vocab_size, objective.vocab_size) - architecture.vocab_size
         return [f"The model gains {more:,} id(s) that only its tokenizer had."] if more > 0 else []
-    if objective.tokenizer and shape.vocab_size < objective.tokenizer.vocab_size:
+    if objective.tokenizer and architecture.vocab_size < objective.tokenizer.vocab_size:
         raise SgtError(
-            f"The model's vocab_size is {shape.vocab_size:,}, and the tokenizer is "
+            f"The model's vocab_size is {architecture.vocab_size:,}, and the tokenizer is "
             f"{_named(objective.tokenizer)}."
         )
     return []
 
 
-def _too_long(config: TrainConfig, shape: Shape) -> str:
-    return f"seq_len is {config.seq_len:,}, and the model was made for {shape.context:,} tokens."
+def _too_long(config: TrainConfig, architecture: Architecture) -> str:
+    context = architecture.context
+    return f"seq_len is {config.seq_len:,}, and the model was made for {context:,} tokens."
 
 
-def within_context(refusal: Refusal, shape: Shape) -> Refusal:
+def within_context(refusal: Refusal, architecture: Architecture) -> Refusal:
     """Rows that do not fit are told a `seq_len`, which the model may not allow."""
-    limit = shape.context
-    if not (limit and "`seq_len" in refusal.mend and shape.lengthened(limit + 1).context == limit):
+    limit = architecture.context
+    if not (
+        limit and "`seq_len" in refusal.mend and architecture.lengthened(limit + 1).context == limit
+    ):
         return refusal
     advice = f"The model reads at most {limit:,} tokens: shorten or remove longer rows."
     return refusal._replace(mend=f"{refusal.mend} {advice}")
 
 
-def model_refusals(config: TrainConfig, shape: Shape, objective: Objective) -> Iterator[Refusal]:
+def model_refusals(
+    config: TrainConfig, architecture: Architecture, objective: Objective
+) -> Iterator[Refusal]:
     """Those of a new run's model, wherever its weights come from."""
-    if isinstance(config.model, TransformersModel) and isinstance(shape, AdapterShape):
-        yield from ineffective_keys(config.model.transformers, shape)
-    if shape.has_unbalanced_experts:
+    if isinstance(config.model, TransformersModel) and isinstance(
+        architecture, TransformersArchitecture
+    ):
+        yield from ineffective_keys(config.model.transformers, architecture)
+    if architecture.has_unbalanced_experts:
         yield Refusal(
             "unbalanced_experts",
             "transformers has no balancing loss for this mixture of experts, so a few experts "
             "could come to take all the tokens.",
             "Choose one that has such a loss, such as mixtral, olmoe or qwen3_moe.",
         )
-    if shape.context and objective.width > shape.context:
+    if architecture.context and objective.width > architecture.context:
         yield Refusal(
             "longer_context",
-            f"{_too_long(config, shape)} Its config would go on saying that.",
+            f"{_too_long(config, architecture)} Its config would go on saying that.",
             f"{'Lower' if config.init_from else 'Raise max_position_embeddings, or lower'} "
             "`seq_len`.",
         )
@@ -106,13 +116,13 @@ def published_refusals(base: Pretrained, reads_weights: bool) -> Iterator[Refusa
             "custom_code",
             f"The `auto_map` of {base.url} names code of its own, "
             f"{base.custom_code[0]}, which is never run. It would run as transformers' "
-            f"{base.shape.model_type}, which may be another model.",
+            f"{base.architecture.model_type}, which may be another model.",
             "Use a version of it that needs no remote code.",
         )
     if reads_weights and (unused := base.unused_weights()):
         yield Refusal(
             "unused_weights",
-            f"{base.url} has weights that its {base.shape.model_type} has no place for, "
+            f"{base.url} has weights that its {base.architecture.model_type} has no place for, "
             f"and that would be thrown away: {unused[0]} and {len(unused) - 1:,} more.",
             "Check its config.json against its weights, and merge any adapter first.",
         )
@@ -126,8 +136,11 @@ def tokenizer_refusals(
 ) -> Iterator[Refusal]:
     """Those of blocks for a model that exists, where `check_data` has found no other ids."""
     if not theirs:
-        size, spare = weights.shape.vocab_size, weights.shape.vocab_size - ours.vocab_size
-        if weights.shape.causal and spare > max(-ours.vocab_size % _PADDING, size // 100):
+        size, spare = (
+            weights.architecture.vocab_size,
+            weights.architecture.vocab_size - ours.vocab_size,
+        )
+        if weights.architecture.causal and spare > max(-ours.vocab_size % _PADDING, size // 100):
             yield Refusal(
                 "unknown_tokenizer",
                 f"{weights.url} has {size:,} ids and no tokenizer, and {config.data_name} was "

@@ -12,7 +12,11 @@ from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 from sgt_ray.tokenizer.load import GPT2_NAMES
 from sgt_ray.tokenizer.sameness import difference
-from sgt_ray.training.library import explaining, pinned, transformers
+from sgt_ray.training.transformers_library import (
+    explaining_errors,
+    pretrained_arguments,
+    transformers,
+)
 
 _AS_THE_FILE = ("PreTrainedTokenizerFast", "TokenizersBackend")
 """These classes take a tokenizer.json as it is. Our exports and tokenizers name the first."""
@@ -26,8 +30,8 @@ def load(name: str) -> Tokenizer:
     )
     if name in GPT2_NAMES or (place.is_absolute() and not is_described):
         return fetch_tokenizer(name)
-    with explaining(f"Cannot load the tokenizer {name}"):
-        auto, where = transformers().models.auto.tokenization_auto, pinned(str(place))
+    with explaining_errors(f"Cannot load the tokenizer {name}"):
+        auto, where = transformers().models.auto.tokenization_auto, pretrained_arguments(str(place))
         # For some kinds of model, AutoTokenizer would impose that family's way on these too.
         is_plain = auto.get_tokenizer_config(**where).get("tokenizer_class") in _AS_THE_FILE
         kind = transformers().PreTrainedTokenizerFast if is_plain else auto.AutoTokenizer

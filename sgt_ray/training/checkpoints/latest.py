@@ -18,7 +18,7 @@ from sgt_ray.training.distributed.ranks import from_each_rank
 
 
 @dataclass(frozen=True)
-class Choice:
+class Latest:
     checkpoint: Checkpoint | None
     """None if the run has finished no checkpoint yet."""
     faults: dict[str, str]
@@ -33,7 +33,7 @@ class Choice:
                 history.unmark(self.checkpoint.url)
 
 
-def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Choice:
+def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Latest:
     """The newest checkpoint whose state and `files` are sound. All `world` ranks must call it."""
     entries = from_each_rank(history.entries(output), world)[0]
     faults = {}
@@ -49,10 +49,10 @@ def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Choice:
             continue
         newer = [other.url for other in entries if other.step > entry.step]
         faults = {url: faults.get(url) or history.marked_fault(url) for url in newer}
-        return Choice(checkpoint, faults, entry.is_marked)
+        return Latest(checkpoint, faults, entry.is_marked)
     # Only a run's first upload can have been cut off with no sound checkpoint before it.
     if len(entries) <= 1 and all(entry.is_unfinished and not entry.is_marked for entry in entries):
-        return Choice(None, faults)
+        return Latest(None, faults)
     listed = "".join(f"  {faults[entry.url]}\n" for entry in entries)
     raise SgtError(
         f"{output} has no sound checkpoint:\n{listed}"
@@ -60,23 +60,23 @@ def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Choice:
     )
 
 
-def named(
+def open_newest(
     where: str | os.PathLike[str], files: Sequence[str], world: int = 1
 ) -> tuple[Checkpoint, list[str]]:
     """A checkpoint's own folder, or the newest sound one of a run's output, and what to say."""
     url = as_url(where)
-    choice = newest_sound(url, files, world)
-    if not choice.checkpoint:
+    found = newest_sound(url, files, world)
+    if not found.checkpoint:
         return _checked(url, files, world), []
-    notes = [*choice.faults.values(), f"Using {choice.checkpoint.url}"]
-    return choice.checkpoint, notes if choice.faults else []
+    notes = [*found.faults.values(), f"Using {found.checkpoint.url}"]
+    return found.checkpoint, notes if found.faults else []
 
 
-def final(
+def open_final(
     where: str | os.PathLike[str], files: Sequence[str], world: int = 1
 ) -> tuple[Checkpoint, list[str]]:
-    """Like `named`, but a run's output stands only for the checkpoint at which it ended."""
-    checkpoint, notes = named(where, files, world)
+    """Like `open_newest`, but a run's output stands only for the checkpoint at which it ended."""
+    checkpoint, notes = open_newest(where, files, world)
     if checkpoint.url != as_url(where) and not checkpoint.state.is_final:
         refusal = (
             f"The run {as_url(where)} is unfinished: its newest sound checkpoint is of "
@@ -87,7 +87,7 @@ def final(
     return checkpoint, notes
 
 
-def endings(output: str) -> dict[int, Checkpoint]:
+def final_checkpoints(output: str) -> dict[int, Checkpoint]:
     """The checkpoints at which the run has ended before, by step. Only their states are checked."""
     found = []
     for entry in history.entries(output):

@@ -13,7 +13,7 @@ from sgt_ray.training.models import LanguageModel
 from sgt_ray.training.models.parameters import names_by_layer, place
 
 
-class Replicated(Weights):
+class DdpWeights(Weights):
     """Every rank has all these weights. The model computes with a copy that is cast once a step.
 
     Each gradient is added to an fp32 sum as soon as the backward pass has made it. A layer's sums
@@ -78,7 +78,7 @@ class Replicated(Weights):
                 dist.broadcast(weight, 0)
         self._cast(self.master)
 
-    def hold(self) -> None:
+    def keep_gathered(self) -> None:
         """It always does."""
 
     def before_micro_batch(self, is_last: bool) -> None:
@@ -111,7 +111,7 @@ class Replicated(Weights):
         for _, bucket in self._buckets:
             bucket.zero_()
 
-    def divide(
+    def map_over_ranks(
         self, work: Callable[[Tensor], Tensor], tensors: list[Tensor], rows: int
     ) -> list[Tensor]:
         own = work(tensors[self._rank]) if self._rank < len(tensors) else tensors[0]

@@ -13,11 +13,11 @@ from sgt_ray.training.models import LanguageModel
 from sgt_ray.training.models.parameters import place
 
 
-class Sharded(Weights):
+class FsdpWeights(Weights):
     """Each rank has some rows of these weights, and FSDP2 gathers a layer to run it.
 
     At first every micro-batch gathers each layer twice and reduces its gradients once. After
-    `hold`, a whole step gathers and reduces once.
+    `keep_gathered`, a whole step gathers and reduces once.
     """
 
     def __init__(self, model: LanguageModel, device: torch.device, dtype: torch.dtype) -> None:
@@ -28,7 +28,7 @@ class Sharded(Weights):
         self.gradient_scale = self.shares  # FSDP takes the mean over the ranks.
         copies = sum(weight.numel() for weight in model.parameters())
         gradients = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        self.bytes_to_hold = copies * dtype.itemsize + gradients * torch.float32.itemsize
+        self.gathered_bytes = copies * dtype.itemsize + gradients * torch.float32.itemsize
         mesh = dist.device_mesh.init_device_mesh(device.type, (self.shares,))
         # The rotation's angles are inputs of a layer, and need their precision.
         policy = fsdp.MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
@@ -42,7 +42,7 @@ class Sharded(Weights):
             fsdp.register_fsdp_forward_method(model, method)
         place(model, device, torch.float32)
         self.master = dict(model.named_parameters())
-        self._holds = False
+        self._keeps_gathered = False
 
     def in_lockstep(self, batches: Iterable[T], filler: T) -> list[T]:
         own = list(batches)
@@ -53,13 +53,13 @@ class Sharded(Weights):
     def finish_loading(self) -> None:
         """Each row has one owner, from which it is gathered."""
 
-    def hold(self) -> None:
-        self._holds = True
+    def keep_gathered(self) -> None:
+        self._keeps_gathered = True
         self._root.set_reshard_after_forward(False)
 
     def before_micro_batch(self, is_last: bool) -> None:
-        self._root.set_requires_gradient_sync(is_last or not self._holds)
-        self._root.set_reshard_after_backward(is_last or not self._holds)
+        self._root.set_requires_gradient_sync(is_last or not self._keeps_gathered)
+        self._root.set_reshard_after_backward(is_last or not self._keeps_gathered)
 
     def finish_gradients(self) -> None:
         """The last backward pass has done it."""
@@ -71,7 +71,7 @@ class Sharded(Weights):
         for weight in self.master.values():
             weight.grad = None
 
-    def divide(
+    def map_over_ranks(
         self, work: Callable[[Tensor], Tensor], tensors: list[Tensor], rows: int
     ) -> list[Tensor]:
         shares = tensors[0].new_zeros(self.shares, -(-rows // self.shares), *tensors[0].shape[1:])

@@ -13,11 +13,11 @@ from sgt_ray.training.chat.encoding import Encoded
 from sgt_ray.training.chat.framing import any_of, framing_tokens
 from sgt_ray.training.chat.messages import OTHER_CONTENT, REASONING, Message
 
-Text = str | list[int]
+TextOrIds = str | list[int]
 """A text, or its ids."""
 
 
-class Template:
+class PromptTemplate:
     """A template puts a BOS after a prompt, or some text on either side of `{prompt}`.
 
     A model whose documents began with a BOS also gets one first.
@@ -47,15 +47,15 @@ class Template:
         self.length = len(self.prompt(""))
         """Of the template alone, in tokens."""
 
-    def _split(self, text: Text, tokens: re.Pattern[str]) -> list[Text]:
+    def _split(self, text: TextOrIds, tokens: re.Pattern[str]) -> list[TextOrIds]:
         if not isinstance(text, str):
             return [text]
         pieces = enumerate(tokens.split(text))
         return [[self._special[piece]] if at % 2 else piece for at, piece in pieces if piece]
 
-    def _ids(self, pieces: list[Text]) -> list[int]:
+    def _ids(self, pieces: list[TextOrIds]) -> list[int]:
         """Neighbouring texts are encoded as one."""
-        joined: list[Text] = []
+        joined: list[TextOrIds] = []
         for piece in pieces:
             last = None if self._in_pieces or not joined else joined[-1]
             if isinstance(last, str) and isinstance(piece, str):
@@ -66,10 +66,10 @@ class Template:
             id for one in joined for id in (self.encoder.ids(one) if isinstance(one, str) else one)
         ]
 
-    def prompt(self, prompt: Text) -> list[int]:
+    def prompt(self, prompt: TextOrIds) -> list[int]:
         return self._ids([*self.before, *self._split(prompt, self._own), *self.after])
 
-    def exchange(self, prompt: Text, answer: Text) -> tuple[list[int], list[int]]:
+    def exchange(self, prompt: TextOrIds, answer: TextOrIds) -> tuple[list[int], list[int]]:
         """The ids of each, without the EOS."""
         asked = [*self.before, *self._split(prompt, self._own), *self.after]
         answered = [*filter(None, [self.gap]), *self._split(answer, self._own)]
@@ -80,7 +80,7 @@ class Template:
 
 
 def encode_plainly(
-    template: Template, eos_id: int, caps: Sequence[int | None], conversation: Conversation
+    template: PromptTemplate, eos_id: int, caps: Sequence[int | None], conversation: Conversation
 ) -> tuple[Encoded, bool]:
     """Also says whether a cap ended it. A prompt is never cut, and a cut answer has no EOS."""
     ids: list[int] = []
@@ -105,9 +105,9 @@ def encode_plainly(
     return encoded, is_capped
 
 
-def _exchanges(conversation: Conversation) -> Iterator[tuple[Text, Message]]:
+def _exchanges(conversation: Conversation) -> Iterator[tuple[TextOrIds, Message]]:
     """Each assistant's turn, with what was said since the one before as its prompt."""
-    said: list[Text] = []
+    said: list[TextOrIds] = []
     for message in conversation.messages:
         if message["role"] != "assistant":
             said.append(message["content"])

@@ -17,7 +17,7 @@ def transformers() -> Any:
 
 
 @contextmanager
-def explaining(failure: str) -> Iterator[None]:
+def explaining_errors(failure: str) -> Iterator[None]:
     """It raises errors of many kinds for what is a user's mistake."""
     try:
         yield
@@ -28,7 +28,7 @@ def explaining(failure: str) -> Iterator[None]:
         raise SgtError(redact(f"{failure}: {words:.600}")) from None
 
 
-def pinned(name: str) -> dict[str, Any]:
+def pretrained_arguments(name: str) -> dict[str, Any]:
     """What `from_pretrained` takes for a folder, or for a Hub id with an optional `@revision`."""
     repo, _, revision = (name, "", "") if name.startswith("/") else name.partition("@")
     return {
