@@ -79,6 +79,7 @@ def _print_about(
     text: str,
     remarks: list[str],
 ) -> None:
+    """Print a result with the model that it is from, and its remarks."""
     about: dict[str, Any] = {"model": model.url}
     if state := getattr(model, "state", None):
         about |= {"checkpoint": model.url, "step": state.step, "planned_steps": state.planned_steps}

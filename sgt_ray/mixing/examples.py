@@ -14,7 +14,7 @@ from sgt_ray.training.data.examples import Example, StageSteps
 
 
 class MixedExamples:
-    """These `Examples` keep each source within a sequence or two of its share, at every step.
+    """Mixed examples are a trial's data, with each source within a sequence or two of its share.
 
     Under one seed, two mixtures read the same sequences of a source as far as both go, so that
     their results differ by the weights and not by the luck of the draw.
@@ -53,7 +53,7 @@ class MixedExamples:
 
 
 def _turns(shares: np.ndarray, count: int) -> np.ndarray:
-    """The source of each of so many sequences: a source's turns lie evenly along the run."""
+    """Give the source of each of so many sequences. A source's turns lie evenly along the run."""
     times = [np.arange(0.5, np.ceil(share * count)) / share for share in shares]
     sources = np.arange(len(shares)).repeat(list(map(len, times)))
     return sources[np.argsort(np.concatenate(times), kind="stable")[:count]]

@@ -12,7 +12,10 @@ _TRUSTED_CORRELATION = 0.7
 
 @dataclass(frozen=True)
 class TargetResult:
-    """This is how one target fares. Bits per byte are the means of the check's seeds."""
+    """A target result says how one target fares.
+
+    Bits per byte are the means of the check's seeds.
+    """
 
     importance: float
     own: float
@@ -24,28 +27,28 @@ class TargetResult:
 
 @dataclass(frozen=True)
 class TrialResult:
-    """This is one trial's mixture and weighted bits per byte."""
+    """A trial result is one trial's mixture and its weighted bits per byte."""
 
     weights: dict[str, float]
     measured: float
     predicted: float
-    """By a law that was fitted without it."""
+    """What a law that was fitted without this trial expects of it."""
 
 
 @dataclass(frozen=True)
 class Findings:
-    """These are the weights that a search proposes, and the evidence for them."""
+    """Findings are the weights that a search proposes, and the evidence for them."""
 
     output: str
     weights: dict[str, float]
-    """Those of the recipe that it wrote: the proposal, unless that proved worse."""
+    """The weights of the recipe that it wrote: the proposal, unless that proved worse."""
     proposal: dict[str, float]
     own_weights: dict[str, float]
     largest_shares: dict[str, float]
     """What `max_epochs` allows."""
     rank_correlation: float
     change: Difference
-    """Of the targets' weighted bits per byte, from the user's weights to the proposal."""
+    """The change in weighted bits per byte, from the user's weights to the proposal."""
     targets: dict[str, TargetResult]
     trials: list[TrialResult]
     proxy: str

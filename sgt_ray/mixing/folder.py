@@ -17,14 +17,14 @@ _ELSEWHERE = "give --to another folder"
 
 
 class SearchRecord(BaseModel):
-    """A record holds what a search settled as it began, and what its trials rest on."""
+    """A search record holds what a search decided as it began, and what its trials rest on."""
 
     format_version: int = 1
     proxy: dict[str, Any]
     classes: int | None
     """The size of the proxy's vocabulary, if it is not the tokenizer's."""
     target_files: dict[str, str]
-    """The digest of each one's text."""
+    """The digest of each target file's text."""
     cleaning: str
     """A digest of the recipe, without its weights and sizes."""
     trials: int
@@ -49,7 +49,7 @@ class SearchRecord(BaseModel):
         storage.write(f"{folder}/{_RECORD}", self.model_dump_json(indent=1).encode(), durable=True)
 
     def difference(self, other: Self) -> str | None:
-        """What keeps the other's trials from counting for this search."""
+        """Name what keeps the other's trials from counting for this search, if anything does."""
         parts = {
             "proxy": "proxy",
             "classes": "proxy",
@@ -62,6 +62,7 @@ class SearchRecord(BaseModel):
 
 
 def refuse_place(url: str, recipe: Recipe) -> None:
+    """Refuse a folder in which the search would replace a user's file, or add to a source."""
     refuse_shared_folder(url, recipe)
     for name, source in recipe.sources.items():
         if any(f"{url}/".startswith(f"{path}/") for path in source.path):

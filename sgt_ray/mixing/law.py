@@ -19,7 +19,7 @@ _FOLDS = 8
 
 @dataclass(frozen=True)
 class Law:
-    """For each target, the loss is `floor + (0.001 + weights @ worth) ** -power`.
+    """A law predicts each target's loss as `floor + (0.001 + weights @ worth) ** -power`.
 
     So a target gains from the amount of text that is of use to it, and less from each further bit.
     """
@@ -30,7 +30,7 @@ class Law:
     power: np.ndarray
 
     def predict(self, weights: ArrayLike) -> np.ndarray:
-        """The losses `[mixtures, targets]` for weights `[mixtures, sources]`."""
+        """Give the losses `[mixtures, targets]` for weights `[mixtures, sources]`."""
         shares = _shares(weights)
         if shares.shape[-1] != len(self.worth):
             raise SgtError(
@@ -63,7 +63,10 @@ def _shares(weights: ArrayLike) -> np.ndarray:
 
 
 def _fit_one(shares: np.ndarray, losses: np.ndarray) -> tuple[float, np.ndarray, float]:
-    """Least squares over the logs of the worths and of the power. The floor follows from those."""
+    """Fit one target, by least squares over the logs of the worths and of the power.
+
+    The floor follows from those.
+    """
     count, scale = shares.shape[1], max(losses.std(), 1e-9)
     centring = np.eye(count, count + 1) - np.append(np.full(count, 1 / count), 0)
 
@@ -99,7 +102,7 @@ def cross_validate(weights: np.ndarray, losses: np.ndarray) -> np.ndarray:
 
 
 def rank_correlation(predicted: np.ndarray, measured: np.ndarray) -> float:
-    """Spearman's: 1 for the same order, and about 0 for a guess."""
+    """Give Spearman's correlation: 1 for the same order, and about 0 for a guess."""
     if not (np.ptp(predicted) and np.ptp(measured)):  # Equal values have no order.
         return 0
     return float(spearmanr(predicted, measured).statistic)

@@ -21,7 +21,7 @@ _KEPT = 0.5
 
 @dataclass(frozen=True)
 class Limits:
-    """These bound the shares of the stage that is searched. Arrays go by its sources."""
+    """Limits bound the shares of the stage that is searched. Each array goes by its sources."""
 
     sources: list[str]
     usable: np.ndarray
@@ -31,10 +31,11 @@ class Limits:
     caps: np.ndarray
     """The largest share that `max_epochs` allows."""
     least: np.ndarray
-    """Under this, a share is so few whole documents that a build could not keep to it."""
+    """The smallest share that a build could keep to, since it takes whole documents."""
 
     @classmethod
     def of(cls, recipe: Recipe, sample: Manifest) -> Self:
+        """Work out the limits from the sizes that the sample's build has measured."""
         first, *later = Mixture.each_of(recipe)
         names, sizes = list(first.max_epochs), _sizes(sample)
         tokens = np.array([sizes[name] for name in names])
@@ -66,12 +67,15 @@ class Limits:
 
 
 def largest_build(usable: np.ndarray, shares: np.ndarray) -> float:
-    """The tokens that a recipe without a size gives: it ends when a source runs out."""
+    """Give the tokens of a recipe without a size, which ends when a source runs out."""
     return float((usable[shares > 0] / shares[shares > 0]).min())
 
 
 def _sizes(sample: Manifest) -> dict[str, float]:
-    """The shards that were not read are taken to be like those that were."""
+    """Estimate each source's tokens.
+
+    The shards that were not read are taken to be like the others.
+    """
     sizes = {}
     for name, counts in sample.sources.items():
         files = [one for one in sample.inputs if one.source == name]
@@ -82,6 +86,7 @@ def _sizes(sample: Manifest) -> dict[str, float]:
 
 
 def _taken(stage: Mixture, source: str, sizes: dict[str, float]) -> float:
+    """Give the tokens that a later stage takes of a source."""
     if source not in stage.max_epochs:
         return 0
     weights = list(map(float, stage.shares or ())) or [sizes[name] for name in stage.max_epochs]
@@ -90,6 +95,6 @@ def _taken(stage: Mixture, source: str, sizes: dict[str, float]) -> float:
 
 
 def _borrowed(recipe: Recipe) -> int:
-    """The tokens of a borrowed val split, all of which may be of any one source."""
+    """Give the tokens of a borrowed val split, all of which may be of any one source."""
     splits = Manifest.read(recipe.validation_from).splits if recipe.validation_from else {}
     return splits["val"].tokens if "val" in splits else 0

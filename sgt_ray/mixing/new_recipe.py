@@ -16,7 +16,7 @@ _JOB_FOLDER = re.compile(r"/\S*/runtime_resources/working_dir_files/[^/\s]+/")
 
 
 def recipe_text(recipe: Recipe, weights: Mapping[str, float], url: str, verdict: str) -> str:
-    """It builds into the search's folder, from the cache that the search has filled."""
+    """Give the new recipe's YAML. It builds into the search's folder, from the same cache."""
     settings = recipe.model_dump(mode="json", exclude_defaults=True)
     settings |= {"output": f"{url}/blocks", "cache": recipe.cache}
     sources, kept = settings["sources"], {name: share for name, share in weights.items() if share}

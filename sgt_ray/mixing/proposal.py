@@ -14,7 +14,7 @@ _DECIMALS = 4
 
 
 def trial_shares(number: int, own: np.ndarray, caps: np.ndarray, seed: int) -> np.ndarray:
-    """A random mixture around the user's `own`. The first trials each do without one source."""
+    """Draw a mixture around the user's `own`. The first trials each do without one source."""
     centre = (own + 1 / len(own)) / 2
     drawn = np.random.default_rng([seed, number]).dirichlet(centre * len(own) * _SPREAD) + 1e-9
     if number < len(own):
@@ -34,7 +34,10 @@ def within(weights: np.ndarray, caps: np.ndarray) -> np.ndarray:
 
 
 def rounded(shares: np.ndarray, caps: np.ndarray) -> np.ndarray:
-    """To a few decimals, and never up past a cap. The largest share with room takes the rest."""
+    """Round to a few decimals, and never up past a cap.
+
+    The largest share with room takes the rest.
+    """
     unit = 10**_DECIMALS
     whole, limits = np.floor(shares * unit + 1e-6), np.floor(caps * unit + 1e-6)
     for source in np.argsort(-shares, kind="stable"):

@@ -13,7 +13,7 @@ from sgt_ray.training.models import Architecture
 from sgt_ray.training.models.from_config import architecture_of
 
 PER_GPU = 2
-"""Trials that share a GPU. One so small leaves it idle much of the time."""
+"""How many trials share a GPU. One so small leaves it idle much of the time."""
 CPU_CLASSES = 4096
 """The vocabulary of a proxy that is picked for CPUs."""
 # As assumed for a tiny model. On a core, the softmax over many ids takes longer than the products.
@@ -37,7 +37,7 @@ _FEWEST_STEPS = 1500
 
 
 def load_proxy(path: str | os.PathLike[str], sample: str) -> tuple[TrainConfig, list[str]]:
-    """The user's, with the keys of it that trials have no use for."""
+    """Load the user's proxy, and list the keys of it that trials have no use for."""
     forced = {"data": sample, "output": f"{sample}-unused"}
     proxy = TrainConfig.load(path, [f"{key}=unused" for key in forced]).model_copy(update=forced)
     if proxy.objective != "clm" or proxy.branch_from:
@@ -49,7 +49,7 @@ def load_proxy(path: str | os.PathLike[str], sample: str) -> tuple[TrainConfig, 
 
 
 def proxy_for(capacity: Capacity, vocab_size: int, runs: int, sample: str) -> TrainConfig:
-    """On CPUs, the largest with which so many `runs` take about ten minutes."""
+    """Pick a proxy. On CPUs it is the largest with which so many `runs` take about ten minutes."""
 
     def made(keys: Mapping[str, Any]) -> TrainConfig:
         return TrainConfig.model_validate({"data": sample, "output": f"{sample}-unused", **keys})
@@ -77,14 +77,14 @@ def tokens_of(proxy: TrainConfig) -> int:
 
 
 def deciding_keys(proxy: TrainConfig) -> dict[str, Any]:
-    """Those with another value of which the finished trials would not count."""
+    """Give the keys that decide a trial's result, where they are not at their defaults."""
     deciding = WEIGHT_KEYS | {"validation_tokens"}
     usual = TrainConfig.model_construct().model_dump(mode="json")
     return {k: v for k, v in proxy.public().items() if k in deciding and v != usual.get(k)}
 
 
 def gpus_for(proxy: TrainConfig, capacity: Capacity) -> int:
-    """How many the trials run on. With 0, each takes a CPU."""
+    """Give how many GPUs the trials run on. With 0, each takes a CPU."""
     if proxy.device == "cpu" or (proxy.device == "auto" and not capacity.gpus):
         return 0
     if (wanted := proxy.workers or capacity.gpus or 1) > capacity.gpus and not capacity.grows:
@@ -95,7 +95,7 @@ def gpus_for(proxy: TrainConfig, capacity: Capacity) -> int:
 def seconds_for(
     runs: int, proxy: TrainConfig, architecture: Architecture, capacity: Capacity
 ) -> float:
-    """A guess from the model's size, until the first trials have been timed."""
+    """Guess from the model's size how long so many trials take."""
     gpus = gpus_for(proxy, capacity)
     rounds = -(-runs // (gpus * PER_GPU or capacity.cpus or runs))
     return rounds * (

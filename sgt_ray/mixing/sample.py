@@ -17,7 +17,7 @@ _VAL_OF_A_SMALL_SOURCE = 0.2
 
 
 def sample_recipe(recipe: Recipe, output: str, tokens: int, val: Mapping[str, int]) -> Recipe:
-    """The user's reading and cleaning, with so many `tokens` of each source that `val` names.
+    """Make a recipe with the user's cleaning, for so many `tokens` of each source that `val` names.
 
     No weight or size of the user's has a part in it. A val split goes by the weights of the first
     stage, so there is one of next to no tokens for that.
@@ -44,12 +44,16 @@ def sample_recipe(recipe: Recipe, output: str, tokens: int, val: Mapping[str, in
 
 
 def _fair(min_shards: int | str | None) -> dict[str, int]:
+    """Give the change to a `min_shards` that is too low for a fair sample."""
     is_few = isinstance(min_shards, int) and min_shards < MIN_SHARDS
     return {"min_shards": MIN_SHARDS} if is_few else {}
 
 
 def val_tokens(recipe: Recipe, output: str, sources: Sequence[str], wanted: int) -> dict[str, int]:
-    """What each source gives the val split. Of a small one, `wanted` would take too much."""
+    """Give the tokens that each source adds to the val split.
+
+    Of a small one, `wanted` would take too much.
+    """
     probe = sample_recipe(recipe, output, 1, dict.fromkeys(sources, 1))
     sizes = {
         name: one.tokens
@@ -62,7 +66,7 @@ def val_tokens(recipe: Recipe, output: str, sources: Sequence[str], wanted: int)
 
 @dataclass(frozen=True)
 class SequencePool:
-    """A pool is where one source's sequences start in the sample."""
+    """A sequence pool lists where one source's sequences start in the sample."""
 
     starts: np.ndarray
     fresh: int

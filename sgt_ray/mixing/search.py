@@ -34,7 +34,7 @@ class Search:
     url: str
     proxy: TrainConfig
     importance: dict[str, float]
-    """By target. They add up to 1."""
+    """What each target counts for. The numbers add up to 1."""
     files: dict[str, HeldOut]
     """The targets that are the user's own text."""
     record: SearchRecord
@@ -56,7 +56,10 @@ def prepare_search(
     connection: Connection,
     progress: Progress,
 ) -> Search:
-    """Refuse what cannot work. Without a `config`, a folder keeps the proxy that it has."""
+    """Check the request and fill its gaps.
+
+    Without a `config`, a folder keeps the proxy that it has.
+    """
     searched = recipe.sources_in(recipe.stages[0] if recipe.stages else None)
     if len(searched) < 2:
         where = "The first stage" if recipe.stages else "The recipe"

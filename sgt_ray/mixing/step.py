@@ -82,6 +82,7 @@ def mix(
 
 
 def _search(search: Search, sample: Blocks, executor: Executor, progress: Progress) -> Findings:
+    """Run the trials, fit the law, and check its proposal against the user's own weights."""
     limits, seed = Limits.of(search.recipe, sample.manifest), search.proxy.seed
     tried = _mixtures_to_try(search, limits)
     trials = [
@@ -128,7 +129,10 @@ def _search(search: Search, sample: Blocks, executor: Executor, progress: Progre
 
 
 def _mixtures_to_try(search: Search, limits: Limits) -> np.ndarray:
-    """They stay the same when the user's weights change, so that the finished trials count."""
+    """Draw the trials' shares.
+
+    They stay when the user's weights change, so finished trials count.
+    """
     record = search.record
     if list(record.centre) != limits.sources:
         record.centre = dict(zip(limits.sources, limits.own.tolist(), strict=True))
@@ -138,7 +142,7 @@ def _mixtures_to_try(search: Search, limits: Limits) -> np.ndarray:
 
 
 def _build_sample(search: Search, overwrite: bool, connection: Connection, quiet: bool) -> Blocks:
-    """One that no trial has used yet is replaced freely."""
+    """Build the sample that all trials read. One that no trial has used yet is replaced freely."""
     is_unused = bool(SearchRecord.read(search.url)) and not storage.walk(f"{search.url}/trials")
     search.record.write(search.url)
     tokens = proxies.tokens_of(search.proxy) + search.proxy.seq_len
@@ -156,7 +160,10 @@ def _runner(
     executor: Executor,
     progress: Progress,
 ) -> tuple[TrialRunner, str]:
-    """Check that the trials can run, and say how long they will take. Also describes the proxy."""
+    """Check that the trials can run, and say how long they will take.
+
+    It gives their runner, and a description of the proxy.
+    """
     proxy, val = search.proxy, HeldOut.of_blocks(sample.open_split("val"))
     encoder = Encoder(sample.tokenizer())
     text = judging_text(val, search.files, encoder, search.judging_tokens)

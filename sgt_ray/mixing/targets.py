@@ -21,7 +21,7 @@ _PIECE_CHARACTERS = 500
 def read_targets(
     recipe: Recipe, written: Sequence[str]
 ) -> tuple[dict[str, float], dict[str, HeldOut]]:
-    """From NAME or NAME=NUMBER, each target's importance, and the text of those that are files."""
+    """Read each NAME or NAME=NUMBER. Give the targets' importance, and the text of any files."""
     importance, files = dict[str, float](), dict[str, HeldOut]()
     for one in written:
         where, amount = _split(one, recipe)
@@ -61,7 +61,7 @@ def _split(written: str, recipe: Recipe) -> tuple[str, float]:
 
 
 def refuse_trained_on(target: HeldOut, sample: Blocks, encoder: Encoder) -> None:
-    """A file that a source holds too is not held out: the recipe would train on it."""
+    """Refuse a target's file that a source holds too, since the recipe would train on it."""
     splits = sample, sample.open_split("val")
     found = [
         next(split.between(start, start + 1))
@@ -85,7 +85,7 @@ def refuse_trained_on(target: HeldOut, sample: Blocks, encoder: Encoder) -> None
 
 
 def _starts_of(target: HeldOut, blocks: Blocks, encoder: Encoder) -> Iterator[int]:
-    """Those of the documents that are from the target's own rows, or that have the same tokens."""
+    """Yield the starts of the documents from the target's rows, or with the same tokens."""
     yield from (start for start, _, _ in shared_documents(blocks, target.origins))
     rows = [numbers for file in target.origins.rows.values() for numbers in file.values()]
     texts = ["".join(target.documents[number].text for number in row) for row in rows]
@@ -103,7 +103,7 @@ def _starts_of(target: HeldOut, blocks: Blocks, encoder: Encoder) -> Iterator[in
 def thinned(
     name: str, documents: Sequence[HeldOutDocument], encoder: Encoder, tokens: int
 ) -> list[HeldOutDocument]:
-    """About so many tokens of a target, in pieces from all over it, each joined to its document."""
+    """Take about so many tokens of a target, in pieces from all over it, joined by document."""
     pieces = [
         (number, one.text[start : start + _PIECE_CHARACTERS])
         for number, one in enumerate(documents)
@@ -123,7 +123,10 @@ def thinned(
 def judging_text(
     val: HeldOut, files: Mapping[str, HeldOut], encoder: Encoder, tokens: int
 ) -> list[HeldOutDocument]:
-    """So many tokens of each source and of each file. Every trial is measured on all of them."""
+    """Take so many tokens of each source and of each file.
+
+    Every trial is measured on all of them.
+    """
     texts = {name: [one for one in val.documents if one.source == name] for name in val.sources}
     texts |= {name: file.documents for name, file in files.items()}
     return [one for name, own in texts.items() for one in thinned(name, own, encoder, tokens)]

@@ -35,12 +35,12 @@ class Trial:
     """A trial is a mixture and a seed."""
 
     name: str
-    """For people."""
+    """What progress and errors call it."""
     shares: tuple[float, ...]
     seed: int
 
     def url(self, folder: str) -> str:
-        """Where its losses are kept."""
+        """Give the file in which the trial's losses are kept."""
         return f"{folder}/{digest([self.shares, self.seed])[:16]}.json"
 
 
@@ -50,7 +50,7 @@ def _write_losses(url: str, losses: Losses) -> None:
 
 
 def _read_losses(url: str) -> Losses | None:
-    """None if they are missing or damaged, so that their trial has to be run."""
+    """Read a trial's losses. Give None if they are missing or damaged, so that it is run."""
     with suppress(FileNotFoundError, ValueError, TypeError):
         return Losses(
             **{key: np.array(own) for key, own in dict(json.loads(storage.read(url))).items()}
@@ -60,15 +60,19 @@ def _read_losses(url: str) -> Losses | None:
 
 @dataclass
 class TrialJob:
-    """This is a worker's job. The model lives in a temporary folder, and only its losses stay."""
+    """A trial job trains the proxy on one trial's mixture, on a worker, and gives its losses.
+
+    The model lives in a temporary folder, and only the losses stay.
+    """
 
     proxy: TrainConfig
     sample: Blocks
     pools: list[SequencePool]
     classes: TokenClasses
     text: list[HeldOutDocument]
+    """The held-out text that every trial is measured on."""
     ids: list[np.ndarray]
-    """Of each of those texts."""
+    """The ids of each of those documents."""
 
     @cached_property
     def _blocks(self) -> Blocks:
@@ -110,7 +114,7 @@ class TrialJob:
 
 @dataclass
 class TrialRunner:
-    """A runner does trials side by side, and keeps each one's losses in `folder` as they arrive."""
+    """A trial runner does trials side by side, and keeps each one's losses in `folder`."""
 
     job: TrialJob
     folder: str
@@ -119,12 +123,13 @@ class TrialRunner:
     progress: Progress
 
     def finished(self, trials: Sequence[Trial]) -> dict[str, Losses]:
-        """By their URLs."""
+        """Read the losses of the trials that are done, by their URLs."""
         urls = [trial.url(self.folder) for trial in trials]
         found = zip(urls, storage.each(self.folder, _read_losses, urls), strict=True)
         return {url: losses for url, losses in found if losses}
 
     def run(self, step: str, trials: Sequence[Trial]) -> list[Losses]:
+        """Give each trial's losses, and run those that have none yet."""
         done, by_url = self.finished(trials), {trial.url(self.folder): trial for trial in trials}
         if rows := [[trial] for url, trial in by_url.items() if url not in done]:
             self.executor.connect()

@@ -13,7 +13,9 @@ _SHARED = 1 / 16
 
 @dataclass(frozen=True)
 class TokenClasses:
-    """A proxy predicts these in place of ids. Each common token has its own, and rare ones share.
+    """Token classes are what a proxy predicts in place of ids.
+
+    Each common token has its own, and rare ones share.
 
     A token is taken to be as likely as any other of its class. So the proxy still gives each token
     a probability, its bits per byte are true, and a share of the tokens means what it did.
@@ -23,7 +25,10 @@ class TokenClasses:
 
     @classmethod
     def of(cls, sample: Blocks, count: int | None) -> Self:
-        """At most `count`. With None, every token has its own."""
+        """Make at most `count` classes from the sample's frequencies.
+
+        With None, each token has its own.
+        """
         size = sample.vocab_size
         if not count or count >= size:
             return cls(np.arange(size))
@@ -35,5 +40,5 @@ class TokenClasses:
         return int(self.of_id.max()) + 1
 
     def nats_within(self, ids: np.ndarray) -> float:
-        """What it costs to name these tokens, once their classes are known."""
+        """Give what it costs to name these tokens, once their classes are known."""
         return float(np.log(np.bincount(self.of_id)[self.of_id[ids]]).sum())

@@ -22,7 +22,10 @@ def write_run_report(
     stages: Mapping[str, int],
     restarts: Sequence[int],
 ) -> str:
-    """`stages` and `restarts` say how many steps came before each. Returns where the page is."""
+    """Write the page of a run's curves, and give its URL.
+
+    `stages` and `restarts` say how many steps came before each.
+    """
     url = place_of_page(output, to)
     done = lines[-1]["step"] if lines else 0
     marked = {name: start for name, start in stages.items() if name and start <= done}
@@ -60,7 +63,10 @@ def write_run_report(
 def _chart(
     lines: Lines, labels: Mapping[str, str], stages: Mapping[str, int], restarts: Sequence[int]
 ) -> str:
-    """`labels` has the metrics to draw, each with its name in the legend."""
+    """Draw one chart, as a data URL.
+
+    `labels` has the metrics to draw, each with its name in the legend.
+    """
     figure, axes = charts.new_figure(2.6, fits_margins=False)  # So that the steps line up.
     legend = []
     for name, label in labels.items():

@@ -36,6 +36,7 @@ _HOMES = {
 
 
 def require(*packages: str) -> None:
+    """Raise an error that names the extra to install, if any of these packages is missing."""
     if missing := [package for package in packages if not find_spec(package)]:
         extras = "train,transformers" if {"transformers", "gguf"} & {*missing} else "train"
         raise SgtError(
@@ -45,6 +46,7 @@ def require(*packages: str) -> None:
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name when it is first used, so that importing this package loads no torch."""
     if name not in _HOMES:
         raise AttributeError(f"module 'sgt_ray.training' has no attribute {name!r}")
     if name != "TrainConfig":

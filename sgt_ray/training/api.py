@@ -60,7 +60,7 @@ def train(
 def load_model(
     checkpoint: str | os.PathLike[str], device: torch.device | str = "cpu"
 ) -> LanguageModel:
-    """A checkpoint's model, in evaluation mode. A finished run's output stands for its last.
+    """Load a checkpoint's model, in evaluation mode. A finished run's output stands for its last.
 
     Called on ids of the shape `[rows, tokens]`, it gives logits `[rows, tokens, vocabulary]`.
     """

@@ -25,13 +25,14 @@ class Batch(NamedTuple):
 
     @classmethod
     def without_targets(cls) -> "Batch":
+        """Make a tiny batch that teaches nothing, for a rank that has run out of its own."""
         return cls(torch.tensor([[0, 0]]), torch.tensor([[IGNORE, IGNORE]]))
 
     def to(self, device: torch.device) -> "Batch":
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
 
     def split(self, rows: int) -> list["Batch"]:
-        """Micro-batches of at most so many rows."""
+        """Cut the batch into micro-batches of at most so many rows."""
         spans = (slice(first, first + rows) for first in range(0, len(self.inputs), rows))
         return [self._map(itemgetter(span)) for span in spans]
 
@@ -50,7 +51,9 @@ class Batch(NamedTuple):
 def shifted(
     rows: Sequence[np.ndarray], is_target: Sequence[np.ndarray] | None = None, width: int = 1
 ) -> Batch:
-    """Next-token prediction on rows of any length. Padding comes last, so no token sees it.
+    """Make a batch whose labels are its inputs, one token ahead.
+
+    Padding comes last, so no token sees it.
 
     `is_target` says which tokens to predict, by default all but a row's first. The batch is at
     least `width` tokens wide.
@@ -62,6 +65,7 @@ def shifted(
 
 
 def padded(rows: Sequence[Any], filling: int, min_width: int = 0) -> np.ndarray:
+    """Stack rows of any length into one array, and fill the short ones at their end."""
     table = np.full((len(rows), max(min_width, *map(len, rows))), filling)
     for target, row in zip(table, rows, strict=True):
         target[: len(row)] = row

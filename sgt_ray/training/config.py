@@ -40,6 +40,8 @@ from sgt_ray.training.names import is_named_as_rows, is_on_the_hub, is_template_
 
 
 class Model(Settings):
+    """These keys give the sizes of a new SGT model."""
+
     layers: int = Field(gt=0)
     """How many transformer layers there are."""
     width: int = Field(gt=0)
@@ -61,6 +63,8 @@ class Model(Settings):
 
 
 class TransformersModel(Settings):
+    """This key describes a new model of the transformers library."""
+
     transformers: dict[str, Any]
     """A `model_type`, and any keys of that model's config.json."""
 
@@ -102,7 +106,10 @@ class Rope(Settings):
 
 
 def _typed(value: Any) -> Any:
-    """Our YAML leaves numbers and booleans as text, and here no field is there to read them."""
+    """Turn texts that spell numbers or booleans into those.
+
+    Our YAML leaves that to typed fields.
+    """
     if isinstance(value, dict):
         return {key: _typed(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -130,14 +137,17 @@ def _named(optimizer: Any) -> Any:
 
 
 def _count_or_auto(size: Any) -> Any:
-    """Left to the union, a mistake would be told once for each kind."""
+    """Check `micro_batch` here, since its union would report a mistake once for each kind."""
     if size != "auto" and not re.fullmatch(r"0*[1-9][\d_]*(\.0*)?", str(size)):
         raise ValueError(f"must be auto or a whole number above 0, not {size!r}")
     return size
 
 
 class Mlm(Settings):
-    """The last four describe rows of ids, where no `tokenizer` does."""
+    """These keys say how a masked LM's tokens are hidden.
+
+    All but the first describe rows of ids, where no `tokenizer` does.
+    """
 
     mask_prob: float = Field(default=0.15, gt=0, le=1)
     """The share of the tokens to predict."""
@@ -202,7 +212,7 @@ class Wandb(Settings):
 
 
 def _one_or_several(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-    """Left to the union, a mistake would be told once for each kind."""
+    """Check the paths as a list, since their union would report a mistake once for each kind."""
     paths = handler(as_list(given))
     return paths[0] if len(paths) == 1 else paths
 
@@ -217,6 +227,7 @@ Locations = Annotated[
 
 
 def paths_in(locations: str | list[str] | None) -> list[str]:
+    """List the paths of a key that takes none, one or several."""
     return [locations] if isinstance(locations, str) else locations or []
 
 
@@ -347,7 +358,7 @@ class TrainConfig(Settings):
     @field_validator("model", mode="before")
     @classmethod
     def _one_kind_of_model(cls, model: Any, info: ValidationInfo) -> Any:
-        """Left to the union, a mistake would be told once for each kind."""
+        """Choose the kind here, since the union would report a mistake once for each kind."""
         if model is None or isinstance(model, Model | TransformersModel | Rope):
             return model
         if isinstance(model, str):
@@ -403,12 +414,13 @@ class TrainConfig(Settings):
 
     @property
     def reads_rows(self) -> bool:
+        """Whether `data` is files of rows, and not a build's blocks."""
         has_files = all(map(is_named_as_rows, paths_in(self.data)))
         return self.objective == "sft" or (self.objective == "mlm" and has_files)
 
     @property
     def build(self) -> str:
-        """`data`, where that is a build's output."""
+        """The URL in `data`, where that is a build's output."""
         return paths_in(self.data)[0]
 
     @property
@@ -417,16 +429,16 @@ class TrainConfig(Settings):
         return self.document_mask or self.sft.pack
 
     def deadline(self) -> float:
-        """When a command that starts now is to stop, by `time.time`."""
+        """Give the `time.time` at which a command that starts now is to stop."""
         return time.time() + parse_duration(self.time_limit) if self.time_limit else math.inf
 
     @property
     def data_name(self) -> str:
-        """`data` as it may be shown."""
+        """The name of `data` for a message, without any secret."""
         return name_of(paths_in(self.data))
 
     def fixed(self) -> dict[str, Any]:
-        """The settings that a resumed run must keep, because they decide its state or batches."""
+        """Give the settings that a resumed run must keep, in a form to compare."""
         settings = {key: value for key, value in self.public().items() if key in FIXED_KEYS}
         template = settings["sft"]["chat_template"]
         # A job's folder moves, so only the template's name counts. The data's fingerprint covers
@@ -436,7 +448,7 @@ class TrainConfig(Settings):
         return settings | {"optimizer": self.optimizer.name}
 
     def public(self) -> dict[str, Any]:
-        """As plain data, without the secrets that URLs may hold."""
+        """Give the settings as plain data, without the secrets that URLs may hold."""
         settings = self.model_dump(mode="json")
         for key in ("data", "validation_data", "init_from", "branch_from"):
             paths = list(map(without_secrets, paths_in(settings[key])))

@@ -12,10 +12,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Card(NamedTuple):
-    """These are a GPU's figures from its maker's data sheet."""
+    """A card is a GPU's speed and memory, from its maker's data sheet."""
 
     flops: float
-    """A second, dense, in bf16."""
+    """Its operations a second, on dense matrices in bf16."""
     bytes: float
 
 
@@ -34,6 +34,7 @@ CARDS = {
 
 
 def device_for(config: TrainConfig) -> torch.device:
+    """Choose this process's GPU or the CPU, as the config's `device` allows."""
     if config.device == "gpu" and not torch.cuda.is_available():
         raise SgtError("The config has `device: gpu`, and torch sees no GPU.")
     has_gpu = config.device != "cpu" and torch.cuda.is_available()
@@ -41,21 +42,29 @@ def device_for(config: TrainConfig) -> torch.device:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    """Older GPUs, such as the T4 and V100, have no bf16."""
+    """Give bf16 where the device has it, and else fp32.
+
+    Older GPUs, such as the T4 and V100, have no bf16.
+    """
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
 def compiling_pays(device: torch.device) -> bool:
+    """Tell whether `torch.compile` makes training faster on this device."""
     return device.type == "cuda"
 
 
 def width_multiple(device: torch.device) -> int:
-    """What rows of varying length are padded to. A GPU's attention plans anew for each length."""
+    """Give the multiple of tokens that rows are padded to.
+
+    A GPU's attention sets itself up anew for each length, so it should meet few.
+    """
     return 1 if compute_dtype(device) == torch.float32 else 64
 
 
 def peak_flops(device: torch.device, given_tflops: float | None) -> float | None:
+    """Give the device's operations a second, for MFU. None if neither the user nor `CARDS` says."""
     if given_tflops:
         return given_tflops * 1e12
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""

@@ -21,7 +21,10 @@ _BOARD = "tensorboard"
 
 
 class Logs:
-    """The logs grow in the output. For S3 they grow in a temporary folder, and are uploaded."""
+    """The logs are a run's metrics.jsonl and TensorBoard files, which rank 0 writes as it goes.
+
+    They grow in the output. For S3 they grow in a temporary folder, and are uploaded.
+    """
 
     def __init__(
         self, output: str, folder: str, done: int, send: Callable[[Metrics], None]
@@ -37,7 +40,7 @@ class Logs:
             threading.Thread(target=self._keep_uploading, daemon=True).start()
 
     def add(self, metrics: Metrics, is_logged: bool) -> None:
-        """TensorBoard gets every step, so that no spike hides between two lines."""
+        """Log a step. TensorBoard gets every step, so that no spike hides between two lines."""
         for name in metrics.keys() - {"step"}:
             self._board.add_scalar(name, metrics[name], metrics["step"])
         if is_logged:
@@ -45,7 +48,7 @@ class Logs:
             self._send(metrics)
 
     def flush(self) -> None:
-        """Store all so far, so that a run that resumes from here leaves no gap."""
+        """Store all that was logged, so that a run that resumes from here leaves no gap."""
         self._board.flush()
         if self._folder == self._output:
             os.fsync(self._lines)
@@ -79,7 +82,7 @@ def _line(metrics: Metrics) -> bytes:
 
 @contextmanager
 def open_logs(run: Run, note: Callable[[str], None]) -> Iterator[Logs]:
-    """The record is written first. It shows that the metrics are ours."""
+    """Write the run's record, which shows that the metrics are ours, and then open its logs."""
     output, record = run.config.output, run.record()
     before = None if run.start.resumed else Record.read(output)
     # A finished run's checkpoints were deleted. Its curves stay.

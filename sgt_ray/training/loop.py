@@ -75,6 +75,7 @@ def run_on_this_rank(
 
 @contextmanager
 def _explaining_memory(config: TrainConfig) -> Iterator[None]:
+    """Turn torch's errors for a lack of memory into advice."""
     try:
         yield
     except RuntimeError as error:
@@ -90,6 +91,7 @@ def _explaining_memory(config: TrainConfig) -> Iterator[None]:
 
 
 def _stepper(run: Run, device: torch.device, note: Callable[[str], None]) -> Stepper:
+    """Make the run's model and optimizer, and fit the micro-batch to this worker's memory."""
     objective = run.objective
     stepper = prepare_model(
         run.config,
@@ -117,7 +119,10 @@ def _take_steps(
     report: Callable[[Metrics], None],
     note: Callable[[str], None],
 ) -> tuple[int, StopReason | None]:
-    """Give the number of steps that are done, and the reason if that is not all."""
+    """Take the run's steps, and validate, log and save between them.
+
+    It gives the number of steps that are done, and the reason if it stopped early.
+    """
     config, objective, weights = run.config, run.objective, stepper.weights
     device = weights.device
     peak = hardware.peak_flops(device, config.peak_tflops)

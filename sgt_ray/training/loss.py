@@ -36,7 +36,7 @@ def _chunk_loss(head: Head, states: Tensor, labels: Tensor, z_loss: float) -> tu
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """This loss is the negative log-probability that a model gives each label.
+    """The cross-entropy is the negative log-probability that a model gives each label.
 
     The z-loss, and what balances a model's experts, act on its gradient and not on its value.
     """
@@ -44,14 +44,15 @@ class CrossEntropy:
     z_loss: float = 0
     """The weight of the squared log of the softmax's divisor, which keeps logits from drifting."""
     has_few_targets: bool = False
-    """Then the head is not run on the other tokens."""
+    """Whether most labels are `IGNORE`. The head is then run only on the other tokens."""
     chunk_loss: Callable[[Head, Tensor, Tensor, float], tuple[Tensor, Tensor]] = _chunk_loss
+    """Gives a chunk's loss twice: as it is logged, and as it is minimised. Both are sums."""
 
     def compiled(self) -> Self:
         return replace(self, chunk_loss=torch.compile(self.chunk_loss))
 
     def __call__(self, model: LanguageModel, batch: Batch) -> Tensor:
-        """The sum over the batch's targets."""
+        """Run the model, and give the loss summed over the batch's targets."""
         labels = batch.labels.flatten()
         # Finding them waits for the GPU, so it comes before the GPU is given the layers' work.
         targets = (labels != IGNORE).nonzero()[:, 0] if self.has_few_targets else slice(None)
@@ -65,7 +66,10 @@ class CrossEntropy:
 
 
 class _InChunks(torch.autograd.Function):
-    """This takes a chunk's gradients along with its loss, so no logits are kept or made twice."""
+    """This autograd function takes each chunk's gradients along with its loss.
+
+    So no logits are kept for the backward pass, or made twice.
+    """
 
     @staticmethod
     def forward(
@@ -109,7 +113,7 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def target_losses(model: LanguageModel, batch: Batch) -> Tensor:
-    """The cross-entropy at each of the batch's targets, in their order."""
+    """Give the cross-entropy at each of the batch's targets, in their order."""
     is_target = batch.labels != IGNORE
     states, labels = model.hidden(batch).states[is_target], batch.labels[is_target]
     head, size = model.output_head(), _chunk_tokens(states)

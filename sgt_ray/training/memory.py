@@ -23,10 +23,11 @@ GPU_RESERVE = 0.1
 def fit_to_memory(
     stepper: Stepper, config: TrainConfig, largest: Callable[[int], Batch]
 ) -> list[str]:
-    """Settle `micro_batch: auto`, and let FSDP hold the model if that fits. Give what to say.
+    """Choose the size for `micro_batch: auto`, and let FSDP keep the model gathered if that fits.
 
-    `largest` makes the largest batch of so many rows that the run may meet. Every rank calls this.
-    It measures real passes, since only those show what compiling saves.
+    It gives notes for the user. `largest` makes the largest batch of so many rows that the run may
+    meet. Every rank calls this. It measures real passes, since only those show what compiling
+    saves.
     """
     weights, is_auto = stepper.weights, config.micro_batch == "auto"
     if not (is_auto or weights.gathered_bytes):
@@ -50,7 +51,7 @@ def fit_to_memory(
 
 
 def _most_rows(bytes_for: Callable[[int], int], needed: int, free: int, rows: int) -> int:
-    """Go up from one row, which has `needed` so many bytes, to as many of `rows` as have `free`.
+    """Go up from one row, which `needed` so many bytes, to as many of `rows` as fit in `free`.
 
     Running out of memory would leave the other ranks waiting, so no leap is a gamble. The first
     counts all of one row's bytes for each further row. Later ones go by the measured growth, and at
@@ -66,13 +67,13 @@ def _most_rows(bytes_for: Callable[[int], int], needed: int, free: int, rows: in
 
 
 def _evenly(rows: int, most: int) -> int:
-    """The smallest micro-batch that needs no more passes than one of `most` rows does."""
+    """Give the smallest micro-batch that needs no more passes than one of `most` rows does."""
     passes = -(-rows // max(most, 1))
     return -(-rows // passes)
 
 
 def _measure(stepper: Stepper, batch: Batch) -> tuple[int, int]:
-    """Give the bytes that a micro-batch adds at its peak, and the room, on the worst rank."""
+    """Give the bytes that a micro-batch adds at its peak, and those free, on the worst rank."""
     device, world = stepper.weights.device, rank_and_world()[1]
     stepper = replace(stepper, micro_batch=len(batch.inputs))
     stepper.accumulate(batch)  # This compiles, and leaves what one micro-batch leaves to the next.
@@ -92,6 +93,7 @@ def _measure(stepper: Stepper, batch: Batch) -> tuple[int, int]:
 
 
 def _free_bytes(stepper: Stepper) -> int:
+    """Give the bytes that this worker can spare for a micro-batch."""
     weights = stepper.weights
     if weights.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(weights.device)

@@ -26,7 +26,7 @@ class Meter:
         self._pauses: dict[str, list[float]] = defaultdict(list)
 
     def add(self, lengths: Sequence[int], waited: float, seconds: float) -> None:
-        """`lengths` has the tokens in each of this rank's rows."""
+        """Count a step. `lengths` has the tokens in each of this rank's rows."""
         step = [1, sum(lengths), sum(length**2 for length in lengths), waited, seconds]
         self._totals += torch.tensor(step, dtype=torch.float64)
 
@@ -38,6 +38,7 @@ class Meter:
         self._pauses[kind].append(time.perf_counter() - started)
 
     def read(self, done: int) -> Metrics:
+        """Give the speed since the last reading, and the time that is left. Every rank calls it."""
         totals = sum_over_ranks(self._totals.to(self._device)).tolist()
         steps, tokens, squares, waited, seconds = totals
         self._totals.zero_()
@@ -54,7 +55,7 @@ class Meter:
         return metrics
 
     def _pauses_left(self, done: int) -> float:
-        """Each kind counts from the first time that it has been timed."""
+        """Estimate the seconds of the validations and checkpoints to come, from earlier ones."""
         config, steps = self._run.config, self._run.steps
         periods = {"validation": config.validate_every, "checkpoint": config.checkpoint_every}
         return sum(
@@ -65,6 +66,7 @@ class Meter:
 
 
 def describe(metrics: Mapping[str, float], steps: int) -> str:
+    """Write a step's metrics as the line that the terminal shows."""
     mfu = f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
     line = (
         f"step {metrics['step']:,}/{steps:,}  loss {metrics['loss']:.4f}  "

@@ -43,7 +43,10 @@ class Optimizer:
             }
 
     def state(self) -> dict[str, Tensor]:
-        """What a checkpoint stores of it. Each name is a weight's, a dot, and the moment's."""
+        """Give the tensors that a checkpoint stores.
+
+        Each name is a weight's, a dot, and the moment's.
+        """
         return {f"{name}.momentum": tensor for name, tensor in self._muon.momentum.items()} | {
             f"{name}.{moment}": tensor
             for name, weight in self._others.items()
@@ -51,7 +54,7 @@ class Optimizer:
         }
 
     def load(self, stored: Iterable[tuple[str, Tensor]]) -> None:
-        """A weight that has had no gradient yet may have nothing stored."""
+        """Take over a checkpoint's moments. A weight that has had no gradient yet may have none."""
         state = self.state()
         for name, whole in stored:
             if name not in state:
@@ -62,6 +65,7 @@ class Optimizer:
             fill(state[name], whole)
 
     def step(self, learning_rate: float) -> None:
+        """Update the master weights from their gradients."""
         for group in self._adamw.param_groups:
             group["lr"] = learning_rate
         self._adamw.step()
@@ -102,7 +106,7 @@ class Muon:
 
 
 def _update(role: Role, direction: Tensor) -> Tensor:
-    """Its root mean square is near 0.2, as that of AdamW's updates is."""
+    """Give a matrix's update, with a root mean square near 0.2, as AdamW's updates have."""
     matrices = direction.split(list(role.fused), role.dim) if role.fused else [direction]
     updates = [_orthogonal(one) * (0.2 * max(one.shape[-2:]) ** 0.5) for one in matrices]
     return torch.cat(updates, role.dim)

@@ -1,4 +1,4 @@
-"""From a config and a shape to a model that is ready for its first step."""
+"""From a config and an architecture to a model that is ready for its first step."""
 
 import os
 import shutil
@@ -84,6 +84,7 @@ def _load(
     stored_ids: int,
     old_pieces: Mapping[int, Sequence[int]],
 ) -> None:
+    """Copy `tensors` into the master weights, with new rows where the vocabulary has grown."""
     targets, roles = weights.state(), weights.model.roles()
     known_ids = min([stored_ids, *old_pieces])  # New ids may take rows that were spare.
     unset, has_grown = set(roles), weights.model.architecture.vocab_size > known_ids
@@ -102,7 +103,10 @@ def _load(
 
 
 def _with_new_rows(known: Tensor, rows: int, old_pieces: Mapping[int, Sequence[int]]) -> Tensor:
-    """A new id starts as the mean of its old pieces or, if it has none, of all the known ids."""
+    """Lengthen a table that has a row for each id.
+
+    A new id starts as the mean of its old pieces or, if it has none, of all the known ids.
+    """
     table = torch.cat([known, known.mean(0).expand(rows - len(known), *known.shape[1:])])
     for id, pieces in old_pieces.items():
         if pieces:
@@ -111,7 +115,10 @@ def _with_new_rows(known: Tensor, rows: int, old_pieces: Mapping[int, Sequence[i
 
 
 def _require_compiler() -> None:
-    """Triton builds a small Python module for its kernels, and fails obscurely where it cannot."""
+    """Refuse a worker without a C compiler or Python's headers.
+
+    Triton builds a small Python module for its kernels, and fails obscurely where it cannot.
+    """
     compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
     header = os.path.join(sysconfig.get_path("include"), "Python.h")
     missing = []
@@ -128,7 +135,7 @@ def _require_compiler() -> None:
 
 
 def _compile_layers(model: LanguageModel, lengths_vary: bool) -> None:
-    """Layers share one compiled graph, so this takes the time of one.
+    """Compile each layer. They share one graph, so this takes the time of one.
 
     Each shape of a batch gets a graph of its own, which is the fastest. If `lengths_vary`, the
     second shape gets one that serves them all.

@@ -115,7 +115,7 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
 
 @contextmanager
 def _opened(connection: Connection, note: Note) -> Iterator[Link]:
-    """Slurm and `ray job stop` send SIGTERM to all our processes, which must live on to save.
+    """Connect to Ray, so that the processes which start for that survive a SIGTERM.
 
     So those that start here inherit it blocked. They end when this one does.
     """
@@ -129,7 +129,7 @@ def _opened(connection: Connection, note: Note) -> Iterator[Link]:
 
 
 def _worker_environment(run: Run) -> dict[str, str]:
-    """The settings and keys for all that a worker may read or write."""
+    """Give the settings and keys for all that a worker may read or write."""
     config, weights = run.config, run.start.weights
     urls = [config.output, config.init_from, config.branch_from, config.sft.chat_template]
     urls += [*paths_in(config.data), *paths_in(config.validation_data)]
@@ -148,7 +148,10 @@ def _ask_to_stop(key: str, reason: StopReason) -> None:
 
 
 def _fit_with_restarts(note: Note, job: _Job) -> Iterator[Event]:
-    """Ray Train runs in a thread, where it cannot take over Ctrl-C."""
+    """Run the job where Ray is connected, and yield what its workers tell.
+
+    Ray Train runs in a thread, where it cannot take over Ctrl-C.
+    """
     from ray.util.queue import Queue
 
     os.environ.update(_RAY_TRAIN_SETTINGS | dict(job.environment))
@@ -173,7 +176,10 @@ def _fit_with_restarts(note: Note, job: _Job) -> Iterator[Event]:
 
 
 def _fit(job: _Job, scaling: Any, notes: str, tell: Callable[[Event], None]) -> None:
-    """Ray's own restarts would repeat a user's mistake, and a death at the start for ever."""
+    """Start the workers, and start them again after one dies.
+
+    Ray's own restarts would repeat a user's mistake, and a death at the start for ever.
+    """
     from ray.exceptions import RayActorError
     from ray.train import FailureConfig, RunConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
@@ -217,7 +223,7 @@ def _fit(job: _Job, scaling: Any, notes: str, tell: Callable[[Event], None]) -> 
 
 
 class _StopOnRay(Stop):
-    """This is rank 0's stop, which hears of the signals that the command gets."""
+    """Rank 0's stop also hears of the signals that the command gets, through Ray."""
 
     def __init__(self, job: _Job, tell: Callable[[Event], None]) -> None:
         super().__init__(job.deadline)
@@ -234,6 +240,7 @@ class _StopOnRay(Stop):
 
 
 def _work(job: _Job, threads: int, tell: Callable[[Event], None]) -> None:
+    """Run the training loop in one of Ray Train's workers."""
     os.environ.update(job.environment)
 
     import ray.train.torch
@@ -253,6 +260,7 @@ def _work(job: _Job, threads: int, tell: Callable[[Event], None]) -> None:
 
 
 def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, note: Note) -> Any:
+    """Choose how many workers to start, and on what. Refuse if Ray cannot come to have that."""
     import ray.train
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -12,10 +12,10 @@ from sgt_ray.training.config import TrainConfig
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear rise to `peak`, and a fall to `final_share` of it at the last step.
+    """A schedule gives each step's rate: it rises to `peak`, and falls to `final_share` of it.
 
-    `cosine` falls all the way from the warm-up. `wsd` holds until `decay_from` steps are done,
-    and then falls in a straight line.
+    `cosine` falls all the way from the warm-up. `wsd` holds until `decay_from` steps are done, and
+    then falls in a straight line.
     """
 
     kind: str
@@ -29,7 +29,11 @@ class Schedule:
     def of(
         cls, config: TrainConfig, stages: Mapping[str, range], warmed_up: int | None = None
     ) -> Self:
-        """`stages` has the steps of each, by name. A run that has begun keeps its `warmed_up`."""
+        """Work out a config's schedule.
+
+        `stages` has the steps of each stage, by name. `warmed_up` is the warm-up of a run that has
+        begun, which it keeps.
+        """
         spans = list(stages.values())
         steps = spans[-1].stop if config.steps is None else config.steps
         if config.epochs:
@@ -48,7 +52,7 @@ class Schedule:
         return cls(config.schedule, config.learning_rate, final_share, warmup, steps, decay_from)
 
     def rate(self, step: int) -> float:
-        """Of the step that follows so many."""
+        """Give the learning rate of a step, counted from 0."""
         if step < self.warmup_steps:
             return self.peak * ((step + 1) / self.warmup_steps)
         if self.kind == "cosine":
@@ -61,6 +65,7 @@ class Schedule:
 
 
 def _step_of(config: TrainConfig, stages: Mapping[str, range]) -> int:
+    """Give the step that `decay_from` names, as a stage or as a number."""
     if isinstance(config.decay_from, str) and config.decay_from in stages:
         return stages[config.decay_from].start
     try:

@@ -16,9 +16,10 @@ from sgt_ray.training.optimizer import Optimizer
 
 @dataclass
 class Stepper:
-    """A stepper adds up gradients over micro-batches, clips them and updates the weights.
+    """A stepper takes one optimizer step.
 
-    Every rank calls it with its own rows of the batch.
+    It adds up the gradients of the micro-batches, clips them and updates the weights. Every rank
+    calls it with its own rows of the batch.
     """
 
     weights: Weights

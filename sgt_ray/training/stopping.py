@@ -11,7 +11,10 @@ from typing import NamedTuple
 
 
 class StopReason(IntEnum):
-    """A reason to stop. Of several that the ranks have, the highest counts."""
+    """A stop reason says why a run ends early.
+
+    Of several that the ranks have, the highest counts.
+    """
 
     TIME_LIMIT = 1
     CTRL_C = signal.SIGINT.value
@@ -23,7 +26,7 @@ class StopReason(IntEnum):
 
     @property
     def exit_status(self) -> int:
-        """A shell's, for a signal. The time limit was asked for, and so is no failure."""
+        """The command's status: a shell's for a signal, and 0 for the time limit."""
         return 0 if self is StopReason.TIME_LIMIT else 128 + self
 
     def how_to_go_on(self, step: int, steps: int) -> str:
@@ -33,7 +36,7 @@ class StopReason(IntEnum):
         )
 
     def pass_on(self) -> None:
-        """Give a program the signal that it was spared."""
+        """Raise what the signal would have raised, now that the run is saved."""
         if self is StopReason.CTRL_C:
             raise KeyboardInterrupt
         if self is StopReason.SIGTERM:
@@ -41,22 +44,24 @@ class StopReason(IntEnum):
 
 
 class Outcome(NamedTuple):
-    """This is how a run ended."""
+    """An outcome says how a run ended."""
 
     remarks: list[str]
-    """For a summary."""
+    """What the run's summary should say."""
     stopped_by: StopReason | None = None
+    """None if it took all its steps."""
 
 
 @dataclass
 class Stop:
-    """A stop is asked for at any time, and takes effect when the step is done."""
+    """A stop holds a request to end the run, which takes effect when the current step is done."""
 
     deadline: float
-    """By `time.time`."""
+    """The `time.time` at which `time_limit` runs out."""
     asked: StopReason | None = None
+    """The signal that has come, if any."""
     is_training: bool = False
-    """Until then there is nothing to lose, and a signal ends the process at once."""
+    """Whether steps are being taken. Until then a signal loses nothing, and ends the process."""
     forward: Callable[[StopReason], None] | None = None
     """What passes a signal on, where other processes train."""
 
@@ -68,7 +73,11 @@ class Stop:
 
     @contextmanager
     def on_signals(self, note: Callable[[str], None]) -> Iterator[None]:
-        """A second Ctrl-C ends it at once. A second SIGTERM does not: launchers repeat theirs."""
+        """Within this context, Ctrl-C and SIGTERM ask for a stop.
+
+        A second Ctrl-C ends the process at once. A second SIGTERM does not: launchers repeat
+        theirs.
+        """
 
         def handle(number: int, frame: object) -> None:
             reason = StopReason(number)

@@ -1,4 +1,4 @@
-"""The transformers library, which is an extra, and slow to import."""
+"""Importing and calling the transformers library, which is an extra, and slow to import."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from sgt_ray.training import require
 
 
 def transformers() -> Any:
+    """Import the library, or say which extra to install."""
     require("transformers")
     import transformers
 
@@ -18,7 +19,7 @@ def transformers() -> Any:
 
 @contextmanager
 def explaining_errors(failure: str) -> Iterator[None]:
-    """It raises errors of many kinds for what is a user's mistake."""
+    """Turn any error into an `SgtError`. transformers raises many kinds for a user's mistake."""
     try:
         yield
     except SgtError:
@@ -29,7 +30,7 @@ def explaining_errors(failure: str) -> Iterator[None]:
 
 
 def pretrained_arguments(name: str) -> dict[str, Any]:
-    """What `from_pretrained` takes for a folder, or for a Hub id with an optional `@revision`."""
+    """Give `from_pretrained`'s arguments for a folder, or a Hub id with an optional `@revision`."""
     repo, _, revision = (name, "", "") if name.startswith("/") else name.partition("@")
     return {
         "pretrained_model_name_or_path": repo,

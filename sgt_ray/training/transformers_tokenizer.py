@@ -23,7 +23,10 @@ _AS_THE_FILE = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 def load(name: str) -> Tokenizer:
-    """As `AutoTokenizer` loads it, which may differ from the tokenizer.json, with its config."""
+    """Load a tokenizer with its config, as `AutoTokenizer` does.
+
+    That may change its tokenizer.json.
+    """
     place = Path(name).parent if name.endswith("/tokenizer.json") else Path(name)
     is_described = any(
         (place / file).is_file() for file in ("tokenizer_config.json", "config.json")
@@ -40,6 +43,7 @@ def load(name: str) -> Tokenizer:
 
 
 def from_transformers(loaded: Any, name: str) -> Tokenizer:
+    """Convert a loaded tokenizer of transformers to ours."""
     if not hasattr(loaded, "backend_tokenizer"):
         raise SgtError(f"The tokenizer {name} cannot be written as a tokenizer.json.")
     if (eos_id := loaded.eos_token_id) is None:
@@ -59,7 +63,7 @@ def _key_of(template: str) -> str:
 
 
 def chat_templates(tokenizer: Tokenizer) -> dict[str, str]:
-    """By name. Most tokenizers have only `default`, if any."""
+    """Give the tokenizer's chat templates by name. Most have only `default`, if any."""
     own = {key: text for key, text in tokenizer.config.items() if key.startswith("chat_template")}
     return {key.partition(":")[2] or "default": text for key, text in own.items()}
 
@@ -77,7 +81,10 @@ def with_stop_ids(tokenizer: Tokenizer, declared: Sequence[int | list[int] | Non
 
 
 def with_own_config(tokenizer: Tokenizer) -> Tokenizer:
-    """Blocks keep only a tokenizer.json. The rest is looked up where that came from."""
+    """Add the special tokens and chat templates, from where the tokenizer came from.
+
+    Blocks keep only its tokenizer.json.
+    """
     if tokenizer.config:
         return tokenizer
     own = load(tokenizer.name)
@@ -90,6 +97,7 @@ def with_own_config(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def to_transformers(tokenizer: Tokenizer, post_processor: dict[str, Any] | None = None) -> Any:
+    """Convert our tokenizer to one of transformers. Only a `post_processor` makes it add tokens."""
     spec = json.loads(tokenizer.definition)
     spec.update(truncation=None, padding=None, post_processor=post_processor)
     if "merges" in spec["model"]:

@@ -20,13 +20,14 @@ _ONLY_METRICS = {"console": "off", "disable_git": True, "save_code": False, "x_d
 
 
 def worker_environment() -> dict[str, str]:
-    """This process's settings, with the key that `wandb login` has stored."""
+    """Give this process's `WANDB_` variables, with the key that `wandb login` has stored."""
     own = {name: value for name, value in os.environ.items() if name.startswith("WANDB_")}
     stored = get_netrc_auth(own.get("WANDB_BASE_URL", "https://api.wandb.ai"))
     return ({_KEY: stored[1]} if stored else {}) | own
 
 
 def refusals() -> Iterator[Refusal]:
+    """Refuse a run that could not reach Weights & Biases, for lack of the package or a key."""
     settings = worker_environment()
     is_online = settings.get("WANDB_MODE", "online") not in ("offline", "dryrun", "disabled")
     if not find_spec("wandb"):
@@ -40,7 +41,7 @@ def refusals() -> Iterator[Refusal]:
 def wandb_log(
     config: TrainConfig, id: str, note: Callable[[str], None]
 ) -> Iterator[Callable[[Metrics], None]]:
-    """Gives a function that sends a step's metrics. A service that is away stops no run."""
+    """Give a function that sends a step's metrics. A service that is away stops no run."""
     if not config.wandb:
         yield lambda metrics: None
         return
@@ -68,7 +69,10 @@ def wandb_log(
     is_alive = True
 
     def send(metrics: Metrics) -> None:
-        """It passes over the steps that it has already. Its process may die, as of a SIGTERM."""
+        """Send one step.
+
+        The service passes over those that it has, and its process may have died.
+        """
         nonlocal is_alive
         try:
             if is_alive:

@@ -6,6 +6,7 @@ from sgt_ray.training.budget.sizes import Size
 
 
 def describe(run: Estimate) -> str:
+    """Write the estimate as `sgt plan CONFIG` prints it."""
     facts = {
         "Parameters": f"{terminal.count(run.parameters)} ({run.parameters:,})",
         "Tokens": f"{terminal.count(run.tokens)} in {run.steps:,} steps",

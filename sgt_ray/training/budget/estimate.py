@@ -43,7 +43,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Estimate:
-    """This is a run by the numbers. Memory and hours rest on the `assumptions`."""
+    """An estimate is what `sgt plan CONFIG` finds. Memory and hours rest on the `assumptions`."""
 
     parameters: int
     tokens: int
@@ -54,7 +54,7 @@ class Estimate:
     gpu: str
     micro_batch: int
     memory_bytes: int
-    """For each GPU."""
+    """The peak on each GPU."""
     usable_bytes: int
     fits: bool
     hours: float
@@ -83,6 +83,7 @@ class _Outline:
 
 
 def estimate(config: TrainConfig, budget: Budget) -> Estimate:
+    """Work out a run's size, memory and hours, and the models that would use the whole budget."""
     gpu, card = _card(budget.gpu or _USUAL_GPU)
     gpus, mfu = budget.gpus or config.workers or 1, budget.mfu or USUAL_MFU
     peak = config.peak_tflops * 1e12 if config.peak_tflops and not budget.gpu else card.flops
@@ -180,6 +181,7 @@ def _outline(config: TrainConfig) -> _Outline:
 
 
 def _from_the_config(config: TrainConfig, blocks: Blocks | None) -> _Outline:
+    """Outline a run that cannot be prepared, and note what is assumed in the place of its data."""
     assumptions, tokenizer = [], blocks.tokenizer() if blocks else None
     if not blocks:
         assumptions.append(f"{config.data_name} is no finished build yet, so it is not checked.")

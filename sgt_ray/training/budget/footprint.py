@@ -1,4 +1,4 @@
-"""The bytes that a model takes on each GPU and in a checkpoint, from its shape alone."""
+"""The bytes that a model takes on each GPU and in a checkpoint, from its architecture alone."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -18,7 +18,7 @@ class Footprint:
     matrices: int
     """The parameters that Muon takes."""
     body: int
-    """Those that `freeze` leaves alone."""
+    """The parameters that `freeze` leaves alone."""
     outside_layers: int
     largest_layer: int
     activations: list[int]
@@ -28,7 +28,10 @@ class Footprint:
 
     @classmethod
     def of(cls, architecture: Architecture) -> Self:
-        """A layer is taken to keep what goes into each of its matrices, and what comes out."""
+        """Take the sums.
+
+        A layer is assumed to keep what goes into each matrix, and what comes out.
+        """
         model = architecture.empty()
         roles, weights = model.roles(), dict(model.named_parameters())
         active = getattr(architecture, "config", {}).get("num_experts_per_tok") or 1
@@ -54,7 +57,7 @@ class Footprint:
         )
 
     def checkpoint_bytes(self, config: TrainConfig) -> int:
-        """The weights in fp32, with AdamW's two moments or Muon's one."""
+        """Count the weights in fp32, with AdamW's two moments or Muon's one."""
         muon = self.matrices if config.optimizer.name == "muon" else 0
         return 4 * self.parameters + 8 * self._trained(config) - 4 * muon
 
@@ -62,7 +65,7 @@ class Footprint:
         return self.parameters - (self.body if config.freeze else 0)
 
     def gpu_bytes(self, config: TrainConfig, gpus: int, rows: int) -> int:
-        """The peak of a step with micro-batches of so many rows."""
+        """Give the peak of a step with micro-batches of so many rows."""
         state = self.checkpoint_bytes(config) + 4 * self._trained(config)  # With the gradients.
         if config.parallel == "fsdp" and gpus > 1:  # What is gathered has gradients of its own.
             state = state // gpus + 6 * (self.outside_layers + 2 * self.largest_layer)

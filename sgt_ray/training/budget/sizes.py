@@ -12,7 +12,7 @@ _AIMS = {
     20: "the lowest loss, by Chinchilla's",
     100: "a small model, cheap to run",
 }
-"""By the tokens for each parameter."""
+"""What a model is good for, by the tokens that it gets for each parameter."""
 _WIDTHS = (64, 128, 192, 256, 320, 384, *range(512, 4096, 128), *range(4096, 20481, 256))
 _WAYS: list[dict[str, object]] = [
     {"parallel": "ddp", "activation_checkpointing": False},
@@ -23,7 +23,7 @@ _WAYS: list[dict[str, object]] = [
 
 @dataclass(frozen=True)
 class Size:
-    """This is an SGT model, and a run of it that takes the whole budget."""
+    """A size is an SGT model, with the settings of a run of it that takes the whole budget."""
 
     aim: str
     model: dict[str, int]
@@ -39,7 +39,7 @@ class Size:
 def propose(
     config: TrainConfig, vocab_size: int, flops: float, gpus: int, usable_bytes: float
 ) -> list[Size]:
-    """`flops` is the budget's useful work, and `usable_bytes` the bytes that a GPU can give."""
+    """Find a size for each aim. `flops` is the budget's useful work, and `usable_bytes` a GPU's."""
     architectures = [_architecture(width, vocab_size) for width in _WIDTHS]
     tokens = {
         architecture: flops / architecture.flops_per_token(config.seq_len)
@@ -60,7 +60,7 @@ def propose(
 
 
 def _architecture(width: int, vocab_size: int) -> SgtArchitecture:
-    """It deepens as published models do: 12 layers at a width of 768, and 30 at 2,560."""
+    """Make a model as deep as published ones: 12 layers at a width of 768, and 30 at 2,560."""
     heads = width // (128 if width >= 1024 else 64)
     return SgtArchitecture(vocab_size, round(12 * (width / 768) ** 0.76), width, heads, 4 * width)
 

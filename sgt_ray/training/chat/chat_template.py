@@ -23,7 +23,7 @@ _OTHERS = "Set `chat_template` to chatml, or to a .jinja file."
 
 
 def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
-    """`name` is auto, chatml or a file."""
+    """Give the tokenizer the chat template that `name` stands for: auto, chatml or a file."""
     try:
         is_file = is_template_file(name)
     except ValueError as error:
@@ -49,7 +49,7 @@ def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
 
 
 def for_tuning(tokenizer: Tokenizer, name: str) -> Tokenizer:
-    """The same for a model that we train, whose tokenizer we may fit to a template that is new."""
+    """Do what `with_template` does, and add the tokens that a new template needs."""
     tokenizer = with_template(tokenizer, name)
     if name == "auto":
         return tokenizer

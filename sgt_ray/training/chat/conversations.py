@@ -52,12 +52,13 @@ class Conversation:
 
 
 class _Reading:
-    """This takes a row's columns one by one, and knows which are left."""
+    """A reading takes a row's columns one by one, and knows which are left."""
 
     def __init__(self, row: Row) -> None:
         self.row, self.left = row, dict.fromkeys(row.fields)
 
     def take(self, names: Iterable[str], even_if_empty: bool = False) -> str | None:
+        """Take the first of these columns that the row fills, and give its name."""
         there = [name for name in names if name in self.left]
         candidates = list(filter(self.row.has, there))
         if not candidates and even_if_empty:
@@ -68,13 +69,14 @@ class _Reading:
         return candidates[0]
 
     def text(self, name: str) -> str:
-        """Passages that come as a list are joined."""
+        """Give a column as text. Passages that come as a list are joined."""
         is_list = name != "input" or isinstance(self.row.fields[name], list)  # It may be a task's.
         return (
             "\n\n".join(self.row.passages(name) if is_list else []) or self._said(name)["content"]
         )
 
     def turns(self, name: str, role: str) -> list[Message]:
+        """Give a column as messages: its own, or else one of this `role`."""
         value = self.row.fields[name]
         if is_conversational(value, is_answer=role == "assistant"):
             return messages_in(self.row, name)
@@ -89,6 +91,7 @@ class _Reading:
 
 
 def conversation_in(row: Row, prompt_field: str | None, answer_field: str | None) -> Conversation:
+    """Read a row as a conversation. The two fields name its columns, where the user has."""
     reading, is_named = _Reading(row), bool(prompt_field or answer_field)
     if not is_named and (name := reading.take(_MESSAGES)):
         messages = messages_in(row, name)
@@ -116,7 +119,7 @@ def conversation_in(row: Row, prompt_field: str | None, answer_field: str | None
 def _exchange(
     reading: _Reading, prompt_field: str | None, answer_field: str | None
 ) -> list[Message]:
-    """The messages of a row that has a prompt and an answer, as texts or as messages."""
+    """Give the messages of a row that has a prompt and an answer, as texts or as messages."""
     row = reading.row
     usual = ("output", *_ANSWERS) if "instruction" in row.fields else _ANSWERS
     answers = reading.take([column(answer_field)] if answer_field else (), even_if_empty=True)
@@ -145,7 +148,7 @@ def _exchange(
 
 
 def _with_history(reading: _Reading, messages: list[Message]) -> list[Message]:
-    """Alpaca's `history` has the earlier turns, in pairs."""
+    """Insert the earlier turns that Alpaca's `history` column has, in pairs."""
     if not (name := reading.take(["history"])):
         return messages
     row, earlier = reading.row, reading.row.nested(name)
@@ -161,6 +164,7 @@ def _with_history(reading: _Reading, messages: list[Message]) -> list[Message]:
 
 
 def _options(reading: _Reading) -> dict[str, Any]:
+    """Take the columns that a chat template is given besides the messages."""
     options: dict[str, Any] = {}
     for key, names, kind in (
         ("", ["chat_template_kwargs"], dict),
@@ -176,7 +180,10 @@ def _options(reading: _Reading) -> dict[str, Any]:
 
 
 def _is_wanted(reading: _Reading) -> bool:
-    """KTO's data marks bad answers. Any other `label` is the name of a class."""
+    """Tell whether the row is to be learnt.
+
+    KTO's `label` marks bad answers, and others name a class.
+    """
     fields = reading.row.fields
     is_verdict = truth_of(fields.get("label"), with_numbers="completion" in fields) is not None
     names = ["weight", "kto_tag", *(["label"] if is_verdict else [])]

@@ -14,7 +14,7 @@ from sgt_ray.training.chat.conversations import Conversation
 from sgt_ray.training.chat.framing import FramingGuard, added_tokens, any_of, framing_tokens
 from sgt_ray.training.chat.messages import OTHER_CONTENT, Message
 from sgt_ray.training.chat.rendering import Part, Rendered, Renderer
-from sgt_ray.training.chat.turns import ANSWER, QUESTION, RESULT, Turns, is_written_by
+from sgt_ray.training.chat.turns import ANSWER, QUESTION, RESULT, TurnFinder, is_written_by
 from sgt_ray.training.transformers_tokenizer import chat_templates, to_transformers
 
 _SCHEMA = {"type": "object", "properties": {}, "required": []}
@@ -31,12 +31,12 @@ _PLACE = "qzqanswerqzq"
 
 
 class Encoded(NamedTuple):
-    """This is a whole conversation as the model gets it."""
+    """An encoded conversation is its ids as the model gets them, and which of them are taught."""
 
     ids: np.ndarray
     is_target: np.ndarray
     left_out: list[str]
-    """What it has that the model does not get."""
+    """The parts of the conversation that the model does not get."""
 
 
 class Chat:
@@ -53,13 +53,13 @@ class Chat:
         self._renderer = Renderer(theirs, templates[name], tokenizer.config.get("today"))
         self._usual = {"tools": [_TOOL]} if name == "tool_use" else {}
         self._added = added_tokens(tokenizer)
-        self._turns = Turns(
+        self._turns = TurnFinder(
             self._renderer, any_of(self._added), theirs.bos_token or "", self._usual
         )
         self.ending = self._turns.ending
         """What closes an assistant's turn."""
         self.end_id = self._last_id(self.ending)
-        """None if only ordinary text does, or nothing."""
+        """The id that ends an assistant's turn. None if only ordinary text does, or nothing."""
         self._guard = FramingGuard(
             tokenizer, theirs.backend_tokenizer, framing_tokens(tokenizer, self._written())
         )
@@ -71,7 +71,7 @@ class Chat:
         return next((id for token, id in self._added.items() if closing.endswith(token)), None)
 
     def _written(self) -> str:
-        """All the framing that the templates have. A token that they only look for is none."""
+        """Give all the framing that the template writes. A token that it only looks for is none."""
         texts = [self.ending]
         for messages in _TRIALS:
             for options in (self._usual, {"tools": [_TOOL]}):
@@ -96,12 +96,12 @@ class Chat:
         return Chat(self._tokenizer, "tool_use") if has_own else self
 
     def prompt(self, messages: list[Message]) -> list[int]:
-        """The ids after which the assistant answers."""
+        """Give the ids after which the assistant answers."""
         prompt = self._turns.prompt(self._guard.disguised(messages), {})
         return self._guard.encode(prompt.text)[0]
 
     def exchange(self, messages: list[Message], answer: str) -> tuple[list[int], list[int]]:
-        """The ids up to an answer, with all that its turn starts with, and the answer's own."""
+        """Give the ids up to an answer, with the start of its turn, and the answer's own."""
         messages, answer = self._guard.disguised([messages, answer.strip()])
         text = self._renderer.render([*messages, ANSWER | {"content": _PLACE}], {})
         before = text.rpartition(_PLACE)[0]
@@ -110,6 +110,7 @@ class Chat:
         return ids[:count], ids[count:]
 
     def encode(self, conversation: Conversation) -> Encoded:
+        """Encode a conversation for training, with the assistant's turns as its targets."""
         if "tools" in conversation.options and self._for_tools is not self:
             return self._for_tools.encode(conversation)
         if not all(isinstance(message["content"], str) for message in conversation.messages):
@@ -155,6 +156,7 @@ class Chat:
     def _left_out(
         self, messages: list[Message], options: dict[str, Any], whole: Rendered
     ) -> Iterator[str]:
+        """Name the parts of a conversation that the template does not write."""
         for part in whole.missing:
             message = messages[part.message]
             # Some templates drop a thought once more turns follow, as its model does in use.
@@ -182,7 +184,7 @@ class Chat:
 def _taught(
     start: int, end: int, stop: int, marked: list[tuple[int, int]]
 ) -> list[tuple[int, int]]:
-    """A template's own marks count where it has them. The closing is taught even so."""
+    """Give the stretches of a turn to teach: any that the template marks, and its closing."""
     own = [(first, last) for first, last in marked if first < stop and last > start]
     return [*own, (end, stop)] if own else [(start, stop)]
 

@@ -25,7 +25,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def added_tokens(tokenizer: Tokenizer) -> dict[str, int]:
-    """Those that can be marks. Some tokenizers also add words, or runs of white space."""
+    """Give the added tokens that can be marks. Some tokenizers also add words, or white space."""
     added = json.loads(tokenizer.definition).get("added_tokens", [])
     return {
         token["content"]: token["id"]
@@ -35,7 +35,11 @@ def added_tokens(tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def framing_tokens(tokenizer: Tokenizer, written: str) -> dict[str, int]:
-    """`written` has what a template writes around usual turns. Its text has the rarer tokens."""
+    """Give the tokens that frame turns, with their ids.
+
+    `written` has what a template writes around usual turns. The rarer tokens are found in the
+    template's own text.
+    """
     written += "".join(_CONTROL.findall("".join(tokenizer.config.values())))
     ids = {tokenizer.eos_id, tokenizer.bos_id, tokenizer.pad_id}
     ids.add(unknown_id(json.loads(tokenizer.definition)) or tokenizer.eos_id)
@@ -52,14 +56,14 @@ def framing_tokens(tokenizer: Tokenizer, written: str) -> dict[str, int]:
 
 
 def any_of(tokens: dict[str, int]) -> re.Pattern[str]:
-    """A pattern whose one group is the token."""
+    """Make a pattern that finds any of the tokens, as its one group."""
     return re.compile(
         f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})"
     )
 
 
 class FramingGuard:
-    """A user's text is disguised before it goes into the template, and encoded as text afterwards.
+    """A framing guard has a framing token that a user's text spells encoded as plain text.
 
     A disguise replaces a framing token's first character with a lone surrogate, which sound text
     never holds. So every character keeps its place.
@@ -80,6 +84,7 @@ class FramingGuard:
         self._restoring = {ord(disguise): first for first, disguise in self._disguises.items()}
 
     def disguised(self, value: Any) -> Any:
+        """Disguise every text in a message, list or mapping, before the template gets it."""
         if isinstance(value, Mapping):
             return {self.disguised(key): self.disguised(inner) for key, inner in value.items()}
         if isinstance(value, list):
@@ -89,7 +94,10 @@ class FramingGuard:
         return self._starts.sub(lambda first: self._disguises[first[0]], mend_surrogates(value))
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids, and each one's stretch of characters."""
+        """Give the ids of a template's text, and each one's stretch of characters.
+
+        What was disguised is encoded as ordinary text.
+        """
         masked, disguises = _SURROGATE.subn("\ufffd", text)
         encoding = self._whole.encode(masked, add_special_tokens=False)
         if not disguises:

@@ -8,7 +8,10 @@ from typing import Any
 from sgt_ray.sources.tables import Row, parse_nested
 
 Message = dict[str, Any]
-"""It has a `role` and a `content`. With `weight: 0`, an assistant's is read but not taught."""
+"""A message has a `role` and a `content`.
+
+With `weight: 0`, an assistant's is read but not taught.
+"""
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
 """Templates look for a message's reasoning under any of these."""
@@ -29,7 +32,7 @@ _FALSE = ("false", "falsch", "faux", "falso", "onwaar", "fałsz", "ложь")
 
 
 def is_conversational(value: object, is_answer: bool = False) -> bool:
-    """Whether it holds messages, and not a text. A table has them written out."""
+    """Tell whether a cell holds messages, and not a text. A table has them written out."""
     if not isinstance(value, str):
         listed = value if isinstance(value, list) else [value]
         return any(isinstance(one, Mapping) for one in listed) and not as_parts(value)
@@ -46,7 +49,10 @@ def is_conversational(value: object, is_answer: bool = False) -> bool:
 
 
 def as_parts(value: object) -> list[Mapping[str, Any]]:
-    """A content's parts, if it is a list of texts and thoughts. A table has them written out."""
+    """Give a content's parts, if it is a list of texts and thoughts.
+
+    A table has them written out.
+    """
     if isinstance(value, str) and _PARTS.match(value):
         value = parse_nested(value)
         if not all(isinstance(one, Mapping) and "type" in one for one in value or []):
@@ -61,7 +67,7 @@ def as_parts(value: object) -> list[Mapping[str, Any]]:
 
 
 def said(row: Row, content: object) -> Message:
-    """The `content` of a message, and its `reasoning_content` if a part holds a thought."""
+    """Give the `content` of a message, and its `reasoning_content` if a part holds a thought."""
     if parts := as_parts(content):
         spoken = thought = ""
         for part in parts:
@@ -93,6 +99,7 @@ def _is_message(given: object) -> bool:
 
 
 def messages_in(row: Row, name: str) -> list[Message]:
+    """Read a column as a list of messages, with OpenAI's roles and keys."""
     given = row.nested(name)
     return [_message(row, name, one) for one in (given if isinstance(given, list) else [given])]
 
@@ -133,7 +140,7 @@ def _message(row: Row, name: str, given: Any) -> Message:
 
 
 def truth_of(value: object, with_numbers: bool = True) -> bool | None:
-    """None if it is neither true nor false."""
+    """Read a cell as true or false. Give None if it is neither."""
     written = str(value).strip().lower().removesuffix(".0")
     if written in ("0", "1"):
         return written == "1" if with_numbers else None
@@ -143,6 +150,7 @@ def truth_of(value: object, with_numbers: bool = True) -> bool | None:
 
 
 def is_taught(row: Row, name: str, value: object) -> bool:
+    """Read a cell that says whether to learn an answer, and raise if it says neither."""
     if (truth := truth_of(value)) is None:
         raise row.error(
             f"`{name}` must be 0 or 1, as all answers weigh the same, not {value!r:.60}"

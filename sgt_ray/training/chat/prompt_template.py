@@ -18,7 +18,7 @@ TextOrIds = str | list[int]
 
 
 class PromptTemplate:
-    """A template puts a BOS after a prompt, or some text on either side of `{prompt}`.
+    """A prompt template puts a BOS after a prompt, or some text on either side of `{prompt}`.
 
     A model whose documents began with a BOS also gets one first.
     """
@@ -45,16 +45,17 @@ class PromptTemplate:
         if self.before[:1] != [tokenizer.opening] and tokenizer.opening:
             self.before.insert(0, tokenizer.opening)
         self.length = len(self.prompt(""))
-        """Of the template alone, in tokens."""
+        """How many tokens the template takes without a prompt."""
 
     def _split(self, text: TextOrIds, tokens: re.Pattern[str]) -> list[TextOrIds]:
+        """Cut a text at these special `tokens`, each of which becomes its id."""
         if not isinstance(text, str):
             return [text]
         pieces = enumerate(tokens.split(text))
         return [[self._special[piece]] if at % 2 else piece for at, piece in pieces if piece]
 
     def _ids(self, pieces: list[TextOrIds]) -> list[int]:
-        """Neighbouring texts are encoded as one."""
+        """Encode the pieces. Neighbouring texts are encoded as one."""
         joined: list[TextOrIds] = []
         for piece in pieces:
             last = None if self._in_pieces or not joined else joined[-1]
@@ -70,7 +71,7 @@ class PromptTemplate:
         return self._ids([*self.before, *self._split(prompt, self._own), *self.after])
 
     def exchange(self, prompt: TextOrIds, answer: TextOrIds) -> tuple[list[int], list[int]]:
-        """The ids of each, without the EOS."""
+        """Give the ids of the prompt in its template and those of the answer, without the EOS."""
         asked = [*self.before, *self._split(prompt, self._own), *self.after]
         answered = [*filter(None, [self.gap]), *self._split(answer, self._own)]
         context, whole = self._ids(asked), self._ids(asked + answered)
@@ -82,7 +83,10 @@ class PromptTemplate:
 def encode_plainly(
     template: PromptTemplate, eos_id: int, caps: Sequence[int | None], conversation: Conversation
 ) -> tuple[Encoded, bool]:
-    """Also says whether a cap ended it. A prompt is never cut, and a cut answer has no EOS."""
+    """Encode a conversation without a chat template, and say whether one of the `caps` ended it.
+
+    A prompt is never cut, and a cut answer has no EOS.
+    """
     ids: list[int] = []
     is_target: list[bool] = []
     most_asked, most_answered = (cap or sys.maxsize for cap in caps)
@@ -106,7 +110,7 @@ def encode_plainly(
 
 
 def _exchanges(conversation: Conversation) -> Iterator[tuple[TextOrIds, Message]]:
-    """Each assistant's turn, with what was said since the one before as its prompt."""
+    """Yield each assistant's turn, with what was said since the one before as its prompt."""
     said: list[TextOrIds] = []
     for message in conversation.messages:
         if message["role"] != "assistant":
@@ -119,7 +123,7 @@ def _exchanges(conversation: Conversation) -> Iterator[tuple[TextOrIds, Message]
 
 
 def _left_out(conversation: Conversation) -> list[str]:
-    """What only a chat template can write."""
+    """Name the parts of a conversation that only a chat template could write."""
     keys = {key for message in conversation.messages for key, value in message.items() if value}
     parts = keys & {"tool_calls", "tool_responses", *OTHER_CONTENT} | conversation.options.keys()
     return [

@@ -13,7 +13,7 @@ from sgt_ray.training.chat.prompt_template import PromptTemplate
 
 @dataclass(frozen=True)
 class PlainPrompting:
-    """A pretrained model continues a prompt, which follows what a document followed."""
+    """Plain prompting has a pretrained model continue a text, as if it were a document."""
 
     encoder: Encoder
     before: list[int]
@@ -29,7 +29,7 @@ class PlainPrompting:
         return ids or self.encoder.tokenizer.opening or self.stop_ids[:1]
 
     def exchange(self, question: str, answer: str) -> tuple[list[int], list[int]]:
-        """The ids of each, divided as lm-evaluation-harness divides them.
+        """Give the ids of the question and of the answer, divided as lm-evaluation-harness does.
 
         White space at the question's end counts as the answer's start.
         """
@@ -39,13 +39,13 @@ class PlainPrompting:
         return [*self.before, *asked] or self.prompt(""), whole[len(asked) :]
 
     def answer_in(self, text: str) -> str:
-        """What to show of a text that the model has written."""
+        """Give what to show of a text that the model has written."""
         return text
 
 
 @dataclass(frozen=True)
 class TemplatePrompting:
-    """A model that was tuned without a chat template gets a prompt in its `PromptTemplate`."""
+    """Template prompting asks a model that was tuned without a chat template, in its `template`."""
 
     template: PromptTemplate
 
@@ -70,7 +70,7 @@ class TemplatePrompting:
 
 
 class ChatPrompting:
-    """A chat model gets a prompt as the user's turn in a conversation."""
+    """Chat prompting gives a chat model a prompt as the user's turn in a conversation."""
 
     is_tuned = True
 
@@ -91,7 +91,7 @@ class ChatPrompting:
         return self._chat.exchange(self._asking(question.rstrip()), answer)
 
     def answer_in(self, text: str) -> str:
-        """A turn may close with more than the token at which generation stops."""
+        """Remove the closing of the turn, which may be more than its stop token."""
         closing = self._chat.ending
         if self._chat.end_id is not None:
             closing = closing.removesuffix(self.encoder.tokenizer.spelling(self._chat.end_id))
@@ -102,7 +102,7 @@ Prompting = PlainPrompting | TemplatePrompting | ChatPrompting
 
 
 def plain_encoder(tokenizer: Tokenizer | None, system: str | None) -> Encoder:
-    """The encoder of a model without a chat template, which can be given no system prompt."""
+    """Give the encoder of a model without a chat template, and refuse a system prompt for it."""
     assert tokenizer  # Only a masked LM may lack one.
     if system is not None:
         raise SgtError("--system is for a model that was tuned with a `chat_template`.")
@@ -112,7 +112,7 @@ def plain_encoder(tokenizer: Tokenizer | None, system: str | None) -> Encoder:
 def plain_prompting(
     tokenizer: Tokenizer | None, system: str | None, is_published: bool
 ) -> PlainPrompting:
-    """A prompt follows what a document followed: its BOS, or else the EOS of the one before."""
+    """Prompt after what a document followed: its BOS, or else the EOS of the one before."""
     encoder = plain_encoder(tokenizer, system)
     own = encoder.tokenizer
     # A published model that was prompted with neither still is.

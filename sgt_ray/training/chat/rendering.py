@@ -25,20 +25,20 @@ class Part(NamedTuple):
 
     message: int
     kind: str
-    """`content`, `reasoning`, `tool_calls` or `tool_responses`."""
+    """One of `content`, `reasoning`, `tool_calls` and `tool_responses`."""
     number: int = 0
 
 
 class Rendered(NamedTuple):
-    """This is a template's text, with the parts that it has written."""
+    """A rendered conversation is a template's text, with the place of each part in it."""
 
     text: str
     places: dict[Part, tuple[int, int]]
-    """In the text's order."""
+    """Where each part starts and stops, in the text's order."""
     missing: list[Part]
 
     def after(self, part: Part | None) -> str:
-        """What follows a part, or the text's start, up to the next part."""
+        """Give what follows a part, or the text's start, up to the next part."""
         start = self.places[part][1] if part else 0
         later = (first for first, _ in self.places.values() if first >= start)
         return self.text[start : min(later, default=len(self.text))]
@@ -54,7 +54,7 @@ class Renderer:
             self.template = _NOW.sub(lambda call: repr(written(call[2])), template)
 
     def render(self, messages: list[Message], options: dict[str, Any], asks: bool = False) -> str:
-        """`asks` adds the generation prompt."""
+        """Write the conversation as text. `asks` adds the generation prompt."""
         given = options | {"add_generation_prompt": asks, "tokenize": False}
         with explaining_errors("the chat template fails"):
             try:
@@ -65,7 +65,7 @@ class Renderer:
                 raise SgtError(f"line {error.lineno} is no valid Jinja: {error.message}") from None
 
     def marked(self, messages: list[Message], options: dict[str, Any]) -> list[tuple[int, int]]:
-        """The stretches between the template's `{% generation %}` marks, if it has any."""
+        """Give the stretches between the template's `{% generation %}` marks, if it has any."""
         if not _GENERATION.search(self.template):
             return []
         given = self._theirs.special_tokens_map | options | {"add_generation_prompt": False}
@@ -98,6 +98,7 @@ class Renderer:
 
 
 def _signed(message: Message, number: int, parts: list[Part]) -> Message:
+    """Give the message with a sign on either side of each part, and add those to `parts`."""
     counts: dict[str, int] = {}
 
     def sign(text: Any, kind: str) -> Any:
@@ -128,6 +129,7 @@ def _signed(message: Message, number: int, parts: list[Part]) -> Message:
 
 
 def _core_of(text: str) -> tuple[int, int]:
+    """Give where a text starts and stops within the tags and white space at its ends."""
     core = _CORE.match(text)
     start, stop = core.span(1) if core else (len(text) - len(text.lstrip()), len(text.rstrip()))
     closing = _CLOSING_TAG.search(text, max(start + 1, stop - 64), stop)

@@ -12,7 +12,7 @@ _TRIAL = {"trial": "value"}
 
 
 def forms_taken(messages: list[Message], render: Callable[[list[Message]], str]) -> set[type]:
-    """Which of the two the template writes rightly, for a conversation that has calls."""
+    """Find out whether the template takes a call's arguments as a `dict`, a `str` or both."""
     forms: set[type] = set()
     with suppress(SgtError):
         text = render(_with_arguments(messages, lambda _: _TRIAL))
@@ -25,6 +25,8 @@ def forms_taken(messages: list[Message], render: Callable[[list[Message]], str])
 
 
 def in_form(messages: list[Message], forms: set[type]) -> list[Message]:
+    """Convert every call's arguments to one of the `forms`."""
+
     def converted(arguments: Any) -> Any:
         if not forms or type(arguments) in forms:
             return arguments

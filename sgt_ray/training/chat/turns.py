@@ -20,8 +20,8 @@ QUESTION, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "con
 RESULT = {"role": "tool", "content": "1", "name": "f", "tool_call_id": "call00001"}
 
 
-class Turns:
-    """This finds the turns that one template writes."""
+class TurnFinder:
+    """A turn finder locates the assistant's turns in the text that one template writes."""
 
     def __init__(
         self, renderer: Renderer, tokens: re.Pattern[str], bos: str, options: dict[str, Any]
@@ -43,7 +43,7 @@ class Turns:
         self._ending = self.ending
 
     def prompt(self, messages: list[Message], options: dict[str, Any]) -> Rendered:
-        """The text after which the assistant answers."""
+        """Give the text after which the assistant answers."""
         if self._has_prompt and messages:
             return self._renderer.locate(messages, options, asks=True)
         text, places, missing = self._renderer.locate([*messages, ANSWER], options)
@@ -54,7 +54,7 @@ class Turns:
     def stretches(
         self, messages: list[Message], options: dict[str, Any], whole: Rendered, number: int
     ) -> Iterator[tuple[int, int, str]]:
-        """What the assistant writes of a message: its start, the end of its parts, and its closing.
+        """Yield what the assistant writes of a message: its start, its parts' end, and its closing.
 
         There are several if a tool's result stands within the turn.
         """
@@ -75,7 +75,10 @@ class Turns:
     def closing(
         self, messages: list[Message], options: dict[str, Any], whole: Rendered, last: Part
     ) -> str:
-        """What follows a turn's last part and belongs to the turn. It may reach past the text."""
+        """Give what follows a turn's last part and belongs to the turn.
+
+        It may reach past the text.
+        """
         here, is_last = whole.after(last), last.message == len(messages) - 1
         following = RESULT if last.kind == "tool_calls" else QUESTION
         other = [*messages, following] if is_last else messages[: last.message + 1]
@@ -100,7 +103,10 @@ class Turns:
     def _closing_tokens(
         self, text: str, kind: str = "tool_calls", start: int = 0
     ) -> list[re.Match[str]]:
-        """Those before the next turn's opener. After an answer, that may serve as the first."""
+        """Find the tokens before the next turn's opener.
+
+        After an answer, that may serve as the first.
+        """
         tokens = list(self._tokens.finditer(text, start))
         opened = next((at for at, one in enumerate(tokens) if one[0] == self._opener), len(tokens))
         return tokens[: opened if kind == "tool_calls" else max(opened, 1)]

@@ -36,7 +36,10 @@ _CACHE_BYTES = 64_000_000_000
 
 
 def tensor_shard_names(name: str, tensor_shards: int) -> list[str]:
-    """The files that stand for one. Each has some rows of every tensor, and the first the rest."""
+    """Name the files among which so many workers divide one file of tensors.
+
+    Each has some rows of every matrix, and the first also has the tensors that are not divided.
+    """
     if tensor_shards == 1 or name == TOKENIZER:
         return [name]
     return [name.replace(".", f"-{n + 1:05}-of-{tensor_shards:05}.") for n in range(tensor_shards)]
@@ -44,7 +47,10 @@ def tensor_shard_names(name: str, tensor_shards: int) -> list[str]:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint is all that a run needs to go on from a step. Its tensors are read on demand."""
+    """A checkpoint is the folder from which a run goes on: weights, optimizer, tokenizer and state.
+
+    Opening one reads only state.json. The tensors are read, and checked, when they are asked for.
+    """
 
     url: str
     state: State
@@ -53,13 +59,13 @@ class Checkpoint:
 
     @classmethod
     def open(cls, where: str | os.PathLike[str]) -> Self:
-        """A checkpoint's own folder, or a run's output, which stands for its latest."""
+        """Open a checkpoint's own folder, or the latest checkpoint of a run's output."""
         url = as_url(where)
         return cls.at(next(iter(history.usable(url)), url))
 
     @classmethod
     def at(cls, url: str, step: int | None = None) -> Self:
-        """`step` is the one under which a run's output lists it."""
+        """Open this very folder. `step` is the one under which a run's output lists it."""
         try:
             state = State.read(url)
         except (FileNotFoundError, NotADirectoryError):
@@ -83,10 +89,11 @@ class Checkpoint:
         ]
 
     def mark_checked(self, files: Iterable[str]) -> None:
+        """Note that another rank has found these files sound."""
         self.checked.update(self._names(files))
 
     def check(self, files: Iterable[str]) -> None:
-        """Raises `Damaged`. Remote tensors are fetched to this node, ready for loading."""
+        """Raise `Damaged` unless these files are sound. Remote tensors are fetched to this node."""
         for name in self._names(files):
             if name == TOKENIZER:
                 self.tokenizer()
@@ -95,7 +102,7 @@ class Checkpoint:
                     pass  # Without a checksum, opening it still tells whether it is cut short.
 
     def check_in_place(self, files: Iterable[str]) -> None:
-        """Like `check`, but it reads what is stored, and neither makes nor trusts a node's copy."""
+        """Check the files as they are stored, without making or trusting a node's copy."""
         if storage.is_local(self.url):
             self.check(files)
             return
@@ -104,6 +111,7 @@ class Checkpoint:
                 self._compare(name)
 
     def tokenizer(self) -> Tokenizer | None:
+        """Read the tokenizer. Only a masked LM that was trained on rows of ids may have none."""
         if not self.state.tokenizer:
             return None
         url = f"{self.url}/{TOKENIZER}"
@@ -115,7 +123,7 @@ class Checkpoint:
         return Tokenizer(definition=definition, **self.state.tokenizer)
 
     def digest(self) -> str:
-        """Of its weights."""
+        """Give a hash that stands for the weights."""
         hashes = [
             self.state.checksums.get(name) or _sha256(f"{self.url}/{name}")
             for name in self._names([MODEL])
@@ -123,24 +131,25 @@ class Checkpoint:
         return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
     def model(self, device: torch.device) -> LanguageModel:
+        """Load the whole model, in fp32."""
         return self.architecture.from_weights(dict(self._tensors(MODEL))).to(device)
 
     def weight_names(self) -> set[str]:
         return set(self._tensor_shards(MODEL)[0].keys())
 
     def weights(self, shares: int) -> Iterator[tuple[str, torch.Tensor]]:
-        """The model's tensors by name. They come one at a time, however many `shares` there are."""
+        """Yield the model's tensors by name, one at a time, however many `shares` there are."""
         if self.weight_names() <= self.architecture.empty().state_dict().keys():
             return self._tensors(MODEL)
         # transformers has renamed some since, and only its loader knows how.
         return iter(self.model(torch.device("cpu")).state_dict().items())
 
     def moments(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The optimizer's tensors by name."""
+        """Yield the optimizer's tensors by name."""
         return self._tensors(OPTIMIZER)
 
     def _tensors(self, file: str) -> Iterator[tuple[str, torch.Tensor]]:
-        """One at a time, so that a worker never holds more than its share and one whole."""
+        """Yield a file's tensors one at a time, so that a worker never holds them all."""
         tensor_shards = self._tensor_shards(file)
         keys = [set(tensor_shard.keys()) for tensor_shard in tensor_shards]
         for key in sorted(keys[0]):
@@ -160,7 +169,7 @@ class Checkpoint:
 
     @contextmanager
     def _tensor_file(self, name: str) -> Iterator[str]:
-        """The file's path on this node, once it has passed its checksum."""
+        """Give the file's path on this node, once it has passed its checksum."""
         url = f"{self.url}/{name}"
         with _reading(url):
             if storage.is_local(url):
@@ -174,7 +183,10 @@ class Checkpoint:
 
     @cached_property
     def _cache(self) -> NodeCache:
-        """It holds the whole checkpoint, so that no file goes between its check and its use."""
+        """This node's copies.
+
+        They have room for the whole checkpoint, so none goes after its check.
+        """
         size = sum(file.size for file in storage.walk(self.url).values())
         return NodeCache(node_folder("checkpoints"), max(size, _CACHE_BYTES))
 

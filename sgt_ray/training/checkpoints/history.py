@@ -28,9 +28,12 @@ class Entry(NamedTuple):
     step: int
     url: str
     is_marked: bool
-    """A resumed run found it damaged. A mark spares a move, which in S3 would be a copy."""
+    """Whether a resumed run found it damaged. A mark spares a move, which in S3 would be a copy."""
     is_unfinished: bool
-    """In S3, state.json arrives last. On a disk, the whole folder appears by one rename."""
+    """Whether its upload was cut off.
+
+    In S3, state.json arrives last. On a disk, all appears at once.
+    """
 
 
 def url_of(output: str, step: int) -> str:
@@ -38,7 +41,7 @@ def url_of(output: str, step: int) -> str:
 
 
 def _folders(output: str) -> dict[str, dict[str, int]]:
-    """The size of each file, in each folder that is named like a checkpoint."""
+    """Give the size of each file, in each folder that is named like a checkpoint."""
     folders: dict[str, dict[str, int]] = defaultdict(dict)
     files = {} if os.path.isfile(output) else storage.walk(f"{output}/checkpoints")
     for path, file in files.items():
@@ -48,6 +51,7 @@ def _folders(output: str) -> dict[str, dict[str, int]]:
 
 
 def _own_files(url: str, folders: Mapping[str, Mapping[str, int]]) -> list[str]:
+    """List the files of a checkpoint's folder that sgt-ray wrote."""
     if LIST not in folders[url]:
         names = files_without_a_list(url, folders, storage.read)
     else:
@@ -60,7 +64,7 @@ def _step_of(url: str) -> int:
 
 
 def entries(output: str) -> list[Entry]:
-    """Every checkpoint of ours, newest first."""
+    """List every checkpoint of ours in a run's output, newest first."""
     folders = _folders(output)
     found = (
         Entry(
@@ -77,12 +81,12 @@ def entries(output: str) -> list[Entry]:
 
 
 def usable(output: str) -> list[str]:
-    """Those that are not known to be damaged or unfinished, newest first."""
+    """List the URLs of the checkpoints not known to be damaged or unfinished, newest first."""
     return [entry.url for entry in entries(output) if not (entry.is_marked or entry.is_unfinished)]
 
 
 def added_stages(output: str) -> list[tuple[int, int]]:
-    """The newest readable state's, for those who would not load torch to trace a step."""
+    """Read the newest state's `added_stages`, without the torch that `State` would import."""
     for url in usable(output):
         with suppress(FileNotFoundError, ValueError):
             return json.loads(storage.read(f"{url}/{STATE}")).get("gains", [])

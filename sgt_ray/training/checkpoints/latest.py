@@ -1,4 +1,4 @@
-"""Choosing the newest sound checkpoint, the same on every rank."""
+"""Finding a run's latest sound checkpoint, the same on every rank."""
 
 import os
 import socket
@@ -19,14 +19,17 @@ from sgt_ray.training.distributed.ranks import from_each_rank
 
 @dataclass(frozen=True)
 class Latest:
+    """The latest is a run's newest sound checkpoint, with the faults of any that are newer."""
+
     checkpoint: Checkpoint | None
     """None if the run has finished no checkpoint yet."""
     faults: dict[str, str]
     """What is wrong with each of the newer checkpoints, by its URL."""
     was_marked: bool = False
+    """Whether an earlier start had found it damaged, and its files were restored since."""
 
     def record(self) -> None:
-        """For a run that goes on from here, so that its pruning knows which are sound."""
+        """Mark the damaged checkpoints as such, so that the run's pruning knows which are sound."""
         if self.checkpoint:
             history.mark(self.faults)
             if self.was_marked:
@@ -34,7 +37,10 @@ class Latest:
 
 
 def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Latest:
-    """The newest checkpoint whose state and `files` are sound. All `world` ranks must call it."""
+    """Find the newest checkpoint whose state and `files` are sound.
+
+    All `world` ranks must call it.
+    """
     entries = from_each_rank(history.entries(output), world)[0]
     faults = {}
     # Marked ones come last, in case their files have been restored.
@@ -63,7 +69,10 @@ def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Latest:
 def open_newest(
     where: str | os.PathLike[str], files: Sequence[str], world: int = 1
 ) -> tuple[Checkpoint, list[str]]:
-    """A checkpoint's own folder, or the newest sound one of a run's output, and what to say."""
+    """Open a checkpoint's own folder, or the newest sound one of a run's output.
+
+    It also gives notes on the damaged ones that were passed over.
+    """
     url = as_url(where)
     found = newest_sound(url, files, world)
     if not found.checkpoint:
@@ -75,7 +84,7 @@ def open_newest(
 def open_final(
     where: str | os.PathLike[str], files: Sequence[str], world: int = 1
 ) -> tuple[Checkpoint, list[str]]:
-    """Like `open_newest`, but a run's output stands only for the checkpoint at which it ended."""
+    """Open a checkpoint as `open_newest` does, but refuse the output of an unfinished run."""
     checkpoint, notes = open_newest(where, files, world)
     if checkpoint.url != as_url(where) and not checkpoint.state.is_final:
         refusal = (
@@ -88,7 +97,10 @@ def open_final(
 
 
 def final_checkpoints(output: str) -> dict[int, Checkpoint]:
-    """The checkpoints at which the run has ended before, by step. Only their states are checked."""
+    """Give the checkpoints at which the run has ended before, by step.
+
+    Only their states are checked.
+    """
     found = []
     for entry in history.entries(output):
         with suppress(Damaged):
@@ -99,7 +111,10 @@ def final_checkpoints(output: str) -> dict[int, Checkpoint]:
 def _checked(
     url: str, files: Sequence[str], world: int, entry: history.Entry | None = None
 ) -> Checkpoint:
-    """One rank hashes a shared disk's files. From S3 each node has copies, so one on each does."""
+    """Open a checkpoint and check its files, or raise the same error on every rank.
+
+    One rank hashes a shared disk's files. From S3 each node has copies, so one on each does.
+    """
     places = from_each_rank("" if storage.is_local(url) else socket.gethostname(), world)
     rank = dist.get_rank() if world > 1 else 0
     error = None

@@ -29,7 +29,7 @@ Pieces = Sequence[bytes | memoryview]
 
 
 class Saver:
-    """A saver copies this rank's share of a checkpoint to host memory, and a thread writes it.
+    """A saver writes a run's checkpoints in the background, each rank its share of the tensors.
 
     On a disk the files grow in a staging folder, which is renamed. To S3 they go straight from
     memory, and state.json last.
@@ -52,7 +52,12 @@ class Saver:
         self._staging = Path(config.output, ".sgt-partial")
 
     def save(self, state: State, weights: Tensors, moments: Tensors) -> None:
-        """Every rank calls it. It waits for the checkpoint before, if that is still under way."""
+        """Copy the tensors to host memory, and start a thread that writes them.
+
+        Every rank calls it.
+
+        It first waits for the checkpoint before, if that is still under way.
+        """
         self.wait()
         files: dict[str, Pieces] = {}
         for name, tensors in {MODEL: weights, OPTIMIZER: moments}.items():
@@ -68,7 +73,7 @@ class Saver:
         return bool(self._pending and self._pending.done() and self._pending.exception())
 
     def wait(self) -> None:
-        """Until the last checkpoint is written. Raises what kept it from that."""
+        """Wait until the last checkpoint is written, and raise whatever kept it from that."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
@@ -88,7 +93,7 @@ class Saver:
                 shutil.rmtree(self._staging, ignore_errors=True)
 
     def _together(self, action: Callable[[], T]) -> list[T]:
-        """Each rank's result. If one fails, all raise its error, and none is left waiting."""
+        """Run `action` on every rank, and give the results. If one fails, all raise its error."""
         outcome: T | Exception
         try:
             with explaining_os_errors():
@@ -103,6 +108,7 @@ class Saver:
         return results
 
     def _begin(self, folder: str, step: int) -> None:
+        """Clear the folder, and write the list of the files that are to come."""
         if self._is_local:
             shutil.rmtree(self._staging, ignore_errors=True)
         else:
@@ -113,11 +119,12 @@ class Saver:
         storage.write(f"{folder}/{LIST}", listed.encode(), durable=True)
 
     def _make_room(self, step: int) -> None:
-        """There may be a damaged or unfinished checkpoint of the same step."""
+        """Remove any damaged or unfinished checkpoint of the same step."""
         history.refuse_others_files(self._config.output, range(step, step + 1))
         history.remove(self._config.output, step)
 
     def _commit(self, folder: str, state: State) -> None:
+        """Write state.json, which completes the checkpoint, and prune the older ones."""
         self._before_commit()
         storage.write(f"{folder}/{STATE}", state.to_bytes(), durable=True)
         if self._is_local:
@@ -142,7 +149,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _write_files(folder: str, files: dict[str, Pieces]) -> dict[str, str]:
-    """Write them side by side, and give their checksums."""
+    """Write the files side by side, and give their checksums."""
     writes = {
         name: started(partial(_write_file, f"{folder}/{name}", files[name])) for name in files
     }

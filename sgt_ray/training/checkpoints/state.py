@@ -20,7 +20,7 @@ _STATE_CHECKSUM = "state_checksum"
 
 
 class Damaged(SgtError):
-    """Its arguments are the file's URL, and what is wrong with the file."""
+    """This error says that a checkpoint's file is damaged. It takes the URL, and what is wrong."""
 
     @property
     def fault(self) -> str:
@@ -63,7 +63,7 @@ class Change(BaseModel):
 
 
 class ServedData(BaseModel):
-    """This is all that it takes to find the tokens of a build that a run has trained on."""
+    """Served data is the part of a build that one run trained on, by its batches' order."""
 
     model_config = ConfigDict(populate_by_name=True)
 
@@ -77,7 +77,7 @@ class ServedData(BaseModel):
 
 
 class State(BaseModel):
-    """The state is all that a checkpoint holds besides its tensors and its tokenizer."""
+    """The state is a checkpoint's state.json: all of it but the tensors and the tokenizer."""
 
     model_config = ConfigDict(populate_by_name=True)
 
@@ -87,9 +87,11 @@ class State(BaseModel):
     architecture: _StoredArchitecture = _stored_as("shape")
     config: dict[str, Any]
     data_fingerprint: str
+    """The fingerprint of all the run's data."""
     stage_fingerprints: list[str] = []
+    """For each stage, the fingerprint of its data and that of the stages before it."""
     added_stages: list[tuple[int, int]] = _stored_as("gains", default=[])
-    """See `StagedOrder`."""
+    """The number and first step of each stage that was added after the run's first epoch."""
     held_out: str | None = None
     """The id of a val split that neither this run nor one that it started from has trained on."""
     longest_seq_len: int = 0
@@ -110,7 +112,7 @@ class State(BaseModel):
     """The fields of a `Tokenizer`, but for its definition, which is in tokenizer.json."""
     metrics: dict[str, float]
     tensor_shards: int = _stored_as("shards", default=1)
-    """How many workers wrote a share of the tensors."""
+    """Among how many files, one for each worker, the tensors' rows are divided."""
     checksums: dict[str, str] = {}
     """The SHA-256 of each other file. A file that has none is only checked for being whole."""
 
@@ -121,6 +123,7 @@ class State(BaseModel):
 
     @property
     def is_final(self) -> bool:
+        """Whether the run ended at this step."""
         return self.step == self.planned_steps
 
     @property
@@ -134,6 +137,7 @@ class State(BaseModel):
 
     @classmethod
     def read(cls, folder: str) -> Self:
+        """Read and check a folder's state.json, and upgrade one of an earlier version."""
         url = f"{folder}/{STATE}"
         content = storage.read(url)
         try:

@@ -21,12 +21,12 @@ _DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-"""In the file's order, widest first, which keeps each tensor aligned."""
+"""The names of the dtypes, in the file's order: widest first, which keeps each tensor aligned."""
 _PIECE_BYTES = 4 << 20
 
 
 def pieces_of(tensors: Mapping[str, torch.Tensor]) -> list[memoryview]:
-    """The file's bytes. They are views of the tensors, which must be contiguous and on the CPU."""
+    """Give the file's bytes, as views of the tensors, which must be contiguous and on the CPU."""
     names = sorted(tensors, key=lambda name: (list(_DTYPES).index(tensors[name].dtype), name))
     ends = accumulate(tensors[name].nbytes for name in names)
     entries = {

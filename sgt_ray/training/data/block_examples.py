@@ -18,7 +18,7 @@ from sgt_ray.training.data.loader import BlockLoader
 
 
 class BlockExamples:
-    """These `Examples` are consecutive tokens of the blocks, in `BlockLoader`'s order.
+    """Block examples are sequences of consecutive tokens from a build, in `BlockLoader`'s order.
 
     Each has `seq_len` tokens, and `shift` more for the labels that lie ahead of the inputs.
     """
@@ -44,7 +44,7 @@ class BlockExamples:
         self.longest = self.longest_trained = config.seq_len + shift
 
     def tokenizer(self, base_tokenizer: Tokenizer | None) -> Tokenizer:
-        """The blocks' tokenizer, with any chat template and special tokens that the model's has."""
+        """Give the blocks' tokenizer, with the base's chat template and special tokens."""
         own = self._blocks.tokenizer()
         if not (base_tokenizer and base_tokenizer.config):
             return own

@@ -15,7 +15,7 @@ from sgt_ray.errors import SgtError
 
 
 class BlockDataset(Dataset):
-    """Each item is `seq_len` consecutive tokens, as `input_ids` and again as `labels`.
+    """A block dataset serves `seq_len` consecutive tokens an item, as `input_ids` and as `labels`.
 
     The labels are not shifted, because a transformers model does that. No item crosses from one
     stage into the next, and `stage` names the one to serve where there are several.

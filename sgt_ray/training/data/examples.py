@@ -13,25 +13,25 @@ class Example(NamedTuple):
 
     ids: np.ndarray
     is_target: np.ndarray | None = None
-    """For fine-tuning: which of the ids belong to an answer."""
+    """Which of the ids belong to an answer. Only fine-tuning has this."""
     sources: np.ndarray | None = None
-    """For a val split: the number of the source behind each label."""
+    """The number of the source behind each label. Only a val split has this."""
     starts: np.ndarray | None = None
-    """Where several conversations are packed: which of the ids is the first of one."""
+    """Which of the ids is the first of a conversation, where several are packed together."""
 
 
 class StageSteps(NamedTuple):
-    """This is a stage of the data, as a run meets it."""
+    """A stage's steps say when a run reads one stage of its data."""
 
     name: str
     fingerprint: str
-    """Of its data, and that of the stages before it."""
+    """A hash of the stage's data, and of that of the stages before it."""
     steps: range
-    """Those that serve it for the first time."""
+    """The steps that serve the stage for the first time."""
 
 
 class Examples(Protocol):
-    """A run's examples come in an order that depends only on the data, the config and the step."""
+    """Examples are a run's data, whose order depends only on the data, config and step."""
 
     stages: list[StageSteps]
     """Data without stages has one, which has no name."""
@@ -41,13 +41,13 @@ class Examples(Protocol):
     longest: int
     """The most ids in an example. Where several are packed together, each counts alone."""
     longest_trained: int
-    """The same, without those that are held out."""
+    """The most ids in an example that is not held out."""
 
     def of_step(self, step: int) -> list[Example]:
-        """This rank's examples. There is always one, though it may be empty."""
+        """Give this rank's examples of a step. There is always one, though it may be empty."""
 
     def describe(self, step: int) -> str:
-        """Where a step's examples are, for a person."""
+        """Tell a person where to find a step's examples."""
 
     @property
     def held_out(self) -> Sequence[Example]:

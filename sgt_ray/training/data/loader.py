@@ -36,6 +36,7 @@ _HAS_WORKERS, _LOADED_STEP = 0, 1
 
 
 def rank_rows(global_batch: int, rank: int, world_size: int) -> slice:
+    """Give the rows of a global batch that belong to one rank."""
     if not 0 <= rank < world_size:
         raise SgtError(f"rank is {rank}, but must be from 0 to world_size - 1, {world_size - 1}.")
     if global_batch % world_size:
@@ -48,7 +49,7 @@ def rank_rows(global_batch: int, rank: int, world_size: int) -> slice:
 
 
 def prefetched(make: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Iterator[T]:
-    """`map(make, steps)`, with a thread that stays some steps ahead."""
+    """Yield `make(step)` for each step, from a thread that stays some steps ahead."""
     thread = ThreadPoolExecutor(1)
     coming: deque[Future[T]] = deque()
     try:
@@ -64,14 +65,14 @@ def prefetched(make: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -
 def on_this_node(
     blocks: Blocks, folder: str | os.PathLike[str] | None = None, size: int = _CACHE_BYTES
 ) -> Blocks:
-    """The same blocks, read through copies in a node's cache if they are remote."""
+    """Give the same blocks, read through copies in a node's cache if they are remote."""
     if storage.is_local(blocks.output):
         return blocks
     return CachedBlocks(blocks, NodeCache(folder or node_folder("blocks"), size))
 
 
 def _fingerprint_of(tokens: np.ndarray) -> str:
-    """It reads all of them, a piece at a time. Their dtype does not count."""
+    """Hash all of an array's tokens, a piece at a time. Their dtype does not count."""
     digest = xxhash.xxh3_128()
     for start in range(0, len(tokens), _TOKENS_AT_A_TIME):
         digest.update(np.ascontiguousarray(tokens[start : start + _TOKENS_AT_A_TIME], "<u4").data)
@@ -79,11 +80,11 @@ def _fingerprint_of(tokens: np.ndarray) -> str:
 
 
 class BlockLoader(IterableDataset):
-    """Yields `(inputs, labels)`: int64 tensors `[global_batch / world_size, seq_len]`.
+    """A block loader yields `(inputs, labels)`, as int64 `[global_batch / world_size, seq_len]`.
 
-    The global batch of a step depends only on the blocks, `seq_len`, `global_batch`, `seed` and
-    the step. So `start_step` resumes exactly, at no cost, and on any number of ranks. Iteration
-    goes through the stages in order, and on through epochs until `stop_step`, or for ever. In a
+    The global batch of a step depends only on the blocks, `seq_len`, `global_batch`, `seed` and the
+    step. So `start_step` resumes exactly, at no cost, and on any number of ranks. Iteration goes
+    through the stages in order, and on through epochs until `stop_step`, or for ever. In a
     `DataLoader` with `batch_size=None`, the workers take the steps in turn.
 
     `rank` and `world_size` are by default those of the `torch.distributed` process group, or else
@@ -131,7 +132,10 @@ class BlockLoader(IterableDataset):
         self._follows_main = True
 
     def _rows(self) -> slice:
-        """This rank's rows of a global batch. The group may have been made after the loader."""
+        """Give this rank's rows of a global batch.
+
+        The group may have been made after the loader.
+        """
         if dist.is_initialized():
             self._group = rank_and_world()
         rank, world_size = self._given
@@ -151,13 +155,13 @@ class BlockLoader(IterableDataset):
 
     @cached_property
     def fingerprints(self) -> list[str]:
-        """For each stage, of its data and that of the stages before it."""
+        """For each stage, a hash of its data and of that of the stages before it."""
         if not isinstance(blocks := self._tokens, Blocks):
             return [_fingerprint_of(blocks)]
         return [fingerprint(blocks.entries[: stage.blocks.stop]) for stage in blocks.stages]
 
     def set_added_stages(self, added_stages: Sequence[tuple[int, int]]) -> None:
-        """See `StagedOrder`."""
+        """Set the order. `StagedOrder` explains `added_stages`."""
         self._added_stages = [(count, step) for count, step in added_stages]
         settings = self.seq_len, self._settings["global_batch"], self._settings["seed"]
         if isinstance(self._tokens, Blocks):
@@ -185,7 +189,7 @@ class BlockLoader(IterableDataset):
             yield batch
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """The place after the last batch that was served, or after `step` steps."""
+        """Give the place after the last batch that was served, or after `step` steps."""
         if step is None and self._shared[_HAS_WORKERS] and not get_worker_info():
             raise SgtError(
                 "A DataLoader's workers read ahead in copies of this loader, so it cannot know how "
@@ -225,10 +229,11 @@ class BlockLoader(IterableDataset):
             self._shared[_HAS_WORKERS], self._shared[_LOADED_STEP] = 0, step
 
     def positions(self, step: int) -> np.ndarray:
-        """Where this rank's sequences of a step start in the stream."""
+        """Give the places in the stream at which this rank's sequences of a step start."""
         return self.order.starts(step)[self._rows()]
 
     def batch(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Give this rank's inputs and labels of a step."""
         rows, pin = self.sequences(step), not get_worker_info() and torch.cuda.is_available()
         inputs, labels = (
             torch.empty((len(rows), self.seq_len), dtype=torch.int64, pin_memory=pin)
@@ -239,7 +244,7 @@ class BlockLoader(IterableDataset):
         return inputs, labels
 
     def sequences(self, step: int) -> np.ndarray:
-        """This rank's rows of `seq_len + 1` tokens."""
+        """Give this rank's rows of a step, each of `seq_len + 1` tokens."""
         starts, width, bounds = self.positions(step), self.seq_len + 1, self._bounds
         rows = np.empty((len(starts), width), self._tokens.dtype)
         numbers = bounds.searchsorted(starts, "right") - 1

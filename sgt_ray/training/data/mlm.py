@@ -15,7 +15,7 @@ _MAX_WORKERS = 1024
 
 
 class MLMCollator:
-    """A DataLoader `collate_fn`: rows of ids to `(inputs, labels)`.
+    """An MLM collator masks rows of ids, as a DataLoader's `collate_fn`, into `(inputs, labels)`.
 
     It selects `mask_prob` of the ordinary tokens. Of those, 80% become `mask_id`, 10% a random
     ordinary token, and 10% stay. Labels hold the original id there, and -100 elsewhere. Short rows
@@ -63,7 +63,7 @@ class MLMCollator:
         return torch.from_numpy(inputs), torch.from_numpy(labels)
 
     def mask(self, ids: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs and labels, as a pure function of one uniform draw for each token."""
+        """Give the inputs and the labels, as a pure function of one uniform draw for each token."""
         if ids.size and not 0 <= ids.min() <= ids.max() < len(self._is_ordinary):
             raise SgtError(
                 f"The rows hold ids from {ids.min()} to {ids.max()}, outside the vocabulary of "

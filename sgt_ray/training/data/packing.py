@@ -39,7 +39,7 @@ def pack(lengths: Sequence[int], order: Iterable[int], size: int) -> list[list[i
 
 
 def joined(examples: Sequence[Example]) -> Example:
-    """One after the other. None has to predict the first token of the next."""
+    """Join examples into one, in which none has to predict the first token of the next."""
     starts = np.concatenate([np.arange(len(example.ids)) == 0 for example in examples])
     is_target = np.concatenate([np.asarray(example.is_target) for example in examples])
     ids = np.concatenate([example.ids for example in examples])

@@ -21,16 +21,16 @@ _PYTHON_NOTATION = re.compile(r"[\[{]+'")
 
 @dataclass
 class RowCounts:
-    """These say what became of a file's rows."""
+    """Row counts say how many of a file's rows were read, cut and dropped."""
 
     rows: int = 0
     cut: int = 0
     dropped: int = 0
-    """Rows without a target."""
+    """The rows that have no target."""
     out_of_reach: int = 0
-    """Those among them whose first answer starts past the end, or whose prompt is over its cap."""
+    """The dropped rows whose first answer starts past the end, or whose prompt is over its cap."""
     unwanted: int = 0
-    """Those among them that say themselves that they are not to be learnt."""
+    """The dropped rows that say themselves that they are not to be learnt."""
 
     def __str__(self) -> str:
         reasons = {
@@ -45,7 +45,7 @@ class RowCounts:
 
 
 def lost_rows(counts: RowCounts, name: str, mend: str) -> Iterator[Refusal]:
-    """`mend` says how all rows would fit."""
+    """Refuse a file that loses too many rows. `mend` says how all rows would fit."""
     wanted = counts.rows - counts.unwanted
     if (lost := counts.cut + counts.out_of_reach) > _MOST_CUT * wanted:
         danger = (
@@ -60,7 +60,7 @@ def lost_rows(counts: RowCounts, name: str, mend: str) -> Iterator[Refusal]:
 
 
 class ContentCheck:
-    """Doubts are gathered from the rows that are taught, and end as refusals."""
+    """A content check looks, over all taught rows, for content that is left out or ambiguous."""
 
     def __init__(self, name: str) -> None:
         self._name, self._rows = name, 0
@@ -71,6 +71,7 @@ class ContentCheck:
         self._without_prompt = 0
 
     def add(self, row: Row, conversation: Conversation, left_out: list[str]) -> None:
+        """Note one row. `left_out` names the parts of it that its encoding does not write."""
         self._rows += 1
         for part in {*left_out, *(f"the column {name!r}" for name in conversation.lost)}:
             self._lost[part].append(row.place)
@@ -86,6 +87,7 @@ class ContentCheck:
             self._with_lists.append(row.place)
 
     def refusals(self, encoder: Encoder) -> Iterator[Refusal]:
+        """Yield what speaks against training on the rows that were added."""
         for part, places in sorted(self._lost.items()):
             yield Refusal(
                 "unused_content",

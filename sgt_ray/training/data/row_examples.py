@@ -33,10 +33,10 @@ _DOUBTS = {
 
 
 class RowExamples:
-    """These `Examples` are what `read` makes of the config's files, and are held in memory.
+    """Row examples are what `read` makes of the config's files of rows, all held in memory.
 
-    Examples of like length go into one batch, so that little of it is padding. With `sft.pack`,
-    a sequence holds several, and the same ones in every epoch.
+    Examples of like length go into one batch, so that little of it is padding. With `sft.pack`, a
+    sequence holds several, and the same ones in every epoch.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class RowExamples:
         return sequences
 
     def _unseen(self, examples: list[Example]) -> list[Example]:
-        """Those to validate on. Which they are does not depend on their order in the file."""
+        """Choose the held-out examples that are not trained on, whatever their order."""
         config, trained = self._config, set(map(_hash, self._examples))
         name = name_of(paths_in(config.validation_data))
         unseen = [example for example in examples if _hash(example) not in trained]
@@ -118,6 +118,7 @@ class RowExamples:
         return rows[first : first + size]
 
     def _order_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Give an epoch's order of sequences, with like lengths together, and of batches."""
         rows = permutation(len(self._lengths), 0, epoch, self._config.seed)
         pools = np.arange(len(rows)) // (self._config.global_batch * _SORTED_BATCHES)
         rows = rows[np.lexsort([self._lengths[rows], pools])]
@@ -137,7 +138,7 @@ def _fingerprint(examples: list[Example]) -> str:
 
 
 class _RowFiles(NamedTuple):
-    """These are the URLs of a run's files, and what to tell the user of any that are left out."""
+    """Row files are the URLs that a run reads, with notes on the files that it leaves out."""
 
     trained: list[str]
     held_out: list[str]
@@ -145,6 +146,7 @@ class _RowFiles(NamedTuple):
 
 
 def _find_row_files(config: TrainConfig) -> _RowFiles:
+    """List the files that `data` and `validation_data` lead to."""
     listing, held_out = list_files(paths_in(config.data), "data", is_trained_on=True), []
     if paths := paths_in(config.validation_data):
         held_out = [file.url for file in list_files(paths, "validation_data").files]

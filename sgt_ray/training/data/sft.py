@@ -24,12 +24,12 @@ from sgt_ray.training.data.row_checks import ContentCheck, RowCounts, lost_rows
 
 
 class SFTDataset(Dataset):
-    """Items are `(X, Y, loss_mask)`, each `max_length - 1` long.
+    """An SFT dataset serves fine-tuning rows as `(X, Y, loss_mask)`, each `max_length - 1` long.
 
     A row becomes prompt + BOS + answer + EOS + padding. X is that without its last token, and Y
-    without its first. `loss_mask` is 1 where Y is an answer token or the closing EOS. A
-    `template` such as "<USER>{prompt}<ASSISTANT>" takes the place of BOS. A prompt or an answer
-    may be a list of ids instead of text.
+    without its first. `loss_mask` is 1 where Y is an answer token or the closing EOS. A `template`
+    such as "<USER>{prompt}<ASSISTANT>" takes the place of BOS. A prompt or an answer may be a list
+    of ids instead of text.
 
     With `chat_template` (auto, chatml or a .jinja file), a row becomes the ids of transformers'
     `apply_chat_template`, and `loss_mask` is 1 in each assistant's turn, up to its end token.
@@ -100,7 +100,7 @@ class SFTDataset(Dataset):
         encode: Callable[[Conversation], tuple[Encoded, bool]],
         encoder: Encoder,
     ) -> list[str]:
-        """Gives the columns that are not used, and that are not known to hold content."""
+        """Encode and keep the rows. Give the unused columns that are not known to hold content."""
         unused: dict[str, None] = {}
         check = ContentCheck(self._name)
         for row in rows:
@@ -152,7 +152,10 @@ class SFTDataset(Dataset):
         return partial(encode_plainly, template, self.eos_id, self._caps)
 
     def _keep(self, ids: np.ndarray, is_target: np.ndarray, is_capped: bool) -> None:
-        """A row loses only its end, so no answer follows a question that was cut."""
+        """Keep, cut or drop one row.
+
+        A row loses only its end, so no answer follows a question that was cut.
+        """
         length = int(np.flatnonzero(is_target).max(initial=-1)) + 1
         self._longest = max(self._longest, length)
         is_cut = is_capped or length > self.max_length

@@ -14,7 +14,7 @@ from sgt_ray.training.models.parameters import names_by_layer, place
 
 
 class DdpWeights(Weights):
-    """Every rank has all these weights. The model computes with a copy that is cast once a step.
+    """DDP weights are whole on every rank. The model computes with a copy that is cast once a step.
 
     Each gradient is added to an fp32 sum as soon as the backward pass has made it. A layer's sums
     lie in one bucket, which the ranks add up while the last backward pass goes on below it. torch's
@@ -32,7 +32,7 @@ class DdpWeights(Weights):
         self._rank, self._world = rank_and_world()
         self._sums: dict[str, Tensor] = {}
         self._buckets: list[tuple[set[str], Tensor]] = []
-        """In the order of the backward pass, each with the names of its weights."""
+        """The buckets in the order of the backward pass, each with the names of its weights."""
         trained = self.trained
         for names in reversed(names_by_layer(model)):
             if own := [name for name in names if name in trained]:
@@ -40,7 +40,7 @@ class DdpWeights(Weights):
         self._used: set[str] = set()
         """The weights that have had a gradient in this step."""
         self._arrived: set[str] = set()
-        """Those that have had one from this micro-batch."""
+        """The weights that have had a gradient from this micro-batch."""
         self._is_last = False
         self._sent: list[dist.Work] = []
 
@@ -54,6 +54,7 @@ class DdpWeights(Weights):
         self._buckets.append((set(names), bucket))
 
     def _add(self, name: str, copy: Tensor) -> None:
+        """Move a weight's new gradient into its fp32 sum. The backward pass calls this."""
         assert copy.grad is not None
         self._sums[name].add_(copy.grad)
         copy.grad = None
@@ -63,7 +64,7 @@ class DdpWeights(Weights):
             self._send(only_if_full=True)
 
     def _send(self, only_if_full: bool) -> None:
-        """Every rank sends the buckets in the same order, whichever weights it has used."""
+        """Start adding up the buckets over the ranks, in the same order on every rank."""
         if self._world == 1:
             return
         for names, bucket in self._buckets[len(self._sent) :]:
@@ -72,14 +73,14 @@ class DdpWeights(Weights):
             self._sent.append(dist.all_reduce(bucket, async_op=True))
 
     def finish_loading(self) -> None:
-        """Another CPU, or another torch, may have drawn other weights. Rank 0's count."""
+        """Give every rank the weights of rank 0. Another CPU or torch may have drawn other ones."""
         if self._world > 1:
             for weight in self.master.values():
                 dist.broadcast(weight, 0)
         self._cast(self.master)
 
     def keep_gathered(self) -> None:
-        """It always does."""
+        """Do nothing, since every rank always has the whole model."""
 
     def before_micro_batch(self, is_last: bool) -> None:
         self._is_last = is_last

@@ -14,7 +14,7 @@ from sgt_ray.training.models.parameters import place
 
 
 class FsdpWeights(Weights):
-    """Each rank has some rows of these weights, and FSDP2 gathers a layer to run it.
+    """FSDP weights are divided among the ranks by rows, and FSDP2 gathers a layer to run it.
 
     At first every micro-batch gathers each layer twice and reduces its gradients once. After
     `keep_gathered`, a whole step gathers and reduces once.
@@ -51,7 +51,7 @@ class FsdpWeights(Weights):
         return own + [filler] * (int(most) - len(own))
 
     def finish_loading(self) -> None:
-        """Each row has one owner, from which it is gathered."""
+        """Do nothing, since each row has one owner, from which it is gathered."""
 
     def keep_gathered(self) -> None:
         self._keeps_gathered = True
@@ -62,10 +62,10 @@ class FsdpWeights(Weights):
         self._root.set_reshard_after_backward(is_last or not self._keeps_gathered)
 
     def finish_gradients(self) -> None:
-        """The last backward pass has done it."""
+        """Do nothing, since the last backward pass has reduced them."""
 
     def refresh(self) -> None:
-        """The next gathering casts them."""
+        """Do nothing, since the next gathering casts the master weights."""
 
     def zero_gradients(self) -> None:
         for weight in self.master.values():

@@ -18,14 +18,17 @@ _SETTING = "GLOO_SOCKET_IFNAME"
 
 @lru_cache(1)
 def patient_groups(default_group: object) -> list[Any]:
-    """One for the main thread, and one for the saver's, whose messages must not mix with those."""
+    """Make two groups without a timeout: one for the main thread, and one for the saver's."""
     with _on_the_ranks_network():
         return [dist.new_group(backend="gloo", timeout=_FOR_EVER) for _ in range(2)]
 
 
 @contextmanager
 def _on_the_ranks_network() -> Iterator[None]:
-    """Left alone, Gloo takes the address of the host's name, which is often loopback."""
+    """Have Gloo use the interface that reaches the other ranks.
+
+    Left alone, Gloo takes the address of the host's name, which is often loopback.
+    """
     name = None if _SETTING in os.environ else interface_to(os.environ.get("MASTER_ADDR"))
     if name:
         os.environ[_SETTING] = name
@@ -37,7 +40,7 @@ def _on_the_ranks_network() -> Iterator[None]:
 
 
 def interface_to(master: str | None) -> str | None:
-    """The network interface through which this node reaches the first rank's, and is reached."""
+    """Name the network interface through which this node and the first rank's meet."""
     if not master:
         return None
     own = _own_address(master)

@@ -12,16 +12,19 @@ T = TypeVar("T")
 
 
 def rank_and_world() -> tuple[int, int]:
+    """Give this process's number among those that train together, and how many they are."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def sum_over_ranks(values: Tensor) -> Tensor:
+    """Add up a tensor over all ranks, in place."""
     if dist.is_initialized():
         dist.all_reduce(values)
     return values
 
 
 def highest_of_ranks(numbers: list[int], device: torch.device) -> list[int]:
+    """Give, for each of the numbers, the highest that any rank has."""
     if rank_and_world()[1] == 1:
         return numbers
     values = torch.tensor(numbers, dtype=torch.int32, device=device)
@@ -30,7 +33,10 @@ def highest_of_ranks(numbers: list[int], device: torch.device) -> list[int]:
 
 
 def from_each_rank(value: T, world: int, in_background: bool = False) -> list[T]:
-    """No timeout ends this wait, so a rank may first take hours over a download."""
+    """Gather every rank's `value`.
+
+    No timeout ends this wait, so a rank may first take hours over a download.
+    """
     values: list[Any] = [value] * world
     if world > 1:
         main, background = patient_groups(dist.group.WORLD)
@@ -39,20 +45,25 @@ def from_each_rank(value: T, world: int, in_background: bool = False) -> list[T]
 
 
 def wait_for_all() -> None:
-    """Call it after work of unknown length, so that no collective of the model times out."""
+    """Wait for every rank, however long it takes, so that no later collective times out."""
     from_each_rank(None, rank_and_world()[1])
 
 
 def is_fsdp_sharded(tensor: Tensor) -> bool:
+    """Tell whether FSDP has divided this tensor's rows among the ranks."""
     return hasattr(tensor, "to_local")
 
 
 def own_rows(tensor: Any) -> Tensor:
+    """Give the rows of a tensor that this rank holds: all, unless FSDP divided it."""
     return (tensor.to_local() if is_fsdp_sharded(tensor) else tensor).detach()
 
 
 def share_of(tensor: Tensor) -> Tensor | None:
-    """The rows that this rank saves. Rank 0 saves all of a small tensor that every rank has."""
+    """Give the rows that this rank saves.
+
+    Rank 0 saves all of a small tensor that every rank has.
+    """
     rank, world = rank_and_world()
     if is_fsdp_sharded(tensor):
         return own_rows(tensor)
@@ -62,7 +73,7 @@ def share_of(tensor: Tensor) -> Tensor | None:
 
 
 def fill(tensor: Tensor, whole: Tensor) -> None:
-    """Copy into a tensor all of `whole` or, if it is sharded, this rank's rows."""
+    """Copy into a tensor all of `whole` or, if FSDP has divided it, this rank's rows."""
     if is_fsdp_sharded(tensor):
         rank, world = rank_and_world()
         rows = -(-len(whole) // world)

@@ -13,14 +13,14 @@ T = TypeVar("T")
 
 
 class Weights(ABC):
-    """These are a model's weights in fp32, and the means to compute with them in another dtype.
+    """Weights hold a model's parameters in fp32, and let it compute with them in another dtype.
 
     Making them gives an empty model its memory. A step calls `before_micro_batch` ahead of each
     forward pass, and then `finish_gradients`, the optimizer, `refresh` and `zero_gradients`.
     """
 
     master: dict[str, Tensor]
-    """By each parameter's name."""
+    """The *master* weights, in fp32 and by name, which the optimizer updates."""
     gradient_scale = 1
     """What to multiply a loss by, so that the gradients are the sum over the ranks."""
     shares = 1
@@ -38,7 +38,7 @@ class Weights(ABC):
         return {name: weight for name, weight in self.master.items() if name not in self._frozen}
 
     def state(self) -> dict[str, Tensor]:
-        """What a checkpoint stores of the model: the weights, each under one name, and buffers."""
+        """Give what a checkpoint stores of the model: each weight once, and the buffers."""
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         buffers = {
             k: tensor for k, tensor in self.model.state_dict().items() if k not in parameters
@@ -46,7 +46,7 @@ class Weights(ABC):
         return self.master | buffers
 
     def in_lockstep(self, batches: Iterable[T], filler: T) -> list[T]:
-        """This rank's batches, and then `filler` if all ranks must run the model equally often."""
+        """List this rank's batches, and then `filler` if all ranks must have equally many."""
         return list(batches)
 
     @abstractmethod
@@ -58,7 +58,8 @@ class Weights(ABC):
         """From now on, keep the whole model and its gradients for the length of a step."""
 
     @abstractmethod
-    def before_micro_batch(self, is_last: bool) -> None: ...
+    def before_micro_batch(self, is_last: bool) -> None:
+        """Prepare for a forward pass. After the last, the ranks exchange their gradients."""
 
     @abstractmethod
     def finish_gradients(self) -> None:
@@ -69,7 +70,8 @@ class Weights(ABC):
         """Let the model compute with what the master weights now hold."""
 
     @abstractmethod
-    def zero_gradients(self) -> None: ...
+    def zero_gradients(self) -> None:
+        """Forget the gradients, for the next step."""
 
     @abstractmethod
     def map_over_ranks(

@@ -27,6 +27,7 @@ def write_card(
     stop_text: str,
     tokenizer_class: str,
 ) -> str:
+    """Give the Markdown of an export's README.md."""
     languages = {one.language or "" for run in provenance.runs for one in run.mixture}
     header = {
         "library_name": "transformers",
@@ -67,6 +68,7 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50{stopping})[0])
 
 
 def _run(run: RunSummary) -> str:
+    """Give the card's section on one run, with a table of its sources."""
     tokens = "" if run.tokens is None else f", {run.tokens:,} tokens"
     title = f"\n### {_OBJECTIVES.get(run.objective, 'Training')} on {as_markdown(run.data)}"
     title += f"\n\n{run.steps:,} steps{tokens}."

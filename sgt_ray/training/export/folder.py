@@ -28,7 +28,7 @@ class _Format(NamedTuple):
     main: str
     """Nothing loads without this file, so it goes first and comes last."""
     dtypes: tuple[str, ...]
-    """The default comes first."""
+    """The dtypes that it can have, with the default first."""
 
 
 _FORMATS = {
@@ -51,7 +51,10 @@ def export(
     format: str = "transformers",
     dtype: str | None = None,
 ) -> list[str]:
-    """Returns the files written. An earlier export goes only once this one is ready."""
+    """Export the model at `where` into the folder `to`, and list the files.
+
+    An earlier export goes only once this one is ready.
+    """
     folder, kind = as_url(to), _FORMATS[format]
     if (dtype := dtype or kind.dtypes[0]) not in kind.dtypes:
         raise SgtError(f"--format {format} takes --dtype {' or '.join(kind.dtypes)}.")
@@ -86,6 +89,7 @@ def export(
 def _replace(
     folder: str, files: Mapping[str, storage.File], earlier: Sequence[str], main: str
 ) -> None:
+    """Move the staged files in, each after a record that it is ours, and the `main` one last."""
     storage.remove(earlier)
     for name, file in files.items():
         ownership.record(f"{folder}/{name}", storage.sha256(file))
@@ -98,6 +102,7 @@ def _replace(
 
 
 def _earlier_files(folder: str, kind: _Format, overwrite: bool) -> list[str]:
+    """List an earlier export's files, and refuse a folder whose files are not ours to replace."""
     if folder.startswith("hf://"):
         raise SgtError(
             "--to must be a folder or an s3:// URL. `hf upload` takes a folder to the Hub."

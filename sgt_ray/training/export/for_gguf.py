@@ -26,7 +26,7 @@ _Q8_BLOCK = 32
 
 
 def write_gguf(source: TextModel, folder: Path, dtype: str, name: str) -> list[str]:
-    """Gives what to tell the user."""
+    """Write model.gguf and a Modelfile into `folder`, and give what to tell the user."""
     prompting, ours = source.prompting, source.encoder.tokenizer
     reasons = obstacles(source.weights.architecture, ours)
     if prompting.stop_text:
@@ -66,7 +66,7 @@ def write_gguf(source: TextModel, folder: Path, dtype: str, name: str) -> list[s
 
 
 def _add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any], context: int) -> None:
-    """`config` is the content of the model's config.json."""
+    """Add the model's sizes and RoPE. `config` is the content of its config.json."""
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(context)
     writer.add_block_count(config["num_hidden_layers"])
@@ -92,7 +92,7 @@ def _add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any], context: int) ->
 
 
 def _add_weights(writer: gguf.GGUFWriter, model: Any, dtype: str) -> list[str]:
-    """Matrices take the `dtype`, and vectors stay in f32. Gives what to tell the user."""
+    """Add the matrices in `dtype` and the vectors in f32, and give what to tell the user."""
     kinds, in_f16 = gguf.GGMLQuantizationType, 0
     writer.add_file_type(
         gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"]
@@ -110,7 +110,7 @@ def _add_weights(writer: gguf.GGUFWriter, model: Any, dtype: str) -> list[str]:
 
 
 def _named_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """A tied head is not among them: llama.cpp then takes the embeddings."""
+    """Yield the weights under llama.cpp's names. For a tied head it takes the embeddings."""
     config = model.config.to_dict()
     gguf_name, size = GGUF_ARCHITECTURES[config["model_type"]], head_size(config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[gguf_name.upper()], len(model.model.layers))
@@ -126,7 +126,7 @@ def _named_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, rows: int) -> None:
-    """`tokenizer` is one of transformers. Each of the model's spare `rows` needs a token too."""
+    """Add the tokens and merges of a transformers `tokenizer`, and a token for each spare row."""
     spec, kinds = json.loads(tokenizer.backend_tokenizer.to_str()), gguf.TokenType
     tokens = {id: (token, kinds.NORMAL) for token, id in spec["model"]["vocab"].items()}
     for added in spec["added_tokens"]:
@@ -144,7 +144,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any, rows: int) -> None:
 def _add_prompting(
     writer: gguf.GGUFWriter, tokenizer: Any, first_id: int | None, stop_ids: list[int]
 ) -> None:
-    """llama.cpp is to put `first_id`, if there is one, before every prompt."""
+    """Add the chat templates, the ids to stop at, and any `first_id` to put before every prompt."""
     templates = tokenizer.chat_template or {}
     templates = {"default": templates} if isinstance(templates, str) else templates
     if templates:

@@ -23,7 +23,7 @@ _USUALLY_BY_LAYER = ("rope_theta", "rope_local_base_freq")
 
 
 def write_transformers(checkpoint: Checkpoint, folder: Path, dtype: str) -> list[str]:
-    """Gives any warnings."""
+    """Write the model, its tokenizer and its card into `folder`, and give any warnings."""
     model = checkpoint.model(torch.device("cpu")).to_transformers(checkpoint.state.longest_seq_len)
     prompting = prompting_for(checkpoint)
     tokenizer = exported_tokenizer(prompting)

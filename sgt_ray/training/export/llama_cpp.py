@@ -11,7 +11,7 @@ from sgt_ray.training.models import Architecture
 from sgt_ray.training.models.adapter import TransformersArchitecture
 
 GGUF_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-"""By transformers' `model_type`."""
+"""llama.cpp's name for each `model_type` of transformers that it runs as we do."""
 _QWEN2_PATTERN = PATTERN.replace(r"[\p{L}\p{M}]+", r"\p{L}+").replace(r"\p{M}", "")
 _LLAMA3_PATTERN = _QWEN2_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _PRE_TOKENIZERS = {
@@ -22,19 +22,19 @@ _PRE_TOKENIZERS = {
     ((_LLAMA3_PATTERN,), False): "dbrx",
     ((_LLAMA3_PATTERN,), True): "llama-bpe",
 }
-"""By the patterns that split a text, and by whether a whole word is looked up before any merge."""
+"""llama.cpp's names, by the patterns that split a text and by whether a word is looked up whole."""
 _USUAL_YARN: dict[str, object] = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _USUAL_YARN |= dict.fromkeys(["attention_factor", "mscale", "mscale_all_dim"])
 
 
 def pre_tokenizer(spec: Spec) -> str | None:
-    """llama.cpp's name for the way in which this tokenizer splits text, if it has that way."""
+    """Give llama.cpp's name for the way in which this tokenizer splits text, if it has that way."""
     key = tuple(split_patterns(spec) or ()), bool(spec["model"].get("ignore_merges"))
     return _PRE_TOKENIZERS.get(key)
 
 
 def obstacles(architecture: Architecture, tokenizer: Tokenizer | None) -> list[str]:
-    """Each reason why llama.cpp would not load the model, or would give other text."""
+    """List the reasons why llama.cpp would not load the model, or would give other text."""
     if (
         isinstance(architecture, TransformersArchitecture)
         and architecture.model_type in GGUF_ARCHITECTURES

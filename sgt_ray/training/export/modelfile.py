@@ -25,7 +25,10 @@ Joints = dict[tuple[str, str], str]
 
 
 def modelfile(tokenizer: Any, first: str, stops: Sequence[str], context: int) -> str:
-    """`tokenizer` is one of transformers. Ollama itself puts `first` before every prompt."""
+    """Give the Modelfile for a transformers `tokenizer`.
+
+    Ollama puts `first` before every prompt.
+    """
     template = (
         _go_template(_joints(tokenizer, first)) if tokenizer.chat_template else "{{ .Prompt }}"
     )
@@ -37,6 +40,7 @@ def modelfile(tokenizer: Any, first: str, stops: Sequence[str], context: int) ->
 
 
 def _joints(tokenizer: Any, first: str) -> Joints:
+    """Find what the chat template writes between messages, by running it on made-up ones."""
     renderer = Renderer(tokenizer, tokenizer.get_chat_template(), None)
     joints: Joints = {}
 

@@ -20,7 +20,10 @@ from sgt_ray.training.transformers_tokenizer import (
 
 
 def exported_tokenizer(prompting: Prompting) -> Any:
-    """Before raw text it puts any BOS of the documents, or what a base model is prompted with."""
+    """Make the transformers tokenizer of an export.
+
+    Before raw text it puts any BOS of the documents, or what a base model is prompted with.
+    """
     tokenizer = prompting.encoder.tokenizer
     config, spell = dict(tokenizer.config), tokenizer.spelling
     if not isinstance(prompting, ChatPrompting):
@@ -45,7 +48,7 @@ def exported_tokenizer(prompting: Prompting) -> Any:
 
 
 def _as_chat_template(template: PromptTemplate) -> str:
-    """What `SFTDataset` makes of messages without one."""
+    """Write a chat template that gives the text which `SFTDataset` makes with this `template`."""
     tokenizer = template.encoder.tokenizer
 
     def written(pieces: list[TextOrIds]) -> str:
@@ -68,7 +71,10 @@ def _as_chat_template(template: PromptTemplate) -> str:
 
 
 def class_to_load(folder: Path, written: Any) -> str:
-    """For some kinds of model, such as qwen2, AutoTokenizer imposes that family's way with text."""
+    """Name the class that loads the folder's tokenizer as it was written.
+
+    For some kinds of model, such as qwen2, AutoTokenizer imposes that family's way with text.
+    """
     loaded = transformers().AutoTokenizer.from_pretrained(**pretrained_arguments(str(folder)))
     is_same = loaded(SAMPLE).input_ids == written(SAMPLE).input_ids
     return "AutoTokenizer" if is_same else "PreTrainedTokenizerFast"

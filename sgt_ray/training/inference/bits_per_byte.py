@@ -25,7 +25,7 @@ _TOKENS_AT_A_TIME = 2048
 
 @dataclass(frozen=True)
 class Measure:
-    """This is how well a model predicts one source, or all."""
+    """A measure says how well a model predicts one source, or all."""
 
     tokens: int
     bytes: int
@@ -51,7 +51,7 @@ class Measure:
 
 @dataclass(frozen=True)
 class Measures:
-    """This is what `sgt eval` finds."""
+    """Measures are what `sgt eval` finds on held-out text, overall and for each source."""
 
     seq_len: int
     overall: Measure
@@ -73,6 +73,7 @@ class Measures:
 def measure(
     model: TextModel, held_out: HeldOut, seq_len: int | None, progress: Progress
 ) -> Measures:
+    """Measure a model on the held-out documents that it is not known to have been trained on."""
     seq_len = model.eval_seq_len(seq_len)
     documents, remarks = unseen([model], held_out)
     losses = read_documents(model, documents, held_out.tokenizer, seq_len, progress)
@@ -113,7 +114,10 @@ def read_documents(
     seq_len: int,
     progress: Progress,
 ) -> Losses:
-    """`tokenizer` is the SHA-256 of the one that gave their `ids`."""
+    """Give the model's loss on each document.
+
+    `tokenizer` is the SHA-256 of what gave their `ids`.
+    """
     pieces = encoded(model.encoder, documents, tokenizer)
     masking = model.encoder.tokenizer if model.masks_documents else None
     losses = read_stream(model.losses, documents, pieces, seq_len, masking, progress)
@@ -130,7 +134,7 @@ def read_stream(
     masking: Tokenizer | None,
     progress: Progress,
 ) -> Losses:
-    """The documents' ids stand in one stream, which is read in windows, as validation reads it.
+    """Join the documents' ids into one stream, and score it in sequences, as validation does.
 
     Given a tokenizer for `masking`, attention stops at the edges of documents.
     """
@@ -153,7 +157,7 @@ def read_stream(
 def encoded(
     encoder: Encoder, documents: Sequence[HeldOutDocument], theirs: str | None
 ) -> list[np.ndarray]:
-    """Each document in the model's ids, with its BOS and EOS."""
+    """Give each document in the model's ids, with BOS and EOS. Refuse unreadable text."""
     tokenizer = encoder.tokenizer
     ids = [
         one.ids

@@ -19,12 +19,12 @@ from sgt_ray.training.inference.text_model import TextModel
 
 @dataclass(frozen=True)
 class Result:
-    """This is a group's figure on one source, or on all."""
+    """A result is a group's bits per byte on one source, or on all."""
 
     bits_per_byte: float
-    """The mean of its runs'."""
+    """The mean over the group's runs."""
     seed_spread: float | None
-    """Their standard deviation."""
+    """The standard deviation over the group's runs."""
     against_first: Difference | None
 
     def cells(self) -> list[str]:
@@ -51,7 +51,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Comparison:
-    """This is what `sgt compare` finds."""
+    """A comparison is what `sgt compare` finds: each group's results, and what differs."""
 
     data: str
     groups: list[Group]
@@ -130,7 +130,10 @@ def compare(
 
 
 def _grouped(run_settings: Sequence[RunSettings]) -> list[list[int]]:
-    """The same run twice would pass for two seeds that agree, so each stands alone."""
+    """Group the runs that differ only in their seed.
+
+    The same run twice would pass for two seeds that agree, so each stands alone.
+    """
     groups: list[list[int]] = []
     for number, own in enumerate(run_settings):
         for group in groups:
@@ -149,7 +152,10 @@ def _result(runs: list[Losses], first: list[Losses], only: Importance) -> Result
 
 
 def _differences(run_settings: Sequence[RunSettings]) -> dict[str, list[Any]]:
-    """A part, such as the recipe, counts only among the models that have one."""
+    """Give the settings that differ.
+
+    A part, such as the recipe, counts among those that have one.
+    """
     found = {}
     settings: list[Mapping[str, Any]] = [one.settings | one.seeds for one in run_settings]
     for key in dict.fromkeys(key for own in settings for key in own):
@@ -161,6 +167,7 @@ def _differences(run_settings: Sequence[RunSettings]) -> dict[str, list[Any]]:
 
 
 def _what_is_unknown(groups: Sequence[Group]) -> Iterator[str]:
+    """Yield remarks on what the number of seeds leaves open."""
     first, *others = groups
     if not others and len(first.models) > 1:
         yield "These runs differ only in their seed. A change must beat their spread to count."

@@ -40,7 +40,7 @@ _NOTATIONS: dict[str, Callable[[list[str]], list[str]]] = {
 
 @dataclass(frozen=True)
 class Question:
-    """A question's `text` is all that stands before a choice."""
+    """A question has the `text` that stands before a choice, and the number of the `right` one."""
 
     place: str
     text: str
@@ -56,19 +56,26 @@ class Exam(NamedTuple):
 
 
 class _Item(NamedTuple):
+    """An item is a question as its row gives it, before the answers' notation is known."""
+
     row: Row
     text: str
     choices: list[str]
     labels: list[str]
     """The choices' own names, where the file gives them any."""
     mark: Any
+    """The row's answer, as it is written."""
     used: list[str]
+    """The columns that were read."""
 
 
 def read_exam(
     rows: Rows, answers: str | None = None, prompt: str | None = None, **how: Any
 ) -> Exam:
-    """`prompt` has `{question}`, or other columns' names in braces. For `how`, see `read_rows`."""
+    """Read an exam's questions.
+
+    `prompt` has `{question}`, or other columns' names in braces. For `how`, see `read_rows`.
+    """
     items = [_item(row, prompt) for row in read_rows(rows, _QUESTIONS, **how)]
     if not items:
         raise SgtError(f"{without_secrets(str(rows))} has no questions.")
@@ -88,6 +95,7 @@ def holds_text(rows: Rows, **how: Any) -> bool:
 
 
 def _item(row: Row, prompt: str | None) -> _Item:
+    """Read one row, in whichever of the known layouts it has."""
     asks, lists, answers = (
         next(filter(row.fields.__contains__, names), "") for names in (_QUESTIONS, _LISTS, _ANSWERS)
     )
@@ -131,7 +139,7 @@ def _item(row: Row, prompt: str | None) -> _Item:
 
 
 def _choices(row: Row, given: Any) -> tuple[list[str], list[str]]:
-    """Their texts, and their labels if they have any."""
+    """Give the choices' texts, and their labels if they have any."""
     labels: list[Any] = []
     if not isinstance(given, list | dict):
         raise row.error(f"the choices must be a list, not {given!r:.60}")
@@ -159,12 +167,12 @@ def _text(row: Row, value: object) -> str:
 
 
 def _context(row: Row, name: str) -> str:
-    """Passages that come as a list each get a line."""
+    """Give a column as text. Passages that come as a list each get a line."""
     return "\n".join(row.passages(name) or [_text(row, row.fields[name])])
 
 
 def _hellaswag(row: Row, start: str, has_context: bool) -> str:
-    """A text that the choices continue, put together as lm-evaluation-harness does it."""
+    """Put together the text that the choices continue, as lm-evaluation-harness does."""
     if row.has("ctx_a") and not has_context:
         start = f"{row.fields['ctx_a']} {_text(row, row.fields.get('ctx_b')).capitalize()}"
     activity = f"{row.fields['activity_label']}: " if row.has("activity_label") else ""
@@ -172,7 +180,7 @@ def _hellaswag(row: Row, start: str, has_context: bool) -> str:
 
 
 def _without_markup(text: str) -> str:
-    """WikiHow's articles have marks such as [title] and [step]."""
+    """Remove the marks of WikiHow's articles, such as [title] and [step]."""
     return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
 

@@ -25,12 +25,12 @@ _PLAIN = r"(?i)\.(txt|md)(\.(gz|zst|bz2|xz))?$"
 
 
 class HeldOutDocument(NamedTuple):
-    """This is one held-out document."""
+    """A held-out document is one text to measure on, with the name of its source."""
 
     source: str
     text: str
     ids: np.ndarray | None = None
-    """Those that a val split stores, without the BOS and EOS."""
+    """The ids that a val split stores for it, without the BOS and EOS."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,12 @@ class HeldOut:
     sources: list[str]
     origins: Origins = field(default_factory=Origins)
     tokenizer: str | None = None
-    """The SHA-256 of the one that gave their `ids`."""
+    """The SHA-256 of the tokenizer that gave the documents' `ids`."""
     remarks: list[str] = field(default_factory=list)
 
     @classmethod
     def of_blocks(cls, val: Blocks, max_tokens: int | None = None) -> Self:
+        """Read a val split's documents, up to `max_tokens`."""
         encoder, max_tokens = Encoder(val.tokenizer()), max_tokens or len(val)
         places = list(val.between(0, max_tokens))
         stored, documents = val[: places[-1].position + places[-1].length], []
@@ -95,7 +96,7 @@ class HeldOut:
         return cls(name, documents, sources, origins, remarks=remarks)
 
     def without(self, seen: Collection[int], model: str) -> list[HeldOutDocument]:
-        """The documents but for those, by their numbers, that `model` was trained on."""
+        """Give the documents without those, by their numbers, that `model` was trained on."""
         if unseen := [one for number, one in enumerate(self.documents) if number not in seen]:
             return unseen
         raise SgtError(
@@ -105,7 +106,7 @@ class HeldOut:
 
 
 def lone_documents(documents: Sequence[HeldOutDocument]) -> list[str]:
-    """A remark on the sources that have only one, if there are any."""
+    """Give a remark on the sources that have only one document, if there are any."""
     lone = [name for name, count in Counter(one.source for one in documents).items() if count == 1]
     if not lone:
         return []
@@ -123,7 +124,7 @@ def is_file_data(data: str) -> bool:
 
 
 def _files_in(folder: str) -> list[str]:
-    """The names of those at any depth. There are none if it is no folder."""
+    """List the names of a folder's files, at any depth. There are none if it is no folder."""
     return [name for _, _, names in os.walk(folder) for name in names if name[0] != "."]
 
 

@@ -18,7 +18,7 @@ Importance = Mapping[str, float] | None
 
 @dataclass(frozen=True)
 class Losses:
-    """These are a model's results on held-out text. Each array has an entry for each document."""
+    """Losses are a model's results on held-out text. Each array has an entry for each document."""
 
     sources: np.ndarray
     nats: np.ndarray
@@ -30,7 +30,7 @@ class Losses:
         return float(sum(share * _bits_per_byte(*table.sum(1)) for share, table in parts))
 
     def parts(self, importance: Importance) -> list[tuple[float, np.ndarray]]:
-        """Each set of documents that counts: its share of the figure, and its nats and bytes."""
+        """List each set of documents that counts, with its share, and its nats and bytes."""
         table = np.stack([self.nats, self.bytes])
         if not importance:
             return [(1, table)]
@@ -46,7 +46,7 @@ def _bits_per_byte(nats: float, size: float) -> float:
 
 
 class Noise(NamedTuple):
-    """This is one cause of error in a figure."""
+    """A noise is one cause of error in a figure: the choice of documents, or of seeds."""
 
     variance: float
     freedom: float
@@ -54,7 +54,10 @@ class Noise(NamedTuple):
 
 
 def document_noise(losses: Losses, importance: Importance = None) -> list[Noise]:
-    """Bootstrap: draw each part's documents anew, many times. A lone document shows nothing."""
+    """Estimate the error from the choice of documents, by a bootstrap.
+
+    A lone document shows none.
+    """
     random, noises = np.random.default_rng(0), []
     for share, table in losses.parts(importance):
         if (count := table.shape[1]) < 2:
@@ -69,7 +72,7 @@ def document_noise(losses: Losses, importance: Importance = None) -> list[Noise]
 
 
 def interval(figure: float, noises: Sequence[Noise]) -> Interval:
-    """At 95%, from Student's t, with the degrees of freedom combined as Welch does."""
+    """Give the 95% interval from Student's t, with Welch's degrees of freedom."""
     if not (total := sum(one.variance for one in noises)):
         return figure, figure
     freedom = total**2 / sum(one.variance**2 / one.freedom for one in noises)
@@ -79,7 +82,7 @@ def interval(figure: float, noises: Sequence[Noise]) -> Interval:
 
 @dataclass(frozen=True)
 class Difference:
-    """This is a group of runs against another, in bits per byte. Below 0 is better."""
+    """A difference holds a group of runs against another, in bits per byte. Below 0 is better."""
 
     change: float
     interval: Interval | None
@@ -95,7 +98,9 @@ class Difference:
 def difference(
     base: Sequence[Losses], other: Sequence[Losses], importance: Importance = None
 ) -> Difference:
-    """Each group has runs that differ only in their seed, measured on the same documents.
+    """Hold `other` against `base`.
+
+    Each group has runs that differ only in their seed, measured on the same documents.
 
     A group of one is taken to vary with its seed as the other group does.
     """

@@ -19,14 +19,15 @@ class Score:
     correct: int
     accuracy: float
     interval: tuple[float, float]
-    """Wilson's, at 95%."""
+    """Wilson's 95% interval of the accuracy."""
     chance: float
     accuracy_per_character: float
-    """With log-likelihoods divided by the choices' lengths, which does not favour short ones."""
+    """The accuracy with each log-likelihood divided by its choice's length."""
     cut: int
+    """How many questions lost their start to fit the context."""
 
     def to_json(self) -> dict[str, object]:
-        """With the names that lm-evaluation-harness has for the two accuracies."""
+        """Give the fields, and the two accuracies again under lm-evaluation-harness's names."""
         return vars(self) | {"acc": self.accuracy, "acc_norm": self.accuracy_per_character}
 
     def __str__(self) -> str:
@@ -40,12 +41,14 @@ class Score:
 
 
 def wilson(correct: int, count: int, z: float = 1.96) -> tuple[float, float]:
+    """Give Wilson's interval for a share of `correct` in `count`, by default at 95%."""
     middle = correct + z**2 / 2
     spread = z * math.sqrt(correct * (count - correct) / count + z**2 / 4)
     return max((middle - spread) / (count + z**2), 0), min((middle + spread) / (count + z**2), 1)
 
 
 def score(questions: Sequence[Question], model: TextModel) -> Score:
+    """Have the model answer each question with the choice that it finds most likely."""
     if loss := loss_of(
         model.encoder, [text for one in questions for text in (one.text, *one.choices)]
     ):

@@ -22,18 +22,18 @@ _NOT_OF_A_RECIPE = {
 
 @dataclass(frozen=True)
 class RunSettings:
-    """These tell a model from another. Keys are paths, such as `config.learning_rate`."""
+    """Run settings tell a model from another. Keys are paths, such as `config.learning_rate`."""
 
     settings: dict[str, Any]
     seeds: dict[str, int] = field(default_factory=dict)
-    """A transformers model has none on record."""
+    """The config's and the recipe's seeds. A transformers model has none on record."""
 
     def differs_only_in_seed(self, other: "RunSettings") -> bool:
         return self.settings == other.settings and self.seeds != other.seeds
 
 
 def settings_of(model: TextModel, eval_seq_len: int) -> RunSettings:
-    """`eval_seq_len` is how many tokens it is given at a time."""
+    """Collect what made a model, which is measured on `eval_seq_len` tokens at a time."""
     tokenizer, checkpoint = model.encoder.tokenizer, model.checkpoint
     settings: dict[str, Any] = {
         "parameters": f"{model.weights.architecture.parameters:,}",
@@ -62,7 +62,7 @@ def _named(model: TextModel) -> str:
 
 
 def _data(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, int]]:
-    """The recipe and its seed, if the build is still there. Otherwise a hash stands for it."""
+    """Give the recipe and its seed, if the build is still there. Otherwise a hash stands for it."""
     reads_rows = TrainConfig.model_validate(checkpoint.state.config).reads_rows
     if reads_rows or not (blocks := data_of(lineage.served(checkpoint)[-1])):
         return {"data": checkpoint.state.data_fingerprint[:8]}, {}

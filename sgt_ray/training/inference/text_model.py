@@ -67,7 +67,7 @@ class TextModel:
         vars(self).pop("_model", None)
 
     def eval_seq_len(self, seq_len: int | None) -> int:
-        """How many tokens of held-out text it reads at a time: `seq_len`, or as in training."""
+        """Give how many tokens of held-out text to read at a time: `seq_len`, or as in training."""
         if seq_len and seq_len > self.context:
             raise SgtError(f"--seq-len is {seq_len:,}, and the model's context {self.context:,}.")
         return seq_len or self._usual_seq_len
@@ -80,7 +80,10 @@ class TextModel:
         top_k: int = 50,
         seed: int = 0,
     ) -> tuple[str, bool]:
-        """The continuation, and whether the model ended it. A tuned one is greedy by default."""
+        """Give the continuation, and whether the model ended it.
+
+        A tuned one is greedy by default.
+        """
         if temperature is None:
             temperature = 0 if self.is_tuned else 0.8
         sampled = self._sample(self.prompting.prompt(prompt), temperature, top_k, seed)
@@ -111,7 +114,7 @@ class TextModel:
             yield ids[-1]
 
     def losses(self, batch: Batch) -> torch.Tensor:
-        """At each target."""
+        """Give the cross-entropy at each of the batch's targets."""
         self._refuse_unknown(int(max(batch.inputs.max(), batch.labels.max())))
         return target_losses(self._model, batch.to(self._device)).double().cpu()
 
@@ -120,7 +123,7 @@ class TextModel:
             raise SgtError(f"{self.url} has no id {token:,}, so its tokenizer is another model's.")
 
     def log_likelihood(self, question: str, answer: str) -> tuple[float, bool]:
-        """Also whether the question's start had to be left out."""
+        """Give the answer's log-probability, and whether the question lost its start."""
         asked, answered = self.prompting.exchange(question, answer)
         if len(answered) > self.context:
             raise SgtError(
@@ -133,7 +136,7 @@ class TextModel:
 
 
 def _find(name: str, must_be_final: bool) -> Checkpoint | Pretrained:
-    """OWNER/MODEL is on the Hub, unless there is a folder OWNER."""
+    """Open the published model or the checkpoint that a command names."""
     path = os.path.expanduser(name)
     if (is_on_the_hub(name) or os.path.isdir(path)) and (published := Pretrained.find(path)):
         if refusal := next(published_refusals(published, reads_weights=True), None):
@@ -148,7 +151,10 @@ def _find(name: str, must_be_final: bool) -> Checkpoint | Pretrained:
 
 
 def _published_prompting(model: Pretrained, system: str | None) -> Prompting:
-    """Some base models come with a chat template, and never learnt to stop at its end of a turn."""
+    """Prompt as a chat only a model that stops at its template's end of a turn.
+
+    Some base models come with a chat template that they never learnt.
+    """
     if not (tokenizer := model.tokenizer()):
         raise SgtError(f"{model.url} has no tokenizer. Save the model's own in that folder.")
     if chat_templates(tokenizer) and Chat(tokenizer).end_id in (None, *tokenizer.stop_ids):

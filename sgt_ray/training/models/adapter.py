@@ -33,7 +33,7 @@ PREFIX = "inner."
 
 @dataclass(frozen=True)
 class TransformersArchitecture(Architecture):
-    """This is the config of a transformers model."""
+    """A transformers architecture is the config.json of any causal LM of that library."""
 
     kind = "transformers"
     may_have_spare_ids = True
@@ -45,6 +45,7 @@ class TransformersArchitecture(Architecture):
 
     @classmethod
     def of(cls, config: Any) -> Self:
+        """Make one from a config object of transformers."""
         fields = json.loads(config.to_json_string(use_diff=False))
         return cls(config.get_text_config().vocab_size, fields)
 
@@ -85,7 +86,10 @@ class TransformersArchitecture(Architecture):
 
     @property
     def has_free_context(self) -> bool:
-        """Whether no result depends on it. Where RoPE is scaled, the frequencies may."""
+        """Whether `context` can change without changing any result.
+
+        A scaled RoPE may depend on it.
+        """
         rope = self.config.get("rope_parameters")
         return bool(rope and self.context and not follows_the_context(rope))
 
@@ -106,7 +110,7 @@ class TransformersArchitecture(Architecture):
         return self.of(config)
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Counted as for the SGT model. Of experts, only those that a token passes count."""
+        """Count as for the SGT model. Of experts, only those that a token passes count."""
         model, config = self.skeleton, self.skeleton.config.get_text_config()
         tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
         weights = self.vocab_size * model.get_input_embeddings().weight.shape[1]
@@ -145,7 +149,7 @@ class TransformersArchitecture(Architecture):
         return self.of(model.config)
 
     def fitted_to(self, weight_names: Collection[str]) -> Self:
-        """Some published configs call a head tied that has weights of its own, which count."""
+        """Untie the head if it has weights of its own, whatever a published config says."""
         tied = {PREFIX + name for name in self.skeleton.all_tied_weights_keys}
         distinct = {PREFIX + name for name, _ in self.skeleton.named_parameters()}
         if tied.isdisjoint(set(weight_names) - distinct):
@@ -155,7 +159,7 @@ class TransformersArchitecture(Architecture):
         return self.of(config)
 
     def from_weights(self, weights: dict[str, Tensor]) -> "Adapter":
-        """Through `from_pretrained`, which knows the names that earlier versions gave them."""
+        """Make the model through `from_pretrained`, which knows the weights' earlier names."""
         own = {name.removeprefix(PREFIX): weight for name, weight in weights.items()}
         where = {"pretrained_model_name_or_path": None, "config": self._config(), "state_dict": own}
         return Adapter.load(type(self.skeleton), "the checkpoint", where)[0]
@@ -173,7 +177,7 @@ class TransformersArchitecture(Architecture):
 
 
 class Adapter(LanguageModel):
-    """An adapter is a transformers model, which it keeps as `inner`."""
+    """An adapter makes a transformers model, which it keeps as `inner`, meet our protocol."""
 
     architecture: TransformersArchitecture
 
@@ -199,9 +203,10 @@ class Adapter(LanguageModel):
         return cls(inner), sorted(found["unexpected_keys"])
 
     def hidden(self, batch: Batch) -> Hidden:
-        """Padding comes last, where a causal model does not see it.
+        """Run the model, and catch the hidden states as they enter its head.
 
-        transformers starts a segment wherever the positions start again.
+        Padding comes last, where a causal model does not see it. transformers starts a segment
+        wherever the positions start again.
         """
         taken: list[Tensor] = []
 
@@ -222,7 +227,10 @@ class Adapter(LanguageModel):
         return self._call(inputs, use_cache=False, **placing)
 
     def _call(self, inputs: Tensor, **options: Any) -> Any:
-        """Some models mix fp32 buffers into their states, and count on autocast in bf16."""
+        """Call the transformers model.
+
+        Some models mix fp32 buffers into their states, and count on autocast in bf16.
+        """
         is_bf16 = self.inner.get_input_embeddings().weight.dtype == torch.bfloat16
         with torch.autocast(inputs.device.type, torch.bfloat16) if is_bf16 else nullcontext():
             return self.inner(input_ids=inputs, **options)
@@ -257,7 +265,7 @@ class Adapter(LanguageModel):
 
     @torch.no_grad()
     def try_out(self, with_segments: bool) -> None:
-        """Some configs make a model that cannot run, or one that reads the token to predict."""
+        """Refuse a model that cannot run, sees later tokens, or cannot keep segments apart."""
         kind, device = self.inner.config.model_type, self.inner.device
         ids = torch.tensor([[5, 6, 7], [5, 6, 8], [9, 6, 7]], device=device)
         with explaining_errors(f"This {kind} does not run. Check its sizes against each other"):
@@ -299,7 +307,7 @@ class Adapter(LanguageModel):
         return None
 
     def next_logits(self, inputs: Tensor, cache: dict[Any, Any]) -> Tensor:
-        """A model that has no usual cache reads everything again."""
+        """Score the next token. A model that has no usual cache reads everything again."""
         takes = inspect.signature(self.inner.forward).parameters
         name = next((name for name in ("cache", "past_key_values") if name in takes), None)
         if "ids" in cache:
@@ -311,7 +319,7 @@ class Adapter(LanguageModel):
 
 
 def _layers_of(model: Any) -> list[nn.Module]:
-    """Those that the model names as such or else, for older models, those that can recompute."""
+    """List the layers that the model names as such or else those that can recompute."""
     stacks = (stack for stack in model.modules() if isinstance(stack, nn.ModuleList))
     stacked = [module for stack in stacks for module in stack]
     named = [one for one in stacked if type(one).__name__ in (model._no_split_modules or ())]
@@ -320,11 +328,12 @@ def _layers_of(model: Any) -> list[nn.Module]:
 
 
 def _balance_weight(model: Any) -> float | None:
-    """What transformers multiplies the balancing loss by. None where it takes no such loss."""
+    """Give what transformers multiplies the balancing loss by, or None if it takes no such loss."""
     return getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
 
 
 def _roles_in(model: Any, layers: Iterable[nn.Module]) -> dict[str, Role]:
+    """Give the role of each parameter of a transformers model, by name."""
     tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     roles = {weight: Role("embedding") for table in tables for weight in table.parameters()}
     products = nn.Linear, transformers().pytorch_utils.Conv1D
@@ -337,7 +346,10 @@ def _roles_in(model: Any, layers: Iterable[nn.Module]) -> dict[str, Role]:
 
 
 def _product(name: str, module: Any, config: Any) -> Role:
-    """Matrices that are fused side by side are told apart. Those mixed head by head are not."""
+    """Give the role of a layer's matrix.
+
+    Matrices that are fused side by side are told apart. Those mixed head by head are not.
+    """
     config, dim = config.get_text_config(), 0 if isinstance(module, nn.Linear) else 1
     outputs, inputs = module.weight.shape[dim], module.weight.shape[1 - dim]
     if name == "gate_up_proj":

@@ -1,4 +1,4 @@
-"""A config's `model` to a shape."""
+"""From a config's `model` to an architecture."""
 
 import difflib
 from copy import deepcopy
@@ -16,6 +16,7 @@ from sgt_ray.training.transformers_library import explaining_errors, transformer
 def architecture_of(
     config: TrainConfig, vocab_size: int, tokenizer: Tokenizer | None = None
 ) -> Architecture:
+    """Give the architecture of the new model that the config describes."""
     assert isinstance(config.model, Model | TransformersModel)
     if isinstance(config.model, TransformersModel):
         ids = {"vocab_size": vocab_size, "pad_token_id": None}  # A padding id would never learn.
@@ -28,7 +29,7 @@ def architecture_of(
 
 
 def with_configured_rope(architecture: Architecture, config: TrainConfig) -> Architecture:
-    """A base's shape, with what `model` says beside `init_from`."""
+    """Give a base's architecture, with the changes that `model` makes beside `init_from`."""
     if not isinstance(config.model, Rope):
         return architecture
     return architecture.with_rope(config.model.rope_theta, config.model.rope_scaling)
@@ -37,6 +38,7 @@ def with_configured_rope(architecture: Architecture, config: TrainConfig) -> Arc
 def _of_transformers(
     given: dict[str, Any], ids: dict[str, Any], seq_len: int
 ) -> TransformersArchitecture:
+    """Complete the `given` keys with the tokenizer's `ids`, the context and the defaults."""
     kind = given["model_type"]
     refuse_other_than_causal(kind, "model.transformers")
     with explaining_errors("model.transformers"):

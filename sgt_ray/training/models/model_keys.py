@@ -27,6 +27,7 @@ _ABOUT_THE_FILE = ("transformers_version", "dtype", "torch_dtype", "architecture
 def ineffective_keys(
     given: Mapping[str, Any], architecture: TransformersArchitecture
 ) -> Iterator[Refusal]:
+    """Refuse each of the `given` keys that the model which they made does not heed."""
     kind = architecture.model_type
     usual = transformers().AutoConfig.for_model(kind)
     known, has_rope = [*usual.to_dict(), *usual.attribute_map], "rope_parameters" in usual.to_dict()
@@ -61,7 +62,10 @@ def ineffective_keys(
 def _unheeded_rope(
     place: str, value: Any, made: Mapping[str, Any], code: str, kind: str
 ) -> Iterator[Refusal]:
-    """`made` is the model's `rope_parameters`, which may differ by the kind of layer."""
+    """Refuse RoPE's keys that have no effect.
+
+    `made` is the model's `rope_parameters`, which may differ by the kind of layer.
+    """
     key = "rope_type" if place.endswith(".type") else place.rpartition(".")[2]
     if isinstance(value, dict):
         for inner, own in value.items():

@@ -21,6 +21,7 @@ _LAYER_NAMES = {
 
 
 def as_neox(model: "Transformer", context: int) -> Any:
+    """Copy the SGT model's weights into a `GPTNeoXForCausalLM` with this context."""
     architecture = model.architecture
     assert model.head
     config = transformers().GPTNeoXConfig(

@@ -35,7 +35,11 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 @dataclass(frozen=True)
 class Pretrained:
-    """This is a model in transformers' own format. Nothing but its config is read until asked."""
+    """A pretrained model is one in transformers' own format, in a folder or on the Hub.
+
+    It offers what a `Checkpoint` does for a run to start from. Only its config is read until more
+    is asked for.
+    """
 
     url: str
     place: str
@@ -46,7 +50,10 @@ class Pretrained:
 
     @classmethod
     def find(cls, name: str) -> Self | None:
-        """None for what may be a checkpoint. It reads only the config."""
+        """Read the config of the model that `name` stands for.
+
+        Give None for what may be a checkpoint.
+        """
         if not storage.is_local(name):
             return None
         if os.path.isabs(name) or os.path.exists(name):
@@ -77,7 +84,7 @@ class Pretrained:
 
     @property
     def name(self) -> str:
-        """For a model card, which should give no path."""
+        """Its name for a model card, which should give no path."""
         return Path(self.place).name if os.path.isabs(self.place) else self.url
 
     @property
@@ -103,7 +110,7 @@ class Pretrained:
         return transformers_tokenizer.with_stop_ids(tokenizer, declared)
 
     def digest(self) -> str:
-        """Of its weights. A commit on the Hub stands for them."""
+        """Give a hash that stands for the weights. On the Hub, the commit does."""
         if not os.path.isabs(self.place):
             return self.place
         files = sorted(Path(self.place).glob("model*.safetensors"))
@@ -117,12 +124,12 @@ class Pretrained:
         return set(dict(model.named_parameters())), unused
 
     def unused_weights(self) -> list[str]:
-        """The names of the stored weights that the model has no place for."""
+        """List the stored weights that the model has no place for."""
         adapters = Path(self.place).glob("adapter_model.*") if os.path.isabs(self.place) else ()
         return self._outside_the_layers[1] + [file.name for file in adapters]
 
     def weight_names(self) -> set[str]:
-        """Of the distinct weights outside the layers, which show whether the head is tied."""
+        """Name the distinct weights outside the layers, which show whether the head is tied."""
         return self._outside_the_layers[0]
 
     def model(self, device: torch.device) -> Adapter:
@@ -137,7 +144,7 @@ class Pretrained:
             yield from ((name, tensors.pop(name)) for name in names)
 
     def _loaded(self, names: Collection[str]) -> tuple[Adapter, list[str]]:
-        """The model with only these weights. transformers renames and joins those of the files."""
+        """Load the model with only these weights, which transformers renames and joins."""
         own = [name.removeprefix(PREFIX) for name in names]
         own += [name for name, _ in self.architecture.skeleton.named_buffers()]
         # accelerate would offload a plain "cpu", and takes the first device for the main one.

@@ -28,7 +28,7 @@ class Role(NamedTuple):
 
 
 class Hidden(NamedTuple):
-    """This is what a model makes of a batch, before its head."""
+    """Hidden states are what a model makes of a batch, before its head."""
 
     states: Tensor
     """One vector for each token."""
@@ -42,7 +42,7 @@ class Head:
 
     vocab_size: int
     weight: Tensor | None = None
-    """It may have spare rows, which get no logit. None where the states are logits already."""
+    """The matrix, whose spare rows get no logit. None where the states are logits already."""
     bias: Tensor | None = None
     scale: float = 1
     softcap: float | None = None
@@ -58,7 +58,7 @@ class Head:
         return replace(self, weight=_with_rows(self.weight, rows), bias=bias)
 
     def __call__(self, states: Tensor) -> Tensor:
-        """The logits, in fp32."""
+        """Give the logits, in fp32."""
         if self.weight is not None:
             states = F.linear(states.to(self.weight.dtype), self.weight, self.bias)
         logits = states[..., : self.vocab_size].float()
@@ -84,15 +84,19 @@ class LanguageModel(nn.Module, ABC):
     """The parts that are compiled, sharded and recomputed one by one."""
 
     @abstractmethod
-    def hidden(self, batch: Batch) -> Hidden: ...
+    def hidden(self, batch: Batch) -> Hidden:
+        """Run the embeddings and the layers.
+
+        The batch's `positions` and `segments` must be heeded.
+        """
 
     @abstractmethod
     def output_head(self) -> Head:
-        """The head for the states that `hidden` has just given."""
+        """Give the head for the states that `hidden` has just given."""
 
     @abstractmethod
     def roles(self) -> dict[str, Role]:
-        """Each parameter's role, by its name."""
+        """Give each parameter's role, by its name."""
 
     @abstractmethod
     def next_logits(self, inputs: Tensor, cache: dict[Any, Any]) -> Tensor:
@@ -104,7 +108,10 @@ class LanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def to_transformers(self, context: int) -> Any:
-        """The same model in that library. `context` is the most tokens that it was trained on."""
+        """Give the same model in that library.
+
+        `context` is the most tokens that it was trained on.
+        """
 
     @abstractmethod
     def use_flex_attention(self) -> None:
@@ -119,7 +126,10 @@ class LanguageModel(nn.Module, ABC):
 
 
 class Architecture(ABC):
-    """A shape is the plain data from which a model can be made: all of it but the weights."""
+    """An architecture is the plain data that a model is made from: all of it but the weights.
+
+    Each kind is a frozen dataclass, whose fields a checkpoint stores.
+    """
 
     kind: ClassVar[str]
     """Its name in a checkpoint."""
@@ -127,7 +137,7 @@ class Architecture(ABC):
     """Whether `vocab_size` may be larger than the tokenizer's."""
     vocab_size: int
     causal: bool
-    """Otherwise attention is bidirectional, as for a masked LM."""
+    """Whether a token sees only those before it. Otherwise it sees all, as in a masked LM."""
 
     @property
     def context(self) -> int | None:
@@ -140,13 +150,16 @@ class Architecture(ABC):
 
     @cached_property
     def body_parameters(self) -> int:
-        """Those that `freeze: body` leaves alone: all but the embeddings and the head."""
+        """The parameters that `freeze: body` leaves alone: all but the embeddings and the head."""
         model = self.empty()
         roles = model.roles()
         return sum(w.numel() for n, w in model.named_parameters() if roles[n].kind != "embedding")
 
     def training_flops(self, seq_len: int, is_frozen: bool) -> int:
-        """For each token. A frozen weight passes the gradient on, and gets none of its own."""
+        """Count the operations for each token.
+
+        A frozen weight passes the gradient on, and gets none.
+        """
         return self.flops_per_token(seq_len) - (2 * self.body_parameters if is_frozen else 0)
 
     @property
@@ -160,20 +173,20 @@ class Architecture(ABC):
         return False
 
     def balanced(self) -> Self:
-        """The same shape with that loss turned on, if it has one."""
+        """Give this architecture with its experts' balancing loss turned on, if it has one."""
         return self
 
     def lengthened(self, context: int) -> Self:
-        """The same shape with at least this context, if that changes none of its results."""
+        """Give this architecture with at least this context, if that changes no result."""
         return self
 
     @abstractmethod
     def with_rope(self, theta: float | None, scaling: dict[str, Any] | None) -> Self:
-        """The same shape with another base or scaling for RoPE. What is None stays."""
+        """Give this architecture with another base or scaling for RoPE. What is None stays."""
 
     @abstractmethod
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, counted as for PaLM's model FLOPs utilisation (MFU)."""
+        """Count the operations of both passes, as PaLM's model FLOPs utilisation (MFU) does."""
 
     @abstractmethod
     def empty(self) -> LanguageModel:
@@ -185,10 +198,10 @@ class Architecture(ABC):
 
     @abstractmethod
     def grown(self, vocab_size: int) -> Self:
-        """The same shape with more ids."""
+        """Give this architecture with more ids."""
 
     def fitted_to(self, weight_names: Collection[str]) -> Self:
-        """The shape that stored weights of these names really have."""
+        """Give the architecture that stored weights of these names really have."""
         return self
 
     @abstractmethod

@@ -21,7 +21,10 @@ _NOT_OF_THE_SCALING = ("rope_theta", "partial_rotary_factor")
 def changed_rope(
     rope: dict[str, Any], theta: float | None, scaling: dict[str, Any] | None, context: int | None
 ) -> dict[str, Any]:
-    """A new `scaling` replaces the old. `context` is what the model was made for."""
+    """Give `rope_parameters` with another base or scaling.
+
+    A new `scaling` replaces the old. `context` is what the model was made for.
+    """
     if "full_attention" in rope:  # Layers with a sliding window see no further than before.
         changed = changed_rope(rope["full_attention"], theta, scaling, context)
         return rope | {"full_attention": changed}

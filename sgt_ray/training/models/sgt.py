@@ -26,7 +26,7 @@ from sgt_ray.training.models.protocol import (
 
 @dataclass(frozen=True)
 class SgtArchitecture(Architecture):
-    """These are the SGT model's sizes. One that is not `causal` has its head tied."""
+    """An SGT architecture is the sizes of our own model. One that is not `causal` ties its head."""
 
     kind = "sgt"
     may_have_spare_ids = False
@@ -76,6 +76,7 @@ class SgtArchitecture(Architecture):
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply RoPE: turn each pair of a head's two halves by its angle."""
     a, b = x.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).type_as(x)
 
@@ -101,7 +102,9 @@ class Layer(nn.Module):
         visible: Tensor | BlockMask | None,
         past: list[Tensor] | None = None,
     ) -> Tensor:
-        """`visible` says which tokens each one attends to, where that is not the usual.
+        """Run the layer.
+
+        `visible` says which tokens each one attends to, where that is not the usual.
 
         `past` gains the keys and values. Once it has any, `x` must be a single token.
         """
@@ -123,7 +126,7 @@ class Layer(nn.Module):
 
 
 class Transformer(LanguageModel):
-    """This is the SGT model. Its vocabulary is padded for the GPU's sake."""
+    """The transformer is the SGT model. Its vocabulary is padded for the GPU's sake."""
 
     architecture: SgtArchitecture
     layers: nn.ModuleList
@@ -153,6 +156,7 @@ class Transformer(LanguageModel):
         return Hidden(self.norm(x))
 
     def _visible(self, segments: Tensor) -> Tensor | BlockMask:
+        """Make the attention mask under which a token sees only its own segment."""
         (rows, tokens), causal = segments.shape, self.architecture.causal
 
         def attends(row: Tensor, head: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
@@ -165,7 +169,7 @@ class Transformer(LanguageModel):
         return attends(row[:, None, None, None], None, token[:, None], token)
 
     def _angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """RoPE's cosines and sines, in fp32, for every head alike."""
+        """Give RoPE's cosines and sines, in fp32, for every head alike."""
         half = self.architecture.width // self.architecture.heads // 2
         speeds = self.architecture.rope_theta ** (
             -torch.arange(half, device=positions.device) / half

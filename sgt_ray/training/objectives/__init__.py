@@ -23,7 +23,7 @@ def make_objective(
     world: int,
     added_stages: Sequence[tuple[int, int]] = (),
 ) -> Objective:
-    """`base_tokenizer` is the tokenizer of the model that the run starts from."""
+    """Open the config's data for its objective. `Objective.of` explains the arguments."""
     return _OBJECTIVES[config.objective].of(config, base_tokenizer, rank, world, added_stages)
 
 

@@ -62,7 +62,10 @@ class MaskedLM(Objective):
         return cls(config, rank, world, blocks, tokenizer, size, collator)
 
     def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
-        """The masks depend on the step and the row, and not on the number of ranks."""
+        """Mask the examples.
+
+        The masks depend on the step and the row, and not on the number of ranks.
+        """
         rows, stride = [example.ids for example in examples], self.config.seq_len
         ids = padded(rows, self.collator.pad_id, width)
         bits = np.random.PCG64([step + 1, self.config.seed]).advance(first_row * stride)
@@ -105,6 +108,7 @@ def _masking(mlm: Mlm, tokenizer: Tokenizer | None) -> tuple[MLMCollator, int, i
 
 
 def _read_ids(paths: list[str], vocab_size: int, pad_id: int | None, seq_len: int) -> list[Example]:
+    """Read rows of `ids` as examples of at most `seq_len` tokens."""
     examples = []
     for row in read_rows(paths):
         if not isinstance(ids := row.fields.get("ids"), list):

@@ -17,7 +17,7 @@ from sgt_ray.training.objectives.objective import Objective
 
 
 class NextToken(Objective):
-    """Pretraining predicts every token of the blocks from those before it."""
+    """The next-token objective, which pretrains, predicts every token from those before it."""
 
     @classmethod
     def of(

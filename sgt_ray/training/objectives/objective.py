@@ -23,7 +23,10 @@ _NO_STEP = -1
 
 @dataclass
 class Objective(ABC):
-    """An objective turns one rank's examples into batches, and says what loss to take on them."""
+    """An objective says what a run learns.
+
+    An objective turns one rank's examples into batches, and says what loss to take on them.
+    """
 
     config: TrainConfig
     rank: int
@@ -35,7 +38,7 @@ class Objective(ABC):
     notes: list[str] = field(default_factory=list, kw_only=True)
     """What to tell the user about the data."""
     refusals: list[Refusal] = field(default_factory=list, kw_only=True)
-    """What is wrong with it."""
+    """What is wrong with the data."""
 
     causal: ClassVar[bool] = True
     """Whether its model sees only the tokens before the one to predict."""
@@ -50,7 +53,11 @@ class Objective(ABC):
         world: int,
         added_stages: Sequence[tuple[int, int]],
     ) -> Self:
-        """Open the config's data. `StagedOrder` explains `added_stages`."""
+        """Open the config's data, for one of `world` ranks.
+
+        `base_tokenizer` is that of the model that the run starts from, if there is one.
+        `added_stages` is passed on to `BlockExamples`, and `StagedOrder` explains it.
+        """
 
     @abstractmethod
     def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
@@ -61,7 +68,8 @@ class Objective(ABC):
 
     @property
     @abstractmethod
-    def loss(self) -> CrossEntropy: ...
+    def loss(self) -> CrossEntropy:
+        """The loss that `Stepper` takes on each micro-batch."""
 
     @staticmethod
     @abstractmethod
@@ -69,11 +77,11 @@ class Objective(ABC):
         """Say how to prompt a model that this objective trained."""
 
     def batch(self, step: int, multiple: int = 1) -> Batch:
-        """This rank's rows of a step, padded to a `multiple` of tokens that `seq_len` allows."""
+        """Give this rank's rows of a step, padded to a `multiple` of tokens up to `seq_len`."""
         return self.batch_and_lengths(step, multiple)[0]
 
     def batch_and_lengths(self, step: int, multiple: int) -> tuple[Batch, list[int]]:
-        """The same, with the number of tokens that each row has without its padding."""
+        """Give a step's `batch`, and the number of tokens that each row has without its padding."""
         first_row = rank_rows(self.config.global_batch, self.rank, self.world).start
         examples = self.examples.of_step(step)
         shift = 1 if self.causal else 0  # The last id is only a label.
@@ -81,7 +89,7 @@ class Objective(ABC):
         return self._batch_of(examples, multiple, step, first_row), lengths
 
     def validation(self, rows: int, multiple: int = 1) -> Iterator[tuple[Batch, torch.Tensor]]:
-        """This rank's held-out batches, each with the number of the source behind every label."""
+        """Yield this rank's held-out batches, each with the number of every label's source."""
         held_out = self.examples.held_out
         for first in range(self.rank * rows, len(held_out), self.world * rows):
             examples = held_out[first : first + rows]
@@ -90,7 +98,7 @@ class Objective(ABC):
             yield batch, torch.from_numpy(padded(sources, 0, batch.labels.shape[1]))
 
     def largest_batch(self, rows: int, multiple: int = 1) -> Batch:
-        """A made-up batch that takes as much memory as any of so many rows."""
+        """Make up a batch that takes as much memory as any of so many rows."""
         longest = self.config.seq_len + 1 if self.config.sft.pack else self.examples.longest
         ids = np.arange(longest) % self.vocab_size
         batch = self._batch_of([Example(ids, np.ones(longest, bool))] * rows, multiple, _NO_STEP, 0)
@@ -115,7 +123,7 @@ class Objective(ABC):
 
     @property
     def trained_width(self) -> int:
-        """The same, without validation."""
+        """The most tokens that the model reads at a time in a step, which leaves validation out."""
         return self.width - (self.examples.longest - self.examples.longest_trained)
 
     @property

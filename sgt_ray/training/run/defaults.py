@@ -21,7 +21,7 @@ _KEYS = {
 
 
 def left_open(config: TrainConfig) -> list[str]:
-    """The settings that a fine-tuning config leaves to the defaults."""
+    """List the settings that a fine-tuning config leaves to the defaults."""
     if config.objective != "sft":
         return []
     given = {key for key in config.model_fields_set if getattr(config, key) is not None}
@@ -31,7 +31,7 @@ def left_open(config: TrainConfig) -> list[str]:
 
 
 def with_defaults(config: TrainConfig, start: Start, tokenizer: Tokenizer | None) -> TrainConfig:
-    """Give a value to each of those."""
+    """Fill in the settings that are `left_open`, from the base or from the run's checkpoint."""
     if not (start.weights and (names := left_open(config))):
         return config
     values = _for_base(start.weights, tokenizer)
@@ -49,6 +49,7 @@ def with_defaults(config: TrainConfig, start: Start, tokenizer: Tokenizer | None
 
 
 def _recorded(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """Give the value that a checkpoint's config has for one of the settings left open."""
     if name == "format":
         return {"sft": {key: config["sft"].get(key) for key in ("chat_template", "template")}}
     return {key: config.get(key) for key in _KEYS[name]}
@@ -57,6 +58,7 @@ def _recorded(config: dict[str, Any], name: str) -> dict[str, Any]:
 def _for_base(
     base: Checkpoint | Pretrained, tokenizer: Tokenizer | None
 ) -> dict[str, dict[str, Any]]:
+    """Give the default of each setting that may be left open, as it suits this base."""
     rate, seq_len = _LEARNING_RATE, TrainConfig.model_fields["seq_len"].default
     form: dict[str, Any] = (
         {"chat_template": "auto"} if tokenizer and chat_templates(tokenizer) else {}

@@ -27,7 +27,10 @@ def check_data(
     theirs: Tokenizer | None,
     objective: Objective,
 ) -> None:
-    """`theirs` is the tokenizer that comes with the weights."""
+    """Raise if the data's tokenizer or objective cannot continue these weights.
+
+    `theirs` is the tokenizer that comes with the weights.
+    """
     architecture, ours = weights.architecture, objective.tokenizer
     if architecture.causal != objective.causal:
         kind = "a causal" if architecture.causal else "a masked"
@@ -56,7 +59,7 @@ def check_architecture(
     objective: Objective,
     base_tokenizer: Tokenizer | None,
 ) -> list[str]:
-    """Refuse a model that cannot take the batches. Gives what to tell the user."""
+    """Raise if the model cannot take the batches. Give what to tell the user."""
     if architecture.context and config.seq_len > architecture.context and not architecture.has_rope:
         raise SgtError(f"{_too_long(config, architecture)} Lower `seq_len`.")
     if base_tokenizer:  # Some are published with more added tokens than their model has room for.
@@ -76,7 +79,7 @@ def _too_long(config: TrainConfig, architecture: Architecture) -> str:
 
 
 def within_context(refusal: Refusal, architecture: Architecture) -> Refusal:
-    """Rows that do not fit are told a `seq_len`, which the model may not allow."""
+    """Add the model's limit to a refusal that advises a `seq_len`, if its context cannot grow."""
     limit = architecture.context
     if not (
         limit and "`seq_len" in refusal.mend and architecture.lengthened(limit + 1).context == limit
@@ -89,7 +92,7 @@ def within_context(refusal: Refusal, architecture: Architecture) -> Refusal:
 def model_refusals(
     config: TrainConfig, architecture: Architecture, objective: Objective
 ) -> Iterator[Refusal]:
-    """Those of a new run's model, wherever its weights come from."""
+    """Give the refusals of a new run's model, wherever its weights come from."""
     if isinstance(config.model, TransformersModel) and isinstance(
         architecture, TransformersArchitecture
     ):
@@ -111,6 +114,7 @@ def model_refusals(
 
 
 def published_refusals(base: Pretrained, reads_weights: bool) -> Iterator[Refusal]:
+    """Refuse a published model that has code or weights which would go unused."""
     if base.custom_code:
         yield Refusal(
             "custom_code",
@@ -134,7 +138,10 @@ def tokenizer_refusals(
     theirs: Tokenizer | None,
     ours: Tokenizer,
 ) -> Iterator[Refusal]:
-    """Those of blocks for a model that exists, where `check_data` has found no other ids."""
+    """Refuse blocks that are tokenized otherwise than the base's text was.
+
+    `check_data` has already found that their ids mean the same tokens.
+    """
     if not theirs:
         size, spare = (
             weights.architecture.vocab_size,

@@ -10,20 +10,22 @@ from sgt_ray.training.config import TrainConfig
 
 
 class SourceShare(BaseModel):
+    """A source share says how much of one stage came from one source, and under which licence."""
+
     stage: str
     source: str
     share: float
-    """Of its stage's tokens."""
+    """Its part of the stage's tokens, from 0 to 1."""
     language: str | None
     license: str | None
 
 
 class RunSummary(BaseModel):
-    """One run."""
+    """A run summary says what one run trained on, and for how long. A model card lists them."""
 
     objective: str
     data: str
-    """The last part of its path."""
+    """The last part of the data's path."""
     steps: int
     planned_steps: int | None = None
     tokens: int | None
@@ -39,7 +41,10 @@ class RunSummary(BaseModel):
         stages: Sequence[range],
         planned_steps: int | None,
     ) -> Self:
-        """`stages` has the steps of each. Those that the run has not reached are left out."""
+        """Describe a run up to `step`.
+
+        `stages` has each one's steps, and those not reached are left out.
+        """
         labels = manifest.recipe["sources"] if manifest else {}
         mixture = [
             SourceShare(
@@ -66,11 +71,14 @@ class RunSummary(BaseModel):
 
 
 class Provenance(BaseModel):
+    """A model's provenance is the runs that led to it, and the model that they began with."""
+
     base_model: str | None = None
     """The transformers model that the first run started from."""
     runs: list[RunSummary] = []
 
     def then(self, run: RunSummary) -> Self:
+        """Give the provenance with one more run at its end."""
         return self.model_copy(update={"runs": [*self.runs, run]})
 
     def before_the_last_run(self) -> Self:

@@ -18,7 +18,10 @@ Metrics = dict[str, float]
 
 
 class Record(BaseModel):
-    """A record is written each time that a run starts, before its first step."""
+    """A record holds a run's id, stages and restarts, for `sgt report` and `sgt show`.
+
+    It is written each time that the run starts, before its first step.
+    """
 
     id: str
     """It stays the same when the run resumes."""
@@ -31,7 +34,7 @@ class Record(BaseModel):
 
     @property
     def added_stages(self) -> list[tuple[int, int]]:
-        """For `StagedOrder`."""
+        """The number and first step of each stage but the first, for `StagedOrder`."""
         return list(enumerate(self.stage_starts))[1:]
 
     @classmethod
@@ -51,12 +54,12 @@ class Record(BaseModel):
 
 
 def read_metrics(output: str) -> list[Metrics]:
-    """The lines that a run wrote, and that are whole. A crash may have cut the last."""
+    """Read the lines that a run wrote, and that are whole. A crash may have cut the last."""
     return list(filter(None, map(_metrics_in, _lines(output))))
 
 
 def metrics_up_to(output: str, step: int) -> bytes:
-    """The file without what a run logged later. Any lines of the user's stay."""
+    """Give metrics.jsonl without what the run logged after `step`. Any lines of the user's stay."""
     kept = (line for line in _lines(output) if _metrics_in(line).get("step", 0) <= step)
     return b"".join(line + b"\n" for line in kept if not _is_cut(line))
 

@@ -14,7 +14,10 @@ from sgt_ray.training.schedule import Schedule
 
 
 def checked_config(config: TrainConfig, checkpoint: Checkpoint, is_branch: bool) -> TrainConfig:
-    """The config, which may leave its model to the checkpoint. Refuses one of another run."""
+    """Give the config, with the checkpoint's model if it names none.
+
+    It raises if the config changes a key that a resumed run, or a branch, must keep.
+    """
     before = TrainConfig.model_validate(checkpoint.state.config)
     if not (config.model or config.init_from):
         config = config.model_copy(update={"model": before.model, "init_from": before.init_from})
@@ -29,7 +32,7 @@ def checked_config(config: TrainConfig, checkpoint: Checkpoint, is_branch: bool)
         if is_branch:
             raise SgtError(
                 f"{checkpoint.url} is of a run with {key}: {old[key]}, not {new[key]}. A branch "
-                f"must keep that. To take only the weights, use `init_from`."
+                "must keep that. To take only the weights, use `init_from`."
             )
         raise SgtError(
             f"{config.output} holds a run with {key}: {old[key]}, not {new[key]}. "
@@ -39,13 +42,18 @@ def checked_config(config: TrainConfig, checkpoint: Checkpoint, is_branch: bool)
 
 
 def shared_stages(state: State, objective: Objective) -> int:
+    """Count the stages of today's data that the checkpoint's data had too."""
     return sum(stage.fingerprint in state.stage_fingerprints for stage in objective.stages)
 
 
 def added_stages_after(
     config: TrainConfig, checkpoint: Checkpoint, objective: Objective, is_branch: bool
 ) -> list[tuple[int, int]]:
-    """For `StagedOrder`. Refuses data that does not start with what the run has been served."""
+    """List the stages that were added while the run was in a later epoch, for `StagedOrder`.
+
+    Each is the stage's number and the step at which it starts. This raises if the data does not
+    begin with what the run has been served.
+    """
     state, shared = checkpoint.state, shared_stages(checkpoint.state, objective)
     is_past = not shared or state.step > objective.stages[shared - 1].steps.stop
     if is_past and shared < len(state.stage_fingerprints):
@@ -59,10 +67,10 @@ def added_stages_after(
         if config.objective == "sft":
             raise SgtError(
                 f"{checkpoint.url} was trained on other ids than {config.data_name} now gives. "
-                f"The file has changed, or this release reads its rows more fully or encodes them "
-                f"otherwise, as its changelog says. Finish the run with the release that began it "
-                f"or, to go on from those weights, choose a new `output` with `init_from: "
-                f"{checkpoint.url}`."
+                "The file has changed, or this release reads its rows more fully or encodes them "
+                "otherwise, as its changelog says. Finish the run with the release that began it "
+                "or, to go on from those weights, choose a new `output` with "
+                f"`init_from: {checkpoint.url}`."
             )
         advice = (
             "use `init_from`"
@@ -79,6 +87,7 @@ def added_stages_after(
 
 
 def schedule_of(checkpoint: Checkpoint, objective: Objective) -> Schedule:
+    """Give the schedule under which the checkpoint was written."""
     state, steps_per_epoch = checkpoint.state, len(objective.stages[0].steps)
     return state.schedule or Schedule(**schedule_of_version_1(state.config, steps_per_epoch))
 
@@ -90,7 +99,7 @@ def changes(
     schedule: Schedule,
     workers: int | None,
 ) -> list[Change]:
-    """The settings that are not as they were at the checkpoint."""
+    """List the settings that are not as they were at the checkpoint."""
     state = checkpoint.state
     old = TrainConfig.model_validate(state.config).public() | {"steps": old_schedule.steps}
     new = config.public() | {"steps": schedule.steps}
@@ -104,6 +113,7 @@ def changes(
 
 
 def listed(changes: Sequence[Change]) -> str:
+    """Write the changes for a message, each as `key old -> new`."""
     return ", ".join(f"{one.key} {_shown(one.old)} -> {_shown(one.new)}" for one in changes)
 
 
@@ -168,8 +178,9 @@ def late_changes(
 
 
 def _shown(value: object) -> str:
+    """Write a setting's value as a config would."""
     if isinstance(value, bool | dict | list):
-        return json.dumps(value).replace('"', "")  # As a config writes it.
+        return json.dumps(value).replace('"', "")
     if value is None:
         return "none"
     return f"{value:,}" if isinstance(value, int) else str(value)

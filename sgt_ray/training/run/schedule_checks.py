@@ -16,6 +16,7 @@ _USUAL_FINAL_SHARE = TrainConfig.model_fields["final_learning_rate_share"].defau
 def refusals(
     config: TrainConfig, schedule: Schedule, stages: Sequence[StageSteps]
 ) -> Iterator[Refusal]:
+    """Refuse a schedule that never does what its keys say, or that would repeat the stages."""
     if not schedule.steps:
         return
     for danger, mend in _unkept_promises(config, schedule):
@@ -31,6 +32,7 @@ def refusals(
 
 
 def _unkept_promises(config: TrainConfig, schedule: Schedule) -> Iterator[tuple[str, str]]:
+    """Yield each way in which the rate would not do what the keys say, with its remedy."""
     steps, warmup, decay_from = schedule.steps, schedule.warmup_steps, schedule.decay_from
     decays = schedule.kind == "cosine" or decay_from is not None
     if warmup > steps or (warmup == steps > 1 and decays):
@@ -62,7 +64,7 @@ def _unkept_promises(config: TrainConfig, schedule: Schedule) -> Iterator[tuple[
 def jump_refusals(
     old_schedule: Schedule, schedule: Schedule, start: Checkpoint
 ) -> Iterator[Refusal]:
-    """Refuse a plan that was elsewhere at the checkpoint's step, unless by a lower peak alone."""
+    """Refuse a schedule with another rate at the checkpoint's step, but for a lower peak."""
     done = start.state.step
     if not 0 < done < schedule.steps:
         return
@@ -113,7 +115,7 @@ def _what_would_change(old_schedule: Schedule, schedule: Schedule, done: int) ->
 
 
 def remarks(schedule: Schedule, stages: Sequence[StageSteps]) -> Iterator[str]:
-    """What a run's summary should say of its schedule."""
+    """Yield what a run's summary should say of its schedule."""
     if not schedule.steps:
         return
     for stage in stages[1:]:

@@ -23,10 +23,10 @@ from sgt_ray.training.checkpoints.state import ServedData
 
 @dataclass
 class Origins:
-    """These say where some held-out documents came from."""
+    """Origins are the files and rows that some held-out documents came from."""
 
     rows: dict[str, dict[int, list[int]]] = field(default_factory=dict)
-    """By a file's name and a row of it: the numbers of the documents from there."""
+    """The documents' numbers, by a file's name and then by the row in it."""
     files: dict[str, str] = field(default_factory=dict)
     """The `content_key` of each file, where it is known."""
     validation_id: str | None = None
@@ -46,7 +46,10 @@ class Origins:
 
 
 def seen_documents(runs: Sequence[ServedData], held_out: Origins) -> set[int]:
-    """Their numbers. A build that is gone, or was built anew, shows nothing."""
+    """Give the numbers of the held-out documents that these runs were trained on.
+
+    A build that is gone, or was built anew, shows nothing.
+    """
     seen: set[int] = set()
     for run in runs:
         train = data_of(run)
@@ -62,7 +65,7 @@ def seen_documents(runs: Sequence[ServedData], held_out: Origins) -> set[int]:
 
 
 def data_of(run: ServedData) -> Blocks | None:
-    """The build, if it still holds what the run was served."""
+    """Open a run's build, if it still holds what the run was served."""
     with suppress(SgtError, OSError), briefly():
         train = Blocks(run.data)
         stages = [fingerprint(train.entries[: stage.blocks.stop]) for stage in train.stages]
@@ -75,7 +78,7 @@ def data_of(run: ServedData) -> Blocks | None:
 
 
 def shared_documents(train: Blocks, held_out: Origins) -> Iterator[tuple[int, int, int]]:
-    """For each document of `train` that is held out too: its start and stop, and its number."""
+    """Yield the start, the stop and the number of each document of `train` that is held out too."""
     wanted, in_val = held_out.rows, files_in_both(train.manifest, held_out)
     if train.manifest.inputs and not any(in_val(one.shard) for one in train.manifest.inputs):
         return
@@ -94,7 +97,7 @@ def shared_documents(train: Blocks, held_out: Origins) -> Iterator[tuple[int, in
 
 
 def files_in_both(manifest: Manifest, held_out: Origins) -> Callable[[str], set[str]]:
-    """A function that gives, for an input of the build, the held-out files that are the same."""
+    """Make a function that gives the held-out files which are the same as a build's input."""
     val_keys, train_keys = held_out.files, _content_keys(manifest)
     by_place = defaultdict(list)
     for name in held_out.rows:
@@ -112,11 +115,11 @@ def files_in_both(manifest: Manifest, held_out: Origins) -> Callable[[str], set[
 
 
 def _content_keys(manifest: Manifest) -> dict[str, str]:
-    """A manifest on the Hub lists no inputs."""
+    """Give the `content_key` of each input, by name. A manifest on the Hub lists none."""
     return {one.shard: content_key(one.shard, one.size, one.version) for one in manifest.inputs}
 
 
 def _places(name: str, key: str) -> list[str]:
-    """A file is known by its name and, wherever it was copied to, by the bytes at its ends."""
+    """List what a file is known by: its name and, in any copy, the bytes at its ends."""
     by_name = [] if name.startswith(LOCAL) and not key else [without_commit(name)]
     return by_name + ([key] if "-" in key else [])

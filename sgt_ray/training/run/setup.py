@@ -1,4 +1,4 @@
-"""What a config comes to: its batches, its model's shape, and where it starts from."""
+"""What a config comes to: its batches, its model's architecture, and where it starts from."""
 
 import uuid
 from collections.abc import Iterator
@@ -33,7 +33,11 @@ from sgt_ray.training.schedule import Schedule
 
 @dataclass(frozen=True)
 class Run:
-    """A run is what a config comes to, once it has been checked against its data and its output."""
+    """A run is one training job: its data, model, schedule and start, checked against each other.
+
+    `prepare` works it out from a config and from what the output holds. It has no tensors:
+    `loop.py` makes the model and takes the steps.
+    """
 
     config: TrainConfig
     left_open: list[str]
@@ -41,16 +45,16 @@ class Run:
     start: Start
     objective: Objective
     architecture: Architecture
-    """Before any ids that a chat template or an extended tokenizer adds."""
+    """The model without the ids that a chat template or an extended tokenizer adds."""
     old_pieces: dict[int, list[int]]
     """For each id that an extended tokenizer adds, the base's ids for the same text."""
     schedule: Schedule
     added_stages: list[tuple[int, int]]
-    """See `StagedOrder`."""
+    """The number and first step of each stage that was added after the run's first epoch."""
     changes: list[Change]
-    """Since the checkpoint that it goes on from."""
+    """The settings that differ from those of the checkpoint that it goes on from."""
     endings: dict[int, Checkpoint]
-    """Where the run has ended before."""
+    """The checkpoints at which the run has ended before, by step."""
     notes: list[str]
     """What to tell the user about the run's data, and where it starts."""
 
@@ -64,11 +68,11 @@ class Run:
         stages: int | None = None,
         objective: Objective | None = None,
     ) -> Self:
-        """Refuses whatever does not fit together. It writes nothing.
+        """Work out the run, and refuse whatever does not fit together. It writes nothing.
 
         Without `check_tensors` it reads only small files, so it may choose too new a checkpoint.
-        `stages` is how many the data had when the command began. It does not see later ones.
-        An `objective` stands in for the one that the config would open.
+        `stages` is how many the data had when the command began, and later ones are not seen. An
+        `objective` stands in for the one that the config would open.
         """
         start = Start.find(config, world, check_tensors)
         before = start.checkpoint
@@ -131,7 +135,10 @@ class Run:
         return found
 
     def _refusals(self, base_tokenizer: Tokenizer | None, check_tensors: bool) -> Iterator[Refusal]:
-        """A run that goes on as it was is not asked again what it was asked at its start."""
+        """Yield all that speaks against the run.
+
+        One that goes on as it was is not asked again what it was asked at its start.
+        """
         config, start, objective = self.config, self.start, self.objective
         yield from self._results_at_stake()
         if self.is_finished:
@@ -204,6 +211,7 @@ class Run:
         yield from schedule_checks.jump_refusals(old_schedule, schedule, start.checkpoint)
 
     def _seen_validation(self) -> Iterator[Refusal]:
+        """Refuse a val split that the base was trained on."""
         if not self.served_before or self.objective.validation_id in (None, self.held_out):
             return
         val = Blocks(self.config.build, "val")
@@ -219,6 +227,7 @@ class Run:
 
     @cached_property
     def grown_architecture(self) -> Architecture:
+        """The model that is trained, with every id that the objective's batches may hold."""
         size = self.objective.vocab_size
         return (
             self.architecture.grown(size)
@@ -232,13 +241,13 @@ class Run:
 
     @property
     def branch_points(self) -> set[int]:
-        """The steps after which another ending could start."""
+        """The steps at which a stage or the decay starts, where a branch may begin."""
         steps = {stage.steps.start for stage in self.objective.stages}
         return (steps | {self.schedule.decay_from or 0}) - {0}
 
     @property
     def kept_steps(self) -> set[int]:
-        """Those whose checkpoints are never pruned."""
+        """The steps whose checkpoints are never pruned."""
         return self.branch_points | self.endings.keys()
 
     @property
@@ -274,10 +283,12 @@ class Run:
 
     @cached_property
     def held_out(self) -> str | None:
+        """The id of a val split that the model is known not to have been trained on."""
         return lineage.held_out(self.start.weights, self.objective, bool(self.start.checkpoint))
 
     @cached_property
     def served_before(self) -> list[ServedData]:
+        """The builds that the model was trained on before this run."""
         if not isinstance(weights := self.start.weights, Checkpoint):
             return []
         return lineage.served_before(weights) if self.start.checkpoint else lineage.served(weights)
@@ -300,19 +311,24 @@ class Run:
 
     @property
     def _longest_before(self) -> int:
+        """The most tokens at a time that the starting weights were trained on."""
         if isinstance(weights := self.start.weights, Checkpoint):
             return weights.state.longest_seq_len
         return (weights.architecture.context or 0) if weights else 0
 
     @property
     def _longest_seq_len(self) -> int:
-        """What a model learnt of far positions does not hold for other angles."""
+        """The most tokens at a time that the model will have been trained on.
+
+        What it learnt of far positions before does not hold once RoPE has other angles.
+        """
         before = 0 if self._changes_rope else self._longest_before
         if before and not self.steps:
             return before
         return max(before, self.objective.trained_width)
 
     def record(self) -> Record:
+        """Make the run's sgt-run.json, with the id and the restarts of the one that is there."""
         stages, done = self.objective.stages, self.start.step
         before = Record.read(self.config.output) if self.start.resumed else None
         restarts = [step for step in before.restarts if step < done] if before else []
@@ -328,7 +344,10 @@ class Run:
         )
 
     def first_state(self) -> State:
-        """What every checkpoint of the run records. It reads the base, which may go away later."""
+        """Give what every checkpoint of the run records.
+
+        It reads the base, which may go away later.
+        """
         objective, tokenizer, start = self.objective, self.objective.tokenizer, self.start
         keys = ["name", "eos_id", "vocab_size"]
         keys += ["document_bos_id"] if tokenizer and tokenizer.opening else []
@@ -356,6 +375,7 @@ class Run:
     def state(
         self, first: State, step: int, architecture: Architecture, metrics: dict[str, float]
     ) -> State:
+        """Complete `first_state`'s result for the checkpoint of one step."""
         stages = [one.steps for one in self.objective.stages]
         manifest = self.objective.examples.manifest
         provenance = self._earlier.then(
@@ -379,7 +399,7 @@ def _objective(
     world: int,
     stages: int | None,
 ) -> tuple[Objective, list[tuple[int, int]]]:
-    """Open the data, and list the stages that the run has gained, with the step of each."""
+    """Open the data, and list the stages added since the run began, with each one's first step."""
     before = start.checkpoint
     known = before.state.added_stages if before else []
     unseen = (
@@ -402,7 +422,7 @@ def _objective(
 def _architecture(
     config: TrainConfig, start: Start, objective: Objective, base_tokenizer: Tokenizer | None
 ) -> Architecture:
-    """A run that goes on keeps the shape that its checkpoint recorded."""
+    """Give the run's architecture: a new one, its checkpoint's, or its base's with any changes."""
     if not start.weights:
         return architecture_of(config, objective.vocab_size, objective.tokenizer)
     model_checks.check_data(config, start.weights, base_tokenizer, objective)

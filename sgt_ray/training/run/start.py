@@ -23,18 +23,22 @@ from sgt_ray.training.models.pretrained import Pretrained
 
 @dataclass(frozen=True)
 class Start:
-    """A start is what a run takes over before its first step."""
+    """A start is what a run takes over before its first step: a checkpoint, weights, or nothing."""
 
     own: latest.Latest
-    """Among the output's own checkpoints."""
+    """The newest sound checkpoint in the run's own output, and the damaged ones after it."""
     checkpoint: Checkpoint | None
-    """The one that is resumed, or else `branch_from`. It gives the optimizer and the step."""
+    """The checkpoint that is resumed, or else `branch_from`.
+
+    It gives the optimizer and the step.
+    """
     weights: Checkpoint | Pretrained | None
-    """That, or else `init_from`."""
+    """Where the weights come from: `checkpoint`, or else `init_from`. None for random ones."""
     notes: list[str]
 
     @classmethod
     def find(cls, config: TrainConfig, world: int, check_tensors: bool) -> Self:
+        """Look in the output first, then at `branch_from`, and then at `init_from`."""
         files: Sequence[str] = FOR_RESUMING if check_tensors else WITHOUT_TENSORS
         own = latest.newest_sound(config.output, files, world)
         notes = list(own.faults.values())
@@ -65,7 +69,7 @@ class Start:
         return self.checkpoint.state.step if self.checkpoint else 0
 
     def origin(self) -> str | None:
-        """The digest of the weights that the run's first step started from, if it had any."""
+        """Give the digest of the weights that the run's first step started from, if it had any."""
         if self.resumed:
             return self.resumed.state.origin
         return self.weights.digest() if self.weights else None
