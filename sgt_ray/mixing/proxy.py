@@ -73,6 +73,7 @@ def _seconds_a_step(proxy: TrainConfig, architecture: Architecture, on_gpu: bool
 
 
 def tokens_of(proxy: TrainConfig) -> int:
+    """Give the tokens that one trial trains on."""
     return (proxy.steps or 0) * proxy.global_batch * proxy.seq_len
 
 

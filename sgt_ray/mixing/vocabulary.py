@@ -15,10 +15,9 @@ _SHARED = 1 / 16
 class TokenClasses:
     """Token classes are what a proxy predicts in place of ids.
 
-    Each common token has its own, and rare ones share.
-
-    A token is taken to be as likely as any other of its class. So the proxy still gives each token
-    a probability, its bits per byte are true, and a share of the tokens means what it did.
+    Each common token has its own, and rare ones share. A token is taken to be as likely as any
+    other of its class. So the proxy still gives each token a probability, its bits per byte are
+    true, and a share of the tokens means what it did.
     """
 
     of_id: np.ndarray

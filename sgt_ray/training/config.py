@@ -42,15 +42,15 @@ from sgt_ray.training.names import is_named_as_rows, is_on_the_hub, is_template_
 class Model(Settings):
     """These keys give the sizes of a new SGT model."""
 
-    layers: int = Field(gt=0)
+    layers: int = Field(gt=0, examples=[30])
     """How many transformer layers there are."""
-    width: int = Field(gt=0)
-    """The size of the hidden state. A multiple of twice `heads`."""
-    heads: int = Field(gt=0)
-    """Attention heads in each layer."""
-    feed_forward: int | None = Field(default=None, gt=0)
-    """By default four times the width."""
-    rope_theta: float = Field(default=1e6, gt=0)
+    width: int = Field(gt=0, examples=[2560])
+    """The size of the hidden state. It must be a multiple of twice `heads`."""
+    heads: int = Field(gt=0, examples=[20])
+    """How many attention heads each layer has."""
+    feed_forward: int | None = Field(default=None, gt=0, examples=[6912])
+    """The feed-forward's inner width. By default four times `width`."""
+    rope_theta: float = Field(default=1e6, gt=0, examples=[10000])
     """RoPE's base."""
 
     @model_validator(mode="after")
@@ -65,8 +65,10 @@ class Model(Settings):
 class TransformersModel(Settings):
     """This key describes a new model of the transformers library."""
 
-    transformers: dict[str, Any]
-    """A `model_type`, and any keys of that model's config.json."""
+    transformers: dict[str, Any] = Field(examples=[{"model_type": "llama", "hidden_size": 256}])
+    """A `model_type`, and any keys of [that model's
+    config](transformers.md#training-another-architecture).
+    """
 
     @field_validator("transformers")
     @classmethod
@@ -79,10 +81,14 @@ class TransformersModel(Settings):
 class Rope(Settings):
     """These keys change how a model that exists turns positions into angles."""
 
-    rope_theta: float | None = Field(default=None, gt=0)
-    """RoPE's base. A longer context wants a higher one."""
-    rope_scaling: dict[str, Any] | None = None
-    """A `rope_type`, such as yarn, linear or llama3, with its `factor` and other keys."""
+    rope_theta: float | None = Field(default=None, gt=0, examples=[1e6])
+    """RoPE's base. A longer context wants a higher one. By default the base model's."""
+    rope_scaling: dict[str, Any] | None = Field(
+        default=None, examples=[{"rope_type": "yarn", "factor": 4}]
+    )
+    """A `rope_type`, with transformers' keys for it: `yarn`, `linear`, `llama3`, `dynamic`, or
+    `default` for no scaling. By default the base model's.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -126,9 +132,11 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 class Optimizer(Settings):
     """These keys say how gradients change the weights."""
 
-    name: Literal["adamw", "muon"] = "adamw"
-    """`muon` is for the layers' matrices, and leaves the other weights to AdamW."""
-    betas: tuple[_Beta, _Beta] = (0.9, 0.95)
+    name: Literal["adamw", "muon"] = Field(default="adamw", examples=["muon"])
+    """`adamw`, or `muon`. [Muon](training.md#options) is for the layers' matrices, and leaves the
+    other weights to AdamW.
+    """
+    betas: tuple[_Beta, _Beta] = Field(default=(0.9, 0.95), examples=[[0.9, 0.99]])
     """How slowly AdamW forgets the gradient and its square."""
 
 
@@ -149,43 +157,47 @@ class Mlm(Settings):
     All but the first describe rows of ids, where no `tokenizer` does.
     """
 
-    mask_prob: float = Field(default=0.15, gt=0, le=1)
+    mask_prob: float = Field(default=0.15, gt=0, le=1, examples=[0.3])
     """The share of the tokens to predict."""
-    vocab_size: Count | None = Field(default=None, gt=0)
-    """How many ids there are."""
-    mask_id: int | None = Field(default=None, ge=0)
-    """What hides a token."""
+    vocab_size: Count | None = Field(default=None, gt=0, examples=[2000])
+    """How many ids there are, where no tokenizer says."""
+    mask_id: int | None = Field(default=None, ge=0, examples=[4])
+    """The id that hides a token. By default the tokenizer's, or one past the last id."""
     special_ids: Annotated[list[int], BeforeValidator(as_list, int | list[int])] = Field(
-        default_factory=list
+        default_factory=list, examples=[[0, 1, 2, 3]]
     )
-    """The ids that are never masked."""
-    pad_id: int | None = Field(default=None, ge=0)
-    """What fills short rows."""
+    """The ids that are never masked, besides the tokenizer's special ones."""
+    pad_id: int | None = Field(default=None, ge=0, examples=[0])
+    """The id that fills short rows. By default the tokenizer's, or the lowest special one."""
 
 
 class Sft(Settings):
     """These keys say how rows become sequences. All but `pack` are passed on to `SFTDataset`."""
 
-    pack: bool = False
-    """Whether a sequence is filled with several conversations, which cannot see each other."""
-    chat_template: str | None = None
-    """`auto` for the tokenizer's own, `chatml`, a .jinja file or `none`. By default the base's."""
-    template: str | None = None
-    """Without `chat_template`: the text around the prompt."""
-    prompt_field: str | None = None
-    """The column of the prompts."""
-    answer_field: str | None = None
-    """The column of the answers."""
-    prompt_max_len: int | None = Field(default=None, gt=0)
-    """Without `chat_template`: the most tokens of a prompt."""
-    answer_max_len: int | None = Field(default=None, gt=0)
-    """Without `chat_template`: the most tokens of an answer."""
-    encoding: Encoding = "utf-8"
-    """Of the file."""
-    quotes: bool | None = None
-    """For CSV and TSV. False where quotes are only text, and enclose no cell."""
-    columns: Columns | None = None
-    """For a CSV or TSV that has no header: the names of its columns."""
+    pack: bool = Field(default=False, examples=[True])
+    """Whether a sequence is [filled with several conversations](fine-tuning.md#packing), which
+    cannot see each other.
+    """
+    chat_template: str | None = Field(default=None, examples=["auto"])
+    """The [chat template](fine-tuning.md#chat): `auto` for the tokenizer's own, `chatml`, a
+    `.jinja` file or `none`. By default the base model's, if it has one.
+    """
+    template: str | None = Field(default=None, examples=["<USER>{prompt}<ASSISTANT>"])
+    """The text around the prompt, for a model without `chat_template`."""
+    prompt_field: str | None = Field(default=None, examples=["question"])
+    """The column of the prompts. By default it is [found by its name](fine-tuning.md#rows)."""
+    answer_field: str | None = Field(default=None, examples=["solution"])
+    """The column of the answers. By default it is found by its name."""
+    prompt_max_len: int | None = Field(default=None, gt=0, examples=[256])
+    """The most tokens of a prompt, without `chat_template`. A row with more is dropped."""
+    answer_max_len: int | None = Field(default=None, gt=0, examples=[512])
+    """The most tokens of an answer, without `chat_template`. A longer one is cut."""
+    encoding: Encoding = Field(default="utf-8", examples=["cp932"])
+    """The files' text encoding."""
+    quotes: bool | None = Field(default=None, examples=[False])
+    """Whether quotes enclose the cells of a CSV or TSV, as for a [source](recipe.md#a-source)."""
+    columns: Columns | None = Field(default=None, examples=[["prompt", "answer"]])
+    """The names of the columns, for a CSV or TSV that has no header."""
 
     @property
     def has_chat_template(self) -> bool:
@@ -207,8 +219,10 @@ class Sft(Settings):
 class Wandb(Settings):
     """These keys say where in Weights & Biases the metrics go."""
 
-    project: str = Field(min_length=1)
-    """The project's name. `WANDB_ENTITY` chooses its team."""
+    project: str = Field(min_length=1, examples=["my-gpt"])
+    """The project that [gets the metrics](training.md#watching-a-run). `WANDB_ENTITY` chooses its
+    team, and the run is named after `output`.
+    """
 
 
 def _one_or_several(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -256,97 +270,139 @@ WEIGHT_KEYS = FIXED_KEYS | STEP_KEYS | SCHEDULE_KEYS | {"branch_from"}
 class TrainConfig(Settings):
     """A config describes a run: its data, its model, its steps and its hardware."""
 
-    objective: Literal["clm", "mlm", "sft"] = "clm"
-    """`clm` predicts the next token, `mlm` masked ones, and `sft` answers."""
-    data: Locations
-    """A build's output or, for mlm and sft, files of rows: a path, a glob, or a list of them."""
-    validation_data: Locations | None = None
-    """Files of rows. Blocks bring their own `val` split."""
-    output: Location
+    objective: Literal["clm", "mlm", "sft"] = Field(default="clm", examples=["sft"])
+    """What the model learns: `clm` predicts the next token, [`mlm`](training.md#masked-lm) masked
+    ones, and [`sft`](fine-tuning.md) answers.
+    """
+    data: Locations = Field(examples=["out/blocks"])
+    """A build's output or, for `mlm` and `sft`, [files of rows](fine-tuning.md#rows): a path, a
+    glob, or a list of them.
+    """
+    validation_data: Locations | None = Field(default=None, examples=["held-out.jsonl"])
+    """Files of rows to validate on. Blocks bring their own val split."""
+    output: Location = Field(examples=["s3://bucket/run"])
     """Where checkpoints and logs go: a folder or `s3://...` that all nodes reach."""
-    init_from: Annotated[str, BeforeValidator(path_as_text)] | None = None
-    """A checkpoint, a transformers folder or a Hub id, for the model's shape and first weights."""
-    model: Model | TransformersModel | Rope | None = None
-    """The SGT model, or one of transformers. Beside `init_from`, changes to its RoPE."""
-    freeze: Literal["body"] | None = None
-    """`body` trains only the embeddings and the head."""
-    branch_from: Location | None = None
-    """A checkpoint of another output to go on from, with its optimizer and its step."""
-    tokenizer: TokenizerName | None = None
-    """For mlm on rows of ids. Otherwise the blocks or the checkpoint bring it."""
-    mlm: Mlm = Mlm()
-    """Keys for `mlm`."""
-    sft: Sft = Sft()
-    """Keys for `sft`."""
-    allow: Annotated[list[ForRuns], BeforeValidator(as_list, ForRuns | list[ForRuns])] = []  # noqa: RUF012
-    """The refusals to overrule, by name."""
+    init_from: Annotated[str, BeforeValidator(path_as_text)] | None = Field(
+        default=None, examples=["HuggingFaceTB/SmolLM2-135M"]
+    )
+    """A checkpoint or a [published model](transformers.md#continuing-a-published-model) whose
+    architecture and weights the run starts from.
+    """
+    model: Model | TransformersModel | Rope | None = Field(
+        default=None, examples=[{"layers": 12, "width": 768, "heads": 12}]
+    )
+    """A new [SGT model](config.md#the-sgt-model), or [one of
+    transformers](config.md#a-transformers-model). Beside `init_from`, [changes to its
+    RoPE](config.md#rope).
+    """
+    freeze: Literal["body"] | None = Field(default=None, examples=["body"])
+    """`body` trains only the [embeddings and the head](transformers.md#more-tokens)."""
+    branch_from: Location | None = Field(
+        default=None, examples=["runs/a/checkpoints/step_00000500"]
+    )
+    """Another run's checkpoint to [go on from](stages.md#training-on-stages), with its optimizer
+    and step.
+    """
+    tokenizer: TokenizerName | None = Field(default=None, examples=["google-bert/bert-base-cased"])
+    """The tokenizer of rows of ids, only for `mlm`. Blocks and checkpoints bring their own."""
+    mlm: Mlm = Field(default=Mlm(), examples=[{"mask_prob": 0.3}])
+    """The [keys for `objective: mlm`](config.md#mlm)."""
+    sft: Sft = Field(default=Sft(), examples=[{"chat_template": "chatml"}])
+    """The [keys for `objective: sft`](config.md#sft)."""
+    allow: Annotated[list[ForRuns], BeforeValidator(as_list, ForRuns | list[ForRuns])] = Field(
+        default=[], examples=[["learning_rate_jump"]]
+    )
+    """The [refusals](safety.md#what-a-run-refuses) to overrule, by name."""
 
-    seq_len: int = Field(default=2048, gt=1)
-    """Tokens in a sequence."""
-    global_batch: int = Field(default=512, gt=0)
-    """Sequences in a step, over all workers."""
-    micro_batch: Annotated[PositiveInt | Literal["auto"], BeforeValidator(_count_or_auto)] = 8
-    """Sequences that a worker holds at a time. `auto` finds the most that fit."""
-    document_mask: bool = False
-    """Whether attention stops at the edges of documents."""
-    steps: Count | None = None
-    """When the run ends."""
-    epochs: float | None = Field(default=None, gt=0, le=10_000)
-    """In place of `steps`: how often to go through the data. By default once, or for sft thrice."""
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    """Decides the first weights and the order of batches."""
-    learning_rate: float = Field(default=3e-4, gt=0)
-    """The rate at its peak."""
-    schedule: Literal["cosine", "wsd"] = "cosine"
-    """How the rate falls after the warm-up: along a cosine, or only at the end."""
+    seq_len: int = Field(default=2048, gt=1, examples=[1024])
+    """The tokens in a sequence."""
+    global_batch: int = Field(default=512, gt=0, examples=[64])
+    """The sequences in a step, over all workers."""
+    micro_batch: Annotated[PositiveInt | Literal["auto"], BeforeValidator(_count_or_auto)] = Field(
+        default=8, examples=["auto"]
+    )
+    """The sequences that a worker holds at a time. `auto` [finds the most that
+    fit](training.md#the-micro-batch). Another size gives the same batches, and weights that differ
+    by rounding, or by more for a model with dropout or experts.
+    """
+    document_mask: bool = Field(default=False, examples=[True])
+    """Whether attention [stops at the edges of documents](training.md#options). Only for blocks."""
+    steps: Count | None = Field(default=None, examples=[19_000])
+    """The step at which the run ends. By default `epochs` decides."""
+    epochs: float | None = Field(default=None, gt=0, le=10_000, examples=[2.5])
+    """How often to go through the data, in place of `steps`. By default once, or three times for
+    `sft`.
+    """
+    seed: int = Field(default=0, ge=0, lt=2**63, examples=[1])
+    """The seed of the first weights, the order of batches and any dropout."""
+    learning_rate: float = Field(default=3e-4, gt=0, examples=[6e-4])
+    """The learning rate at its peak."""
+    schedule: Literal["cosine", "wsd"] = Field(default="cosine", examples=["wsd"])
+    """How the rate falls after the warm-up: along a `cosine`, or with `wsd` [only at the
+    end](stages.md#training-on-stages).
+    """
     decay_from: (
         Annotated[int, Field(ge=0, strict=True)] | Annotated[str, Field(min_length=1)] | None
-    ) = None
-    """For wsd: a stage's name, or how many steps come before the decay."""
-    final_learning_rate_share: float = Field(default=0.1, ge=0, le=1)
+    ) = Field(default=None, examples=["anneal"])
+    """Where `wsd` starts its decay: at a stage, by name, or after so many steps."""
+    final_learning_rate_share: float = Field(default=0.1, ge=0, le=1, examples=[0])
     """The last step's rate, as a share of the peak."""
-    warmup_steps: Count | None = None
-    """By default a tenth of the steps (for wsd, of the first stage's), but at most 100."""
+    warmup_steps: Count | None = Field(default=None, examples=[2000])
+    """The steps in which the rate rises. By default a tenth of the run, or for `wsd` of its first
+    stage, and at most 100. A resumed run keeps its own.
+    """
     optimizer: Annotated[
         Optimizer, BeforeValidator(_named, Literal["adamw", "muon"] | Optimizer)
-    ] = Optimizer()
-    """A name, or keys."""
-    weight_decay: float = Field(default=0.1, ge=0)
-    """On matrices only."""
-    z_loss: float = Field(default=0, ge=0)
-    """The weight of a penalty that keeps the logits from drifting."""
-    clip: float = Field(default=1.0, gt=0)
+    ] = Field(default=Optimizer(), examples=["muon"])
+    """`adamw` or `muon`, or the [optimizer's keys](config.md#optimizer)."""
+    weight_decay: float = Field(default=0.1, ge=0, examples=[0])
+    """The weight decay, which acts on matrices only."""
+    z_loss: float = Field(default=0, ge=0, examples=[1e-4])
+    """The weight of [a penalty](training.md#options) that keeps the logits from drifting."""
+    clip: float = Field(default=1.0, gt=0, examples=[0.5])
     """The limit on the gradient's norm."""
 
-    log_every: Count = Field(default=10, gt=0)
-    """Steps between lines of progress."""
-    validate_every: Count = Field(default=500, gt=0)
-    """Steps between measurements on the val split."""
-    validation_tokens: Count = Field(default=10_000_000, gt=0)
-    """The most that one validation reads."""
-    checkpoint_every: Count = Field(default=500, gt=0)
-    """Steps between checkpoints."""
-    keep_checkpoints: int = Field(default=3, gt=0)
-    """How many of the newest checkpoints stay."""
-    time_limit: Duration | None = None
-    """So long after the command starts, the run saves and stops. Such as 23h or 1h30m."""
-    wandb: Wandb | None = None
-    """Also send the metrics to Weights & Biases."""
+    log_every: Count = Field(default=10, gt=0, examples=[100])
+    """The steps between lines of progress."""
+    validate_every: Count = Field(default=500, gt=0, examples=["1k"])
+    """The steps between measurements on the val split."""
+    validation_tokens: Count = Field(default=10_000_000, gt=0, examples=["50k"])
+    """The most tokens that one validation reads."""
+    checkpoint_every: Count = Field(default=500, gt=0, examples=["1k"])
+    """The steps between [checkpoints](training.md#checkpoints)."""
+    keep_checkpoints: int = Field(default=3, gt=0, examples=[10])
+    """How many of the newest checkpoints stay, besides those at which a run ended or a stage or
+    decay starts.
+    """
+    time_limit: Duration | None = Field(default=None, examples=["23h"])
+    """So long after the command starts, the run [saves and stops](training.md#stopping-a-run). Also
+    `1h30m`, `2d`, or Slurm's `1-12:00:00`.
+    """
+    wandb: Wandb | None = Field(default=None, examples=[{"project": "my-gpt"}])
+    """Where to [send the metrics](config.md#wandb) in Weights & Biases."""
 
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    """On a cluster that must first grow, set this and `workers`."""
-    workers: int | None = Field(default=None, gt=0)
-    """By default one for each GPU, or one on CPU."""
-    parallel: Literal["ddp", "fsdp"] = "ddp"
-    """Whether each worker holds the whole model and optimizer, or a share."""
-    compile: bool = True
-    """On GPUs."""
-    activation_checkpointing: bool = False
-    """Compute each layer twice, to save memory."""
-    peak_tflops: float | None = Field(default=None, gt=0)
-    """Of one worker, for MFU. Known for the cards that `sgt plan` knows."""
-    max_restarts: int = Field(default=3, ge=0)
-    """After a worker dies, counted anew with each checkpoint."""
+    device: Literal["auto", "cpu", "gpu"] = Field(default="auto", examples=["gpu"])
+    """`gpu`, `cpu`, or `auto` for GPUs if there are any. On a cluster that must first grow, set
+    this and `workers`.
+    """
+    workers: int | None = Field(default=None, gt=0, examples=[8])
+    """How many processes train. It must divide `global_batch`. By default one for each GPU, or one
+    on CPUs.
+    """
+    parallel: Literal["ddp", "fsdp"] = Field(default="ddp", examples=["fsdp"])
+    """Whether each worker holds the whole model and optimizer (`ddp`), or [a
+    share](training.md#larger-models) (`fsdp`).
+    """
+    compile: bool = Field(default=True, examples=[False])
+    """Whether to use `torch.compile`, which happens on GPUs only."""
+    activation_checkpointing: bool = Field(default=False, examples=[True])
+    """Whether to compute each layer twice, to save memory."""
+    peak_tflops: float | None = Field(default=None, gt=0, examples=[362])
+    """One worker's peak speed, in TFLOP/s. *MFU* is the share of it that the model uses. It is
+    known for [these GPUs](commands.md#sgt-plan-recipeconfig).
+    """
+    max_restarts: int = Field(default=3, ge=0, examples=[10])
+    """How often the run starts again after a worker dies, counted anew with each checkpoint."""
 
     @field_validator("output")
     @classmethod

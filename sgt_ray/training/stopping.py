@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
     remarks: list[str]
     """What the run's summary should say."""
     stopped_by: StopReason | None = None
-    """None if it took all its steps."""
+    """Why the run ended early. None if it took all its steps."""
 
 
 @dataclass

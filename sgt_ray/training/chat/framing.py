@@ -63,9 +63,10 @@ def any_of(tokens: dict[str, int]) -> re.Pattern[str]:
 
 
 class FramingGuard:
-    """A framing guard has a framing token that a user's text spells encoded as plain text.
+    """A framing guard keeps a user's text from forging the tokens that frame a turn.
 
-    A disguise replaces a framing token's first character with a lone surrogate, which sound text
+    The text is disguised before it goes into the template, and encoded as plain text afterwards. A
+    disguise replaces a framing token's first character with a lone surrogate, which sound text
     never holds. So every character keeps its place.
     """
 

@@ -22,7 +22,7 @@ class Latest:
     """The latest is a run's newest sound checkpoint, with the faults of any that are newer."""
 
     checkpoint: Checkpoint | None
-    """None if the run has finished no checkpoint yet."""
+    """The newest sound checkpoint. None if the run has finished none yet."""
     faults: dict[str, str]
     """What is wrong with each of the newer checkpoints, by its URL."""
     was_marked: bool = False

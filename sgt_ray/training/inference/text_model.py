@@ -35,7 +35,7 @@ class TextModel:
     def __init__(
         self, where: str | os.PathLike[str], system: str | None = None, must_be_final: bool = False
     ) -> None:
-        """With `must_be_final`, a run's output stands for its last step, and not for its newest."""
+        """Open a model. With `must_be_final`, the output of an unfinished run is refused."""
         self.remarks: list[str] = []
         """What belongs in any result that is got from it."""
         self.weights = weights = _find(os.fspath(where), must_be_final)

@@ -58,6 +58,7 @@ def _of_transformers(
 
 
 def refuse_other_than_causal(kind: str, where: str) -> None:
+    """Raise unless transformers has a causal LM of this `model_type`."""
     kinds = transformers().models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if kind not in kinds:
         nearest = ", ".join(difflib.get_close_matches(kind, kinds)) or "llama, qwen3, gpt2"

@@ -23,9 +23,10 @@ _NO_STEP = -1
 
 @dataclass
 class Objective(ABC):
-    """An objective says what a run learns.
+    """An objective says what a run learns: how examples become batches, and the loss on them.
 
-    An objective turns one rank's examples into batches, and says what loss to take on them.
+    Each rank has its own, and calls it for its rows of a step. The batches must depend only on the
+    data, the config and the step, or a resumed run would not repeat them.
     """
 
     config: TrainConfig

@@ -29,7 +29,7 @@ class RunSummary(BaseModel):
     steps: int
     planned_steps: int | None = None
     tokens: int | None
-    """None for rows, which differ in length."""
+    """The tokens that it trained on. None for rows, which differ in length."""
     mixture: list[SourceShare]
 
     @classmethod

@@ -24,7 +24,7 @@ class Record(BaseModel):
     """
 
     id: str
-    """It stays the same when the run resumes."""
+    """The run's id, which stays the same when it resumes."""
     steps: int
     stages: list[str]
     stage_starts: list[int]
