@@ -11,6 +11,7 @@ from sgt_ray import SgtError
 from sgt_ray.training import BlockLoader
 from sgt_ray.training.checkpoints import saving
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.config import WEIGHT_KEYS, TrainConfig
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.loss import CrossEntropy
 from tests.helpers import index, stream
@@ -138,6 +139,16 @@ def test_a_masked_lm_learns(configure, tmp_path, form):
     )
     with pytest.raises(SgtError, match="masked LM"):
         TextModel(config.output)
+
+
+def test_each_key_is_known_to_decide_the_weights_or_not_to():
+    """Resuming, `sgt compare` and `sgt mix` all go by `WEIGHT_KEYS`."""
+    of_the_data = {"data", "tokenizer", "validation_data", "validation_tokens"}
+    of_the_output = {"output", "log_every", "validate_every", "checkpoint_every", "wandb"}
+    of_the_job = {"keep_checkpoints", "time_limit", "max_restarts", "allow", "peak_tflops"}
+    of_the_hardware = {"device", "workers", "parallel", "compile", "micro_batch"}
+    others = of_the_data | of_the_output | of_the_job | of_the_hardware
+    assert TrainConfig.model_fields.keys() - WEIGHT_KEYS == others | {"activation_checkpointing"}
 
 
 @pytest.mark.parametrize(

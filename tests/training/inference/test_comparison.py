@@ -112,3 +112,12 @@ def test_seeds_are_grouped_and_what_differs_is_listed(project, inline, configure
     page.write_text("mine")
     with pytest.raises(SgtError, match="is in the way"):
         succeed("compare", *paths, "--on", project.output, "--to", page)
+
+
+def test_a_frozen_run_is_no_other_seed_of_a_full_one(configure, blocks, tmp_path, capsys):
+    train(configure("base", steps=0), quiet=True)
+    for name, keys in {"full": {}, "frozen": {"freeze": "body", "seed": 1}}.items():
+        train(configure(name, model=None, init_from="base", steps=1, **keys), quiet=True)
+    runs, page = (tmp_path / "full", tmp_path / "frozen"), tmp_path / "page.html"
+    found = in_process(capsys, "compare", *runs, "--on", blocks, "--to", page)
+    assert len(found["groups"]) == 2 and found["differences"]["config.freeze"] == [None, "body"]
