@@ -4,7 +4,7 @@
 |---|---|
 | 1 | At first it had no schedule and no provenance, and checksums only in S3 |
 | 2 | Tensors in shards, and transformers' models |
-| 3 | A list of its files, its shape's `kind`, the run's history, and more keys in its config |
+| 3 | A list of its files, `shape.kind`, the run's history, and more keys in its config |
 
 What a state alone cannot tell is recovered when it is asked for, by `checkpoint_lineage`.
 """

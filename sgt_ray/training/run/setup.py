@@ -97,7 +97,7 @@ class Run:
         schedule, changes = _schedule(config, before, objective), []
         if before:
             old_schedule = resume.schedule_of(before, objective)
-            workers = world if check_tensors else None  # Only they know how many they are.
+            workers = world if check_tensors else None  # The driver does not know yet.
             changes = resume.changes(config, before, old_schedule, schedule, workers)
             notes += resume.what_is_new(before, objective, old_schedule, schedule, changes)
         endings = latest.final_checkpoints(config.output)
@@ -114,9 +114,8 @@ class Run:
             endings,
             notes,
         )
-        notes += refuse(
-            run._refusals_of_rank_0(base_tokenizer, check_tensors, rank, world), config.allow
-        )
+        refusals = run._refusals_of_rank_0(base_tokenizer, check_tensors, rank, world)
+        notes += refuse(refusals, config.allow)
         return run
 
     def _refusals_of_rank_0(
@@ -402,9 +401,8 @@ def _objective(
     """Open the data, and list the stages added since the run began, with each one's first step."""
     before = start.checkpoint
     known = before.state.added_stages if before else []
-    unseen = (
-        [(stages, NEVER)] if stages else []
-    )  # Stages built since the command began never start.
+    # A stage that was built since the command began never starts.
+    unseen = [(stages, NEVER)] if stages else []
     objective = make_objective(config, base_tokenizer, rank, world, known + unseen)
     added_stages = (
         resume.added_stages_after(config, before, objective, start.is_branch) if before else known
