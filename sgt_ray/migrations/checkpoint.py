@@ -36,7 +36,7 @@ def upgrade_state(fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     shape = dict(fields.get("shape", {}))
     shape["kind"] = "transformers" if "config" in shape else "sgt"
-    config = dict(fields.get("config", {})) | _BEFORE_VERSION_3
+    config: dict[str, Any] = dict(fields.get("config", {})) | _BEFORE_VERSION_3
     if not fields.get("schedule") and dict(fields.get("metrics", {})).get("seconds_left") == 0:
         config["steps"] = fields.get("step")  # Nothing else in version 1 shows a run's end.
     fields = fields | {"longest_seq_len": _longest_seq_len(fields, config, shape)}
