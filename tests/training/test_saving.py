@@ -107,7 +107,7 @@ def test_a_checkpoint_larger_than_the_nodes_cache_is_downloaded_once(configure, 
 
 
 def test_a_file_that_is_replaced_between_two_ranges_is_not_pieced_together(store, monkeypatch):
-    monkeypatch.setattr("sgt_ray.storage.parallel.CONNECTIONS", 1)
+    monkeypatch.setattr("sgt_ray.storage.parallel.in_order.__defaults__", (1,))  # One at a time.
     storage.write(url := f"{store.root}/file", b"a" * 3 * MIB)
     pieces = storage.download(storage.stat(url))
     assert next(pieces) == b"a" * MIB
