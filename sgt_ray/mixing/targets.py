@@ -12,7 +12,7 @@ from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError, without_secrets
 from sgt_ray.recipe import Recipe
 from sgt_ray.tokenizer import Encoder
-from sgt_ray.training.inference.held_out import HeldOut, Text
+from sgt_ray.training.inference.held_out import HeldOut, HeldOutDocument
 from sgt_ray.training.run.seen import files_in_both, shared_documents
 
 _PIECE_CHARACTERS = 500
@@ -21,7 +21,7 @@ _PIECE_CHARACTERS = 500
 def read_targets(
     recipe: Recipe, written: Sequence[str]
 ) -> tuple[dict[str, float], dict[str, HeldOut]]:
-    """From NAME or NAME=NUMBER, each target's importance, and the text of those that are files."""
+    """Read each NAME or NAME=NUMBER. Give the targets' importance, and the text of any files."""
     importance, files = dict[str, float](), dict[str, HeldOut]()
     for one in written:
         where, amount = _split(one, recipe)
@@ -61,7 +61,7 @@ def _split(written: str, recipe: Recipe) -> tuple[str, float]:
 
 
 def refuse_trained_on(target: HeldOut, sample: Blocks, encoder: Encoder) -> None:
-    """A file that a source holds too is not held out: the recipe would train on it."""
+    """Refuse a target's file that a source holds too, since the recipe would train on it."""
     splits = sample, sample.open_split("val")
     found = [
         next(split.between(start, start + 1))
@@ -76,8 +76,8 @@ def refuse_trained_on(target: HeldOut, sample: Blocks, encoder: Encoder) -> None
             "train on them. Name the file under `decontaminate`, or take them out of it."
         )
     in_both = files_in_both(sample.manifest, target.origins)
-    for file in (one for one in sample.manifest.inputs if one.rows is None):
-        if in_both(file.shard):
+    for file in sample.manifest.inputs:
+        if file.rows is None and in_both(file.shard):  # The sample did not read it.
             raise SgtError(
                 f"--target {target.name} is not held out: the source {file.source!r} reads "
                 f"{file.shard}. So the recipe would train on it. Move it out of that source."
@@ -85,7 +85,7 @@ def refuse_trained_on(target: HeldOut, sample: Blocks, encoder: Encoder) -> None
 
 
 def _starts_of(target: HeldOut, blocks: Blocks, encoder: Encoder) -> Iterator[int]:
-    """Those of the documents that are from the target's own rows, or that have the same tokens."""
+    """Yield the starts of the documents from the target's rows, or with the same tokens."""
     yield from (start for start, _, _ in shared_documents(blocks, target.origins))
     rows = [numbers for file in target.origins.rows.values() for numbers in file.values()]
     texts = ["".join(target.documents[number].text for number in row) for row in rows]
@@ -100,8 +100,10 @@ def _starts_of(target: HeldOut, blocks: Blocks, encoder: Encoder) -> Iterator[in
                 yield start
 
 
-def thinned(name: str, documents: Sequence[Text], encoder: Encoder, tokens: int) -> list[Text]:
-    """About so many tokens of a target, in pieces from all over it, each joined to its document."""
+def thinned(
+    name: str, documents: Sequence[HeldOutDocument], encoder: Encoder, tokens: int
+) -> list[HeldOutDocument]:
+    """Take about so many tokens of a target, in pieces from all over it, joined by document."""
     pieces = [
         (number, one.text[start : start + _PIECE_CHARACTERS])
         for number, one in enumerate(documents)
@@ -113,14 +115,18 @@ def thinned(name: str, documents: Sequence[Text], encoder: Encoder, tokens: int)
     stride = math.ceil(len(encoder.encode(some)[0]) / len(some) * len(pieces) / tokens)
     chosen = pieces[:: max(min(stride, len(pieces) // 4), 1)]
     return [
-        Text(name, "".join(text for _, text in own)) for _, own in groupby(chosen, lambda p: p[0])
+        HeldOutDocument(name, "".join(text for _, text in own))
+        for _, own in groupby(chosen, lambda p: p[0])
     ]
 
 
 def judging_text(
     val: HeldOut, files: Mapping[str, HeldOut], encoder: Encoder, tokens: int
-) -> list[Text]:
-    """So many tokens of each source and of each file. Every trial is measured on all of them."""
+) -> list[HeldOutDocument]:
+    """Take so many tokens of each source and of each file.
+
+    Every trial is measured on all of them.
+    """
     texts = {name: [one for one in val.documents if one.source == name] for name in val.sources}
     texts |= {name: file.documents for name, file in files.items()}
     return [one for name, own in texts.items() for one in thinned(name, own, encoder, tokens)]

@@ -13,8 +13,8 @@ from sgt_ray import storage
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.mixing.examples import MixedExamples
 from sgt_ray.mixing.proxy import PER_GPU
-from sgt_ray.mixing.sample import Pool
-from sgt_ray.mixing.vocabulary import Classes
+from sgt_ray.mixing.sample import SequencePool
+from sgt_ray.mixing.vocabulary import TokenClasses
 from sgt_ray.pipeline.executor import Executor
 from sgt_ray.pipeline.identity import digest
 from sgt_ray.progress import Progress
@@ -23,7 +23,7 @@ from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.data.loader import on_this_node
 from sgt_ray.training.hardware import device_for, use_cores
 from sgt_ray.training.inference.bits_per_byte import read_stream
-from sgt_ray.training.inference.held_out import Text
+from sgt_ray.training.inference.held_out import HeldOutDocument
 from sgt_ray.training.inference.intervals import Losses
 from sgt_ray.training.loop import run_on_this_rank
 from sgt_ray.training.loss import target_losses
@@ -35,12 +35,12 @@ class Trial:
     """A trial is a mixture and a seed."""
 
     name: str
-    """For people."""
+    """What progress and errors call it."""
     shares: tuple[float, ...]
     seed: int
 
     def url(self, folder: str) -> str:
-        """Where its losses are kept."""
+        """Give the file in which the trial's losses are kept."""
         return f"{folder}/{digest([self.shares, self.seed])[:16]}.json"
 
 
@@ -50,7 +50,7 @@ def _write_losses(url: str, losses: Losses) -> None:
 
 
 def _read_losses(url: str) -> Losses | None:
-    """None if they are missing or damaged, so that their trial has to be run."""
+    """Read a trial's losses. Give None if they are missing or damaged, so that it is run."""
     with suppress(FileNotFoundError, ValueError, TypeError):
         return Losses(
             **{key: np.array(own) for key, own in dict(json.loads(storage.read(url))).items()}
@@ -59,16 +59,20 @@ def _read_losses(url: str) -> Losses | None:
 
 
 @dataclass
-class Train:
-    """This is a worker's job. The model lives in a temporary folder, and only its losses stay."""
+class TrialJob:
+    """A trial job trains the proxy on one trial's mixture, on a worker, and gives its losses.
+
+    The model lives in a temporary folder, and only the losses stay.
+    """
 
     proxy: TrainConfig
     sample: Blocks
-    pools: list[Pool]
-    classes: Classes
-    text: list[Text]
+    pools: list[SequencePool]
+    classes: TokenClasses
+    text: list[HeldOutDocument]
+    """The held-out text that every trial is measured on."""
     ids: list[np.ndarray]
-    """Of each of those texts."""
+    """The ids of each of those documents."""
 
     @cached_property
     def _blocks(self) -> Blocks:
@@ -109,27 +113,28 @@ class Train:
 
 
 @dataclass
-class Runner:
-    """A runner does trials side by side, and keeps each one's losses in `folder` as they arrive."""
+class TrialRunner:
+    """A trial runner does trials side by side, and keeps each one's losses in `folder`."""
 
-    train: Train
+    job: TrialJob
     folder: str
     gpus: int
     executor: Executor
     progress: Progress
 
     def finished(self, trials: Sequence[Trial]) -> dict[str, Losses]:
-        """By their URLs."""
+        """Read the losses of the trials that are done, by their URLs."""
         urls = [trial.url(self.folder) for trial in trials]
         found = zip(urls, storage.each(self.folder, _read_losses, urls), strict=True)
         return {url: losses for url, losses in found if losses}
 
     def run(self, step: str, trials: Sequence[Trial]) -> list[Losses]:
+        """Give each trial's losses, and run those that have none yet."""
         done, by_url = self.finished(trials), {trial.url(self.folder): trial for trial in trials}
         if rows := [[trial] for url, trial in by_url.items() if url not in done]:
             self.executor.connect()
             with self.progress.step(step, len(rows)) as bar:
-                results = self.executor.run(step, self.train, rows, gpus=self.gpus, per_gpu=PER_GPU)
+                results = self.executor.run(step, self.job, rows, gpus=self.gpus, per_gpu=PER_GPU)
                 for trial, losses in results:
                     done[url := trial.url(self.folder)] = losses
                     _write_losses(url, losses)

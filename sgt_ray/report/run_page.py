@@ -22,7 +22,10 @@ def write_run_report(
     stages: Mapping[str, int],
     restarts: Sequence[int],
 ) -> str:
-    """`stages` and `restarts` say how many steps came before each. Returns where the page is."""
+    """Write the page of a run's curves, and give its URL.
+
+    `stages` and `restarts` say how many steps came before each.
+    """
     url = place_of_page(output, to)
     done = lines[-1]["step"] if lines else 0
     marked = {name: start for name, start in stages.items() if name and start <= done}
@@ -60,19 +63,24 @@ def write_run_report(
 def _chart(
     lines: Lines, labels: Mapping[str, str], stages: Mapping[str, int], restarts: Sequence[int]
 ) -> str:
-    """`labels` has the metrics to draw, each with its name in the legend."""
+    """Draw one chart, as a data URL.
+
+    `labels` has the metrics to draw, each with its name in the legend.
+    """
     figure, axes = charts.new_figure(2.6, fits_margins=False)  # So that the steps line up.
     legend = []
     for name, label in labels.items():
         if points := [(line["step"], line[name]) for line in lines if name in line]:
             marker = "." if len(points) <= _MOST_DOTS else ""
             [curve] = axes.plot(*zip(*points, strict=True), marker=marker, linewidth=1.2)
-            legend += [(curve, terminal.printable(label)[:30])] if label else []
+            if label:
+                legend.append((curve, terminal.printable(label)[:30]))
     for name, start in stages.items():
         axes.axvline(start, color="black", linewidth=1)
         axes.text(start, 1.02, terminal.printable(name)[:30], transform=axes.get_xaxis_transform())
     marks = [axes.axvline(step, color="grey", linestyle=":", linewidth=1) for step in restarts]
-    legend += [(mark, "restart") for mark in marks[:1]]
+    if marks:
+        legend.append((marks[0], "restart"))
     axes.set(xlabel="step", xlim=(0, lines[-1]["step"] * 1.01))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if "gradient_norm" in labels:

@@ -10,7 +10,7 @@ from sgt_ray import storage
 from sgt_ray.errors import SgtError, explaining_os_errors
 from sgt_ray.progress import Progress
 from sgt_ray.training import loop
-from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints import latest
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.distributed.ranks import rank_and_world
@@ -36,7 +36,8 @@ def train(
     `KeyboardInterrupt` or `SystemExit`.
     """
     config = config if isinstance(config, TrainConfig) else TrainConfig.load(config)
-    (rank, world), note = rank_and_world(), Progress(quiet).note
+    rank, world = rank_and_world()
+    note = Progress(quiet).note
     if (config.workers or world) != world:
         raise SgtError(
             f"The config has `workers: {config.workers}`, and train() runs in {world} process(es). "
@@ -49,8 +50,9 @@ def train(
             raise SgtError(f"Another run is writing {config.output}.")
         device, report = torch.device(device or device_for(config)), report or (lambda _: None)
         remarks, stopped_by = loop.run_on_this_rank(config, device, report, note, stop)
-    for text in remarks if rank == 0 else ():
-        note(text)
+    if rank == 0:
+        for text in remarks:
+            note(text)
     if reason := stop.asked or stopped_by:
         reason.pass_on()
 
@@ -58,12 +60,12 @@ def train(
 def load_model(
     checkpoint: str | os.PathLike[str], device: torch.device | str = "cpu"
 ) -> LanguageModel:
-    """A checkpoint's model, in evaluation mode. A finished run's output stands for its last.
+    """Load a checkpoint's model, in evaluation mode. A finished run's output stands for its last.
 
     Called on ids of the shape `[rows, tokens]`, it gives logits `[rows, tokens, vocabulary]`.
     """
     with explaining_os_errors():
-        found, notes = choose.final(checkpoint, FOR_WEIGHTS)
+        found, notes = latest.open_final(checkpoint, FOR_WEIGHTS)
         for note in notes:
             Progress().note(note)
         return found.model(torch.device(device)).eval()

@@ -25,20 +25,22 @@ class Batch(NamedTuple):
 
     @classmethod
     def without_targets(cls) -> "Batch":
-        return cls(*torch.tensor([[[0, 0]], [[IGNORE, IGNORE]]]))
+        """Make a tiny batch that teaches nothing, for a rank that has run out of its own."""
+        return cls(torch.tensor([[0, 0]]), torch.tensor([[IGNORE, IGNORE]]))
 
     def to(self, device: torch.device) -> "Batch":
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
 
     def split(self, rows: int) -> list["Batch"]:
-        """Micro-batches of at most so many rows."""
+        """Cut the batch into micro-batches of at most so many rows."""
         spans = (slice(first, first + rows) for first in range(0, len(self.inputs), rows))
         return [self._map(itemgetter(span)) for span in spans]
 
     def with_segments(self, starts: Tensor) -> "Batch":
         """Start a segment, whose positions count from 0, at each token where `starts` is true."""
         places = torch.arange(starts.shape[1])
-        positions = places - (places * starts).cummax(1).values
+        latest_start = torch.where(starts, places, 0).cummax(1).values
+        positions = places - latest_start
         return self._replace(positions=positions, segments=starts.cumsum(1))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
@@ -49,17 +51,21 @@ class Batch(NamedTuple):
 def shifted(
     rows: Sequence[np.ndarray], is_target: Sequence[np.ndarray] | None = None, width: int = 1
 ) -> Batch:
-    """Next-token prediction on rows of any length. Padding comes last, so no token sees it.
+    """Make a batch whose labels are its inputs, one token ahead.
+
+    Padding comes last, so no token sees it.
 
     `is_target` says which tokens to predict, by default all but a row's first. The batch is at
     least `width` tokens wide.
     """
     ids = padded(rows, 0, width + 1)
-    labels = np.where(padded(is_target or [row >= 0 for row in rows], 0, width + 1), ids, IGNORE)
+    is_target = is_target or [np.ones(len(row), bool) for row in rows]
+    labels = np.where(padded(is_target, 0, width + 1), ids, IGNORE)
     return Batch(torch.from_numpy(ids[:, :-1]), torch.from_numpy(labels[:, 1:]))
 
 
 def padded(rows: Sequence[Any], filling: int, min_width: int = 0) -> np.ndarray:
+    """Stack rows of any length into one array, and fill the short ones at their end."""
     table = np.full((len(rows), max(min_width, *map(len, rows))), filling)
     for target, row in zip(table, rows, strict=True):
         target[: len(row)] = row

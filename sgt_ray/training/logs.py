@@ -21,7 +21,10 @@ _BOARD = "tensorboard"
 
 
 class Logs:
-    """The logs grow in the output. For S3 they grow in a temporary folder, and are uploaded."""
+    """The logs are a run's metrics.jsonl and TensorBoard files, which rank 0 writes as it goes.
+
+    They grow in the output. For S3 they grow in a temporary folder, and are uploaded.
+    """
 
     def __init__(
         self, output: str, folder: str, done: int, send: Callable[[Metrics], None]
@@ -37,15 +40,15 @@ class Logs:
             threading.Thread(target=self._keep_uploading, daemon=True).start()
 
     def add(self, metrics: Metrics, is_logged: bool) -> None:
-        """TensorBoard gets every step, so that no spike hides between two lines."""
+        """Log a step. TensorBoard gets every step, so that no spike hides between two lines."""
         for name in metrics.keys() - {"step"}:
             self._board.add_scalar(name, metrics[name], metrics["step"])
         if is_logged:
             self._lines.write(_line(metrics))
             self._send(metrics)
 
-    def secure(self) -> None:
-        """Store all so far, so that a run that resumes from here leaves no gap."""
+    def flush(self) -> None:
+        """Store all that was logged, so that a run that resumes from here leaves no gap."""
         self._board.flush()
         if self._folder == self._output:
             os.fsync(self._lines)
@@ -68,7 +71,7 @@ class Logs:
     def close(self) -> None:
         self._is_closed.set()
         with suppress(SgtError, OSError), briefly():  # The steps before a failure tell the most.
-            self.secure()
+            self.flush()
         self._board.close()
         self._lines.close()
 
@@ -79,7 +82,7 @@ def _line(metrics: Metrics) -> bytes:
 
 @contextmanager
 def open_logs(run: Run, note: Callable[[str], None]) -> Iterator[Logs]:
-    """The record is written first. It shows that the metrics are ours."""
+    """Write the run's record, which shows that the metrics are ours, and then open its logs."""
     output, record = run.config.output, run.record()
     before = None if run.start.resumed else Record.read(output)
     # A finished run's checkpoints were deleted. Its curves stay.

@@ -29,7 +29,7 @@ from sgt_ray.training.prepare_model import prepare_model
 from sgt_ray.training.run.record import Metrics
 from sgt_ray.training.run.setup import Run
 from sgt_ray.training.step import Stepper
-from sgt_ray.training.stopping import Outcome, Reason, Stop
+from sgt_ray.training.stopping import Outcome, Stop, StopReason
 from sgt_ray.training.validation import validate
 
 
@@ -53,17 +53,18 @@ def run_on_this_rank(
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         run = Run.prepare(config, rank, world, stages=stages, objective=objective)
         if rank == 0:
-            run.start.choice.record()
-        for text in run.notes if run.start.choice.faults or not run.is_finished else ():
-            note(text)
+            run.start.own.record()
+        if run.start.own.faults or not run.is_finished:
+            for text in run.notes:
+                note(text)
         if run.is_finished:
             note(run.why_finished)
             return Outcome(run.remarks)
         with _explaining_memory(config), ExitStack() as stack:
             logs = stack.enter_context(open_logs(run, note)) if rank == 0 else None
             stepper = _stepper(run, device, note)
-            secure = logs.secure if logs else lambda: None
-            saver = Saver(config, run.objective.tokenizer, run.kept_steps, secure)
+            flush = logs.flush if logs else lambda: None
+            saver = Saver(config, run.objective.tokenizer, run.kept_steps, flush)
             stack.callback(saver.wait)
             stop = stop or Stop(config.deadline())
             done, reason = _take_steps(run, stepper, saver, logs, stop, report, note)
@@ -74,6 +75,7 @@ def run_on_this_rank(
 
 @contextmanager
 def _explaining_memory(config: TrainConfig) -> Iterator[None]:
+    """Turn torch's errors for a lack of memory into advice."""
     try:
         yield
     except RuntimeError as error:
@@ -89,10 +91,11 @@ def _explaining_memory(config: TrainConfig) -> Iterator[None]:
 
 
 def _stepper(run: Run, device: torch.device, note: Callable[[str], None]) -> Stepper:
+    """Make the run's model and optimizer, and fit the micro-batch to this worker's memory."""
     objective = run.objective
     stepper = prepare_model(
         run.config,
-        run.shape,
+        run.architecture,
         objective.loss,
         device,
         origin=run.start.weights,
@@ -100,9 +103,10 @@ def _stepper(run: Run, device: torch.device, note: Callable[[str], None]) -> Ste
         vocab_size=objective.vocab_size,
         old_pieces=run.old_pieces,
     )
-    largest = partial(objective.largest_batch, multiple=hardware.width_multiple(device))
-    for text in fit_to_memory(stepper, run.config, largest) if run.steps else ():
-        note(text)
+    if run.steps:
+        largest = partial(objective.largest_batch, multiple=hardware.width_multiple(device))
+        for text in fit_to_memory(stepper, run.config, largest):
+            note(text)
     return stepper
 
 
@@ -114,8 +118,11 @@ def _take_steps(
     stop: Stop,
     report: Callable[[Metrics], None],
     note: Callable[[str], None],
-) -> tuple[int, Reason | None]:
-    """Give the number of steps that are done, and the reason if that is not all."""
+) -> tuple[int, StopReason | None]:
+    """Take the run's steps, and validate, log and save between them.
+
+    It gives the number of steps that are done, and the reason if it stopped early.
+    """
     config, objective, weights = run.config, run.objective, stepper.weights
     device = weights.device
     peak = hardware.peak_flops(device, config.peak_tflops)
@@ -129,14 +136,16 @@ def _take_steps(
             raise _not_finite("a weight", done, objective)
         moments = stepper.optimizer.state() if done else {}  # Until the first step they are zeros.
         saver.save(
-            run.state(first_state, done, weights.model.shape, metrics), weights.state(), moments
+            run.state(first_state, done, weights.model.architecture, metrics),
+            weights.state(),
+            moments,
         )
 
-    def agree_to_stop() -> Reason | None:
+    def agree_to_stop() -> StopReason | None:
         reason, has_failed = highest_of_ranks([stop.reason() or 0, saver.has_failed], device)
         if has_failed:
             saver.wait()
-        return Reason(reason) if reason else None
+        return StopReason(reason) if reason else None
 
     stop.begin_training()
     if not run.steps:
@@ -159,12 +168,15 @@ def _take_steps(
         reason = agree_to_stop() if done < run.steps else None
         meter.add(lengths, arrived - started, time.perf_counter() - started)
 
-        is_due, validates, saves = (
-            done % every == 0 or done == run.steps
-            for every in (config.log_every, config.validate_every, config.checkpoint_every)
+        is_last, is_first = done == run.steps, step == run.start.step
+        validates = is_last or done % config.validate_every == 0
+        saves = (
+            is_last
+            or done % config.checkpoint_every == 0
+            or done in run.branch_points
+            or bool(reason)
         )
-        saves = saves or done in run.forks or bool(reason)
-        is_logged = is_due or validates or saves or step == run.start.step
+        is_logged = is_first or validates or saves or done % config.log_every == 0
         metrics = {"step": done, "loss": loss, "gradient_norm": norm}
         if validates:
             with meter.pause("validation"):

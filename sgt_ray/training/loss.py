@@ -15,10 +15,13 @@ from torch import Tensor
 from sgt_ray.training.batch import IGNORE, Batch
 from sgt_ray.training.models import Head, LanguageModel
 
+GPU_CHUNK_TOKENS = 2048
+"""Each chunk adds to the head's whole gradient, which on a GPU takes this many tokens to pay."""
+_CPU_CHUNK_TOKENS = 256
+
 
 def _chunk_tokens(states: Tensor) -> int:
-    """Each chunk adds to the head's whole gradient, which on a GPU takes many tokens to pay."""
-    return 2048 if states.is_cuda else 256
+    return GPU_CHUNK_TOKENS if states.is_cuda else _CPU_CHUNK_TOKENS
 
 
 def _chunk_loss(head: Head, states: Tensor, labels: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:
@@ -33,7 +36,7 @@ def _chunk_loss(head: Head, states: Tensor, labels: Tensor, z_loss: float) -> tu
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """This loss is the negative log-probability that a model gives each label.
+    """The cross-entropy is the negative log-probability that a model gives each label.
 
     The z-loss, and what balances a model's experts, act on its gradient and not on its value.
     """
@@ -41,14 +44,15 @@ class CrossEntropy:
     z_loss: float = 0
     """The weight of the squared log of the softmax's divisor, which keeps logits from drifting."""
     has_few_targets: bool = False
-    """Then the head is not run on the other tokens."""
+    """Whether most labels are `IGNORE`. The head is then run only on the other tokens."""
     chunk_loss: Callable[[Head, Tensor, Tensor, float], tuple[Tensor, Tensor]] = _chunk_loss
+    """Gives a chunk's loss twice: as it is logged, and as it is minimised. Both are sums."""
 
     def compiled(self) -> Self:
         return replace(self, chunk_loss=torch.compile(self.chunk_loss))
 
     def __call__(self, model: LanguageModel, batch: Batch) -> Tensor:
-        """The sum over the batch's targets."""
+        """Run the model, and give the loss summed over the batch's targets."""
         labels = batch.labels.flatten()
         # Finding them waits for the GPU, so it comes before the GPU is given the layers' work.
         targets = (labels != IGNORE).nonzero()[:, 0] if self.has_few_targets else slice(None)
@@ -57,11 +61,15 @@ class CrossEntropy:
         total = _InChunks.apply(self, head, labels[targets], states, head.weight, head.bias)
         if (balance := hidden.balance_loss) is None:
             return total
-        return total + (labels != IGNORE).sum() * (balance - balance.detach()).float()
+        only_its_gradient = (balance - balance.detach()).float()  # Its value is 0.
+        return total + (labels != IGNORE).sum() * only_its_gradient
 
 
 class _InChunks(torch.autograd.Function):
-    """This takes a chunk's gradients along with its loss, so no logits are kept or made twice."""
+    """This autograd function takes each chunk's gradients along with its loss.
+
+    So no logits are kept for the backward pass, or made twice.
+    """
 
     @staticmethod
     def forward(
@@ -105,7 +113,7 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def target_losses(model: LanguageModel, batch: Batch) -> Tensor:
-    """The cross-entropy at each of the batch's targets, in their order."""
+    """Give the cross-entropy at each of the batch's targets, in their order."""
     is_target = batch.labels != IGNORE
     states, labels = model.hidden(batch).states[is_target], batch.labels[is_target]
     head, size = model.output_head(), _chunk_tokens(states)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from sgt_ray import storage, terminal
 from sgt_ray.cluster import Connection, Link, Note, refuse_job_folder
@@ -24,9 +24,16 @@ from sgt_ray.training.config import TrainConfig, paths_in
 from sgt_ray.training.data.loader import rank_rows
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.run.setup import Run
-from sgt_ray.training.stopping import Outcome, Reason, Stop
+from sgt_ray.training.stopping import Outcome, Stop, StopReason
 
-Event = str | bool | Outcome
+
+class _IsTraining(NamedTuple):
+    """The workers send this as they begin to take steps, and again when they have failed."""
+
+    value: bool
+
+
+Event = str | _IsTraining | Outcome
 """What the command hears from Ray: a note, whether steps are being taken, or the end."""
 
 _RAY_TRAIN_SETTINGS = {
@@ -71,7 +78,7 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
             except Damaged as damage:
                 faults[start.resumed.url] = damage.fault
             else:
-                for fault in start.choice.faults.values():
+                for fault in start.own.faults.values():
                     progress.note(fault)
                 progress.note(run.why_finished)
                 return start.resumed, Outcome(run.remarks)
@@ -79,7 +86,7 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
             if not held:
                 raise SgtError(f"Another run is writing {config.output}.")
             history.mark(faults)
-            count = run.grown_shape.parameters
+            count = run.grown_architecture.parameters
             progress.note(f"The model has {terminal.count(count)} parameters ({count:,}).")
             with _opened(connection, progress.note) as link:
                 # A restart must not run on into a stage that was added meanwhile.
@@ -99,8 +106,8 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
                 for event in link.stream(_fit_with_restarts, job):
                     if isinstance(event, str):
                         progress.note(event)
-                    elif isinstance(event, bool):
-                        stop.is_training = event
+                    elif isinstance(event, _IsTraining):
+                        stop.is_training = event.value
                     elif event.stopped_by:
                         outcome = event
         return Checkpoint.open(config.output), outcome
@@ -108,7 +115,7 @@ def train_on_ray(config: TrainConfig, connection: Connection) -> tuple[Checkpoin
 
 @contextmanager
 def _opened(connection: Connection, note: Note) -> Iterator[Link]:
-    """Slurm and `ray job stop` send SIGTERM to all our processes, which must live on to save.
+    """Connect to Ray, so that the processes which start for that survive a SIGTERM.
 
     So those that start here inherit it blocked. They end when this one does.
     """
@@ -122,7 +129,7 @@ def _opened(connection: Connection, note: Note) -> Iterator[Link]:
 
 
 def _worker_environment(run: Run) -> dict[str, str]:
-    """The settings and keys for all that a worker may read or write."""
+    """Give the settings and keys for all that a worker may read or write."""
     config, weights = run.config, run.start.weights
     urls = [config.output, config.init_from, config.branch_from, config.sft.chat_template]
     urls += [*paths_in(config.data), *paths_in(config.validation_data)]
@@ -134,14 +141,17 @@ def _worker_environment(run: Run) -> dict[str, str]:
     return environment | (wandb_log.worker_environment() if config.wandb else {})
 
 
-def _ask_to_stop(key: str, reason: Reason) -> None:
+def _ask_to_stop(key: str, reason: StopReason) -> None:
     from sgt_ray.cluster import ray_internals
 
     ray_internals.put(key, bytes([reason]))
 
 
 def _fit_with_restarts(note: Note, job: _Job) -> Iterator[Event]:
-    """Ray Train runs in a thread, where it cannot take over Ctrl-C."""
+    """Run the job where Ray is connected, and yield what its workers tell.
+
+    Ray Train runs in a thread, where it cannot take over Ctrl-C.
+    """
     from ray.util.queue import Queue
 
     os.environ.update(_RAY_TRAIN_SETTINGS | dict(job.environment))
@@ -166,7 +176,10 @@ def _fit_with_restarts(note: Note, job: _Job) -> Iterator[Event]:
 
 
 def _fit(job: _Job, scaling: Any, notes: str, tell: Callable[[Event], None]) -> None:
-    """Ray's own restarts would repeat a user's mistake, and a death at the start for ever."""
+    """Start the workers, and start them again after one dies.
+
+    Ray's own restarts would repeat a user's mistake, and a death at the start for ever.
+    """
     from ray.exceptions import RayActorError
     from ray.train import FailureConfig, RunConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
@@ -204,29 +217,30 @@ def _fit(job: _Job, scaling: Any, notes: str, tell: Callable[[Event], None]) -> 
                 ) from None
             if failures > config.max_restarts:
                 raise SgtError(f"Training failed {failures} time(s) in a row:\n{error}") from None
-            tell(False)
+            tell(_IsTraining(False))
             when = "" if hasattr(error, "worker_failures") else " as it started"
             tell(f"A worker failed{when}. Restarting from {start}.")
 
 
 class _StopOnRay(Stop):
-    """This is rank 0's stop, which hears of the signals that the command gets."""
+    """Rank 0's stop also hears of the signals that the command gets, through Ray."""
 
     def __init__(self, job: _Job, tell: Callable[[Event], None]) -> None:
         super().__init__(job.deadline)
         self._key, self._tell = job.stop_key, tell
 
     def begin_training(self) -> None:
-        self._tell(True)
+        self._tell(_IsTraining(True))
 
-    def reason(self) -> Reason | None:
+    def reason(self) -> StopReason | None:
         from sgt_ray.cluster import ray_internals
 
         asked = ray_internals.get(self._key)
-        return Reason(asked[0]) if asked else super().reason()
+        return StopReason(asked[0]) if asked else super().reason()
 
 
 def _work(job: _Job, threads: int, tell: Callable[[Event], None]) -> None:
+    """Run the training loop in one of Ray Train's workers."""
     os.environ.update(job.environment)
 
     import ray.train.torch
@@ -246,6 +260,7 @@ def _work(job: _Job, threads: int, tell: Callable[[Event], None]) -> None:
 
 
 def _scaling(config: TrainConfig, cpus: int | None, is_private: bool, note: Note) -> Any:
+    """Choose how many workers to start, and on what. Refuse if Ray cannot come to have that."""
     import ray.train
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -12,10 +12,10 @@ from sgt_ray.training.config import TrainConfig
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear rise to `peak`, and a fall to `final_share` of it at the last step.
+    """A schedule gives each step's rate: it rises to `peak`, and falls to `final_share` of it.
 
-    `cosine` falls all the way from the warm-up. `wsd` holds until `decay_from` steps are done,
-    and then falls in a straight line.
+    `cosine` falls all the way from the warm-up. `wsd` holds until `decay_from` steps are done, and
+    then falls in a straight line.
     """
 
     kind: str
@@ -29,7 +29,11 @@ class Schedule:
     def of(
         cls, config: TrainConfig, stages: Mapping[str, range], warmed_up: int | None = None
     ) -> Self:
-        """`stages` has the steps of each, by name. A run that has begun keeps its `warmed_up`."""
+        """Work out a config's schedule.
+
+        `stages` has the steps of each stage, by name. `warmed_up` is the warm-up of a run that has
+        begun, which it keeps.
+        """
         spans = list(stages.values())
         steps = spans[-1].stop if config.steps is None else config.steps
         if config.epochs:
@@ -38,14 +42,17 @@ class Schedule:
         is_open = config.schedule == "wsd" and min(len(spans[0]) // 10, 100) < steps
         length = len(spans[0]) if is_open else steps
         decay_from = None if config.decay_from is None else _step_of(config, stages)
-        usual = min(length // 10, 100, length if decay_from is None else decay_from)
-        usual = usual if warmed_up is None else warmed_up
-        warmup = usual if config.warmup_steps is None else config.warmup_steps
+        if config.warmup_steps is not None:
+            warmup = config.warmup_steps
+        elif warmed_up is not None:
+            warmup = warmed_up
+        else:
+            warmup = min(length // 10, 100, length if decay_from is None else decay_from)
         final_share = config.final_learning_rate_share
         return cls(config.schedule, config.learning_rate, final_share, warmup, steps, decay_from)
 
     def rate(self, step: int) -> float:
-        """Of the step that follows so many."""
+        """Give the learning rate of a step, counted from 0."""
         if step < self.warmup_steps:
             return self.peak * ((step + 1) / self.warmup_steps)
         if self.kind == "cosine":
@@ -58,6 +65,7 @@ class Schedule:
 
 
 def _step_of(config: TrainConfig, stages: Mapping[str, range]) -> int:
+    """Give the step that `decay_from` names, as a stage or as a number."""
     if isinstance(config.decay_from, str) and config.decay_from in stages:
         return stages[config.decay_from].start
     try:

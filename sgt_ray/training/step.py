@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sgt_ray.training.batch import IGNORE, Batch
-from sgt_ray.training.distributed.ranks import is_sharded, sum_over_ranks
+from sgt_ray.training.distributed.ranks import is_fsdp_sharded, sum_over_ranks
 from sgt_ray.training.distributed.weights import Weights
 from sgt_ray.training.loss import CrossEntropy
 from sgt_ray.training.optimizer import Optimizer
@@ -16,9 +16,10 @@ from sgt_ray.training.optimizer import Optimizer
 
 @dataclass
 class Stepper:
-    """A stepper adds up gradients over micro-batches, clips them and updates the weights.
+    """A stepper takes one optimizer step.
 
-    Every rank calls it with its own rows of the batch.
+    It adds up the gradients of the micro-batches, clips them and updates the weights. Every rank
+    calls it with its own rows of the batch.
     """
 
     weights: Weights
@@ -34,7 +35,7 @@ class Stepper:
         """
         own_loss = self.accumulate(batch)
         norm: Any = torch.nn.utils.clip_grad_norm_(self.weights.master.values(), self.clip)
-        norm = norm.full_tensor() if is_sharded(norm) else norm
+        norm = norm.full_tensor() if is_fsdp_sharded(norm) else norm
         loss, size = torch.stack([sum_over_ranks(own_loss), norm]).tolist()
         if math.isfinite(loss + size):
             self.optimizer.step(learning_rate)

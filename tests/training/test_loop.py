@@ -11,6 +11,7 @@ from sgt_ray import SgtError
 from sgt_ray.training import BlockLoader
 from sgt_ray.training.checkpoints import saving
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
+from sgt_ray.training.config import WEIGHT_KEYS, TrainConfig
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.loss import CrossEntropy
 from tests.helpers import index, stream
@@ -133,11 +134,21 @@ def test_a_masked_lm_learns(configure, tmp_path, form):
     config = configure(objective="mlm", steps=40, **({} if form == "blocks" else data))
     first, *_, last = run(config)[0]
     assert last["val_loss"] < first["loss"] - 1.5
-    assert Checkpoint.open(config.output).state.shape.vocab_size == (
+    assert Checkpoint.open(config.output).state.architecture.vocab_size == (
         258 if form == "blocks" else 100
     )
     with pytest.raises(SgtError, match="masked LM"):
         TextModel(config.output)
+
+
+def test_each_key_is_known_to_decide_the_weights_or_not_to():
+    """Resuming, `sgt compare` and `sgt mix` all go by `WEIGHT_KEYS`."""
+    of_the_data = {"data", "tokenizer", "validation_data", "validation_tokens"}
+    of_the_output = {"output", "log_every", "validate_every", "checkpoint_every", "wandb"}
+    of_the_job = {"keep_checkpoints", "time_limit", "max_restarts", "allow", "peak_tflops"}
+    of_the_hardware = {"device", "workers", "parallel", "compile", "micro_batch"}
+    others = of_the_data | of_the_output | of_the_job | of_the_hardware
+    assert TrainConfig.model_fields.keys() - WEIGHT_KEYS == others | {"activation_checkpointing"}
 
 
 @pytest.mark.parametrize(

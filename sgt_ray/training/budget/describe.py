@@ -6,6 +6,7 @@ from sgt_ray.training.budget.sizes import Size
 
 
 def describe(run: Estimate) -> str:
+    """Write the estimate as `sgt plan CONFIG` prints it."""
     facts = {
         "Parameters": f"{terminal.count(run.parameters)} ({run.parameters:,})",
         "Tokens": f"{terminal.count(run.tokens)} in {run.steps:,} steps",
@@ -37,7 +38,9 @@ def describe(run: Estimate) -> str:
 
 
 def _hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}" if hours >= 0.01 else "0"
+    if hours >= 10:
+        return f"{hours:,.0f}"
+    return f"{hours:.2g}" if hours >= 0.01 else "0"
 
 
 def _cells(size: Size) -> list[str]:

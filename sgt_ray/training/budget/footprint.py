@@ -1,12 +1,12 @@
-"""The bytes that a model takes on each GPU and in a checkpoint, from its shape alone."""
+"""The bytes that a model takes on each GPU and in a checkpoint, from its architecture alone."""
 
 from dataclasses import dataclass
 from typing import Self
 
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.models import Shape
+from sgt_ray.training.loss import GPU_CHUNK_TOKENS
+from sgt_ray.training.models import Architecture
 
-_CHUNK_TOKENS = 2048
 _BYTES_A_LOGIT = 14  # In bf16, and three times in fp32.
 
 
@@ -18,7 +18,7 @@ class Footprint:
     matrices: int
     """The parameters that Muon takes."""
     body: int
-    """Those that `freeze` leaves alone."""
+    """The parameters that `freeze` leaves alone."""
     outside_layers: int
     largest_layer: int
     activations: list[int]
@@ -27,18 +27,21 @@ class Footprint:
     vocab_size: int
 
     @classmethod
-    def of(cls, shape: Shape) -> Self:
-        """A layer is taken to keep what goes into each of its matrices, and what comes out."""
-        model = shape.empty()
+    def of(cls, architecture: Architecture) -> Self:
+        """Take the sums.
+
+        A layer is assumed to keep what goes into each matrix, and what comes out.
+        """
+        model = architecture.empty()
         roles, weights = model.roles(), dict(model.named_parameters())
-        active = getattr(shape, "config", {}).get("num_experts_per_tok") or 1
+        active = getattr(architecture, "config", {}).get("num_experts_per_tok") or 1
         sizes = [sum(one.numel() for one in layer.parameters()) for layer in model.layers]
         tables = [one for name, one in weights.items() if roles[name].kind == "embedding"]
         parameters = sum(one.numel() for one in weights.values())
         return cls(
             parameters,
             sum(one.numel() for name, one in weights.items() if roles[name].kind == "matrix"),
-            shape.body_parameters,
+            architecture.body_parameters,
             parameters - sum(sizes),
             max(sizes, default=0),
             [
@@ -50,11 +53,11 @@ class Footprint:
                 for layer in model.layers
             ],
             max(one.shape[-1] for one in tables if one.dim() > 1),
-            shape.vocab_size,
+            architecture.vocab_size,
         )
 
     def checkpoint_bytes(self, config: TrainConfig) -> int:
-        """The weights in fp32, with AdamW's two moments or Muon's one."""
+        """Count the weights in fp32, with AdamW's two moments or Muon's one."""
         muon = self.matrices if config.optimizer.name == "muon" else 0
         return 4 * self.parameters + 8 * self._trained(config) - 4 * muon
 
@@ -62,7 +65,7 @@ class Footprint:
         return self.parameters - (self.body if config.freeze else 0)
 
     def gpu_bytes(self, config: TrainConfig, gpus: int, rows: int) -> int:
-        """The peak of a step with micro-batches of so many rows."""
+        """Give the peak of a step with micro-batches of so many rows."""
         state = self.checkpoint_bytes(config) + 4 * self._trained(config)  # With the gradients.
         if config.parallel == "fsdp" and gpus > 1:  # What is gathered has gradients of its own.
             state = state // gpus + 6 * (self.outside_layers + 2 * self.largest_layer)
@@ -72,5 +75,5 @@ class Footprint:
         if config.activation_checkpointing:
             kept = len(self.activations) * self.width + max(self.activations, default=0)
         tokens = rows * config.seq_len
-        logits = min(tokens, _CHUNK_TOKENS) * self.vocab_size * _BYTES_A_LOGIT
+        logits = min(tokens, GPU_CHUNK_TOKENS) * self.vocab_size * _BYTES_A_LOGIT
         return state + 2 * kept * tokens + logits

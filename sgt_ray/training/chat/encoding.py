@@ -11,12 +11,11 @@ from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.chat import tool_calls
 from sgt_ray.training.chat.conversations import Conversation
-from sgt_ray.training.chat.framing import added_tokens, any_of, framing_tokens
-from sgt_ray.training.chat.markers import Markers
+from sgt_ray.training.chat.framing import FramingGuard, added_tokens, any_of, framing_tokens
 from sgt_ray.training.chat.messages import OTHER_CONTENT, Message
-from sgt_ray.training.chat.rendering import Located, Part, Renderer
-from sgt_ray.training.chat.turns import ANSWER, QUESTION, RESULT, Turns, is_written_by
-from sgt_ray.training.tokenizing import chat_templates, to_transformers
+from sgt_ray.training.chat.rendering import Part, Rendered, Renderer
+from sgt_ray.training.chat.turns import ANSWER, QUESTION, RESULT, TurnFinder, is_written_by
+from sgt_ray.training.transformers_tokenizer import chat_templates, to_transformers
 
 _SCHEMA = {"type": "object", "properties": {}, "required": []}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "F", "parameters": _SCHEMA}}
@@ -32,12 +31,12 @@ _PLACE = "qzqanswerqzq"
 
 
 class Encoded(NamedTuple):
-    """This is a whole conversation as the model gets it."""
+    """An encoded conversation is its ids as the model gets them, and which of them are taught."""
 
     ids: np.ndarray
     is_target: np.ndarray
     left_out: list[str]
-    """What it has that the model does not get."""
+    """The parts of the conversation that the model does not get."""
 
 
 class Chat:
@@ -54,17 +53,17 @@ class Chat:
         self._renderer = Renderer(theirs, templates[name], tokenizer.config.get("today"))
         self._usual = {"tools": [_TOOL]} if name == "tool_use" else {}
         self._added = added_tokens(tokenizer)
-        self._turns = Turns(
+        self._turns = TurnFinder(
             self._renderer, any_of(self._added), theirs.bos_token or "", self._usual
         )
         self.ending = self._turns.ending
         """What closes an assistant's turn."""
         self.end_id = self._last_id(self.ending)
-        """None if only ordinary text does, or nothing."""
-        self._markers = Markers(
+        """The id that ends an assistant's turn. None if only ordinary text does, or nothing."""
+        self._guard = FramingGuard(
             tokenizer, theirs.backend_tokenizer, framing_tokens(tokenizer, self._written())
         )
-        if self.end_id not in self._markers.encode(f"a {self.ending}")[0][-1:]:
+        if self.end_id not in self._guard.encode(f"a {self.ending}")[0][-1:]:
             self.end_id = None
         self._forms: set[type] | None = None
 
@@ -72,7 +71,7 @@ class Chat:
         return next((id for token, id in self._added.items() if closing.endswith(token)), None)
 
     def _written(self) -> str:
-        """All the framing that the templates have. A token that they only look for is none."""
+        """Give all the framing that the template writes. A token that it only looks for is none."""
         texts = [self.ending]
         for messages in _TRIALS:
             for options in (self._usual, {"tools": [_TOOL]}):
@@ -97,26 +96,27 @@ class Chat:
         return Chat(self._tokenizer, "tool_use") if has_own else self
 
     def prompt(self, messages: list[Message]) -> list[int]:
-        """The ids after which the assistant answers."""
-        prompt = self._turns.prompt(self._markers.disguised(messages), {})
-        return self._markers.encode(prompt.text)[0]
+        """Give the ids after which the assistant answers."""
+        prompt = self._turns.prompt(self._guard.disguised(messages), {})
+        return self._guard.encode(prompt.text)[0]
 
     def exchange(self, messages: list[Message], answer: str) -> tuple[list[int], list[int]]:
-        """The ids up to an answer, with all that its turn starts with, and the answer's own."""
-        messages, answer = self._markers.disguised([messages, answer.strip()])
+        """Give the ids up to an answer, with the start of its turn, and the answer's own."""
+        messages, answer = self._guard.disguised([messages, answer.strip()])
         text = self._renderer.render([*messages, ANSWER | {"content": _PLACE}], {})
         before = text.rpartition(_PLACE)[0]
-        ids, offsets = self._markers.encode(before + answer)
+        ids, offsets = self._guard.encode(before + answer)
         count = sum(stop <= len(before) for _, stop in offsets)
         return ids[:count], ids[count:]
 
     def encode(self, conversation: Conversation) -> Encoded:
+        """Encode a conversation for training, with the assistant's turns as its targets."""
         if "tools" in conversation.options and self._for_tools is not self:
             return self._for_tools.encode(conversation)
         if not all(isinstance(message["content"], str) for message in conversation.messages):
             raise SgtError("a chat template needs text, and not ids")
         given = self._with_fitting_calls(conversation)
-        messages, options = self._markers.disguised([given, conversation.options])
+        messages, options = self._guard.disguised([given, conversation.options])
         if not messages:
             return Encoded(np.empty(0, np.int32), np.empty(0, bool), [])
         whole = self._renderer.locate(messages, options)
@@ -135,7 +135,7 @@ class Chat:
                 spans += _taught(start, end, stop, marked)
             if given_part := message.get("given", "").strip():
                 spans = _without_start(spans, whole, number, text, given_part)
-        ids, offsets = self._markers.encode(text)
+        ids, offsets = self._guard.encode(text)
         starts, stops = np.array(offsets, int).reshape(-1, 2).T
         is_target = np.zeros(len(ids), bool)
         for start, stop in spans:
@@ -154,8 +154,9 @@ class Chat:
         return tool_calls.in_form(messages, self._forms)
 
     def _left_out(
-        self, messages: list[Message], options: dict[str, Any], whole: Located
+        self, messages: list[Message], options: dict[str, Any], whole: Rendered
     ) -> Iterator[str]:
+        """Name the parts of a conversation that the template does not write."""
         for part in whole.missing:
             message = messages[part.message]
             # Some templates drop a thought once more turns follow, as its model does in use.
@@ -183,13 +184,13 @@ class Chat:
 def _taught(
     start: int, end: int, stop: int, marked: list[tuple[int, int]]
 ) -> list[tuple[int, int]]:
-    """A template's own marks count where it has them. The closing is taught even so."""
+    """Give the stretches of a turn to teach: any that the template marks, and its closing."""
     own = [(first, last) for first, last in marked if first < stop and last > start]
     return [*own, (end, stop)] if own else [(start, stop)]
 
 
 def _without_start(
-    spans: list[tuple[int, int]], whole: Located, number: int, text: str, given: str
+    spans: list[tuple[int, int]], whole: Rendered, number: int, text: str, given: str
 ) -> list[tuple[int, int]]:
     """Take out the start of an answer, which the prompt gave."""
     first = next(

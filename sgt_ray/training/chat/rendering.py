@@ -9,7 +9,7 @@ import jinja2
 
 from sgt_ray.errors import SgtError
 from sgt_ray.training.chat.messages import REASONING, Message
-from sgt_ray.training.library import explaining, transformers
+from sgt_ray.training.transformers_library import explaining_errors, transformers
 
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _GENERATION = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -25,20 +25,20 @@ class Part(NamedTuple):
 
     message: int
     kind: str
-    """`content`, `reasoning`, `tool_calls` or `tool_responses`."""
+    """One of `content`, `reasoning`, `tool_calls` and `tool_responses`."""
     number: int = 0
 
 
-class Located(NamedTuple):
-    """This is a template's text, with the parts that it has written."""
+class Rendered(NamedTuple):
+    """A rendered conversation is a template's text, with the place of each part in it."""
 
     text: str
     places: dict[Part, tuple[int, int]]
-    """In the text's order."""
+    """Where each part starts and stops, in the text's order."""
     missing: list[Part]
 
     def after(self, part: Part | None) -> str:
-        """What follows a part, or the text's start, up to the next part."""
+        """Give what follows a part, or the text's start, up to the next part."""
         start = self.places[part][1] if part else 0
         later = (first for first, _ in self.places.values() if first >= start)
         return self.text[start : min(later, default=len(self.text))]
@@ -54,9 +54,9 @@ class Renderer:
             self.template = _NOW.sub(lambda call: repr(written(call[2])), template)
 
     def render(self, messages: list[Message], options: dict[str, Any], asks: bool = False) -> str:
-        """`asks` adds the generation prompt."""
+        """Write the conversation as text. `asks` adds the generation prompt."""
         given = options | {"add_generation_prompt": asks, "tokenize": False}
-        with explaining("the chat template fails"):
+        with explaining_errors("the chat template fails"):
             try:
                 return self._theirs.apply_chat_template(
                     messages, **given | {"chat_template": self.template}
@@ -65,12 +65,12 @@ class Renderer:
                 raise SgtError(f"line {error.lineno} is no valid Jinja: {error.message}") from None
 
     def marked(self, messages: list[Message], options: dict[str, Any]) -> list[tuple[int, int]]:
-        """The stretches between the template's `{% generation %}` marks, if it has any."""
+        """Give the stretches between the template's `{% generation %}` marks, if it has any."""
         if not _GENERATION.search(self.template):
             return []
         given = self._theirs.special_tokens_map | options | {"add_generation_prompt": False}
         render = transformers().utils.chat_template_utils.render_jinja_template
-        with explaining("the chat template fails"):
+        with explaining_errors("the chat template fails"):
             return render(
                 [messages],
                 chat_template=self.template,
@@ -80,7 +80,7 @@ class Renderer:
 
     def locate(
         self, messages: list[Message], options: dict[str, Any], asks: bool = False
-    ) -> Located:
+    ) -> Rendered:
         """Put a sign on either side of each part, render that, and take the signs out again."""
         parts: list[Part] = []
         signed = [_signed(message, number, parts) for number, message in enumerate(messages)]
@@ -94,10 +94,11 @@ class Renderer:
             elif part and part in starts:  # The first counts: a result may repeat a call's name.
                 places.setdefault(part, (starts[part], len(text)))
             text += following
-        return Located(text, places, [part for part in parts if part not in places])
+        return Rendered(text, places, [part for part in parts if part not in places])
 
 
 def _signed(message: Message, number: int, parts: list[Part]) -> Message:
+    """Give the message with a sign on either side of each part, and add those to `parts`."""
     counts: dict[str, int] = {}
 
     def sign(text: Any, kind: str) -> Any:
@@ -128,6 +129,7 @@ def _signed(message: Message, number: int, parts: list[Part]) -> Message:
 
 
 def _core_of(text: str) -> tuple[int, int]:
+    """Give where a text starts and stops within the tags and white space at its ends."""
     core = _CORE.match(text)
     start, stop = core.span(1) if core else (len(text) - len(text.lstrip()), len(text.rstrip()))
     closing = _CLOSING_TAG.search(text, max(start + 1, stop - 64), stop)

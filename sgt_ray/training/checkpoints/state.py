@@ -5,13 +5,13 @@ import json
 from dataclasses import asdict
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, PlainSerializer, PlainValidator, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, TypeAdapter
 
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
-from sgt_ray.migrations.checkpoint import upgrade_state
+from sgt_ray.migrations.checkpoint import predates_checksums, upgrade_state
 from sgt_ray.training.checkpoints.history import STATE
-from sgt_ray.training.models import SHAPES, Shape
+from sgt_ray.training.models import ARCHITECTURES, Architecture
 from sgt_ray.training.run.provenance import Provenance
 from sgt_ray.training.schedule import Schedule
 
@@ -20,7 +20,7 @@ _STATE_CHECKSUM = "state_checksum"
 
 
 class Damaged(SgtError):
-    """Its arguments are the file's URL, and what is wrong with the file."""
+    """This error says that a checkpoint's file is damaged. It takes the URL, and what is wrong."""
 
     @property
     def fault(self) -> str:
@@ -30,16 +30,26 @@ class Damaged(SgtError):
         return f"{self.fault} Restore it from a copy, or use another checkpoint."
 
 
-def _read_shape(shape: Any) -> Shape:
-    if isinstance(shape, Shape):
-        return shape
-    if (kind := SHAPES.get(dict(shape).get("kind", ""))) is None:
-        raise ValueError("the shape is of no known kind")
-    return TypeAdapter(kind).validate_python(shape)
+def _stored_as(key: str, **options: Any) -> Any:
+    """Declare a field that has another name in state.json, whose keys never change."""
+    return Field(validation_alias=key, serialization_alias=key, **options)
 
 
-def _write_shape(shape: Any) -> dict[str, Any]:
-    return {"kind": shape.kind} | asdict(shape)
+def _read_architecture(architecture: Any) -> Architecture:
+    if isinstance(architecture, Architecture):
+        return architecture
+    if (kind := ARCHITECTURES.get(dict(architecture).get("kind", ""))) is None:
+        raise ValueError("the architecture is of no known kind")
+    return TypeAdapter(kind).validate_python(architecture)
+
+
+def _write_architecture(architecture: Any) -> dict[str, Any]:
+    return {"kind": architecture.kind} | asdict(architecture)
+
+
+_StoredArchitecture = Annotated[
+    Architecture, PlainValidator(_read_architecture), PlainSerializer(_write_architecture)
+]
 
 
 class Change(BaseModel):
@@ -52,30 +62,36 @@ class Change(BaseModel):
     new: Any
 
 
-class Served(BaseModel):
-    """This is all that it takes to find the tokens of a build that a run has trained on."""
+class ServedData(BaseModel):
+    """Served data is the part of a build that one run trained on, by its batches' order."""
+
+    model_config = ConfigDict(populate_by_name=True)
 
     data: str
     stage_fingerprints: list[str]
     seq_len: int
     global_batch: int
     seed: int
-    gains: list[tuple[int, int]]
+    added_stages: list[tuple[int, int]] = _stored_as("gains")
     steps: int
 
 
 class State(BaseModel):
-    """The state is all that a checkpoint holds besides its tensors and its tokenizer."""
+    """The state is a checkpoint's state.json: all of it but the tensors and the tokenizer."""
+
+    model_config = ConfigDict(populate_by_name=True)
 
     format_version: int = FORMAT_VERSION
     step: int
     """How many steps are done, and so the number of the next one."""
-    shape: Annotated[Shape, PlainValidator(_read_shape), PlainSerializer(_write_shape)]
+    architecture: _StoredArchitecture = _stored_as("shape")
     config: dict[str, Any]
     data_fingerprint: str
+    """The fingerprint of all the run's data."""
     stage_fingerprints: list[str] = []
-    gains: list[tuple[int, int]] = []
-    """See `StagedOrder`."""
+    """For each stage, the fingerprint of its data and that of the stages before it."""
+    added_stages: list[tuple[int, int]] = _stored_as("gains", default=[])
+    """The number and first step of each stage that was added after the run's first epoch."""
     held_out: str | None = None
     """The id of a val split that neither this run nor one that it started from has trained on."""
     longest_seq_len: int = 0
@@ -88,25 +104,26 @@ class State(BaseModel):
     provenance: Provenance | None = None
     origin: str | None = None
     """The digest of the weights that `init_from` or `branch_from` gave."""
-    served_before: list[Served] | None = None
+    served_before: list[ServedData] | None = None
     """What the runs that this one started from were trained on. None if that was not recorded."""
     changes: list[Change] = []
     workers: int | None = None
     tokenizer: dict[str, Any] | None
     """The fields of a `Tokenizer`, but for its definition, which is in tokenizer.json."""
     metrics: dict[str, float]
-    shards: int = 1
-    """How many workers wrote a share of the tensors."""
+    tensor_shards: int = _stored_as("shards", default=1)
+    """Among how many files, one for each worker, the tensors' rows are divided."""
     checksums: dict[str, str] = {}
-    """The SHA-256 of each other file. The first release recorded them only in S3."""
+    """The SHA-256 of each other file. A file that has none is only checked for being whole."""
 
     @property
     def planned_steps(self) -> int | None:
-        """Where its run was to end. Version 1 has no schedule, and may not say."""
-        return self.schedule.steps if self.schedule else self.config["steps"]
+        """The step at which its run was to end, if that is known."""
+        return self.schedule.steps if self.schedule else None
 
     @property
     def is_final(self) -> bool:
+        """Whether the run ended at this step."""
         return self.step == self.planned_steps
 
     @property
@@ -115,11 +132,12 @@ class State(BaseModel):
         return f"step {self.step:,}{planned}"
 
     def to_bytes(self) -> bytes:
-        fields = json.loads(self.model_dump_json())
+        fields = json.loads(self.model_dump_json(by_alias=True))
         return json.dumps(fields | {_STATE_CHECKSUM: _checksum(fields)}, indent=1).encode()
 
     @classmethod
     def read(cls, folder: str) -> Self:
+        """Read and check a folder's state.json, and upgrade one of an earlier version."""
         url = f"{folder}/{STATE}"
         content = storage.read(url)
         try:
@@ -129,9 +147,9 @@ class State(BaseModel):
             ours = [_checksum(fields | {"format_version": n + 1}) for n in range(FORMAT_VERSION)]
             if fields.get("format_version", 0) > FORMAT_VERSION and recorded not in ours:
                 raise SgtError(f"A later sgt-ray wrote {folder}. Upgrade.")
-            # The first release recorded none. A stray key tells that from damage to the key's name.
-            has_none = recorded is None and fields.keys() <= cls.model_fields.keys()
-            if not has_none and recorded != _checksum(fields):
+            keys = [field.serialization_alias or name for name, field in cls.model_fields.items()]
+            is_unchecked = recorded is None and predates_checksums(fields, keys)
+            if not is_unchecked and recorded != _checksum(fields):
                 raise Damaged(url, "it fails its checksum")
             return cls.model_validate(upgrade_state(fields))
         except (ValueError, TypeError):

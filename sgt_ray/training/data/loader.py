@@ -28,10 +28,15 @@ from sgt_ray.training.distributed.ranks import rank_and_world
 T = TypeVar("T")
 
 _TOKENS_AT_A_TIME = 1 << 22
+_ARRAY_BLOCK_TOKENS = 100_000_000
+"""A plain array is shuffled as if it were blocks of this size."""
 _CACHE_BYTES = 8_000_000_000
+_HAS_WORKERS, _LOADED_STEP = 0, 1
+"""The places in the tensor that a loader shares with a DataLoader's workers."""
 
 
 def rank_rows(global_batch: int, rank: int, world_size: int) -> slice:
+    """Give the rows of a global batch that belong to one rank."""
     if not 0 <= rank < world_size:
         raise SgtError(f"rank is {rank}, but must be from 0 to world_size - 1, {world_size - 1}.")
     if global_batch % world_size:
@@ -44,7 +49,7 @@ def rank_rows(global_batch: int, rank: int, world_size: int) -> slice:
 
 
 def prefetched(make: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -> Iterator[T]:
-    """`map(make, steps)`, with a thread that stays some steps ahead."""
+    """Yield `make(step)` for each step, from a thread that stays some steps ahead."""
     thread = ThreadPoolExecutor(1)
     coming: deque[Future[T]] = deque()
     try:
@@ -60,14 +65,14 @@ def prefetched(make: Callable[[int], T], steps: Iterable[int], ahead: int = 2) -
 def on_this_node(
     blocks: Blocks, folder: str | os.PathLike[str] | None = None, size: int = _CACHE_BYTES
 ) -> Blocks:
-    """The same blocks, read through copies in a node's cache if they are remote."""
+    """Give the same blocks, read through copies in a node's cache if they are remote."""
     if storage.is_local(blocks.output):
         return blocks
     return CachedBlocks(blocks, NodeCache(folder or node_folder("blocks"), size))
 
 
 def _fingerprint_of(tokens: np.ndarray) -> str:
-    """It reads all of them, a piece at a time. Their dtype does not count."""
+    """Hash all of an array's tokens, a piece at a time. Their dtype does not count."""
     digest = xxhash.xxh3_128()
     for start in range(0, len(tokens), _TOKENS_AT_A_TIME):
         digest.update(np.ascontiguousarray(tokens[start : start + _TOKENS_AT_A_TIME], "<u4").data)
@@ -75,11 +80,11 @@ def _fingerprint_of(tokens: np.ndarray) -> str:
 
 
 class BlockLoader(IterableDataset):
-    """Yields `(inputs, labels)`: int64 tensors `[global_batch / world_size, seq_len]`.
+    """A block loader yields `(inputs, labels)`, as int64 `[global_batch / world_size, seq_len]`.
 
-    The global batch of a step depends only on the blocks, `seq_len`, `global_batch`, `seed` and
-    the step. So `start_step` resumes exactly, at no cost, and on any number of ranks. Iteration
-    goes through the stages in order, and on through epochs until `stop_step`, or for ever. In a
+    The global batch of a step depends only on the blocks, `seq_len`, `global_batch`, `seed` and the
+    step. So `start_step` resumes exactly, at no cost, and on any number of ranks. Iteration goes
+    through the stages in order, and on through epochs until `stop_step`, or for ever. In a
     `DataLoader` with `batch_size=None`, the workers take the steps in turn.
 
     `rank` and `world_size` are by default those of the `torch.distributed` process group, or else
@@ -116,18 +121,21 @@ class BlockLoader(IterableDataset):
             blocks = on_this_node(blocks, cache_dir, cache_bytes)
         self._tokens = blocks
         self._bounds = np.array(blocks.bounds if isinstance(blocks, Blocks) else [0, len(blocks)])
-        self.set_gains([])
+        self.set_added_stages([])
         self.steps_per_epoch = self.order.steps_per_epoch
         self._look_ahead = -(-int(np.diff(self._bounds).max()) // (global_batch * seq_len))
         self._served = 0
         """How far this process's iteration has come from `start_step`."""
         with torch.inference_mode(False):
             self._shared = torch.tensor([0, -1], device="cpu").share_memory_()
-        """With a DataLoader's workers: whether they serve, and any step that was loaded."""
+        """Whether a DataLoader's workers serve, and the step of a loaded state or -1."""
         self._follows_main = True
 
     def _rows(self) -> slice:
-        """This rank's rows of a global batch. The group may have been made after the loader."""
+        """Give this rank's rows of a global batch.
+
+        The group may have been made after the loader.
+        """
         if dist.is_initialized():
             self._group = rank_and_world()
         rank, world_size = self._given
@@ -147,26 +155,27 @@ class BlockLoader(IterableDataset):
 
     @cached_property
     def fingerprints(self) -> list[str]:
-        """For each stage, of its data and that of the stages before it."""
+        """For each stage, a hash of its data and of that of the stages before it."""
         if not isinstance(blocks := self._tokens, Blocks):
             return [_fingerprint_of(blocks)]
         return [fingerprint(blocks.entries[: stage.blocks.stop]) for stage in blocks.stages]
 
-    def set_gains(self, gains: Sequence[tuple[int, int]]) -> None:
-        """See `StagedOrder`."""
-        self._gains = [(count, step) for count, step in gains]
+    def set_added_stages(self, added_stages: Sequence[tuple[int, int]]) -> None:
+        """Set the order. `StagedOrder` explains `added_stages`."""
+        self._added_stages = [(count, step) for count, step in added_stages]
+        settings = self.seq_len, self._settings["global_batch"], self._settings["seed"]
         if isinstance(self._tokens, Blocks):
-            self.order = self._tokens.order(**self._settings, gains=self._gains)
+            self.order = self._tokens.order(*settings, self._added_stages)
         else:
-            self.order = StagedOrder(
-                {"": len(self._tokens)}, 100_000_000, **self._settings, gains=()
-            )
+            self.order = StagedOrder({"": len(self._tokens)}, _ARRAY_BLOCK_TOKENS, *settings, ())
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         worker, self._served = get_worker_info(), 0
-        self._shared[0] = bool(worker)
-        if worker and self._follows_main and self._shared[1] >= 0:  # It may be a persistent one.
-            self.start_step = int(self._shared[1])
+        self._shared[_HAS_WORKERS] = bool(worker)
+        if (
+            worker and self._follows_main and self._shared[_LOADED_STEP] >= 0
+        ):  # It may be a persistent one.
+            self.start_step = int(self._shared[_LOADED_STEP])
         turn, turns = (worker.id, worker.num_workers) if worker else (0, 1)
         stop = sys.maxsize if self.stop_step is None else self.stop_step
         steps = range(self.start_step + turn, stop, turns)
@@ -180,14 +189,18 @@ class BlockLoader(IterableDataset):
             yield batch
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """The place after the last batch that was served, or after `step` steps."""
-        if step is None and self._shared[0] and not get_worker_info():
+        """Give the place after the last batch that was served, or after `step` steps."""
+        if step is None and self._shared[_HAS_WORKERS] and not get_worker_info():
             raise SgtError(
                 "A DataLoader's workers read ahead in copies of this loader, so it cannot know how "
                 "many batches were used. Tell it: state_dict(step=STEPS_DONE)."
             )
         step = self.start_step + self._served if step is None else step
-        return self._settings | {"step": step, "data": self.fingerprints, "gains": self._gains}
+        return self._settings | {
+            "step": step,
+            "data": self.fingerprints,
+            "gains": self._added_stages,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration starts where the state was taken, on any number of ranks.
@@ -207,19 +220,20 @@ class BlockLoader(IterableDataset):
             raise SgtError(
                 "That state is of a loader on other data. To go on anyway, pass start_step."
             )
-        self.set_gains(state["gains"])
+        self.set_added_stages(state["gains"])
         if known < len(self.fingerprints) and step > self.order.steps[known - 1].stop:
-            self.set_gains([*self._gains, (known, step)])
+            self.set_added_stages([*self._added_stages, (known, step)])
         self.start_step, self._served = step, 0
         self._follows_main = not get_worker_info()
         if self._follows_main:
-            self._shared[0], self._shared[1] = 0, step
+            self._shared[_HAS_WORKERS], self._shared[_LOADED_STEP] = 0, step
 
     def positions(self, step: int) -> np.ndarray:
-        """Where this rank's sequences of a step start in the stream."""
+        """Give the places in the stream at which this rank's sequences of a step start."""
         return self.order.starts(step)[self._rows()]
 
     def batch(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Give this rank's inputs and labels of a step."""
         rows, pin = self.sequences(step), not get_worker_info() and torch.cuda.is_available()
         inputs, labels = (
             torch.empty((len(rows), self.seq_len), dtype=torch.int64, pin_memory=pin)
@@ -230,7 +244,7 @@ class BlockLoader(IterableDataset):
         return inputs, labels
 
     def sequences(self, step: int) -> np.ndarray:
-        """This rank's rows of `seq_len + 1` tokens."""
+        """Give this rank's rows of a step, each of `seq_len + 1` tokens."""
         starts, width, bounds = self.positions(step), self.seq_len + 1, self._bounds
         rows = np.empty((len(starts), width), self._tokens.dtype)
         numbers = bounds.searchsorted(starts, "right") - 1

@@ -15,22 +15,21 @@ from sgt_ray.config import tokenizer_at
 from sgt_ray.errors import SgtError, name_of
 from sgt_ray.sources.tables import Row, Rows, column, paths_of, read_rows
 from sgt_ray.tokenizer import Encoder, Tokenizer, fetch_tokenizer
-from sgt_ray.training import tokenizing
+from sgt_ray.training import transformers_tokenizer
 from sgt_ray.training.chat.chat_template import with_template
 from sgt_ray.training.chat.conversations import LIKELY_COLUMNS, Conversation, conversation_in
 from sgt_ray.training.chat.encoding import Chat, Encoded
-from sgt_ray.training.chat.prompts import Template, encode_plainly
-from sgt_ray.training.data.row_counts import Counts, lost_rows
-from sgt_ray.training.data.row_doubts import Doubts
+from sgt_ray.training.chat.prompt_template import PromptTemplate, encode_plainly
+from sgt_ray.training.data.row_checks import ContentCheck, RowCounts, lost_rows
 
 
 class SFTDataset(Dataset):
-    """Items are `(X, Y, loss_mask)`, each `max_length - 1` long.
+    """An SFT dataset serves fine-tuning rows as `(X, Y, loss_mask)`, each `max_length - 1` long.
 
     A row becomes prompt + BOS + answer + EOS + padding. X is that without its last token, and Y
-    without its first. `loss_mask` is 1 where Y is an answer token or the closing EOS. A
-    `template` such as "<USER>{prompt}<ASSISTANT>" takes the place of BOS. A prompt or an answer
-    may be a list of ids instead of text.
+    without its first. `loss_mask` is 1 where Y is an answer token or the closing EOS. A `template`
+    such as "<USER>{prompt}<ASSISTANT>" takes the place of BOS. A prompt or an answer may be a list
+    of ids instead of text.
 
     With `chat_template` (auto, chatml or a .jinja file), a row becomes the ids of transformers'
     `apply_chat_template`, and `loss_mask` is 1 in each assistant's turn, up to its end token.
@@ -63,7 +62,7 @@ class SFTDataset(Dataset):
         self.eos_id = tokenizer.eos_id if eos_id is None else eos_id
         self.pad_id = tokenizer.pad_id if pad_id is None else pad_id
         self._caps = prompt_max_len, answer_max_len
-        self.counts = Counts()
+        self.counts = RowCounts()
         self.examples: list[tuple[np.ndarray, np.ndarray]] = []
         """Each row's ids without padding, and which of them are targets."""
         self.refusals: list[Refusal] = []
@@ -74,7 +73,7 @@ class SFTDataset(Dataset):
         self._name = name_of(paths) if (paths := paths_of(path_or_rows)) else "The data"
 
         if not chat_template:
-            encode = self._plain_encoding(Template(Encoder(tokenizer), template, bos_id))
+            encode = self._plain_encoding(PromptTemplate(Encoder(tokenizer), template, bos_id))
         elif any(option is not None for option in (template, bos_id, eos_id, *self._caps)):
             raise SgtError("`chat_template` goes with no `template`, caps, `bos_id` or `eos_id`.")
         else:
@@ -90,8 +89,9 @@ class SFTDataset(Dataset):
             advice = "".join(f" {one.mend}" for one in self.refusals if one.name == "lost_rows")
             raise SgtError(f"{self._name} has no row with an answer ({self.counts}).{advice}")
         counts = [str(self.counts)] if self.counts.cut or self.counts.dropped else []
-        for text in [] if quiet else self.warnings + self.notes + counts:
-            logging.getLogger(__name__).warning("SFTDataset: %s", text)
+        if not quiet:
+            for text in self.warnings + self.notes + counts:
+                logging.getLogger(__name__).warning("SFTDataset: %s", text)
 
     def _read(
         self,
@@ -100,9 +100,9 @@ class SFTDataset(Dataset):
         encode: Callable[[Conversation], tuple[Encoded, bool]],
         encoder: Encoder,
     ) -> list[str]:
-        """Gives the columns that are not used, and that are not known to hold content."""
+        """Encode and keep the rows. Give the unused columns that are not known to hold content."""
         unused: dict[str, None] = {}
-        doubts = Doubts(self._name)
+        check = ContentCheck(self._name)
         for row in rows:
             conversation = conversation_in(row, *fields)
             unused |= dict.fromkeys(conversation.unused)
@@ -118,9 +118,9 @@ class SFTDataset(Dataset):
                 encoded, is_capped = encode(conversation)
             except SgtError as error:
                 raise row.error(str(error).rstrip(".")) from None
-            doubts.add(row, conversation, encoded.left_out)
+            check.add(row, conversation, encoded.left_out)
             self._keep(encoded.ids, encoded.is_target, is_capped)
-        self.refusals += doubts.refusals(encoder)
+        self.refusals += check.refusals(encoder)
         return list(unused)
 
     def _chat_encoding(
@@ -142,7 +142,9 @@ class SFTDataset(Dataset):
             )
         return lambda conversation: (chat.encode(conversation), False)
 
-    def _plain_encoding(self, template: Template) -> Callable[[Conversation], tuple[Encoded, bool]]:
+    def _plain_encoding(
+        self, template: PromptTemplate
+    ) -> Callable[[Conversation], tuple[Encoded, bool]]:
         if self.max_length < template.length + 2:
             raise SgtError(
                 f"max_length is {self.max_length}, but the template alone takes {template.length}."
@@ -150,7 +152,10 @@ class SFTDataset(Dataset):
         return partial(encode_plainly, template, self.eos_id, self._caps)
 
     def _keep(self, ids: np.ndarray, is_target: np.ndarray, is_capped: bool) -> None:
-        """A row loses only its end, so no answer follows a question that was cut."""
+        """Keep, cut or drop one row.
+
+        A row loses only its end, so no answer follows a question that was cut.
+        """
         length = int(np.flatnonzero(is_target).max(initial=-1)) + 1
         self._longest = max(self._longest, length)
         is_cut = is_capped or length > self.max_length
@@ -164,7 +169,9 @@ class SFTDataset(Dataset):
             self.counts.out_of_reach += is_cut
 
     def _how_to_fit(self) -> str:
-        mends = ["Raise or remove `prompt_max_len` and `answer_max_len`."] * any(self._caps)
+        mends = []
+        if any(self._caps):
+            mends.append("Raise or remove `prompt_max_len` and `answer_max_len`.")
         if (needed := self._longest) > self.max_length:
             mends.append(f"`seq_len: {needed - 1}` holds them all, as does max_length={needed}.")
         return " ".join(mends)
@@ -183,6 +190,6 @@ def _loaded(tokenizer: Any, is_for_chat: bool) -> Tokenizer:
     if isinstance(tokenizer, Tokenizer):
         return tokenizer
     if not isinstance(tokenizer, str | os.PathLike):
-        return tokenizing.from_transformers(tokenizer, tokenizer.name_or_path)
+        return transformers_tokenizer.from_transformers(tokenizer, tokenizer.name_or_path)
     name = tokenizer_at(os.fspath(tokenizer), os.path.abspath(os.path.expanduser(tokenizer)))
-    return tokenizing.load(name) if is_for_chat else fetch_tokenizer(name)
+    return transformers_tokenizer.load(name) if is_for_chat else fetch_tokenizer(name)

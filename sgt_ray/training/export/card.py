@@ -5,7 +5,7 @@ import re
 import yaml
 
 from sgt_ray.terminal import as_markdown
-from sgt_ray.training.run.provenance import Provenance, Training
+from sgt_ray.training.run.provenance import Provenance, RunSummary
 
 _OBJECTIVES = {"clm": "Pretraining", "sft": "Fine-tuning"}
 _ASKING = """messages = [{"role": "user", "content": "Hello!"}]
@@ -27,6 +27,7 @@ def write_card(
     stop_text: str,
     tokenizer_class: str,
 ) -> str:
+    """Give the Markdown of an export's README.md."""
     languages = {one.language or "" for run in provenance.runs for one in run.mixture}
     header = {
         "library_name": "transformers",
@@ -37,7 +38,8 @@ def write_card(
     }
     base, start = provenance.base_model, ""
     if base:
-        header |= {"base_model": base.partition("@")[0]} if "/" in base else {}
+        if "/" in base:
+            header["base_model"] = base.partition("@")[0]
         start = f" It started from {as_markdown(base)}, whose own licence and data also apply."
     stopping = f", stop_strings={stop_text!a}, tokenizer=tokenizer" if stop_text else ""
     return f"""---
@@ -65,17 +67,22 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50{stopping})[0])
 """
 
 
-def _run(run: Training) -> str:
+def _run(run: RunSummary) -> str:
+    """Give the card's section on one run, with a table of its sources."""
     tokens = "" if run.tokens is None else f", {run.tokens:,} tokens"
-    title = f"\n### {_OBJECTIVES[run.objective]} on {as_markdown(run.data)}"
+    title = f"\n### {_OBJECTIVES.get(run.objective, 'Training')} on {as_markdown(run.data)}"
     title += f"\n\n{run.steps:,} steps{tokens}."
     if run.steps < (run.planned_steps or 0):
         title += f" That is before the end of the run, at step {run.planned_steps:,}."
     if not run.mixture:
-        return f"{title}{' Its sources and licences are not recorded.' * bool(run.steps)}\n"
+        return (
+            f"{title} Its sources and licences are not recorded.\n" if run.steps else f"{title}\n"
+        )
     has_stages = any(one.stage for one in run.mixture)
     lines = [["Stage", "Source", "Language", "Share", "Licence"], ["---"] * 5]
     for one in run.mixture:
         cells = one.stage, one.source, one.language or "", f"{one.share:.2%}"
         lines.append([*map(as_markdown, cells), as_markdown(one.license or "not stated")])
-    return f"{title}\n\n" + "".join(f"| {' | '.join(line[not has_stages :])} |\n" for line in lines)
+    if not has_stages:
+        lines = [line[1:] for line in lines]
+    return f"{title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)

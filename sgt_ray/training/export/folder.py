@@ -13,7 +13,7 @@ from sgt_ray.blocks import ownership
 from sgt_ray.blocks.manifest import MANIFEST
 from sgt_ray.blocks.reader import as_url
 from sgt_ray.errors import SgtError
-from sgt_ray.training.checkpoints import choose
+from sgt_ray.training.checkpoints import latest
 from sgt_ray.training.checkpoints.checkpoint import FOR_WEIGHTS
 from sgt_ray.training.checkpoints.history import STATE
 from sgt_ray.training.export.for_transformers import write_transformers
@@ -28,7 +28,7 @@ class _Format(NamedTuple):
     main: str
     """Nothing loads without this file, so it goes first and comes last."""
     dtypes: tuple[str, ...]
-    """The default comes first."""
+    """The dtypes that it can have, with the default first."""
 
 
 _FORMATS = {
@@ -51,7 +51,10 @@ def export(
     format: str = "transformers",
     dtype: str | None = None,
 ) -> list[str]:
-    """Returns the files written. An earlier export goes only once this one is ready."""
+    """Export the model at `where` into the folder `to`, and list the files.
+
+    An earlier export goes only once this one is ready.
+    """
     folder, kind = as_url(to), _FORMATS[format]
     if (dtype := dtype or kind.dtypes[0]) not in kind.dtypes:
         raise SgtError(f"--format {format} takes --dtype {' or '.join(kind.dtypes)}.")
@@ -66,9 +69,9 @@ def export(
     elif os.path.isfile(f"{as_url(where)}/{kind.main}"):
         raise SgtError(f"{where} is a transformers model already.")
     else:
-        checkpoint, notes = choose.final(where, FOR_WEIGHTS)
+        checkpoint, notes = latest.open_final(where, FOR_WEIGHTS)
         write = partial(write_transformers, checkpoint, dtype=dtype)
-        if not checkpoint.shape.causal:
+        if not checkpoint.architecture.causal:
             raise SgtError(
                 f"{checkpoint.url} is a masked LM, and transformers has none of its shape. Only a "
                 "causal LM is exported. In Python, `sgt_ray.training.load_model` loads either."
@@ -86,6 +89,7 @@ def export(
 def _replace(
     folder: str, files: Mapping[str, storage.File], earlier: Sequence[str], main: str
 ) -> None:
+    """Move the staged files in, each after a record that it is ours, and the `main` one last."""
     storage.remove(earlier)
     for name, file in files.items():
         ownership.record(f"{folder}/{name}", storage.sha256(file))
@@ -98,6 +102,7 @@ def _replace(
 
 
 def _earlier_files(folder: str, kind: _Format, overwrite: bool) -> list[str]:
+    """List an earlier export's files, and refuse a folder whose files are not ours to replace."""
     if folder.startswith("hf://"):
         raise SgtError(
             "--to must be a folder or an s3:// URL. `hf upload` takes a folder to the Hub."

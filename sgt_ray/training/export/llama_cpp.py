@@ -7,11 +7,11 @@ from typing import Any
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.tokenizer.spec import GPT2_PATTERN, Spec, split_patterns, steps
 from sgt_ray.tokenizer.train import PATTERN
-from sgt_ray.training.models import Shape
-from sgt_ray.training.models.adapter import AdapterShape
+from sgt_ray.training.models import Architecture
+from sgt_ray.training.models.adapter import TransformersArchitecture
 
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-"""By transformers' `model_type`."""
+GGUF_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+"""llama.cpp's name for each `model_type` of transformers that it runs as we do."""
 _QWEN2_PATTERN = PATTERN.replace(r"[\p{L}\p{M}]+", r"\p{L}+").replace(r"\p{M}", "")
 _LLAMA3_PATTERN = _QWEN2_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _PRE_TOKENIZERS = {
@@ -22,23 +22,31 @@ _PRE_TOKENIZERS = {
     ((_LLAMA3_PATTERN,), False): "dbrx",
     ((_LLAMA3_PATTERN,), True): "llama-bpe",
 }
-"""By the patterns that split a text, and by whether a whole word is looked up before any merge."""
+"""llama.cpp's names, by the patterns that split a text and by whether a word is looked up whole."""
 _USUAL_YARN: dict[str, object] = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _USUAL_YARN |= dict.fromkeys(["attention_factor", "mscale", "mscale_all_dim"])
 
 
 def pre_tokenizer(spec: Spec) -> str | None:
-    """llama.cpp's name for the way in which this tokenizer splits text, if it has that way."""
+    """Give llama.cpp's name for the way in which this tokenizer splits text, if it has that way."""
     key = tuple(split_patterns(spec) or ()), bool(spec["model"].get("ignore_merges"))
     return _PRE_TOKENIZERS.get(key)
 
 
-def obstacles(shape: Shape, tokenizer: Tokenizer | None) -> list[str]:
-    """Each reason why llama.cpp would not load the model, or would give other text."""
-    if isinstance(shape, AdapterShape) and shape.model_type in ARCHITECTURES:
-        found = [*_of_the_layers(shape.config), *_of_rope(shape.config["rope_parameters"], shape)]
-    elif isinstance(shape, AdapterShape):
-        found = [f"It is a {shape.model_type}, and not one of {', '.join(ARCHITECTURES)}."]
+def obstacles(architecture: Architecture, tokenizer: Tokenizer | None) -> list[str]:
+    """List the reasons why llama.cpp would not load the model, or would give other text."""
+    if (
+        isinstance(architecture, TransformersArchitecture)
+        and architecture.model_type in GGUF_ARCHITECTURES
+    ):
+        found = [
+            *_of_the_layers(architecture.config),
+            *_of_rope(architecture.config["rope_parameters"], architecture),
+        ]
+    elif isinstance(architecture, TransformersArchitecture):
+        found = [
+            f"It is a {architecture.model_type}, and not one of {', '.join(GGUF_ARCHITECTURES)}."
+        ]
     else:
         found = [
             "llama.cpp would take the SGT model's ReLU for GELU. Under `model.transformers`, "
@@ -57,7 +65,7 @@ def _of_the_layers(config: dict[str, Any]) -> Iterator[str]:
         yield f"Its hidden_act is {config['hidden_act']}, and llama.cpp always takes silu."
     slides = kind == "mistral" or "sliding_attention" in (config.get("layer_types") or ())
     if slides and config.get("sliding_window"):
-        yield f"It has a sliding_window, which llama.cpp's {ARCHITECTURES[kind]} has not."
+        yield f"It has a sliding_window, which llama.cpp's {GGUF_ARCHITECTURES[kind]} has not."
     if kind == "qwen3" and config.get("attention_bias"):
         yield "It has an attention_bias, which llama.cpp's qwen3 has not."
     if (
@@ -67,11 +75,11 @@ def _of_the_layers(config: dict[str, Any]) -> Iterator[str]:
         yield "Its heads do not add up to its hidden_size, as those of llama.cpp's qwen2 must."
 
 
-def _of_rope(rope: dict[str, Any], shape: AdapterShape) -> Iterator[str]:
-    architecture, kind = ARCHITECTURES[shape.model_type], rope["rope_type"]
-    known = ["default", "linear", "yarn"] + (["llama3"] if architecture == "llama" else [])
+def _of_rope(rope: dict[str, Any], architecture: TransformersArchitecture) -> Iterator[str]:
+    gguf_name, kind = GGUF_ARCHITECTURES[architecture.model_type], rope["rope_type"]
+    known = ["default", "linear", "yarn"] + (["llama3"] if gguf_name == "llama" else [])
     if kind not in known:
-        yield f"Its rope_type is {kind}, and llama.cpp's {architecture} has {', '.join(known)}."
+        yield f"Its rope_type is {kind}, and llama.cpp's {gguf_name} has {', '.join(known)}."
     usual = {"partial_rotary_factor": 1} | (_USUAL_YARN if kind == "yarn" else {})
     if unusual := [key for key, value in usual.items() if rope.get(key) not in (None, value)]:
         yield f"Its RoPE sets {' and '.join(unusual)}, which llama.cpp would not heed."

@@ -13,7 +13,7 @@ from sgt_ray.progress import Progress
 from sgt_ray.tokenizer import Encoder, Tokenizer
 from sgt_ray.tokenizer.sameness import loss_of
 from sgt_ray.training.batch import Batch, shifted
-from sgt_ray.training.inference.held_out import HeldOut, Text
+from sgt_ray.training.inference.held_out import HeldOut, HeldOutDocument
 from sgt_ray.training.inference.intervals import Interval, Losses, document_noise, interval
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.objectives.next_token import by_document
@@ -25,7 +25,7 @@ _TOKENS_AT_A_TIME = 2048
 
 @dataclass(frozen=True)
 class Measure:
-    """This is how well a model predicts one source, or all."""
+    """A measure says how well a model predicts one source, or all."""
 
     tokens: int
     bytes: int
@@ -51,7 +51,7 @@ class Measure:
 
 @dataclass(frozen=True)
 class Measures:
-    """This is what `sgt eval` finds."""
+    """Measures are what `sgt eval` finds on held-out text, overall and for each source."""
 
     seq_len: int
     overall: Measure
@@ -73,7 +73,8 @@ class Measures:
 def measure(
     model: TextModel, held_out: HeldOut, seq_len: int | None, progress: Progress
 ) -> Measures:
-    seq_len = model.window(seq_len)
+    """Measure a model on the held-out documents that it is not known to have been trained on."""
+    seq_len = model.eval_seq_len(seq_len)
     documents, remarks = unseen([model], held_out)
     losses = read_documents(model, documents, held_out.tokenizer, seq_len, progress)
     names = [name for name in held_out.sources if name in losses.sources]
@@ -81,7 +82,9 @@ def measure(
     return Measures(seq_len, Measure.of(losses), sources, remarks + held_out.remarks)
 
 
-def unseen(models: Sequence[TextModel], held_out: HeldOut) -> tuple[list[Text], list[str]]:
+def unseen(
+    models: Sequence[TextModel], held_out: HeldOut
+) -> tuple[list[HeldOutDocument], list[str]]:
     """Leave out the documents that any model is known to have been trained on, and say so."""
     documents, origins = held_out.documents, held_out.origins
     seen, remarks = set[int](), dict[str, None]()
@@ -106,12 +109,15 @@ def unseen(models: Sequence[TextModel], held_out: HeldOut) -> tuple[list[Text], 
 
 def read_documents(
     model: TextModel,
-    documents: Sequence[Text],
+    documents: Sequence[HeldOutDocument],
     tokenizer: str | None,
     seq_len: int,
     progress: Progress,
 ) -> Losses:
-    """`tokenizer` is the SHA-256 of the one that gave their `ids`."""
+    """Give the model's loss on each document.
+
+    `tokenizer` is the SHA-256 of what gave their `ids`.
+    """
     pieces = encoded(model.encoder, documents, tokenizer)
     masking = model.encoder.tokenizer if model.masks_documents else None
     losses = read_stream(model.losses, documents, pieces, seq_len, masking, progress)
@@ -122,13 +128,13 @@ def read_documents(
 
 def read_stream(
     losses_of: Callable[[Batch], Tensor],
-    documents: Sequence[Text],
+    documents: Sequence[HeldOutDocument],
     pieces: Sequence[np.ndarray],
     seq_len: int,
     masking: Tokenizer | None,
     progress: Progress,
 ) -> Losses:
-    """The documents' ids stand in one stream, which is read in windows, as validation reads it.
+    """Join the documents' ids into one stream, and score it in sequences, as validation does.
 
     Given a tokenizer for `masking`, attention stops at the edges of documents.
     """
@@ -148,8 +154,10 @@ def read_stream(
     return Losses(sources, nats, np.bincount(document_of, minlength=len(pieces)), sizes)
 
 
-def encoded(encoder: Encoder, documents: Sequence[Text], theirs: str | None) -> list[np.ndarray]:
-    """Each document in the model's ids, with its BOS and EOS."""
+def encoded(
+    encoder: Encoder, documents: Sequence[HeldOutDocument], theirs: str | None
+) -> list[np.ndarray]:
+    """Give each document in the model's ids, with BOS and EOS. Refuse unreadable text."""
     tokenizer = encoder.tokenizer
     ids = [
         one.ids

@@ -9,25 +9,28 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sgt_ray.blocks.manifest import MANIFEST
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError, without_secrets
+from sgt_ray.sources.choosing import CLAIM
 from sgt_ray.sources.tables import read_rows
 from sgt_ray.sources.version import content_key
 from sgt_ray.tokenizer import Encoder
 from sgt_ray.tokenizer.encode import mend_surrogates
+from sgt_ray.training.names import is_named_as_rows
 from sgt_ray.training.run.seen import Origins
 
 _PASSAGE_CHARACTERS = 2000
 _PLAIN = r"(?i)\.(txt|md)(\.(gz|zst|bz2|xz))?$"
 
 
-class Text(NamedTuple):
-    """This is one held-out document."""
+class HeldOutDocument(NamedTuple):
+    """A held-out document is one text to measure on, with the name of its source."""
 
     source: str
     text: str
     ids: np.ndarray | None = None
-    """Those that a val split stores, without the BOS and EOS."""
+    """The ids that a val split stores for it, without the BOS and EOS."""
 
 
 @dataclass(frozen=True)
@@ -35,22 +38,23 @@ class HeldOut:
     """Held-out documents are those that no model is to have been trained on."""
 
     name: str
-    documents: list[Text]
+    documents: list[HeldOutDocument]
     sources: list[str]
     origins: Origins = field(default_factory=Origins)
     tokenizer: str | None = None
-    """The SHA-256 of the one that gave their `ids`."""
+    """The SHA-256 of the tokenizer that gave the documents' `ids`."""
     remarks: list[str] = field(default_factory=list)
 
     @classmethod
     def of_blocks(cls, val: Blocks, max_tokens: int | None = None) -> Self:
+        """Read a val split's documents, up to `max_tokens`."""
         encoder, max_tokens = Encoder(val.tokenizer()), max_tokens or len(val)
         places = list(val.between(0, max_tokens))
         stored, documents = val[: places[-1].position + places[-1].length], []
         for place in places:
             first = place.position + len(encoder.tokenizer.opening)
             ids = stored[first : place.position + place.length - 1].astype(np.int64)
-            documents.append(Text(place.source, encoder.decode(ids.tolist()), ids))
+            documents.append(HeldOutDocument(place.source, encoder.decode(ids.tolist()), ids))
         cut = f"--max-tokens leaves out the documents after the first {max_tokens:,} tokens."
         return cls(
             f"the val split of {val.output}",
@@ -69,7 +73,7 @@ class HeldOut:
         """
         name, is_plain = without_secrets(path), is_named_as_text(path)
         usual = name.rstrip("/").rpartition("/")[2]
-        documents, origins, unused, empty = list[Text](), Origins(), dict[str, None](), 0
+        documents, origins, unused, empty = list[HeldOutDocument](), Origins(), dict[str, None](), 0
         for row in read_rows(path, ["text"], **how, format="text" if is_plain else None):
             if "text" not in row.fields or not isinstance(row.fields["text"], str | None):
                 raise row.lacks("`text`, with a document")
@@ -83,7 +87,7 @@ class HeldOut:
             origins.files[file.name] = content_key(file.name, file.size, shard.version)
             for piece in passages(text) if is_plain else [text]:
                 origins.add(file.name, number, len(documents))
-                documents.append(Text(str(row.fields.get("source") or usual), piece))
+                documents.append(HeldOutDocument(str(row.fields.get("source") or usual), piece))
         if not documents:
             raise SgtError(f"{name} holds no text.")
         remarks = [f"The columns {list(unused)} are not used."] if unused else []
@@ -91,8 +95,8 @@ class HeldOut:
         sources = list(dict.fromkeys(one.source for one in documents))
         return cls(name, documents, sources, origins, remarks=remarks)
 
-    def without(self, seen: Collection[int], model: str) -> list[Text]:
-        """The documents but for those, by their numbers, that `model` was trained on."""
+    def without(self, seen: Collection[int], model: str) -> list[HeldOutDocument]:
+        """Give the documents without those, by their numbers, that `model` was trained on."""
         if unseen := [one for number, one in enumerate(self.documents) if number not in seen]:
             return unseen
         raise SgtError(
@@ -101,25 +105,32 @@ class HeldOut:
         )
 
 
-def lone_documents(documents: Sequence[Text]) -> list[str]:
-    """A remark on the sources that have only one, if there are any."""
+def lone_documents(documents: Sequence[HeldOutDocument]) -> list[str]:
+    """Give a remark on the sources that have only one document, if there are any."""
     lone = [name for name, count in Counter(one.source for one in documents).items() if count == 1]
+    if not lone:
+        return []
     listed = ", ".join(lone[:5]) + (", ..." if len(lone) > 5 else "")
-    return (
-        [f"What is said of {listed} rests on one document, and holds for that alone."]
-        if lone
-        else []
-    )
+    return [f"What is said of {listed} rests on one document, and holds for that alone."]
 
 
-def files_in(folder: str) -> list[str]:
-    """The names of those at any depth. There are none if it is no folder."""
+def is_file_data(data: str) -> bool:
+    """Tell a file of rows or text, or a folder of such files, from a build's output."""
+    if not os.path.isdir(data):
+        return os.path.isfile(data) or is_named_as_rows(data) or is_named_as_text(data)
+    if {CLAIM, MANIFEST} & set(os.listdir(data)):
+        return False
+    return is_named_as_text(data) or any(map(is_named_as_rows, _files_in(data)))
+
+
+def _files_in(folder: str) -> list[str]:
+    """List the names of a folder's files, at any depth. There are none if it is no folder."""
     return [name for _, _, names in os.walk(folder) for name in names if name[0] != "."]
 
 
 def is_named_as_text(path: str) -> bool:
     """Whether it is a plain text file, or a folder that has only those."""
-    if names := files_in(path):
+    if names := _files_in(path):
         return all(re.search(_PLAIN, name) for name in names)
     return bool(re.search(_PLAIN, without_secrets(path)))
 

@@ -7,16 +7,13 @@ from typing import Any
 from sgt_ray import terminal
 from sgt_ray.pipeline.identity import digest
 from sgt_ray.training.checkpoints.checkpoint import Checkpoint
-from sgt_ray.training.config import TrainConfig
+from sgt_ray.training.config import WEIGHT_KEYS, TrainConfig
 from sgt_ray.training.inference.text_model import TextModel
 from sgt_ray.training.run import lineage
 from sgt_ray.training.run.seen import data_of
 
-_OF_A_CONFIG = {
-    *("objective", "model", "init_from", "branch_from", "sft", "seq_len", "global_batch"),
-    *("document_mask", "learning_rate", "schedule", "decay_from", "final_learning_rate_share"),
-    *("optimizer", "weight_decay", "z_loss", "clip"),
-}
+# The seed, the length and the warm-up are shown in other ways, and no masked LM is compared.
+_OF_A_CONFIG = WEIGHT_KEYS - {"seed", "steps", "epochs", "warmup_steps", "mlm"}
 _NOT_OF_A_RECIPE = {
     *("output", "cache", "seed", "tokenizer", "allow", "scratch_limit", "shuffle_in_memory"),
     *("max_line_bytes", "max_bad_row_share"),
@@ -24,27 +21,27 @@ _NOT_OF_A_RECIPE = {
 
 
 @dataclass(frozen=True)
-class Facts:
-    """These tell a model from another. Keys are paths, such as `config.learning_rate`."""
+class RunSettings:
+    """Run settings tell a model from another. Keys are paths, such as `config.learning_rate`."""
 
     settings: dict[str, Any]
     seeds: dict[str, int] = field(default_factory=dict)
-    """A transformers model has none on record."""
+    """The config's and the recipe's seeds. A transformers model has none on record."""
 
-    def differs_only_in_seed(self, other: "Facts") -> bool:
+    def differs_only_in_seed(self, other: "RunSettings") -> bool:
         return self.settings == other.settings and self.seeds != other.seeds
 
 
-def facts_of(model: TextModel, window: int) -> Facts:
-    """`window` is how many tokens it is given at a time."""
+def settings_of(model: TextModel, eval_seq_len: int) -> RunSettings:
+    """Collect what made a model, which is measured on `eval_seq_len` tokens at a time."""
     tokenizer, checkpoint = model.encoder.tokenizer, model.checkpoint
     settings: dict[str, Any] = {
-        "parameters": f"{model.weights.shape.parameters:,}",
+        "parameters": f"{model.weights.architecture.parameters:,}",
         "vocabulary": f"{tokenizer.vocab_size:,}",
-        "window": window,
+        "window": eval_seq_len,
     }
     if not checkpoint:
-        return Facts(settings)
+        return RunSettings(settings)
     state = checkpoint.state
     config = TrainConfig.model_validate(state.config).public()
     own = {key: value for key, value in config.items() if key in _OF_A_CONFIG}
@@ -56,7 +53,7 @@ def facts_of(model: TextModel, window: int) -> Facts:
     ] or None
     data, seeds = _data(checkpoint)
     settings |= dict(_flat({"config": own} | data))
-    return Facts(settings, {"config.seed": config["seed"]} | seeds)
+    return RunSettings(settings, {"config.seed": config["seed"]} | seeds)
 
 
 def _named(model: TextModel) -> str:
@@ -65,7 +62,7 @@ def _named(model: TextModel) -> str:
 
 
 def _data(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, int]]:
-    """The recipe and its seed, if the build is still there. Otherwise a hash stands for it."""
+    """Give the recipe and its seed, if the build is still there. Otherwise a hash stands for it."""
     reads_rows = TrainConfig.model_validate(checkpoint.state.config).reads_rows
     if reads_rows or not (blocks := data_of(lineage.served(checkpoint)[-1])):
         return {"data": checkpoint.state.data_fingerprint[:8]}, {}

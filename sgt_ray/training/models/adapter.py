@@ -3,7 +3,7 @@
 import inspect
 import json
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,26 +15,25 @@ from torch import Tensor, nn
 
 from sgt_ray.errors import SgtError
 from sgt_ray.training.batch import Batch
-from sgt_ray.training.library import explaining, transformers
-from sgt_ray.training.models.adapter_roles import roles_in
 from sgt_ray.training.models.parameters import names_by_layer, place, without_weights
 from sgt_ray.training.models.protocol import (
     FLEX_MIN_HEAD_SIZE,
+    Architecture,
     Head,
     Hidden,
     LanguageModel,
     Role,
-    Shape,
 )
 from sgt_ray.training.models.rope import changed_rope, follows_the_context
+from sgt_ray.training.transformers_library import explaining_errors, transformers
 
 PREFIX = "inner."
 """What stands before transformers' name for a weight in ours."""
 
 
 @dataclass(frozen=True)
-class AdapterShape(Shape):
-    """This is the config of a transformers model."""
+class TransformersArchitecture(Architecture):
+    """A transformers architecture is the config.json of any causal LM of that library."""
 
     kind = "transformers"
     may_have_spare_ids = True
@@ -46,6 +45,7 @@ class AdapterShape(Shape):
 
     @classmethod
     def of(cls, config: Any) -> Self:
+        """Make one from a config object of transformers."""
         fields = json.loads(config.to_json_string(use_diff=False))
         return cls(config.get_text_config().vocab_size, fields)
 
@@ -56,7 +56,10 @@ class AdapterShape(Shape):
     @cached_property
     def skeleton(self) -> Any:
         """The model without weights."""
-        with explaining(f"transformers cannot make this {self.model_type}"), torch.device("meta"):
+        with (
+            explaining_errors(f"transformers cannot make this {self.model_type}"),
+            torch.device("meta"),
+        ):
             return self._made()
 
     @property
@@ -83,7 +86,10 @@ class AdapterShape(Shape):
 
     @property
     def has_free_context(self) -> bool:
-        """Whether no result depends on it. Where RoPE is scaled, the frequencies may."""
+        """Whether `context` can change without changing any result.
+
+        A scaled RoPE may depend on it.
+        """
         rope = self.config.get("rope_parameters")
         return bool(rope and self.context and not follows_the_context(rope))
 
@@ -104,7 +110,7 @@ class AdapterShape(Shape):
         return self.of(config)
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Counted as for the SGT model. Of experts, only those that a token passes count."""
+        """Count as for the SGT model. Of experts, only those that a token passes count."""
         model, config = self.skeleton, self.skeleton.config.get_text_config()
         tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
         weights = self.vocab_size * model.get_input_embeddings().weight.shape[1]
@@ -143,7 +149,7 @@ class AdapterShape(Shape):
         return self.of(model.config)
 
     def fitted_to(self, weight_names: Collection[str]) -> Self:
-        """Some published configs call a head tied that has weights of its own, which count."""
+        """Untie the head if it has weights of its own, whatever a published config says."""
         tied = {PREFIX + name for name in self.skeleton.all_tied_weights_keys}
         distinct = {PREFIX + name for name, _ in self.skeleton.named_parameters()}
         if tied.isdisjoint(set(weight_names) - distinct):
@@ -153,7 +159,7 @@ class AdapterShape(Shape):
         return self.of(config)
 
     def from_weights(self, weights: dict[str, Tensor]) -> "Adapter":
-        """Through `from_pretrained`, which knows the names that earlier versions gave them."""
+        """Make the model through `from_pretrained`, which knows the weights' earlier names."""
         own = {name.removeprefix(PREFIX): weight for name, weight in weights.items()}
         where = {"pretrained_model_name_or_path": None, "config": self._config(), "state_dict": own}
         return Adapter.load(type(self.skeleton), "the checkpoint", where)[0]
@@ -162,19 +168,22 @@ class AdapterShape(Shape):
         return transformers().AutoModelForCausalLM.from_config(self._config(), dtype=torch.float32)
 
     def _config(self) -> Any:
-        with tempfile.TemporaryDirectory() as folder, explaining("Cannot read the model's config"):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            explaining_errors("Cannot read the model's config"),
+        ):
             Path(folder, "config.json").write_text(json.dumps(self.config))
             return transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 class Adapter(LanguageModel):
-    """An adapter is a transformers model, which it keeps as `inner`."""
+    """An adapter makes a transformers model, which it keeps as `inner`, meet our protocol."""
 
-    shape: AdapterShape
+    architecture: TransformersArchitecture
 
     def __init__(self, inner: Any) -> None:
         super().__init__()
-        self.inner, self.shape = inner, AdapterShape.of(inner.config)
+        self.inner, self.architecture = inner, TransformersArchitecture.of(inner.config)
         self.layers = _layers_of(inner)
         self._head: Head | None = None
         """What the model does after its last product, once `try_out` has found that out.
@@ -185,7 +194,7 @@ class Adapter(LanguageModel):
     @classmethod
     def load(cls, kind: Any, name: str, where: dict[str, Any]) -> tuple[Self, list[str]]:
         """Give the model, and the names of the stored weights that it has no place for."""
-        with explaining(f"Cannot load the weights of {name}"):
+        with explaining_errors(f"Cannot load the weights of {name}"):
             inner, found = kind.from_pretrained(
                 **where, dtype=torch.float32, use_kernels=False, output_loading_info=True
             )
@@ -194,9 +203,10 @@ class Adapter(LanguageModel):
         return cls(inner), sorted(found["unexpected_keys"])
 
     def hidden(self, batch: Batch) -> Hidden:
-        """Padding comes last, where a causal model does not see it.
+        """Run the model, and catch the hidden states as they enter its head.
 
-        transformers starts a segment wherever the positions start again.
+        Padding comes last, where a causal model does not see it. transformers starts a segment
+        wherever the positions start again.
         """
         taken: list[Tensor] = []
 
@@ -206,40 +216,43 @@ class Adapter(LanguageModel):
 
         head = self.inner.get_output_embeddings()
         with head.register_forward_pre_hook(take_states) if self._head else nullcontext():
-            result = self._run(batch.inputs, batch.positions)
+            result = self._without_cache(batch.inputs, batch.positions)
         states = taken[0] if self._head else result.logits
         if not torch.is_tensor(balance := result.get("aux_loss")):
             return Hidden(states)
         return Hidden(states, (_balance_weight(self.inner) or 0) * balance)
 
-    def _run(self, inputs: Tensor, positions: Tensor | None = None) -> Any:
+    def _without_cache(self, inputs: Tensor, positions: Tensor | None = None) -> Any:
         placing = {} if positions is None else {"position_ids": positions}
         return self._call(inputs, use_cache=False, **placing)
 
     def _call(self, inputs: Tensor, **options: Any) -> Any:
-        """Some models mix fp32 buffers into their states, and count on autocast in bf16."""
+        """Call the transformers model.
+
+        Some models mix fp32 buffers into their states, and count on autocast in bf16.
+        """
         is_bf16 = self.inner.get_input_embeddings().weight.dtype == torch.bfloat16
         with torch.autocast(inputs.device.type, torch.bfloat16) if is_bf16 else nullcontext():
             return self.inner(input_ids=inputs, **options)
 
     def output_head(self) -> Head:
         if not self._head:
-            return Head(self.shape.vocab_size)
+            return Head(self.architecture.vocab_size)
         last = self.inner.get_output_embeddings()
         return replace(self._head, weight=last.weight, bias=last.bias).fitted()
 
     def roles(self) -> dict[str, Role]:
-        return {PREFIX + name: role for name, role in roles_in(self.inner, self.layers).items()}
+        return {PREFIX + name: role for name, role in _roles_in(self.inner, self.layers).items()}
 
     def recompute_layers(self) -> None:
-        with explaining("activation_checkpointing"):
+        with explaining_errors("activation_checkpointing"):
             self.inner.activation_checkpointing_enable()
 
     def to_transformers(self, context: int) -> Any:
         config = self.inner.config.get_text_config()
         if getattr(config, "output_router_logits", False):  # `generate` fails on that loss.
             config.output_router_logits = False
-        if self.shape.has_free_context:
+        if self.architecture.has_free_context:
             config.max_position_embeddings = context
         return self.inner
 
@@ -252,21 +265,23 @@ class Adapter(LanguageModel):
 
     @torch.no_grad()
     def try_out(self, with_segments: bool) -> None:
-        """Some configs make a model that cannot run, or one that reads the token to predict."""
+        """Refuse a model that cannot run, sees later tokens, or cannot keep segments apart."""
         kind, device = self.inner.config.model_type, self.inner.device
         ids = torch.tensor([[5, 6, 7], [5, 6, 8], [9, 6, 7]], device=device)
-        with explaining(f"This {kind} does not run. Check its sizes against each other"):
-            logits = self._run(ids).logits
+        with explaining_errors(f"This {kind} does not run. Check its sizes against each other"):
+            logits = self._without_cache(ids).logits
         if not torch.allclose(logits[0, :2], logits[1, :2], atol=1e-3):
             raise SgtError(
                 f"This {kind} sees later tokens, so it cannot be trained as a causal LM."
             )
         if with_segments:
             failure = f"A {kind} cannot keep documents apart, for `document_mask` or `sft.pack`"
-            with explaining(failure):
+            with explaining_errors(failure):
                 # One at a time, since two rows of a batch are not rounded alike.
                 positions = ids.new_tensor([[0, 0, 1]])
-                one, other = (self._run(row[None], positions).logits[0, 1:] for row in ids[::2])
+                one, other = (
+                    self._without_cache(row[None], positions).logits[0, 1:] for row in ids[::2]
+                )
             if not torch.allclose(one, other, atol=1e-5 * max(float(one.abs().max()), 1)):
                 raise SgtError(f"{failure}. Remove the key.")
         self._head = self._find_head(ids[:1])
@@ -282,15 +297,17 @@ class Adapter(LanguageModel):
         softcap = getattr(config, "final_logit_softcapping", None)
         scores = torch.linspace(-99, 99, last.out_features).to(last.weight).expand(*ids.shape, -1)
         with last.register_forward_hook(lambda *_: scores.clone()):
-            logits = self._run(ids).logits.float()
-        for head in (Head(self.shape.vocab_size, scale=one, softcap=softcap) for one in (1, scale)):
+            logits = self._without_cache(ids).logits.float()
+        for head in (
+            Head(self.architecture.vocab_size, scale=one, softcap=softcap) for one in (1, scale)
+        ):
             ours, rounding = head(scores), 4 * torch.finfo(scores.dtype).eps
             if ours.shape == logits.shape and torch.allclose(ours, logits, rounding, 1e-3):
                 return head
         return None
 
     def next_logits(self, inputs: Tensor, cache: dict[Any, Any]) -> Tensor:
-        """A model that has no usual cache reads everything again."""
+        """Score the next token. A model that has no usual cache reads everything again."""
         takes = inspect.signature(self.inner.forward).parameters
         name = next((name for name in ("cache", "past_key_values") if name in takes), None)
         if "ids" in cache:
@@ -302,7 +319,7 @@ class Adapter(LanguageModel):
 
 
 def _layers_of(model: Any) -> list[nn.Module]:
-    """Those that the model names as such or else, for older models, those that can recompute."""
+    """List the layers that the model names as such or else those that can recompute."""
     stacks = (stack for stack in model.modules() if isinstance(stack, nn.ModuleList))
     stacked = [module for stack in stacks for module in stack]
     named = [one for one in stacked if type(one).__name__ in (model._no_split_modules or ())]
@@ -311,5 +328,35 @@ def _layers_of(model: Any) -> list[nn.Module]:
 
 
 def _balance_weight(model: Any) -> float | None:
-    """What transformers multiplies the balancing loss by. None where it takes no such loss."""
+    """Give what transformers multiplies the balancing loss by, or None if it takes no such loss."""
     return getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
+
+
+def _roles_in(model: Any, layers: Iterable[nn.Module]) -> dict[str, Role]:
+    """Give the role of each parameter of a transformers model, by name."""
+    tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    roles = {weight: Role("embedding") for table in tables for weight in table.parameters()}
+    products = nn.Linear, transformers().pytorch_utils.Conv1D
+    for name, module in (named for layer in layers for named in layer.named_modules()):
+        if isinstance(module, products):
+            roles[module.weight] = _product(name.rpartition(".")[2], module, model.config)
+        elif name.endswith("experts"):  # Each such weight is a stack with a matrix for each expert.
+            roles |= {w: Role("matrix") for w in module.parameters(recurse=False) if w.dim() == 3}
+    return {name: roles.get(weight, Role("other")) for name, weight in model.named_parameters()}
+
+
+def _product(name: str, module: Any, config: Any) -> Role:
+    """Give the role of a layer's matrix.
+
+    Matrices that are fused side by side are told apart. Those mixed head by head are not.
+    """
+    config, dim = config.get_text_config(), 0 if isinstance(module, nn.Linear) else 1
+    outputs, inputs = module.weight.shape[dim], module.weight.shape[1 - dim]
+    if name == "gate_up_proj":
+        return Role("matrix", (outputs // 2,) * 2)
+    if name == "c_attn" and outputs == 3 * inputs:
+        return Role("matrix", (inputs,) * 3, dim)
+    if name == "qkv_proj" and (shared := getattr(config, "num_key_value_heads", None)):
+        keys = outputs * shared // (config.num_attention_heads + 2 * shared)
+        return Role("matrix", (outputs - 2 * keys, keys, keys))
+    return Role("matrix")

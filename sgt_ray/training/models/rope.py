@@ -21,7 +21,10 @@ _NOT_OF_THE_SCALING = ("rope_theta", "partial_rotary_factor")
 def changed_rope(
     rope: dict[str, Any], theta: float | None, scaling: dict[str, Any] | None, context: int | None
 ) -> dict[str, Any]:
-    """A new `scaling` replaces the old. `context` is what the model was made for."""
+    """Give `rope_parameters` with another base or scaling.
+
+    A new `scaling` replaces the old. `context` is what the model was made for.
+    """
     if "full_attention" in rope:  # Layers with a sliding window see no further than before.
         changed = changed_rope(rope["full_attention"], theta, scaling, context)
         return rope | {"full_attention": changed}
@@ -36,7 +39,8 @@ def changed_rope(
         }
         usual = {key: value for key, value in usual.items() if key in _KEYS[scaling["rope_type"]]}
         rope = {key: rope[key] for key in _NOT_OF_THE_SCALING if key in rope} | usual | scaling
-        rope |= {"factor": float(rope["factor"])} if "factor" in rope else {}
+        if "factor" in rope:
+            rope["factor"] = float(rope["factor"])
     return rope | {"rope_theta": theta} if theta else rope
 
 

@@ -17,24 +17,24 @@ from sgt_ray.training.objectives.objective import Objective
 
 
 class NextToken(Objective):
-    """Pretraining predicts every token of the blocks from those before it."""
+    """The next-token objective, which pretrains, predicts every token from those before it."""
 
     @classmethod
     def of(
         cls,
         config: TrainConfig,
-        pretrained: Tokenizer | None,
+        base_tokenizer: Tokenizer | None,
         rank: int,
         world: int,
-        gains: Sequence[tuple[int, int]],
+        added_stages: Sequence[tuple[int, int]],
     ) -> Self:
         if os.path.isfile(config.build):
             raise SgtError(
                 f"{config.build} is a file, and pretraining reads a build's output. To fine-tune "
                 "on its rows, set `objective: sft`. To pretrain on its text, run `sgt build` first."
             )
-        examples = BlockExamples(config, rank, world, gains, shift=1)
-        tokenizer = examples.tokenizer(pretrained)
+        examples = BlockExamples(config, rank, world, added_stages, shift=1)
+        tokenizer = examples.tokenizer(base_tokenizer)
         return cls(config, rank, world, examples, tokenizer, tokenizer.vocab_size)
 
     def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:

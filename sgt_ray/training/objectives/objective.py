@@ -23,7 +23,11 @@ _NO_STEP = -1
 
 @dataclass
 class Objective(ABC):
-    """An objective turns one rank's examples into batches, and says what loss to take on them."""
+    """An objective says what a run learns: how examples become batches, and the loss on them.
+
+    Each rank has its own, and calls it for its rows of a step. The batches must depend only on the
+    data, the config and the step, or a resumed run would not repeat them.
+    """
 
     config: TrainConfig
     rank: int
@@ -35,7 +39,7 @@ class Objective(ABC):
     notes: list[str] = field(default_factory=list, kw_only=True)
     """What to tell the user about the data."""
     refusals: list[Refusal] = field(default_factory=list, kw_only=True)
-    """What is wrong with it."""
+    """What is wrong with the data."""
 
     causal: ClassVar[bool] = True
     """Whether its model sees only the tokens before the one to predict."""
@@ -45,12 +49,16 @@ class Objective(ABC):
     def of(
         cls,
         config: TrainConfig,
-        pretrained: Tokenizer | None,
+        base_tokenizer: Tokenizer | None,
         rank: int,
         world: int,
-        gains: Sequence[tuple[int, int]],
+        added_stages: Sequence[tuple[int, int]],
     ) -> Self:
-        """Open the config's data. `StagedOrder` explains `gains`."""
+        """Open the config's data, for one of `world` ranks.
+
+        `base_tokenizer` is that of the model that the run starts from, if there is one.
+        `added_stages` is passed on to `BlockExamples`, and `StagedOrder` explains it.
+        """
 
     @abstractmethod
     def collate(self, examples: Sequence[Example], width: int, step: int, first_row: int) -> Batch:
@@ -61,7 +69,8 @@ class Objective(ABC):
 
     @property
     @abstractmethod
-    def loss(self) -> CrossEntropy: ...
+    def loss(self) -> CrossEntropy:
+        """The loss that `Stepper` takes on each micro-batch."""
 
     @staticmethod
     @abstractmethod
@@ -69,18 +78,19 @@ class Objective(ABC):
         """Say how to prompt a model that this objective trained."""
 
     def batch(self, step: int, multiple: int = 1) -> Batch:
-        """This rank's rows of a step, padded to a `multiple` of tokens that `seq_len` allows."""
+        """Give this rank's rows of a step, padded to a `multiple` of tokens up to `seq_len`."""
         return self.batch_and_lengths(step, multiple)[0]
 
     def batch_and_lengths(self, step: int, multiple: int) -> tuple[Batch, list[int]]:
-        """The same, with the number of tokens that each row has without its padding."""
+        """Give a step's `batch`, and the number of tokens that each row has without its padding."""
         first_row = rank_rows(self.config.global_batch, self.rank, self.world).start
         examples = self.examples.of_step(step)
-        lengths = [max(len(example.ids) - self.causal, 0) for example in examples]
+        shift = 1 if self.causal else 0  # The last id is only a label.
+        lengths = [max(len(example.ids) - shift, 0) for example in examples]
         return self._batch_of(examples, multiple, step, first_row), lengths
 
     def validation(self, rows: int, multiple: int = 1) -> Iterator[tuple[Batch, torch.Tensor]]:
-        """This rank's held-out batches, each with the number of the source behind every label."""
+        """Yield this rank's held-out batches, each with the number of every label's source."""
         held_out = self.examples.held_out
         for first in range(self.rank * rows, len(held_out), self.world * rows):
             examples = held_out[first : first + rows]
@@ -89,10 +99,10 @@ class Objective(ABC):
             yield batch, torch.from_numpy(padded(sources, 0, batch.labels.shape[1]))
 
     def largest_batch(self, rows: int, multiple: int = 1) -> Batch:
-        """A made-up batch that takes as much memory as any of so many rows."""
+        """Make up a batch that takes as much memory as any of so many rows."""
         longest = self.config.seq_len + 1 if self.config.sft.pack else self.examples.longest
         ids = np.arange(longest) % self.vocab_size
-        batch = self._batch_of([Example(ids, ids >= 0)] * rows, multiple, _NO_STEP, 0)
+        batch = self._batch_of([Example(ids, np.ones(longest, bool))] * rows, multiple, _NO_STEP, 0)
         if not (self.config.has_segments or (self.config.reads_rows and not self.causal)):
             return batch
         # Some models make a mask only where a row has several segments: documents, or padding.
@@ -114,7 +124,7 @@ class Objective(ABC):
 
     @property
     def trained_width(self) -> int:
-        """The same, without validation."""
+        """The most tokens that the model reads at a time in a step, which leaves validation out."""
         return self.width - (self.examples.longest - self.examples.longest_trained)
 
     @property

@@ -8,7 +8,7 @@ from sgt_ray.training.checkpoints.checkpoint import Checkpoint
 from sgt_ray.training.config import TrainConfig
 from sgt_ray.training.models.pretrained import Pretrained
 from sgt_ray.training.run.start import Start
-from sgt_ray.training.tokenizing import chat_templates
+from sgt_ray.training.transformers_tokenizer import chat_templates
 
 _GLOBAL_BATCH, _EPOCHS, _LEARNING_RATE = 16, 3.0, 2e-5
 _SHARE_OF_PRETRAINING = 0.1
@@ -21,18 +21,17 @@ _KEYS = {
 
 
 def left_open(config: TrainConfig) -> list[str]:
-    """The settings that a fine-tuning config leaves to the defaults."""
+    """List the settings that a fine-tuning config leaves to the defaults."""
     if config.objective != "sft":
         return []
     given = {key for key in config.model_fields_set if getattr(config, key) is not None}
     has_format = config.sft.chat_template or config.sft.template is not None
-    return [name for name, keys in _KEYS.items() if given.isdisjoint(keys)] + (
-        [] if has_format else ["format"]
-    )
+    names = [name for name, keys in _KEYS.items() if given.isdisjoint(keys)]
+    return names if has_format else [*names, "format"]
 
 
-def settled(config: TrainConfig, start: Start, tokenizer: Tokenizer | None) -> TrainConfig:
-    """Give a value to each of those."""
+def with_defaults(config: TrainConfig, start: Start, tokenizer: Tokenizer | None) -> TrainConfig:
+    """Fill in the settings that are `left_open`, from the base or from the run's checkpoint."""
     if not (start.weights and (names := left_open(config))):
         return config
     values = _for_base(start.weights, tokenizer)
@@ -50,6 +49,7 @@ def settled(config: TrainConfig, start: Start, tokenizer: Tokenizer | None) -> T
 
 
 def _recorded(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """Give the value that a checkpoint's config has for one of the settings left open."""
     if name == "format":
         return {"sft": {key: config["sft"].get(key) for key in ("chat_template", "template")}}
     return {key: config.get(key) for key in _KEYS[name]}
@@ -58,6 +58,7 @@ def _recorded(config: dict[str, Any], name: str) -> dict[str, Any]:
 def _for_base(
     base: Checkpoint | Pretrained, tokenizer: Tokenizer | None
 ) -> dict[str, dict[str, Any]]:
+    """Give the default of each setting that may be left open, as it suits this base."""
     rate, seq_len = _LEARNING_RATE, TrainConfig.model_fields["seq_len"].default
     form: dict[str, Any] = (
         {"chat_template": "auto"} if tokenizer and chat_templates(tokenizer) else {}
@@ -69,7 +70,7 @@ def _for_base(
             form = form if before.sft.has_chat_template else {"template": before.sft.template}
         elif not (provenance and provenance.base_model):  # A small model needs a higher rate.
             rate = before.learning_rate * _SHARE_OF_PRETRAINING
-    seq_len = min(seq_len, base.shape.lengthened(seq_len).context or seq_len)
+    seq_len = min(seq_len, base.architecture.lengthened(seq_len).context or seq_len)
     return {
         "learning_rate": {"learning_rate": rate},
         "global_batch": {"global_batch": _GLOBAL_BATCH},

@@ -18,10 +18,13 @@ Metrics = dict[str, float]
 
 
 class Record(BaseModel):
-    """A record is written each time that a run starts, before its first step."""
+    """A record holds a run's id, stages and restarts, for `sgt report` and `sgt show`.
+
+    It is written each time that the run starts, before its first step.
+    """
 
     id: str
-    """It stays the same when the run resumes."""
+    """The run's id, which stays the same when it resumes."""
     steps: int
     stages: list[str]
     stage_starts: list[int]
@@ -30,8 +33,8 @@ class Record(BaseModel):
     """How many steps were done each time that the run resumed."""
 
     @property
-    def gains(self) -> list[tuple[int, int]]:
-        """For `StagedOrder`."""
+    def added_stages(self) -> list[tuple[int, int]]:
+        """The number and first step of each stage but the first, for `StagedOrder`."""
         return list(enumerate(self.stage_starts))[1:]
 
     @classmethod
@@ -51,12 +54,12 @@ class Record(BaseModel):
 
 
 def read_metrics(output: str) -> list[Metrics]:
-    """The lines that a run wrote, and that are whole. A crash may have cut the last."""
+    """Read the lines that a run wrote, and that are whole. A crash may have cut the last."""
     return list(filter(None, map(_metrics_in, _lines(output))))
 
 
 def metrics_up_to(output: str, step: int) -> bytes:
-    """The file without what a run logged later. Any lines of the user's stay."""
+    """Give metrics.jsonl without what the run logged after `step`. Any lines of the user's stay."""
     kept = (line for line in _lines(output) if _metrics_in(line).get("step", 0) <= step)
     return b"".join(line + b"\n" for line in kept if not _is_cut(line))
 

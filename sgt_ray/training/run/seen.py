@@ -18,15 +18,15 @@ from sgt_ray.errors import SgtError
 from sgt_ray.sources.shard import without_commit
 from sgt_ray.sources.version import content_key
 from sgt_ray.storage.retry import briefly
-from sgt_ray.training.checkpoints.state import Served
+from sgt_ray.training.checkpoints.state import ServedData
 
 
 @dataclass
 class Origins:
-    """These say where some held-out documents came from."""
+    """Origins are the files and rows that some held-out documents came from."""
 
     rows: dict[str, dict[int, list[int]]] = field(default_factory=dict)
-    """By a file's name and a row of it: the numbers of the documents from there."""
+    """The documents' numbers, by a file's name and then by the row in it."""
     files: dict[str, str] = field(default_factory=dict)
     """The `content_key` of each file, where it is known."""
     validation_id: str | None = None
@@ -45,15 +45,18 @@ class Origins:
         self.rows.setdefault(file, {}).setdefault(row, []).append(number)
 
 
-def seen_documents(runs: Sequence[Served], held_out: Origins) -> set[int]:
-    """Their numbers. A build that is gone, or was built anew, shows nothing."""
+def seen_documents(runs: Sequence[ServedData], held_out: Origins) -> set[int]:
+    """Give the numbers of the held-out documents that these runs were trained on.
+
+    A build that is gone, or was built anew, shows nothing.
+    """
     seen: set[int] = set()
     for run in runs:
         train = data_of(run)
         if train is None or (held_out.validation_id or "") == train.manifest.validation_id:
             continue
         if shared := list(shared_documents(train, held_out)):
-            order = train.order(run.seq_len, run.global_batch, run.seed, run.gains)
+            order = train.order(run.seq_len, run.global_batch, run.seed, run.added_stages)
             starts = np.unique(np.concatenate([order.starts(step) for step in range(run.steps)]))
             firsts, stops, numbers = np.array(shared).T
             is_read = starts.searchsorted(firsts - run.seq_len) < starts.searchsorted(stops)
@@ -61,12 +64,12 @@ def seen_documents(runs: Sequence[Served], held_out: Origins) -> set[int]:
     return seen
 
 
-def data_of(run: Served) -> Blocks | None:
-    """The build, if it still holds what the run was served."""
+def data_of(run: ServedData) -> Blocks | None:
+    """Open a run's build, if it still holds what the run was served."""
     with suppress(SgtError, OSError), briefly():
         train = Blocks(run.data)
         stages = [fingerprint(train.entries[: stage.blocks.stop]) for stage in train.stages]
-        order = train.order(run.seq_len, run.global_batch, run.seed, run.gains)
+        order = train.order(run.seq_len, run.global_batch, run.seed, run.added_stages)
         reached = max(sum(steps.start < run.steps for steps in order.steps), 1)
         reached = min(reached, len(run.stage_fingerprints))
         if run.steps and stages[:reached] == run.stage_fingerprints[:reached]:
@@ -75,7 +78,7 @@ def data_of(run: Served) -> Blocks | None:
 
 
 def shared_documents(train: Blocks, held_out: Origins) -> Iterator[tuple[int, int, int]]:
-    """For each document of `train` that is held out too: its start and stop, and its number."""
+    """Yield the start, the stop and the number of each document of `train` that is held out too."""
     wanted, in_val = held_out.rows, files_in_both(train.manifest, held_out)
     if train.manifest.inputs and not any(in_val(one.shard) for one in train.manifest.inputs):
         return
@@ -94,7 +97,7 @@ def shared_documents(train: Blocks, held_out: Origins) -> Iterator[tuple[int, in
 
 
 def files_in_both(manifest: Manifest, held_out: Origins) -> Callable[[str], set[str]]:
-    """A function that gives, for an input of the build, the held-out files that are the same."""
+    """Make a function that gives the held-out files which are the same as a build's input."""
     val_keys, train_keys = held_out.files, _content_keys(manifest)
     by_place = defaultdict(list)
     for name in held_out.rows:
@@ -112,11 +115,11 @@ def files_in_both(manifest: Manifest, held_out: Origins) -> Callable[[str], set[
 
 
 def _content_keys(manifest: Manifest) -> dict[str, str]:
-    """A manifest on the Hub lists no inputs."""
+    """Give the `content_key` of each input, by name. A manifest on the Hub lists none."""
     return {one.shard: content_key(one.shard, one.size, one.version) for one in manifest.inputs}
 
 
 def _places(name: str, key: str) -> list[str]:
-    """A file is known by its name and, wherever it was copied to, by the bytes at its ends."""
+    """List what a file is known by: its name and, in any copy, the bytes at its ends."""
     by_name = [] if name.startswith(LOCAL) and not key else [without_commit(name)]
     return by_name + ([key] if "-" in key else [])

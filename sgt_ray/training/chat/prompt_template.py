@@ -13,12 +13,12 @@ from sgt_ray.training.chat.encoding import Encoded
 from sgt_ray.training.chat.framing import any_of, framing_tokens
 from sgt_ray.training.chat.messages import OTHER_CONTENT, REASONING, Message
 
-Text = str | list[int]
+TextOrIds = str | list[int]
 """A text, or its ids."""
 
 
-class Template:
-    """A template puts a BOS after a prompt, or some text on either side of `{prompt}`.
+class PromptTemplate:
+    """A prompt template puts a BOS after a prompt, or some text on either side of `{prompt}`.
 
     A model whose documents began with a BOS also gets one first.
     """
@@ -45,17 +45,18 @@ class Template:
         if self.before[:1] != [tokenizer.opening] and tokenizer.opening:
             self.before.insert(0, tokenizer.opening)
         self.length = len(self.prompt(""))
-        """Of the template alone, in tokens."""
+        """How many tokens the template takes without a prompt."""
 
-    def _split(self, text: Text, tokens: re.Pattern[str]) -> list[Text]:
+    def _split(self, text: TextOrIds, tokens: re.Pattern[str]) -> list[TextOrIds]:
+        """Cut a text at these special `tokens`, each of which becomes its id."""
         if not isinstance(text, str):
             return [text]
         pieces = enumerate(tokens.split(text))
         return [[self._special[piece]] if at % 2 else piece for at, piece in pieces if piece]
 
-    def _ids(self, pieces: list[Text]) -> list[int]:
-        """Neighbouring texts are encoded as one."""
-        joined: list[Text] = []
+    def _ids(self, pieces: list[TextOrIds]) -> list[int]:
+        """Encode the pieces. Neighbouring texts are encoded as one."""
+        joined: list[TextOrIds] = []
         for piece in pieces:
             last = None if self._in_pieces or not joined else joined[-1]
             if isinstance(last, str) and isinstance(piece, str):
@@ -66,11 +67,11 @@ class Template:
             id for one in joined for id in (self.encoder.ids(one) if isinstance(one, str) else one)
         ]
 
-    def prompt(self, prompt: Text) -> list[int]:
+    def prompt(self, prompt: TextOrIds) -> list[int]:
         return self._ids([*self.before, *self._split(prompt, self._own), *self.after])
 
-    def exchange(self, prompt: Text, answer: Text) -> tuple[list[int], list[int]]:
-        """The ids of each, without the EOS."""
+    def exchange(self, prompt: TextOrIds, answer: TextOrIds) -> tuple[list[int], list[int]]:
+        """Give the ids of the prompt in its template and those of the answer, without the EOS."""
         asked = [*self.before, *self._split(prompt, self._own), *self.after]
         answered = [*filter(None, [self.gap]), *self._split(answer, self._own)]
         context, whole = self._ids(asked), self._ids(asked + answered)
@@ -80,9 +81,12 @@ class Template:
 
 
 def encode_plainly(
-    template: Template, eos_id: int, caps: Sequence[int | None], conversation: Conversation
+    template: PromptTemplate, eos_id: int, caps: Sequence[int | None], conversation: Conversation
 ) -> tuple[Encoded, bool]:
-    """Also says whether a cap ended it. A prompt is never cut, and a cut answer has no EOS."""
+    """Encode a conversation without a chat template, and say whether one of the `caps` ended it.
+
+    A prompt is never cut, and a cut answer has no EOS.
+    """
     ids: list[int] = []
     is_target: list[bool] = []
     most_asked, most_answered = (cap or sys.maxsize for cap in caps)
@@ -105,9 +109,9 @@ def encode_plainly(
     return encoded, is_capped
 
 
-def _exchanges(conversation: Conversation) -> Iterator[tuple[Text, Message]]:
-    """Each assistant's turn, with what was said since the one before as its prompt."""
-    said: list[Text] = []
+def _exchanges(conversation: Conversation) -> Iterator[tuple[TextOrIds, Message]]:
+    """Yield each assistant's turn, with what was said since the one before as its prompt."""
+    said: list[TextOrIds] = []
     for message in conversation.messages:
         if message["role"] != "assistant":
             said.append(message["content"])
@@ -119,7 +123,7 @@ def _exchanges(conversation: Conversation) -> Iterator[tuple[Text, Message]]:
 
 
 def _left_out(conversation: Conversation) -> list[str]:
-    """What only a chat template can write."""
+    """Name the parts of a conversation that only a chat template could write."""
     keys = {key for message in conversation.messages for key, value in message.items() if value}
     parts = keys & {"tool_calls", "tool_responses", *OTHER_CONTENT} | conversation.options.keys()
     return [

@@ -12,22 +12,29 @@ from sgt_ray.errors import SgtError
 from sgt_ray.tokenizer import Tokenizer, fetch_tokenizer
 from sgt_ray.tokenizer.load import GPT2_NAMES
 from sgt_ray.tokenizer.sameness import difference
-from sgt_ray.training.library import explaining, pinned, transformers
+from sgt_ray.training.transformers_library import (
+    explaining_errors,
+    pretrained_arguments,
+    transformers,
+)
 
 _AS_THE_FILE = ("PreTrainedTokenizerFast", "TokenizersBackend")
 """These classes take a tokenizer.json as it is. Our exports and tokenizers name the first."""
 
 
 def load(name: str) -> Tokenizer:
-    """As `AutoTokenizer` loads it, which may differ from the tokenizer.json, with its config."""
+    """Load a tokenizer with its config, as `AutoTokenizer` does.
+
+    That may change its tokenizer.json.
+    """
     place = Path(name).parent if name.endswith("/tokenizer.json") else Path(name)
     is_described = any(
         (place / file).is_file() for file in ("tokenizer_config.json", "config.json")
     )
     if name in GPT2_NAMES or (place.is_absolute() and not is_described):
         return fetch_tokenizer(name)
-    with explaining(f"Cannot load the tokenizer {name}"):
-        auto, where = transformers().models.auto.tokenization_auto, pinned(str(place))
+    with explaining_errors(f"Cannot load the tokenizer {name}"):
+        auto, where = transformers().models.auto.tokenization_auto, pretrained_arguments(str(place))
         # For some kinds of model, AutoTokenizer would impose that family's way on these too.
         is_plain = auto.get_tokenizer_config(**where).get("tokenizer_class") in _AS_THE_FILE
         kind = transformers().PreTrainedTokenizerFast if is_plain else auto.AutoTokenizer
@@ -36,6 +43,7 @@ def load(name: str) -> Tokenizer:
 
 
 def from_transformers(loaded: Any, name: str) -> Tokenizer:
+    """Convert a loaded tokenizer of transformers to ours."""
     if not hasattr(loaded, "backend_tokenizer"):
         raise SgtError(f"The tokenizer {name} cannot be written as a tokenizer.json.")
     if (eos_id := loaded.eos_token_id) is None:
@@ -55,7 +63,7 @@ def _key_of(template: str) -> str:
 
 
 def chat_templates(tokenizer: Tokenizer) -> dict[str, str]:
-    """By name. Most tokenizers have only `default`, if any."""
+    """Give the tokenizer's chat templates by name. Most have only `default`, if any."""
     own = {key: text for key, text in tokenizer.config.items() if key.startswith("chat_template")}
     return {key.partition(":")[2] or "default": text for key, text in own.items()}
 
@@ -73,7 +81,10 @@ def with_stop_ids(tokenizer: Tokenizer, declared: Sequence[int | list[int] | Non
 
 
 def with_own_config(tokenizer: Tokenizer) -> Tokenizer:
-    """Blocks keep only a tokenizer.json. The rest is looked up where that came from."""
+    """Add the special tokens and chat templates, from where the tokenizer came from.
+
+    Blocks keep only its tokenizer.json.
+    """
     if tokenizer.config:
         return tokenizer
     own = load(tokenizer.name)
@@ -86,6 +97,7 @@ def with_own_config(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def to_transformers(tokenizer: Tokenizer, post_processor: dict[str, Any] | None = None) -> Any:
+    """Convert our tokenizer to one of transformers. Only a `post_processor` makes it add tokens."""
     spec = json.loads(tokenizer.definition)
     spec.update(truncation=None, padding=None, post_processor=post_processor)
     if "merges" in spec["model"]:

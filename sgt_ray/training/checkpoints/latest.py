@@ -1,4 +1,4 @@
-"""Choosing the newest sound checkpoint, the same on every rank."""
+"""Finding a run's latest sound checkpoint, the same on every rank."""
 
 import os
 import socket
@@ -18,23 +18,29 @@ from sgt_ray.training.distributed.ranks import from_each_rank
 
 
 @dataclass(frozen=True)
-class Choice:
+class Latest:
+    """The latest is a run's newest sound checkpoint, with the faults of any that are newer."""
+
     checkpoint: Checkpoint | None
-    """None if the run has finished no checkpoint yet."""
+    """The newest sound checkpoint. None if the run has finished none yet."""
     faults: dict[str, str]
     """What is wrong with each of the newer checkpoints, by its URL."""
     was_marked: bool = False
+    """Whether an earlier start had found it damaged, and its files were restored since."""
 
     def record(self) -> None:
-        """For a run that goes on from here, so that its pruning knows which are sound."""
+        """Mark the damaged checkpoints as such, so that the run's pruning knows which are sound."""
         if self.checkpoint:
             history.mark(self.faults)
             if self.was_marked:
                 history.unmark(self.checkpoint.url)
 
 
-def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Choice:
-    """The newest checkpoint whose state and `files` are sound. All `world` ranks must call it."""
+def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Latest:
+    """Find the newest checkpoint whose state and `files` are sound.
+
+    All `world` ranks must call it.
+    """
     entries = from_each_rank(history.entries(output), world)[0]
     faults = {}
     # Marked ones come last, in case their files have been restored.
@@ -49,10 +55,10 @@ def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Choice:
             continue
         newer = [other.url for other in entries if other.step > entry.step]
         faults = {url: faults.get(url) or history.marked_fault(url) for url in newer}
-        return Choice(checkpoint, faults, entry.is_marked)
+        return Latest(checkpoint, faults, entry.is_marked)
     # Only a run's first upload can have been cut off with no sound checkpoint before it.
     if len(entries) <= 1 and all(entry.is_unfinished and not entry.is_marked for entry in entries):
-        return Choice(None, faults)
+        return Latest(None, faults)
     listed = "".join(f"  {faults[entry.url]}\n" for entry in entries)
     raise SgtError(
         f"{output} has no sound checkpoint:\n{listed}"
@@ -60,23 +66,26 @@ def newest_sound(output: str, files: Sequence[str], world: int = 1) -> Choice:
     )
 
 
-def named(
+def open_newest(
     where: str | os.PathLike[str], files: Sequence[str], world: int = 1
 ) -> tuple[Checkpoint, list[str]]:
-    """A checkpoint's own folder, or the newest sound one of a run's output, and what to say."""
+    """Open a checkpoint's own folder, or the newest sound one of a run's output.
+
+    It also gives notes on the damaged ones that were passed over.
+    """
     url = as_url(where)
-    choice = newest_sound(url, files, world)
-    if not choice.checkpoint:
+    found = newest_sound(url, files, world)
+    if not found.checkpoint:
         return _checked(url, files, world), []
-    notes = [*choice.faults.values(), f"Using {choice.checkpoint.url}"]
-    return choice.checkpoint, notes if choice.faults else []
+    notes = [*found.faults.values(), f"Using {found.checkpoint.url}"]
+    return found.checkpoint, notes if found.faults else []
 
 
-def final(
+def open_final(
     where: str | os.PathLike[str], files: Sequence[str], world: int = 1
 ) -> tuple[Checkpoint, list[str]]:
-    """Like `named`, but a run's output stands only for the checkpoint at which it ended."""
-    checkpoint, notes = named(where, files, world)
+    """Open a checkpoint as `open_newest` does, but refuse the output of an unfinished run."""
+    checkpoint, notes = open_newest(where, files, world)
     if checkpoint.url != as_url(where) and not checkpoint.state.is_final:
         refusal = (
             f"The run {as_url(where)} is unfinished: its newest sound checkpoint is of "
@@ -87,8 +96,11 @@ def final(
     return checkpoint, notes
 
 
-def endings(output: str) -> dict[int, Checkpoint]:
-    """The checkpoints at which the run has ended before, by step. Only their states are checked."""
+def final_checkpoints(output: str) -> dict[int, Checkpoint]:
+    """Give the checkpoints at which the run has ended before, by step.
+
+    Only their states are checked.
+    """
     found = []
     for entry in history.entries(output):
         with suppress(Damaged):
@@ -99,7 +111,10 @@ def endings(output: str) -> dict[int, Checkpoint]:
 def _checked(
     url: str, files: Sequence[str], world: int, entry: history.Entry | None = None
 ) -> Checkpoint:
-    """One rank hashes a shared disk's files. From S3 each node has copies, so one on each does."""
+    """Open a checkpoint and check its files, or raise the same error on every rank.
+
+    One rank hashes a shared disk's files. From S3 each node has copies, so one on each does.
+    """
     places = from_each_rank("" if storage.is_local(url) else socket.gethostname(), world)
     rank = dist.get_rank() if world > 1 else 0
     error = None
