@@ -18,7 +18,7 @@ from sgt_ray.storage import File
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training import load_model, train
 from sgt_ray.training.config import TrainConfig
-from sgt_ray.training.models.sgt import SgtShape, Transformer
+from sgt_ray.training.models.sgt import SgtArchitecture, Transformer
 from tests import released
 from tests.helpers import EOS, contents, flip, mtimes, size_of
 
@@ -50,7 +50,7 @@ def test_outputs_and_token_shards_keep_their_ids():
 def test_training_keeps_its_order_and_its_parameters_names():
     order = Order(10_000, 100, 10, 2, seed=1)
     assert [*order.starts(3), *order.starts(700)] == [0, 20, 9610, 9630]
-    names = " ".join(Transformer(SgtShape(9, 1, 2, 1, 2)).state_dict())
+    names = " ".join(Transformer(SgtArchitecture(9, 1, 2, 1, 2)).state_dict())
     assert hashlib.sha256(names.encode()).hexdigest()[:8] == "60f63644"
 
 
@@ -221,4 +221,4 @@ def test_a_finished_run_of_version_1_is_known_as_such(project, stored):
     with pytest.raises(SgtError, match="is unfinished"):
         load_model(project.folder / "run")
     path.write_text(json.dumps(state | {"metrics": {"seconds_left": 0.0}}))
-    assert load_model(project.folder / "run").shape.layers == 1
+    assert load_model(project.folder / "run").architecture.layers == 1

@@ -63,8 +63,8 @@ def show(
     elif config and step is not None and token is None:
         run = TrainConfig.load(config, overrides or ())
         blocks, record = Blocks(output or run.build), Record.read(run.output)
-        gains = record.gains if record else history.gains(run.output)
-        passages = at_step(blocks, step, run.seq_len, run.global_batch, run.seed, gains)
+        added_stages = record.added_stages if record else history.added_stages(run.output)
+        passages = at_step(blocks, step, run.seq_len, run.global_batch, run.seed, added_stages)
     else:
         raise SgtError("Give OUTPUT --token N, or --step K --config CONFIG.")
     print_result(as_json, [one.to_json() for one in passages], "\n".join(map(str, passages)))

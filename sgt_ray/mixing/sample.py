@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from sgt_ray.blocks.reader import Blocks
+from sgt_ray.forecast.estimate import estimate
 from sgt_ray.pipeline.defaults import MIN_SHARDS
-from sgt_ray.pipeline.estimate import estimate
 from sgt_ray.progress import Progress
 from sgt_ray.recipe import Recipe, Stage
 

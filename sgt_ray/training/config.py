@@ -354,7 +354,7 @@ class TrainConfig(Settings):
     optimizer: Annotated[
         Optimizer, BeforeValidator(_named, Literal["adamw", "muon"] | Optimizer)
     ] = Field(default=Optimizer(), examples=["muon"])
-    """`adamw` or `muon`, or the [optimizer's keys](config.md#optimizer)."""
+    """`adamw` or `muon`, or the [optimizer's keys](config.md#optimizer). By default `adamw`."""
     weight_decay: float = Field(default=0.1, ge=0, examples=[0])
     """The weight decay, which acts on matrices only."""
     z_loss: float = Field(default=0, ge=0, examples=[1e-4])

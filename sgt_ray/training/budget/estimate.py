@@ -11,7 +11,7 @@ from statistics import fmean
 from sgt_ray import terminal
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError
-from sgt_ray.pipeline.estimate import MANY_EPOCHS
+from sgt_ray.forecast.estimate import MANY_EPOCHS
 from sgt_ray.storage.retry import briefly
 from sgt_ray.tokenizer import Tokenizer
 from sgt_ray.training.budget.footprint import Footprint

@@ -19,7 +19,7 @@ from sgt_ray.training.chat.messages import (
 )
 
 # The known columns of content. Of each group, the first that a row fills is read.
-_MESSAGES = ("messages", "conversations", "conversation")
+
 _PROMPTS = ("prompt", "instruction", "question", "query")
 _ANSWERS = ("answer", "completion", "response", "output")
 _SYSTEMS = ("system", "system_prompt")
@@ -29,7 +29,7 @@ _CONTEXTS = ("input", "context", "passage")  # These are all read.
 _NEVER_READ = ("chosen", "rejected", "choices", "options", "image", "images", "audio", "video")
 _CONTENT = {*_SYSTEMS, *_REASONING, *_TOOLS, *_CONTEXTS, *_NEVER_READ, "history"}
 _UNNAMED = re.compile(r"unnamed: [1-9]\d*")  # The first column may be pandas' index.
-LIKELY_COLUMNS = (*_MESSAGES, *_PROMPTS, *_ANSWERS)
+LIKELY_COLUMNS = (*CONVERSATION_COLUMNS, *_PROMPTS, *_ANSWERS)
 _EXPECTED = (
     "prompt with answer, completion or response; instruction (and input) with output; messages; "
     "conversations; or the columns that prompt_field and answer_field name"
@@ -93,9 +93,13 @@ class _Reading:
 def conversation_in(row: Row, prompt_field: str | None, answer_field: str | None) -> Conversation:
     """Read a row as a conversation. The two fields name its columns, where the user has."""
     reading, is_named = _Reading(row), bool(prompt_field or answer_field)
-    if not is_named and (name := reading.take(_MESSAGES)):
+    if not is_named and (name := reading.take(CONVERSATION_COLUMNS)):
         messages = messages_in(row, name)
-    elif not is_named and row.fields.keys() & _MESSAGES and not row.fields.keys() & _ANSWERS:
+    elif (
+        not is_named
+        and row.fields.keys() & CONVERSATION_COLUMNS
+        and not row.fields.keys() & _ANSWERS
+    ):
         messages = []
     else:
         messages = _exchange(reading, prompt_field, answer_field)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sgt_ray.blocks.claim import CLAIM
 from sgt_ray.blocks.manifest import MANIFEST
 from sgt_ray.blocks.reader import Blocks
 from sgt_ray.errors import SgtError, without_secrets
-from sgt_ray.sources.choosing import CLAIM
 from sgt_ray.sources.tables import read_rows
 from sgt_ray.sources.version import content_key
 from sgt_ray.tokenizer import Encoder
