@@ -17,6 +17,7 @@ from sgt_ray.recipe.quality import Quality
 from sgt_ray.sources.shard import Limit, Tally
 
 CHANGING = ("transform", "mask_pii")
+"""These keys change texts. A build hashes the originals too, to keep val's twins out of train."""
 PREPARING = ("where", "url_blocklist", *CHANGING)
 """These rules come first, so the others judge only text that may be used, as it will be used."""
 

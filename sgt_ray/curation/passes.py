@@ -79,7 +79,7 @@ class Passes:
             bad.reasons[INVALID_TEXT] += invalid
             others += notes.documents + notes.dropped.total() - invalid
             if job.part.number == job.part.count - 1:
-                refuse_undecodable(job.part.shard, bad, others, inputs.reading)
+                refuse_undecodable(Part(job.part.shard), bad, others, inputs.reading)
             amounts = notes.documents, notes.bytes, notes.dropped.total(), tuple(notes.checksums)
             cleaned[job.source].append(Cleaned(job.url, job.part.shard, rows_before, *amounts))
             rows_before += notes.rows

@@ -1,4 +1,4 @@
-"""All that knows an earlier format. It upgrades what was stored as that is opened.
+"""Upgrading what was stored in an earlier format, as it is opened.
 
 | Module | What it opens |
 |---|---|

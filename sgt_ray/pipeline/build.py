@@ -174,7 +174,7 @@ def _tokenize_and_plan(
             if missing := missing_parts(shards, loaded):
                 loaded |= loader.load(missing)
                 continue  # Their true sizes may call for more shards, or for fewer.
-            selection = earlier  # This frees the arrays of the round before.
+            del selection  # The round before no longer counts, and its arrays are large.
             corpus = Corpus(shards, loaded)
             is_unique, near = None, NO_NEAR_DUPLICATES
             if stage.dedup:

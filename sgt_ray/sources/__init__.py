@@ -44,7 +44,7 @@ def with_positions(
             count += 1
             yield ends[document.row - 1], document
     if part.count == 1:  # Whoever has all the parts of a larger shard judges that.
-        refuse_undecodable(shard, tally.bad_rows, count + tally.skipped["empty"], reading)
+        refuse_undecodable(part, tally.bad_rows, count + tally.skipped["empty"], reading)
 
 
 def column_names(shard: Shard, reading: Reading) -> list[str]:

@@ -1,13 +1,16 @@
 """Telling a few bad rows, which a build may skip, from a file that is wrong as a whole."""
 
+from itertools import chain
+
 from sgt_ray import storage
 from sgt_ray.errors import SgtError
 from sgt_ray.sources.decoding import wrong_encoding
-from sgt_ray.sources.shard import INVALID_TEXT, BadRows, Reading, Shard
+from sgt_ray.sources.shard import INVALID_TEXT, BadRow, BadRows, Part, Reading, Tally
 from sgt_ray.storage import File
 
 LARGE_SHARD_ROWS = 10_000
 _MOST_UNDECODABLE = 0.01
+_SURELY_TOO_MANY, _SURELY_TOO_LARGE_A_SHARE = 500, 0.1
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_POINTER_MAX_BYTES = 1024
 
@@ -33,21 +36,35 @@ def refuse_mostly_bad(name: str, bad: BadRows, good: int, max_share: float) -> N
             f"{name}: {len(bad):,} of {rows:,} rows are bad, which is more than "
             f"`max_bad_row_share` ({max_share:g}) lets a build skip. The first is row "
             f"{bad.first.row}: {bad.first.detail}.\n"
-            "Mend the file or `text_field`, or raise that key."
+            "Mend the file, `text_field` or `encoding`, or raise that key."
         )
 
 
-def refuse_undecodable(shard: Shard, bad: BadRows, others: int, reading: Reading) -> None:
-    """Stop at a shard of which over 1% does not decode. `others` counts its rows that are not bad.
+def skip_bad_row(bad: BadRow, part: Part, reading: Reading, tally: Tally) -> None:
+    """Count a row as bad. Where very many do not decode, stop without reading to the end."""
+    tally.bad_rows.append(bad)
+    invalid = tally.bad_rows.reasons[INVALID_TEXT]
+    rows = tally.rows // part.count if part.is_of_an_archive else tally.rows
+    if invalid > max(_SURELY_TOO_MANY, _SURELY_TOO_LARGE_A_SHARE * rows):
+        refuse_undecodable(part, tally.bad_rows, max(rows - len(tally.bad_rows), 0), reading)
+
+
+def refuse_undecodable(part: Part, bad: BadRows, others: int, reading: Reading) -> None:
+    """Stop if over 1% of the rows do not decode. `others` counts those that are not bad.
 
     In the wrong encoding, the rows that do decode may be nonsense too.
     """
     invalid, rows = bad.reasons[INVALID_TEXT], len(bad) + others
-    if invalid > _MOST_UNDECODABLE * rows and not reading.allows_undecodable:
-        name, row = shard.origin(bad.first.row if bad.first else 1)
-        found = f"{invalid:,} of {rows:,} {'rows' if shard.has_rows else 'files'} are invalid"
-        if bad.first and shard.has_rows:
-            unit = "line" if shard.format in ("jsonl", "csv") else "row"
-            found = f"{unit} {row} is the first bad one; {found}"
-        error = wrong_encoding(name, shard.layout.encoding, found)
-        raise SgtError(f"{error} If those are only damaged, add `allow: [undecodable_rows]`.")
+    if reading.allows_undecodable or invalid <= _MOST_UNDECODABLE * rows:
+        return
+    shard, name = part.shard, part.name
+    found = f"{invalid:,} of {rows:,} {'rows' if shard.has_rows else 'files'} are invalid"
+    # The driver holds only the first bad row of the list.
+    known = chain([bad.first] if bad.first else [], bad)
+    if first := next((one for one in known if one.reason == INVALID_TEXT), None):
+        if shard.has_rows:
+            found = f"{part.place(first.row).removeprefix(f'{name}, ')} is the first; {found}"
+        else:
+            name = part.place(first.row)
+    error = wrong_encoding(name, shard.layout.encoding, found)
+    raise SgtError(f"{error} If those are only damaged, add `allow: [undecodable_rows]`.")

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from sgt_ray import storage
 from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
+from sgt_ray.sources.bad_rows import skip_bad_row
 from sgt_ray.sources.compression import plain_chunks
 from sgt_ray.sources.csv_header import SEARCHED_LINES, Header, find_header, plain, possible_headers
 from sgt_ray.sources.csv_quotes import ReadAgain, parsed_rows, tsv_rows
@@ -82,7 +83,7 @@ def _cells(
         if bad := _fault(row, cells, header, text_at):
             if not reading.skip_bad_rows:
                 raise bad.error(shard)
-            tally.bad_rows.append(bad)
+            skip_bad_row(bad, part, reading, tally)
         elif len(cells[text_at]) < _NAME_CHARACTERS and [fold(plain(c)) for c in cells] == folded:
             tally.skip(row, "repeated_header")  # Files that were joined end to end.
         else:

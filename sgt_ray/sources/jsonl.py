@@ -14,6 +14,7 @@ from sgt_ray import storage
 from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
 from sgt_ray.sources import json_array
+from sgt_ray.sources.bad_rows import skip_bad_row
 from sgt_ray.sources.compression import compression_of, plain_chunks
 from sgt_ray.sources.decoding import (
     has_plain_lines,
@@ -82,7 +83,7 @@ def _parsed(
             if isinstance(text, BadRow):
                 if not reading.skip_bad_rows:
                     raise text._replace(row=line_in_file(row)).error(shard, unit)
-                tally.bad_rows.append(text)
+                skip_bad_row(text, part, reading, tally)
             elif text:
                 yield row, text
             else:

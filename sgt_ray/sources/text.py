@@ -8,7 +8,7 @@ import xxhash
 from sgt_ray import storage
 from sgt_ray.documents import Document
 from sgt_ray.errors import SgtError
-from sgt_ray.sources.bad_rows import refuse_lfs_content
+from sgt_ray.sources.bad_rows import refuse_lfs_content, skip_bad_row
 from sgt_ray.sources.compression import compression_of, inflate
 from sgt_ray.sources.decoding import has_foreign_bom, wrong_encoding
 from sgt_ray.sources.shard import INVALID_TEXT, BadRow, Part, Reading, Tally
@@ -47,7 +47,7 @@ def documents(part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
         if isinstance(text, BadRow):
             if not reading.skip_bad_rows:
                 raise text.error(shard)
-            tally.bad_rows.append(text)
+            skip_bad_row(text, part, reading, tally)
         elif text:
             yield Document(part, row, text)
         else:

@@ -123,8 +123,11 @@ def _stop(state: tenacity.RetryCallState) -> bool:
     if isinstance(error, Unlikely):
         return tenacity.stop_before_delay(error.seconds)(state)
     # A job may work for an hour before it fails, and must still be tried a few times.
-    attempts = 2 if isinstance(error, TimedOut) else math.ceil(patience / _LONGEST_ROUND_SECONDS)
+    attempts = math.ceil(patience / _LONGEST_ROUND_SECONDS)
     stop = tenacity.stop_after_delay(patience) & tenacity.stop_after_attempt(attempts)
+    first_attempt = vars(state).setdefault("first_attempt", state.seconds_since_start)
+    if isinstance(error, TimedOut):  # The later attempts were no work, so they count in full.
+        return stop(state) or tenacity.stop_after_delay(first_attempt + patience)(state)
     return stop(state) or _asks_too_much(state)
 
 

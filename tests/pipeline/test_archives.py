@@ -72,7 +72,7 @@ def test_a_fault_is_named_as_on_one_cpu_and_at_once(project, inline, on_cpus, sp
     project.add_file("all.jsonl.gz", spoil(lines()))
     with pytest.raises(SgtError, match=words):
         on_cpus(4)
-    assert len(inline["tokenize"]) <= 4 and not inline["join"]
+    assert len(inline["tokenize"]) <= 4 and "join" not in inline
 
 
 def test_a_json_array_is_shared_too(project, on_cpus):

@@ -132,3 +132,10 @@ def test_no_question_of_an_exam_is_skipped_as_a_bad_row(project):
     (project.folder / "exam.jsonl").write_text('{"question": "Which river is the longest?"}\n{"que')
     with pytest.raises(SgtError, match="1 bad row"):
         project.build(decontaminate="exam.jsonl", on_bad_row="skip")
+
+
+def test_a_rule_cannot_change_text_without_saying_so(project, monkeypatch):
+    monkeypatch.setattr("sgt_ray.cleaning.filters.CHANGING", ("transform",))
+    project.add("a", ["write to a@b.org"], filters={"mask_pii": True})
+    with pytest.raises(RuntimeError, match=r"CHANGING.*mask_pii"):
+        project.build()

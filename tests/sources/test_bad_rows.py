@@ -9,7 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from sgt_ray import SgtError, build, curate, verify
+from sgt_ray import Recipe, SgtError, build, curate, verify
+from sgt_ray.forecast.estimate import estimate
+from sgt_ray.pipeline.vocabulary.texts import Texts
+from sgt_ray.progress import Progress
 from tests.helpers import jsonl
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -89,6 +92,20 @@ def test_over_one_row_in_a_hundred_that_does_not_decode_needs_allow(project, nam
     for place in ({}, {"output": "cached"}):
         with pytest.raises(SgtError, match=refusal):
             project.build(allow=[], **place)
+
+
+def test_a_wrong_encoding_shows_early_and_to_every_reader(project, inline, monkeypatch):
+    monkeypatch.setattr("sgt_ray.sources.shard.PART_BYTES", 40_000)
+    project.settings["on_bad_row"] = "skip"
+    project.add_file("a.jsonl", saved("a.jsonl", ["fine", "?"] * 5000))
+    with pytest.raises(SgtError, match="501 of 1,002 rows"):
+        project.build()
+    assert len(inline["tokenize"]) <= 1
+    with pytest.raises(SgtError, match="501 of "):
+        estimate(Recipe.load(project.recipe()), None, Progress(quiet=True))
+    project.add_file("a.jsonl", saved("a.jsonl", (["fine"] * 19 + ["?"]) * 500))
+    with pytest.raises(SgtError, match="undecodable_rows"):
+        Texts.of(Recipe.load(project.recipe()), print).draw("only", 1000, "train")
 
 
 @pytest.mark.parametrize("command", ["build", "curate"])

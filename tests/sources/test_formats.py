@@ -63,7 +63,9 @@ def test_files_as_people_save_them(project, name):
 def test_other_encodings_are_named_and_then_read(project, encoding):
     content = '{"text": "abc"}\n{"text": "表示ソ"}\n'.encode(encoding)
     project.add_file("a.jsonl.gz", gzip.compress(content))
-    with pytest.raises(SgtError, match=r"a.jsonl.gz: not utf-8 text \(line [12].*`encoding:`"):
+    with pytest.raises(
+        SgtError, match=r"a.jsonl.gz: not utf-8 text \((line|row) [12].*`encoding:`"
+    ):
         project.build(on_bad_row="skip")
     project.add_file("a.jsonl.gz", gzip.compress(content), encoding=encoding)
     project.build()

@@ -124,7 +124,7 @@ def test_being_offline_on_purpose_is_not_waited_out(hub, repo, monkeypatch, no_w
     assert not no_waiting
 
 
-@pytest.mark.parametrize(("first", "later", "rounds"), [(720, 720, 2), (120, 120, 5)])
+@pytest.mark.parametrize(("first", "later", "rounds"), [(720, 720, 2), (3600, 120, 6)])
 def test_silence_is_announced_and_counts_in_full(
     repo, monkeypatch, no_waiting, capsys, first, later, rounds
 ):

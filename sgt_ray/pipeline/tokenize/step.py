@@ -213,7 +213,7 @@ def refuse_unreadable(source: str, corpus: Corpus, reading: Reading) -> None:
             raise read.tally.bad_rows.first.error(read.shard)
         good = read.documents + read.tally.filtered
         others = read.documents + read.tally.skipped.total()
-        refuse_undecodable(read.shard, read.tally.bad_rows, others, reading)
+        refuse_undecodable(Part(read.shard), read.tally.bad_rows, others, reading)
         refuse_mostly_bad(read.shard.file.name, read.tally.bad_rows, good, reading.max_bad_share)
     if not any(read.documents for read in shards):
         example = faulty[0] if faulty else max(shards, key=lambda read: read.tally.rows)

@@ -99,6 +99,8 @@ class Tokenize:
                     if changes_text:
                         own = zip(map(original_hash, batch), latest, strict=True)
                         original_hashes.extend([before or now for before, now in own])
+        if tally.changed and not changes_text:  # Val's documents could leak into train.
+            raise RuntimeError(f"`CHANGING` in cleaning/rules.py lacks {list(tally.changed)}.")
         # As from a wrong `text_field`: better known now than after every shard.
         if not (part.number or part.is_of_an_archive):
             good = len(rows) + tally.filtered

@@ -18,6 +18,7 @@ from sgt_ray.pipeline.plan.shares import natural_shares
 from sgt_ray.pipeline.vocabulary.even_sample import EvenSample
 from sgt_ray.progress import watching
 from sgt_ray.recipe import Recipe
+from sgt_ray.sources.bad_rows import refuse_undecodable
 from sgt_ray.sources.listing import holds_tokens
 from sgt_ray.sources.shard import Part, Reading, Shard, Tally
 
@@ -127,8 +128,10 @@ class Texts:
 
         Only the documents that a sample has a place for go through the filters.
         """
-        for batch in batches(self._read(part)):
+        cleaner, tally, count = self.cleaners.get(part.shard.processing.cleaner), Tally(), 0
+        for batch in batches(read(part, self.reading, tally, cleaner)):
             wanted, places = [], {}
+            count += len(batch)
             for document in batch:
                 sample = unseen if _is_held_out(document.text) else seen
                 if numbers := sample.offer(len(document.text)):
@@ -137,9 +140,8 @@ class Texts:
             for document in self._cleaned(wanted, part):
                 sample, numbers = places[document.row]
                 sample.add(document.text, numbers)
-
-    def _read(self, part: Part) -> Iterable[Document]:
-        return read(part, self.reading, Tally(), self.cleaners.get(part.shard.processing.cleaner))
+        # A sample may not read a shard's other parts, so this one stands for them.
+        refuse_undecodable(part, tally.bad_rows, count + tally.skipped["empty"], self.reading)
 
     def _cleaned(self, documents: Iterable[Document], part: Part) -> Iterable[Document]:
         cleaner = self.cleaners.get(part.shard.processing.cleaner)

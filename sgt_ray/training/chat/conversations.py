@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from sgt_ray.documents import CONVERSATION_COLUMNS
 from sgt_ray.sources.shard import BETWEEN_STRINGS, strings_in
 from sgt_ray.sources.tables import Row, column, parse_nested
 from sgt_ray.training.chat.messages import (
@@ -19,7 +20,6 @@ from sgt_ray.training.chat.messages import (
 )
 
 # The known columns of content. Of each group, the first that a row fills is read.
-
 _PROMPTS = ("prompt", "instruction", "question", "query")
 _ANSWERS = ("answer", "completion", "response", "output")
 _SYSTEMS = ("system", "system_prompt")
