@@ -88,7 +88,7 @@ def test_limits_are_refused_with_their_numbers(project, monkeypatch):
     project.add("a", 100, weight=1, max_epochs=50)
     with pytest.raises(SgtError, match=r"200,000 blocks.* can hold 100,000"):
         project.build(total_tokens="1B")
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=34_000))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=37_000))
     with pytest.raises(SgtError, match=r"5,000 documents, counting repeats.* can plan 1,000"):
         project.build()
 

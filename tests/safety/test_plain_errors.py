@@ -159,9 +159,9 @@ def test_skipped_rows_take_the_driver_next_to_no_memory(project, monkeypatch):
 @pytest.mark.parametrize(
     ("own_groups", "files"),
     [
-        ("0::/\n", {"memory.max": "34000\n"}),
-        ("0::/job/step\n", {"job/memory.max": "34000", "job/step/memory.max": "max"}),
-        ("3:cpu:/\n2:memory:/docker/1\n", {"memory/memory.limit_in_bytes": "34000"}),
+        ("0::/\n", {"memory.max": "37000\n"}),
+        ("0::/job/step\n", {"job/memory.max": "37000", "job/step/memory.max": "max"}),
+        ("3:cpu:/\n2:memory:/docker/1\n", {"memory/memory.limit_in_bytes": "37000"}),
     ],
 )
 def test_the_memory_guard_knows_the_containers_limit(project, monkeypatch, own_groups, files):

@@ -15,7 +15,7 @@ from sgt_ray.memory_limit import total_memory
 from sgt_ray.pipeline.plan.chunks import CHUNK, THREADS, in_threads, packed, release_memory
 from sgt_ray.sources.shard import Part, Shard, Tally
 
-BYTES_PER_DOCUMENT = 34
+BYTES_PER_DOCUMENT = 37
 """The driver's peak memory for each document, through planning and shuffling."""
 _BYTES_PER_THREAD = 32 << 20
 """What each of its threads takes besides, for the chunk that it works on."""
@@ -173,7 +173,8 @@ def _hash_bytes(part: TokenShard) -> int:
 def refuse_too_many_documents(documents: int, more_bytes_each: int = 0) -> None:
     """Stop if the driver lacks the memory to plan so many."""
     memory, each = total_memory(), BYTES_PER_DOCUMENT + more_bytes_each
-    limit = min(max(memory - THREADS * _BYTES_PER_THREAD, 0) // each, 2**32 - 1)
+    for_threads = min(THREADS, documents // CHUNK) * _BYTES_PER_THREAD
+    limit = min(max(memory - for_threads, 0) // each, 2**32 - 1)
     if documents > limit:
         raise SgtError(
             f"This build has about {documents:,} documents, counting repeats. Planning takes "

@@ -106,7 +106,8 @@ def divide_stage(
     originals = given.originals if given else originals_of(corpus, in_val)
     if len(in_val):
         is_related = related_to(corpus, in_val, originals)
-        divisions = {name: own.without(is_related) for name, own in divisions.items()}
+        for name in divisions:  # One at a time, so that each is freed as its copy is made.
+            divisions[name] = divisions[name].without(is_related)
     return Selection([(read.source, read.shard) for read in corpus.shards], divisions, originals)
 
 

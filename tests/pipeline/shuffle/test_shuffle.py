@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("inline")
 def test_files_follow_the_format_and_lead_back_to_their_rows(project, block_tokens, monkeypatch):
     monkeypatch.setattr("sgt_ray.documents._BATCH_CHARACTERS", 200)
     monkeypatch.setattr("sgt_ray.pipeline.tokenize.segments._SEGMENT_TOKENS", 500)
-    monkeypatch.setattr("sgt_ray.pipeline.shuffle.route._MIN_RUN_BYTES", 2500)
+    monkeypatch.setattr("sgt_ray.pipeline.shuffle.route._MIN_SPILL_BYTES", 2500)
     texts = project.add("a", 60) + project.add("b", [*texts_of("b", 30), "long " * 100])
     project.build(block_tokens=block_tokens)
     assert sorted(project.texts()) == sorted(texts)
