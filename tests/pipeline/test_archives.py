@@ -75,6 +75,17 @@ def test_a_fault_is_named_as_on_one_cpu_and_at_once(project, inline, on_cpus, sp
     assert len(inline["tokenize"]) <= 4 and "join" not in inline
 
 
+def test_what_was_dropped_is_listed_in_the_same_order(project, on_cpus):
+    """One worker meets the short text first, as the rules come before the exams."""
+    question = "Which of the rivers in the world is the longest, and where does it reach the sea?"
+    write_rows(project.folder / "exam.jsonl", [{"question": question}])
+    project.settings["decontaminate"] = "exam.jsonl"
+    rows = [json.dumps({"text": text}).encode() + b"\n" for text in (question, "short")]
+    content = gzip.compress(b"".join(rows + lines()))
+    project.add_file("all.jsonl.gz", content, filters={"min_characters": 6})
+    assert on_cpus(2)[0] == on_cpus(1)[0]
+
+
 def test_a_json_array_is_shared_too(project, on_cpus):
     project.add_file("all.json.gz", gzip.compress(b"[" + b",".join(lines()) + b"]"))
     assert on_cpus(3, on_bad_row="skip") == (on_cpus(1)[0], 3)
